@@ -1,0 +1,26 @@
+"""A report as one Jupyter output, from which each front end takes the richest form it knows."""
+
+import json
+from typing import Literal
+
+from gradwatch.render.html import MAX_PICTURE_BYTES, to_html
+from gradwatch.render.text import to_text
+from gradwatch.trace.format import MIME_TYPE, Json
+
+View = Literal["auto", "static", "text"]
+
+# The picture gets what the data leaves of this, so that the whole output stays under 1 MB.
+_DATA_AND_PICTURE_BYTES = 850_000
+
+
+def to_bundle(report: Json, view: View = "auto") -> Json:
+    bundle: Json = {"text/plain": to_text(report)}
+    if view == "static":
+        bundle["text/html"] = to_html(report)
+    elif view == "auto":
+        room = min(MAX_PICTURE_BYTES, _DATA_AND_PICTURE_BYTES - len(json.dumps(report)))
+        bundle["text/html"] = to_html(report, max_picture_bytes=room)
+        bundle[MIME_TYPE] = report
+    elif view != "text":
+        raise ValueError(f"view must be 'auto', 'static' or 'text', not {view!r}")
+    return bundle

@@ -1,0 +1,208 @@
+"""A report as static HTML, for nbconvert and for front ends without the viewer.
+
+JupyterLab's sanitiser drops `style` elements and inline SVG, so styles are attributes and the
+picture is an image. Text keeps the page's colour over translucent tints, which suits any theme.
+"""
+
+import base64
+import html
+
+from gradwatch.errors import ReportError
+from gradwatch.render import labels, story
+from gradwatch.render.palette import AMBER, GREEN, PLACE_COLOURS, RED
+from gradwatch.render.prose import pieces, plain, printable
+from gradwatch.render.svg import find_dot, to_svg
+from gradwatch.trace.format import Json
+
+MAX_PICTURE_BYTES = 200_000
+DOT_SECONDS = 3.0
+_MAX_OPERATIONS = 20
+
+_STATUS_COLOURS = {"clean": GREEN, "incomplete": AMBER}
+_DIFF_TINTS = {"-": "rgba(229,57,53,0.16)", "+": "rgba(67,160,71,0.18)"}
+_TINT = "rgba(128,128,128,0.12)"
+_RULE = "1px solid rgba(128,128,128,0.35)"
+_MUTED = "opacity:0.75"
+_CODE = "font-family:monospace;font-size:0.95em;color:inherit;background:none;padding:0"
+_CODE_LINE = "font-family:monospace;white-space:pre-wrap;overflow-wrap:break-word;padding:4px 8px"
+# MathJax would read the text between two dollar signs as a formula.
+_CLASSES = "gradwatch-static tex2jax_ignore mathjax_ignore"
+
+
+def to_html(report: Json, *, max_picture_bytes: int = MAX_PICTURE_BYTES) -> str:
+    selection = story.select_findings(report)
+    picture = _picture(report, max_picture_bytes)
+    parts = []
+    if story.has_own_headline(report, selection):
+        colour = _STATUS_COLOURS.get(report["status"], RED)
+        parts.append(_heading(report["headline"], report["summary"], colour))
+    for index, finding in enumerate(selection.full):
+        summary = " · ".join(filter(None, (finding["kind_label"], finding["summary"])))
+        colour = AMBER if finding["kind"] == "latent" else RED
+        parts.append(_heading(finding["headline"], summary, colour))
+        parts.append(_columns(_finding(report, finding), "" if index else picture))
+    if selection.full:
+        parts.append(_columns(_notes(report, selection), ""))
+    else:
+        parts.append(_columns(_notes(report, selection), picture))
+    style = f"border:{_RULE};border-radius:6px;overflow:hidden;line-height:1.45;text-align:left"
+    return f'<div class="{_CLASSES}" style="{style}">{"".join(parts)}</div>'
+
+
+def _escape(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _prose(prose: str) -> str:
+    return "".join(
+        f'<code style="{_CODE}">{_escape(text)}</code>' if is_code else _escape(text)
+        for text, is_code in pieces(prose)
+    )
+
+
+def _div(content: str, style: str) -> str:
+    return f'<div style="{style}">{content}</div>' if content else ""
+
+
+def _heading(headline: str, summary: str, colour: str) -> str:
+    text = _div(_prose(headline), "font-weight:bold;font-size:1.1em")
+    text += _div(_prose(summary), _MUTED)
+    return _div(text, f"border-left:5px solid {colour};padding:10px 14px;background-color:{_TINT}")
+
+
+def _columns(*contents: str) -> str:
+    style = "flex-grow:1;flex-basis:360px;min-width:0;padding:6px 14px"
+    return _div("".join(_div(part, style) for part in contents), "display:flex;flex-wrap:wrap")
+
+
+def _block(content: str) -> str:
+    return _div(content, "margin:8px 0")
+
+
+def _details(summary: str, content: str, *, unfolded: bool = False) -> str:
+    if not content:
+        return ""
+    title = f'<summary style="cursor:pointer;font-weight:bold">{_escape(summary)}</summary>'
+    return _block(f"<details{' open' if unfolded else ''}>{title}{content}</details>")
+
+
+def _bullets(items: list[str]) -> str:
+    rows = "".join(f"<li>{item}</li>" for item in items)
+    return f'<ul style="margin:2px 0">{rows}</ul>' if rows else ""
+
+
+def _code_line(content: str, tint: str = _TINT) -> str:
+    return _div(content, f"{_CODE_LINE};background-color:{tint}")
+
+
+def _aside(text: str) -> str:
+    style = f"float:right;margin-left:12px;font-size:0.9em;{_MUTED}"
+    return f'<span style="{style}">{_escape(text)}</span>'
+
+
+def _finding(report: Json, finding: Json) -> str:
+    values = "".join(
+        _div(_escape(label), _MUTED) + _code_line(_escape(printed))
+        for label, printed in story.kept_values(finding)
+    )
+    chain = [_prose(link["text"]) + _where(report, link["site"]) for link in finding["alias_chain"]]
+    warnings = [f"{_prose(w['remedy'])}: {_prose(w['why'])}" for w in finding["warnings"]]
+    return "".join(
+        [
+            *(_place(report, finding, place) for place in finding["places"]),
+            _details(labels.VALUES, values, unfolded=True),
+            _block(_prose(" ".join(finding["explanation"]))),
+            _details(labels.ALIAS_CHAIN, _bullets(chain), unfolded=True),
+            _details(labels.INNOCENT, _bullets([*map(_prose, finding["innocent"])]), unfolded=True),
+            *(
+                _fix(report, story.fix_label(finding, index), fix)
+                for index, fix in enumerate(finding["fixes"])
+            ),
+            _details(labels.WARNINGS, _bullets(warnings)),
+            _details(labels.PYTORCH_MESSAGE, _code_line(_escape(finding.get("message", "")))),
+        ]
+    )
+
+
+def _where(report: Json, site: Json | None) -> str:
+    if site is None:
+        return ""
+    return f' <span style="{_MUTED}">({_escape(story.location(report, site))})</span>'
+
+
+def _place(report: Json, finding: Json, place: Json) -> str:
+    colour = PLACE_COLOURS[place["number"]]
+    badge = (
+        '<b style="display:inline-block;width:20px;line-height:20px;border-radius:10px;'
+        f'text-align:center;color:#fff;background-color:{colour}">{place["number"]}</b>'
+    )
+    parts = [f"{badge} <b>{_escape(place['title'])}</b> {_prose(place['text'])}"]
+    excerpts, more = story.place_excerpts(finding, place)
+    for excerpt in excerpts:
+        where = " · ".join(filter(None, (story.location(report, excerpt.site), excerpt.remark)))
+        marked = f'<span style="border-bottom:2px solid {colour}">{_escape(excerpt.marked)}</span>'
+        code = _escape(excerpt.before) + marked + _escape(excerpt.after) if excerpt.marked else ""
+        quoted = _code_line(code) + _div(_escape(where), f"font-size:0.85em;{_MUTED}")
+        parts.append(_div(quoted, "margin:3px 0 0 24px"))
+    if more:
+        parts.append(_div(labels.MORE_WRITES.format(count=more), f"margin-left:24px;{_MUTED}"))
+    return _block("".join(parts))
+
+
+def _fix(report: Json, label: str, fix: Json) -> str:
+    parts = [f"<b>{label}:</b> {_prose(fix['title'])}", _div(_prose(fix["effect"]), _MUTED)]
+    for edit in fix["edits"]:
+        where = _aside(story.line_label(report, edit["source"], edit["line"]))
+        for sign, _, code in story.diff_lines(edit):
+            tint = _DIFF_TINTS.get(sign, _TINT)
+            parts.append(_code_line(where + _escape(f"{sign} {code}"), tint))
+            where = ""
+    parts.append(_code_line(_escape(fix.get("sketch", ""))))
+    return _block("".join(parts))
+
+
+def _notes(report: Json, selection: story.Selection) -> str:
+    notes = [f"<b>{labels.NOTICE}:</b> {_prose(notice)}" for notice in report["notices"]]
+    notes += [
+        f"<b>{_escape(finding['kind_label'])}:</b> {_prose(finding['headline'])}"
+        for finding in selection.quiet
+    ]
+    if selection.left_out:
+        notes.append(labels.MORE_FINDINGS.format(count=selection.left_out))
+    return "".join(map(_block, notes)) + _operations(report, unfolded=not selection.full)
+
+
+def _operations(report: Json, *, unfolded: bool) -> str:
+    operations = sorted(report["operations"], key=lambda operation: operation["harmless"])
+    items = []
+    for operation in operations[:_MAX_OPERATIONS]:
+        site = report["sites"][operation["site"]] if "site" in operation else None
+        count = operation["count"]
+        times = f", {labels.TIMES.format(count=count)}" if count > 1 else ""
+        name = f'<code style="{_CODE}">{_escape(operation["label"])}</code>'
+        items.append(f"{name}{_where(report, site)}{times}: {_prose(operation['verdict'])}")
+    if (more := len(operations) - _MAX_OPERATIONS) > 0:
+        items.append(labels.MORE_OPERATIONS.format(count=more))
+    title = labels.OPERATIONS.format(count=len(operations))
+    return _details(title, _bullets(items), unfolded=unfolded)
+
+
+def _picture(report: Json, max_bytes: int) -> str:
+    if not report["nodes"] or find_dot() is None:
+        return ""
+    try:
+        encoded = base64.b64encode(to_svg(report, timeout=DOT_SECONDS).encode()).decode()
+    except ReportError as error:
+        return _no_picture(str(error))
+    if len(encoded) > max_bytes:
+        return _no_picture(labels.PICTURE_TOO_LARGE)
+    description = _escape(labels.PICTURE.format(headline=plain(report["headline"])))
+    image = (
+        f'<img alt="{description}" style="max-width:100%;border-radius:6px" '
+        f'src="data:image/svg+xml;base64,{encoded}">'
+    )
+    return _div(image, "margin:8px 0;text-align:center")
+
+
+def _no_picture(reason: str) -> str:
+    return _div(_escape(labels.NO_PICTURE.format(reason=reason)), f"margin:8px 0;{_MUTED}")

@@ -1,0 +1,144 @@
+"""A report as plain text, in the manner of a compiler's diagnostic."""
+
+from gradwatch.render import labels, story
+from gradwatch.render.terminal import (
+    BLUE,
+    BOLD,
+    DIM,
+    GREEN,
+    PURPLE,
+    RED,
+    YELLOW,
+    Terminal,
+    cells,
+)
+from gradwatch.trace.format import Json
+
+_PLACE_COLOURS = {1: BLUE, 2: RED, 3: PURPLE}
+_STATUS_COLOURS = {"clean": GREEN, "incomplete": YELLOW}
+_DIFF_STYLES = {"-": (RED,), "+": (GREEN,), " ": ()}
+
+
+def to_text(report: Json, *, colour: bool = False, ascii_only: bool = False) -> str:
+    """The diagnosis, with no final newline. `ascii_only` escapes what has no ASCII stand-in."""
+    out = Terminal(colour=colour, ascii_only=ascii_only)
+    selection = story.select_findings(report)
+    if story.has_own_headline(report, selection):
+        _heading(out, labels.PRODUCT, report, _STATUS_COLOURS.get(report["status"], RED))
+    for finding in selection.full:
+        out.gap()
+        _FindingText(out, report, finding).write()
+    out.gap()
+    for finding in selection.quiet:
+        _labelled(out, finding["kind_label"], _one_line(report, finding), DIM)
+    if selection.left_out:
+        out.paragraph(labels.MORE_FINDINGS.format(count=selection.left_out), DIM)
+    for notice in report["notices"]:
+        _labelled(out, labels.NOTICE, notice, YELLOW)
+    return out.text()
+
+
+def _heading(out: Terminal, label: str, subject: Json, colour: str) -> None:
+    lead = out.paint(f"{label}:", BOLD, colour) + " "
+    out.paragraph(subject["headline"], BOLD, lead=lead, indent=2)
+    out.paragraph(subject["summary"], DIM, indent=2)
+
+
+def _labelled(out: Terminal, label: str, prose: str, colour: str) -> None:
+    out.paragraph(prose, lead=out.paint(f"{label}:", colour) + " ", indent=2)
+
+
+def _one_line(report: Json, finding: Json) -> str:
+    site = finding["writes"][0]["site"] if finding["writes"] else None
+    where = f" ({story.line_label(report, site['source'], site['line'])})" if site else ""
+    return f"{finding['headline']}{where}"
+
+
+class _FindingText:
+    def __init__(self, out: Terminal, report: Json, finding: Json) -> None:
+        self._out = out
+        self._report = report
+        self._finding = finding
+
+    def write(self) -> None:
+        out, finding = self._out, self._finding
+        colour = YELLOW if finding["kind"] == "latent" else RED
+        _heading(out, finding["kind_label"], finding, colour)
+        for place in finding["places"]:
+            out.gap()
+            self._place(place)
+        self._values()
+        out.gap()
+        out.paragraph(" ".join(finding["explanation"]), indent=2)
+        self._list(labels.ALIAS_CHAIN, [self._alias(link) for link in finding["alias_chain"]])
+        self._list(labels.INNOCENT, finding["innocent"])
+        for index, fix in enumerate(finding["fixes"]):
+            out.gap()
+            self._fix(story.fix_label(finding, index), fix)
+        self._list(labels.WARNINGS, [f"{w['remedy']}: {w['why']}" for w in finding["warnings"]])
+
+    def _place(self, place: Json) -> None:
+        out, colour = self._out, _PLACE_COLOURS[place["number"]]
+        title = out.paint(f"[{place['number']}] {place['title']}", BOLD, colour)
+        out.paragraph(place["text"], lead=f"  {title} ", indent=6)
+        excerpts, more = story.place_excerpts(self._finding, place)
+        source = None
+        for excerpt in excerpts:
+            if excerpt.site["source"] != source:
+                source = excerpt.site["source"]
+                self._pointer(story.location(self._report, excerpt.site))
+            self._excerpt(excerpt, colour, "^" if place["role"] == "write" else "-")
+        if more:
+            self._row("", out.paint(labels.MORE_WRITES.format(count=more), DIM))
+
+    def _excerpt(self, excerpt: story.Excerpt, colour: str, underline: str) -> None:
+        if not excerpt.marked:
+            return  # the source could not be read, as for code given to `exec`
+        paint = self._out.paint
+        before, marked = paint(excerpt.before), paint(excerpt.marked, BOLD)
+        self._row(excerpt.site["line"], before + marked + paint(excerpt.after))
+        marks = f"{underline * cells(marked)} {excerpt.remark}".rstrip()
+        self._row("", " " * cells(before) + paint(marks, BOLD, colour))
+
+    def _values(self) -> None:
+        if not (values := story.kept_values(self._finding)):
+            return
+        self._title(labels.VALUES)
+        for label, printed in values:
+            for index, line in enumerate(printed.split("\n")):
+                self._row("" if index else label, self._out.paint(line))
+
+    def _alias(self, link: Json) -> str:
+        site = link["site"]
+        where = f" ({story.line_label(self._report, site['source'], site['line'])})" if site else ""
+        return f"{link['text']}{where}"
+
+    def _fix(self, label: str, fix: Json) -> None:
+        out = self._out
+        lead = f"  {out.paint(f'{label}:', BOLD, GREEN)} "
+        out.paragraph(fix["title"], BOLD, lead=lead, indent=4)
+        out.paragraph(fix["effect"], indent=4)
+        if edits := fix["edits"]:
+            self._pointer(story.line_label(self._report, edits[0]["source"], edits[0]["line"]))
+        for edit in edits:
+            for sign, number, code in story.diff_lines(edit):
+                change = out.paint(f"{sign} {code}", *_DIFF_STYLES[sign])
+                out.line(f"{out.paint(f'{number:>7}', DIM)} {change}")
+        for code in fix.get("sketch", "").splitlines():
+            self._row("", out.paint(code))
+
+    def _list(self, title: str, items: list[str]) -> None:
+        if items:
+            self._title(title)
+        for item in items:
+            self._out.paragraph(item, lead="    - ", indent=6)
+
+    def _title(self, title: str) -> None:
+        self._out.gap()
+        self._out.line("  " + self._out.paint(f"{title}:", BOLD))
+
+    def _pointer(self, location: str) -> None:
+        self._out.line(self._out.paint(f"{'-->':>10} {location}", DIM))
+
+    def _row(self, margin: int | str, painted: str) -> None:
+        self._out.line(f"{self._out.paint(f'{margin:>7} │', DIM)} {painted}")
