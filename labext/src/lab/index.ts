@@ -1,0 +1,36 @@
+import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
+import { IDocumentManager } from '@jupyterlab/docmanager';
+import { IEditorTracker } from '@jupyterlab/fileeditor';
+import { INotebookTracker, NotebookActions } from '@jupyterlab/notebook';
+import { commandsPlugin, isWatched } from './commands';
+import { resumeJump } from './files';
+import { removeMarks } from './marks';
+import { loadEngine, loadViewer } from './renderer';
+import { workbench } from './workbench';
+
+const editorsPlugin: JupyterFrontEndPlugin<void> = {
+  id: 'gradwatch:editors',
+  description: 'Joins gradwatch reports to the cells and files that they name.',
+  autoStart: true,
+  optional: [IDocumentManager, INotebookTracker, IEditorTracker],
+  activate(
+    _,
+    documents: IDocumentManager | null,
+    notebooks: INotebookTracker | null,
+    editors: IEditorTracker | null,
+  ) {
+    Object.assign(workbench, { documents, notebooks, editors });
+    editors?.widgetAdded.connect((_, widget) => void resumeJump(widget, loadStyles));
+    NotebookActions.executionScheduled.connect((_, { cell }) => {
+      if (cell.editor) removeMarks(cell.editor);
+      // Fetch the viewer while the cell runs.
+      if (isWatched(cell)) void Promise.all([loadViewer(), loadEngine()]);
+    });
+  },
+};
+
+async function loadStyles(): Promise<void> {
+  (await import('../viewer/style/install')).installStyles(document.body);
+}
+
+export default [editorsPlugin, commandsPlugin];

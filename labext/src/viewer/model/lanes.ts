@@ -1,0 +1,158 @@
+/** The version history: each tensor's saves, writes and reads, placed along the steps. */
+import { labels } from '../labels';
+import type { Finding, Place, Report } from '../report';
+import type { Selection } from './selection';
+import { append, unique, type Tables } from './tables';
+
+/** Events of one kind that are closer than this share of the lane are drawn as one. */
+const CROWDED = 0.015;
+
+export interface LaneEvent {
+  kind: 'save' | 'write' | 'read';
+  step: number;
+  /** From 0 to 1 along the lane. */
+  at: number;
+  /** The version saved, asked for, or left by the write. */
+  version: number;
+  versionText: string;
+  by: string;
+  /** What each of the events drawn as this one selects. */
+  targets: Selection[];
+  harmful: boolean;
+  place?: Place;
+}
+
+/** A stretch in which the tensor kept one version. */
+export interface Band {
+  from: number;
+  to: number;
+  step: number;
+  label: string;
+  harmful: boolean;
+}
+
+export const positionOf = (report: Report, step: number) => step / report.steps.length;
+
+/** The tensors that matter most come first: the finding's, then others that were written. */
+export function laneOrder(tables: Tables, finding: Finding | null): number[] {
+  const all = [...tables.report.tensors.keys()];
+  const written = all.filter(id => tables.writesTo[id].length);
+  return unique([
+    ...(finding ? [finding.tensor ?? [], finding.also.map(other => other.tensor)].flat() : []),
+    ...written.filter(id => tables.savesOf[id].length),
+    ...written,
+    ...all.filter(id => tables.savesOf[id].length),
+  ]);
+}
+
+export function buildLane(
+  tables: Tables,
+  tensor: number,
+  finding: Finding | null,
+): { events: LaneEvent[]; bands: Band[] } {
+  const events = eventsOf(tables, tensor);
+  if (finding?.tensor === tensor) numberEvents(events, finding);
+  const drawn = thin(spread(events, tables.report));
+  return { events: drawn, bands: bandsOf(drawn, tables.versionAt(tensor, -1)) };
+}
+
+function eventsOf(tables: Tables, tensor: number): LaneEvent[] {
+  const { nodes, operations } = tables.report;
+  const events: LaneEvent[] = tables.writesTo[tensor].map(write => ({
+    kind: 'write',
+    step: write.step,
+    at: 0,
+    version: write.after,
+    versionText: labels.versionChange(write.before, write.after),
+    by: operations[write.operation].label,
+    targets: [{ kind: 'operation', id: write.operation }],
+    harmful: !operations[write.operation].harmless,
+  }));
+  for (const { node, saved } of tables.savesOf[tensor]) {
+    const add = (kind: 'save' | 'read', step: number) =>
+      events.push({
+        kind,
+        step,
+        at: 0,
+        version: saved.version,
+        versionText: labels.version(saved.version),
+        by: nodes[node].name,
+        targets: [{ kind: 'node', id: node }],
+        harmful: kind === 'read' && saved.stale_at !== undefined && saved.stale_at <= step,
+      });
+    add('save', nodes[node].step);
+    for (const step of saved.read_at ?? []) add('read', step);
+  }
+  // Within a step, versions give the order; the sort is stable, so a write precedes its saves.
+  return events.sort((a, b) => a.step - b.step || a.version - b.version);
+}
+
+function numberEvents(events: LaneEvent[], finding: Finding): void {
+  const kinds = { saved: 'save', write: 'write', backward: 'read' };
+  for (const place of finding.places) {
+    const event = events.find(
+      ({ kind, step, targets }) =>
+        kind === kinds[place.role] &&
+        step === place.step &&
+        (kind === 'write' || targets[0].id === finding.node.id),
+    );
+    if (event) event.place = place;
+  }
+}
+
+/** Shares each step's width among its events. */
+function spread(events: LaneEvent[], report: Report): LaneEvent[] {
+  const byStep = new Map<number, LaneEvent[]>();
+  for (const event of events) append(byStep, event.step, event);
+  return [...byStep].flatMap(([step, together]) =>
+    together.map((event, index) => ({
+      ...event,
+      at: positionOf(report, step + (index + 0.5) / together.length),
+    })),
+  );
+}
+
+/** A weight that a loop saves a thousand times must not become a thousand buttons. */
+function thin(events: LaneEvent[]): LaneEvent[] {
+  const kept: LaneEvent[] = [];
+  for (const event of events) {
+    const twin = kept.findLast(other => other.kind === event.kind);
+    const merges = twin && !event.place && twin.harmful === event.harmful;
+    if (!merges || event.at - twin.at >= CROWDED) {
+      kept.push(event);
+      continue;
+    }
+    twin.targets.push(...event.targets);
+    twin.version = event.version;
+  }
+  return kept;
+}
+
+function bandsOf(events: LaneEvent[], firstVersion: number): Band[] {
+  const starts = events.filter((event, index) => index === 0 || event.kind === 'write');
+  return starts.map((event, index) => ({
+    from: event.at,
+    to: starts[index + 1]?.at ?? 1,
+    step: event.step,
+    label:
+      event.kind === 'write'
+        ? `${labels.version(event.version)} · ${event.by}`
+        : labels.version(Math.min(event.version, firstVersion)),
+    harmful: event.kind === 'write' && event.harmful,
+  }));
+}
+
+/** The runs of forward and of backward steps, for the scale above the lanes. */
+export function phasesOf(
+  report: Report,
+): { phase: 'forward' | 'backward'; from: number; to: number }[] {
+  const runs: ReturnType<typeof phasesOf> = [];
+  report.steps.forEach((step, index) => {
+    const phase = step.backward === undefined ? 'forward' : 'backward';
+    const to = positionOf(report, index + 1);
+    const last = runs.at(-1);
+    if (last?.phase === phase) last.to = to;
+    else runs.push({ phase, from: positionOf(report, index), to });
+  });
+  return runs;
+}

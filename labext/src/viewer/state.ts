@@ -1,0 +1,241 @@
+/** What the user is looking at, and every action that changes it. */
+import { batch, computed, signal } from '@preact/signals';
+import type { Host } from './host';
+import { labels } from './labels';
+import { Moment, nodesAt } from './model/moment';
+import { buildScene, faultNodes, groupKey } from './model/scene';
+import { exists, highlightOf, type Selection } from './model/selection';
+import { lineKey, Tables } from './model/tables';
+import type { Report, Site } from './report';
+
+/** A replay draws every node, and not one pass's graph, if that takes no more boxes than this. */
+const REPLAY_BOXES = 150;
+
+/** What the camera should do once the graph is laid out. */
+export type Aim =
+  { kind: 'focus' | 'fit' } | { kind: 'show'; keys: string[] } | { kind: 'hold'; key: string };
+
+export class ViewerState {
+  readonly tables: Tables;
+  /** The indexes of the findings that are shown in full. */
+  readonly alarms: number[];
+
+  readonly findingIndex = signal<number | null>(null);
+  readonly backward = signal<number | null>(null);
+  readonly open = signal<ReadonlySet<number>>(new Set());
+  readonly selection = signal<Selection | null>(null);
+  readonly step = signal<number | null>(null);
+  readonly playing = signal(false);
+  readonly forwardNames = signal(false);
+  readonly presenting = signal(false);
+  readonly concealed = signal(false);
+  readonly storyTab = signal<'diagnosis' | 'source'>('diagnosis');
+  readonly aim = signal<Aim>({ kind: 'focus' });
+  /** Why the user's last request came to nothing. */
+  readonly complaint = signal('');
+
+  private readonly chosenFinding = computed(() =>
+    this.findingIndex.value === null ? null : this.report.findings[this.findingIndex.value],
+  );
+  /** The finding on show: none while the diagnosis is hidden. */
+  readonly finding = computed(() => (this.concealed.value ? null : this.chosenFinding.value));
+  readonly scene = computed(() => this.sceneOf(this.backward.value));
+  readonly highlight = computed(() => highlightOf(this.tables, this.selection.value));
+  readonly moment = computed(() => new Moment(this.tables, this.finding.value, this.step.value));
+
+  constructor(
+    readonly report: Report,
+    readonly host: Host,
+  ) {
+    this.tables = new Tables(report);
+    this.alarms = report.findings.flatMap((finding, index) => (finding.quiet ? [] : index));
+    this.showFinding(this.alarms[0] ?? null);
+  }
+
+  /** Shows a finding, or none, with the graph folded as it was at the opening. */
+  showFinding(index: number | null): void {
+    batch(() => {
+      this.findingIndex.value = index;
+      this.selection.value = null;
+      this.open.value = new Set(this.report.groups.flatMap((group, id) => (group.open ? id : [])));
+      this.leaveReplay();
+    });
+  }
+
+  /** Moves among the alarms, and wraps around. */
+  turnFinding(by: 1 | -1): void {
+    const { alarms } = this;
+    if (alarms.length < 2 || this.concealed.value) return;
+    const position = alarms.indexOf(this.findingIndex.value ?? -1);
+    this.showFinding(alarms[(position + by + alarms.length) % alarms.length]);
+  }
+
+  /** Brings the fault back into the picture. */
+  focus(): void {
+    const finding = this.chosenFinding.value;
+    batch(() => {
+      if (finding) this.unfoldTo(faultNodes(finding));
+      this.aim.value = { kind: 'focus' };
+    });
+  }
+
+  chooseBackward(backward: number | null): void {
+    batch(() => {
+      this.backward.value = backward;
+      // The fault of another pass would hang in this graph with no edge to it.
+      const belongs = (index: number) => this.report.findings[index].backward.id === backward;
+      const current = this.findingIndex.value;
+      const other = this.alarms.find(belongs);
+      if (other !== undefined && (current === null || !belongs(current))) this.showFinding(other);
+      this.aim.value = { kind: 'focus' };
+    });
+  }
+
+  toggleGroup(group: number): void {
+    const open = new Set(this.open.value);
+    if (!open.delete(group)) open.add(group);
+    batch(() => {
+      this.open.value = open;
+      this.aim.value = { kind: 'hold', key: groupKey(group) };
+    });
+  }
+
+  /** Selects something, and brings one of its nodes into the picture if none is there. */
+  select(selection: Selection | null): void {
+    batch(() => {
+      this.selection.value = selection && exists(this.report, selection) ? selection : null;
+      if (!this.selection.value) return;
+      const { nodes, operations, tensors } = this.highlight.value;
+      const drawn = this.scene.value.boxes.filter(
+        ({ kind, id }) =>
+          (kind === 'node' && nodes.has(id)) ||
+          (kind === 'writer' && operations.has(id)) ||
+          (kind === 'tensor' && selection?.kind === 'tensor' && tensors.has(id)),
+      );
+      const own = drawn.find(box => box.kind === selection?.kind) ?? drawn.find(box => box.role);
+      const box = own ?? drawn.at(0);
+      if (box) this.aim.value = { kind: 'show', keys: [box.key] };
+      else if (nodes.size) this.revealNode([...nodes][0]);
+    });
+  }
+
+  selectLine(site: Site): void {
+    const id = this.tables.activeLines.get(lineKey(site));
+    if (id !== undefined) this.select({ kind: 'site', id });
+  }
+
+  revealGroup(group: number): void {
+    const { tables } = this;
+    const members = this.report.nodes.flatMap((node, id) =>
+      tables.groupPath(node.group).includes(group) ? id : [],
+    );
+    batch(() => {
+      this.includeAny(members);
+      this.open.value = new Set([...this.open.value, ...tables.groupPath(group)]);
+      this.aim.value = { kind: 'show', keys: [groupKey(group)] };
+    });
+  }
+
+  goToStep(wanted: number): void {
+    const last = this.report.steps.length - 1;
+    if (last < 0) return;
+    const step = Math.max(0, Math.min(last, wanted));
+    const nodes = nodesAt(this.tables, step);
+    batch(() => {
+      if (this.step.value === null) {
+        this.storyTab.value = 'source';
+        const { length } = this.sceneOf(null).boxes;
+        if (length > this.scene.value.boxes.length && length <= REPLAY_BOXES) {
+          this.backward.value = null;
+        }
+      }
+      this.step.value = step;
+      this.includeAny(nodes);
+      const { boxes, boxOfNode } = this.scene.value;
+      const atPlace = this.finding.value?.places.some(place => place.step === step);
+      const fault = atPlace ? boxes.filter(box => box.role === 'saved' || !box.nodes.length) : [];
+      const shown = [...fault, ...nodes.toReversed().flatMap(id => boxOfNode.get(id) ?? [])];
+      this.aim.value = { kind: 'show', keys: shown.map(box => box.key) };
+    });
+  }
+
+  /** From the overview, forward starts the replay and back enters it at its end. */
+  turnStep(by: 1 | -1): void {
+    this.playing.value = false;
+    const step = this.step.value;
+    this.goToStep(step !== null ? step + by : by > 0 ? 0 : Infinity);
+  }
+
+  togglePlay(): void {
+    const step = this.step.value;
+    if (!this.playing.value && (step === null || step === this.report.steps.length - 1)) {
+      this.goToStep(0);
+    }
+    this.playing.value = !this.playing.value && this.step.value !== null;
+  }
+
+  leaveReplay(): void {
+    batch(() => {
+      this.step.value = null;
+      this.playing.value = false;
+      this.storyTab.value = 'diagnosis';
+      const finding = this.chosenFinding.value;
+      const opening = this.report.opening_backward ?? null;
+      const isOpening = this.findingIndex.value === (this.alarms[0] ?? null);
+      this.backward.value = isOpening ? opening : (finding?.backward.id ?? null);
+      this.focus();
+    });
+  }
+
+  conceal(concealed: boolean): void {
+    batch(() => {
+      this.concealed.value = concealed;
+      this.storyTab.value = 'diagnosis';
+      this.selection.value = null;
+      this.focus();
+    });
+  }
+
+  async jump(site: Site): Promise<void> {
+    const reached = await this.host.jump?.(this.report, site);
+    const { path, label } = this.report.sources[site.source];
+    this.complaint.value = reached ? '' : labels.unreachable(path ?? label);
+  }
+
+  private sceneOf(backward: number | null) {
+    const finding = this.chosenFinding.value;
+    const stale = finding?.node.id ?? null;
+    const isElsewhere =
+      stale !== null &&
+      backward !== finding?.backward.id &&
+      backward !== this.report.opening_backward &&
+      !this.tables.graphOf(backward).has(stale);
+    return buildScene(this.tables, {
+      backward,
+      open: this.open.value,
+      finding: isElsewhere ? null : finding,
+      concealed: this.concealed.value,
+    });
+  }
+
+  private revealNode(node: number): void {
+    this.includeAny([node]);
+    this.unfoldTo([node]);
+    this.aim.value = { kind: 'show', keys: [String(node)] };
+  }
+
+  private unfoldTo(nodes: number[]): void {
+    const needed = nodes.flatMap(id => this.tables.groupPath(this.report.nodes[id].group));
+    if (needed.every(group => this.open.value.has(group))) return;
+    this.open.value = new Set([...this.open.value, ...needed]);
+  }
+
+  /** Changes to a graph that holds one of these nodes, unless the present one does. */
+  private includeAny(nodes: number[]): void {
+    if (!nodes.length || nodes.some(id => this.scene.value.boxOfNode.has(id))) return;
+    const backward = this.report.backwards.findLastIndex((_, pass) =>
+      nodes.some(id => this.tables.graphOf(pass).has(id)),
+    );
+    this.backward.value = backward < 0 ? null : backward;
+  }
+}

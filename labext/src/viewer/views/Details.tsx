@@ -1,0 +1,208 @@
+import type { ComponentChildren } from 'preact';
+import { labels } from '../labels';
+import type { Selection } from '../model/selection';
+import type { Write } from '../report';
+import { useViewer } from './context';
+import { IconButton, Location, Sentence, Values } from './parts';
+
+const ITEMS_LISTED = 8;
+
+/** All that the report knows of the selected thing. */
+export function Details({ selection: { kind, id } }: { selection: Selection }) {
+  const state = useViewer();
+  const { report } = state;
+  const [title, Rows] = {
+    node: () => [report.nodes[id].name, NodeRows] as const,
+    tensor: () => [report.tensors[id].name, TensorRows] as const,
+    operation: () => [report.operations[id].label, OperationRows] as const,
+    site: () => [report.sites[id].code.trim(), LineRows] as const,
+  }[kind]();
+  return (
+    <aside
+      class="gw-details"
+      aria-label={labels.details}
+      tabIndex={-1}
+      // Its buttons replace themselves, and would take the keyboard focus with them.
+      onClickCapture={event => {
+        if (!(event.target as Element).closest('button')) return;
+        event.currentTarget.closest<HTMLElement>('.gradwatch')?.focus({ preventScroll: true });
+      }}
+    >
+      <header>
+        <strong>{title}</strong>
+        <span class="gw-muted">{labels.kinds[kind]}</span>
+        <IconButton icon="close" label={labels.close} onClick={() => state.select(null)} />
+      </header>
+      <dl>
+        <Rows id={id} />
+      </dl>
+    </aside>
+  );
+}
+
+const typeText = (dtype: string | undefined, shape: number[] | undefined) =>
+  [dtype, shape && `[${shape.join(', ')}]`].filter(Boolean).join(' ');
+
+function NodeRows({ id }: { id: number }) {
+  const { report, tables, concealed } = useViewer();
+  const node = report.nodes[id];
+  const result = [node.label, typeText(node.dtype, node.shape)].filter(Boolean).join(' · ');
+  const saves = (node.saved ?? []).map(saved => {
+    const { dtype, shape } = report.tensors[saved.tensor];
+    const stale = saved.stale_at !== undefined && !concealed.value;
+    return (
+      <>
+        <Link kind="tensor" id={saved.tensor} /> {labels.savedAt(saved.slot, saved.version)}{' '}
+        <span class="gw-muted">{typeText(dtype, shape)}</span>{' '}
+        {stale && <strong class="gw-stale">{labels.stale}</strong>}
+        <Values values={saved.values} found_values={stale ? saved.found_values : undefined} />
+      </>
+    );
+  });
+  return (
+    <>
+      <Row name={labels.result} items={[result]} />
+      <Row name={labels.saves} items={saves} />
+      <Row
+        name={labels.writes}
+        items={report.writes.filter(write => write.node === id).map(writtenTensor)}
+      />
+      <Row name={labels.leaves} items={[tables.leavesOf(id).join(', ')]} />
+      <Row
+        name={labels.module}
+        items={[node.group !== undefined && report.groups[node.group].label]}
+      />
+      <Stack {...node} />
+    </>
+  );
+}
+
+function TensorRows({ id }: { id: number }) {
+  const { report, tables } = useViewer();
+  const tensor = report.tensors[id];
+  const location = (site: number | undefined) =>
+    site !== undefined && <Location site={report.sites[site]} />;
+  const versions = tables.writesTo[id].map(write => (
+    <>
+      {labels.versionChange(write.before, write.after)}{' '}
+      <Link kind="operation" id={write.operation} />{' '}
+      {location(report.operations[write.operation].site)}
+    </>
+  ));
+  const savers = tables.savesOf[id].map(({ node, saved }) => (
+    <>
+      <Link kind="node" id={node} /> {labels.savedAt(saved.slot, saved.version)}{' '}
+      {location(report.nodes[node].site)}
+    </>
+  ));
+  const aliases = (tensor.aliases ?? []).map(({ name, op, site }) => (
+    <>
+      <code>{name}</code> <span class="gw-muted">{op}</span> {location(site)}
+    </>
+  ));
+  return (
+    <>
+      <Row
+        name={labels.type}
+        items={[`${typeText(tensor.dtype, tensor.shape)} · ${tensor.device}`]}
+      />
+      <Row name={labels.module} items={[tensor.within]} />
+      <Row
+        name={labels.versions}
+        items={versions.length ? versions : [labels.neverWritten(tensor.version)]}
+      />
+      <Row name={labels.savedBy} items={savers} />
+      <Row name={labels.aliases} items={aliases} />
+    </>
+  );
+}
+
+function OperationRows({ id }: { id: number }) {
+  const { report, tables, concealed } = useViewer();
+  const operation = report.operations[id];
+  const verdict = (
+    <>
+      {labels.verdicts[operation.harmless ? 'harmless' : 'harmful']}:{' '}
+      <Sentence text={operation.verdict} />
+    </>
+  );
+  const runs = operation.count > 1 ? labels.times(operation.count) : '';
+  return (
+    <>
+      <Row name={labels.columns.operation} items={[`${operation.op} ${runs}`]} />
+      <Row name={labels.columns.verdict} items={[!concealed.value && verdict]} />
+      <Row name={labels.writes} items={tables.writesBy[id].map(writtenTensor)} />
+      <Stack {...operation} />
+    </>
+  );
+}
+
+function LineRows({ id }: { id: number }) {
+  const { report, highlight } = useViewer();
+  const { nodes, operations } = highlight.value;
+  return (
+    <>
+      <Row name={labels.columns.where} items={[<Location site={report.sites[id]} />]} />
+      <Row
+        name={labels.nodes}
+        items={[...nodes].map(node => (
+          <Link kind="node" id={node} />
+        ))}
+      />
+      <Row
+        name={labels.writes}
+        items={[...operations].map(write => (
+          <Link kind="operation" id={write} />
+        ))}
+      />
+    </>
+  );
+}
+
+const writtenTensor = (write: Write) => (
+  <>
+    <Link kind="tensor" id={write.tensor} /> {labels.versionChange(write.before, write.after)}
+  </>
+);
+
+function Stack({ stack, site }: { stack?: number; site?: number }) {
+  const { report } = useViewer();
+  const ids = stack !== undefined ? report.stacks[stack] : site !== undefined ? [site] : [];
+  const frames = ids.map(id => {
+    const frame = report.sites[id];
+    return (
+      <div class={frame.library ? 'gw-muted' : undefined}>
+        <code>{frame.code.trim()}</code> <Location site={frame} />{' '}
+        {frame.function && <span class="gw-muted">{labels.within(frame.function)}</span>}
+      </div>
+    );
+  });
+  return <Row name={labels.stack} items={frames} limit={Infinity} />;
+}
+
+function Row(props: { name: string; items: ComponentChildren[]; limit?: number }) {
+  const { name, limit = ITEMS_LISTED } = props;
+  const items = props.items.filter(Boolean);
+  if (!items.length) return null;
+  return (
+    <>
+      <dt>{name}</dt>
+      <dd>
+        {items.slice(0, limit).map(item => (
+          <div>{item}</div>
+        ))}
+        {items.length > limit && <div class="gw-muted">{labels.more(items.length - limit)}</div>}
+      </dd>
+    </>
+  );
+}
+
+function Link({ kind, id }: { kind: 'node' | 'tensor' | 'operation'; id: number }) {
+  const state = useViewer();
+  const { nodes, tensors, operations } = state.report;
+  return (
+    <button class="gw-link" onClick={() => state.select({ kind, id })}>
+      {kind === 'operation' ? operations[id].label : (kind === 'node' ? nodes : tensors)[id].name}
+    </button>
+  );
+}

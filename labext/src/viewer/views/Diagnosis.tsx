@@ -1,0 +1,107 @@
+import { labels } from '../labels';
+import { lineKey } from '../model/tables';
+import type { Finding, Place, Site } from '../report';
+import { Fixes } from './Fixes';
+import { CodeLine, Location, PlaceNumber, Sentence, Values } from './parts';
+
+const LATER_WRITES_LISTED = 2;
+
+export function Diagnosis({ finding, hidden }: { finding: Finding; hidden: boolean }) {
+  return (
+    <div
+      class="gw-diagnosis"
+      role="tabpanel"
+      aria-label={labels.diagnosis}
+      data-hidden={hidden || undefined}
+    >
+      <ol class="gw-places">
+        {finding.places.map(place => (
+          <PlaceItem place={place} later={place.role === 'write' ? laterLines(finding) : []} />
+        ))}
+      </ol>
+      <Values values={finding.saved.values} found_values={finding.saved.found_values} />
+      <p class="gw-explanation">
+        <Sentence text={finding.explanation.join(' ')} />
+      </p>
+      {finding.alias_chain.length > 0 && (
+        <div class="gw-aliases">
+          <strong>{labels.aliasChain}</strong>
+          <ol>
+            {finding.alias_chain.map(({ text, site }) => (
+              <li>
+                {site && <Location site={site} />}
+                <Sentence text={text} />
+              </li>
+            ))}
+          </ol>
+        </div>
+      )}
+      {finding.innocent.length > 0 && (
+        <p class="gw-innocent">
+          <strong>{labels.innocent}:</strong> <Sentence text={finding.innocent.join(' ')} />
+        </p>
+      )}
+      <Fixes fixes={finding.fixes} />
+      {finding.warnings.length > 0 && (
+        <details class="gw-warnings">
+          <summary>
+            <strong>{labels.warnings}:</strong>{' '}
+            <Sentence text={finding.warnings.map(warning => warning.remedy).join(' · ')} />
+          </summary>
+          {finding.warnings.map(({ remedy, why }) => (
+            <p>
+              <strong>
+                <Sentence text={remedy} />
+              </strong>
+              <br />
+              <Sentence text={why} />
+            </p>
+          ))}
+        </details>
+      )}
+      {finding.message && (
+        <details class="gw-message">
+          <summary>{labels.torchMessage}</summary>
+          <p>{finding.message}</p>
+        </details>
+      )}
+    </div>
+  );
+}
+
+/** The lines that wrote after the first did. */
+function laterLines({ writes }: Finding): Site[] {
+  const lines = new Map(
+    writes.flatMap(({ site }) => (site ? [[lineKey(site), site] as const] : [])),
+  );
+  if (writes[0]?.site) lines.delete(lineKey(writes[0].site));
+  return [...lines.values()];
+}
+
+function PlaceItem({ place, later }: { place: Place; later: Site[] }) {
+  const extra = (caption: string, site: Site) => (
+    <>
+      <div class="gw-place-text gw-muted">
+        <Location site={site} />
+        {caption}
+      </div>
+      <CodeLine site={site} />
+    </>
+  );
+  return (
+    <li data-place={place.number}>
+      <PlaceNumber number={place.number} />
+      <div class="gw-place-text">
+        {place.site && <Location site={place.site} />}
+        <strong>{place.title}</strong> <Sentence text={place.text} />
+      </div>
+      {place.site && <CodeLine site={place.site} />}
+      {place.between && extra(labels.window, place.between[0])}
+      {place.between && extra(labels.windowEnd, place.between[1])}
+      {later.slice(0, LATER_WRITES_LISTED).map(site => extra(labels.again, site))}
+      {later.length > LATER_WRITES_LISTED && (
+        <div class="gw-muted">{labels.laterWrites(later.length - LATER_WRITES_LISTED)}</div>
+      )}
+    </li>
+  );
+}

@@ -1,0 +1,115 @@
+import { labels } from '../labels';
+import { useViewer } from './context';
+import { Icon, IconButton, Sentence } from './parts';
+
+export function Header({ onPresent }: { onPresent?: () => void }) {
+  const state = useViewer();
+  const { status } = state.report;
+  const concealed = state.concealed.value;
+  const finding = state.finding.value?.quiet ? null : state.finding.value;
+  const { headline, summary } = concealed
+    ? { headline: labels.concealedHeadline, summary: labels.concealedSummary }
+    : (finding ?? state.report);
+  const icon =
+    concealed || status === 'incomplete' ? 'unknown' : status === 'clean' ? 'check' : 'alarm';
+  return (
+    <header class="gw-header">
+      <span class="gw-status">
+        <Icon name={icon} />
+      </span>
+      <div class="gw-heading">
+        <div class="gw-headline" role="heading" aria-level={3}>
+          <Sentence text={headline} />
+        </div>
+        <div class="gw-summary">
+          {finding && <strong>{finding.kind_label}</strong>}
+          {finding && summary && ' · '}
+          <Sentence text={summary} />
+        </div>
+      </div>
+      <div class="gw-controls">
+        {state.alarms.length > 1 && !concealed && <FindingPager />}
+        {state.presenting.value ? (
+          <PresenterControls />
+        ) : (
+          onPresent && (
+            <button class="gw-button" onClick={onPresent}>
+              {labels.present}
+            </button>
+          )
+        )}
+      </div>
+    </header>
+  );
+}
+
+function FindingPager() {
+  const state = useViewer();
+  const position = state.alarms.indexOf(state.findingIndex.value ?? -1);
+  return (
+    <>
+      <IconButton
+        icon="previous"
+        label={labels.previousFinding}
+        onClick={() => state.turnFinding(-1)}
+      />
+      <span class="gw-position" aria-live="polite">
+        {position >= 0 && labels.findingPosition(position + 1, state.alarms.length)}
+      </span>
+      <IconButton icon="next" label={labels.nextFinding} onClick={() => state.turnFinding(1)} />
+    </>
+  );
+}
+
+function PresenterControls() {
+  const state = useViewer();
+  const concealed = state.concealed.value;
+  return (
+    <>
+      <button class="gw-button" onClick={() => state.conceal(!concealed)}>
+        {concealed ? labels.reveal : labels.conceal}
+      </button>
+      <button class="gw-button" onClick={() => (state.presenting.value = false)}>
+        {labels.leavePresent}
+      </button>
+    </>
+  );
+}
+
+/** What was not recorded, and the quiet findings. */
+export function Notes() {
+  const state = useViewer();
+  const { notices, findings } = state.report;
+  if (state.concealed.value) return null;
+  const quiet = findings.flatMap((finding, index) => (finding.quiet ? index : []));
+  const current = state.findingIndex.value;
+  return (
+    <>
+      {notices.map(notice => (
+        <p class="gw-notice">
+          <Sentence text={notice} />
+        </p>
+      ))}
+      {state.complaint.value && (
+        <p class="gw-notice" role="alert">
+          {state.complaint.value}
+        </p>
+      )}
+      {quiet.length > 0 && (
+        <details class="gw-notes">
+          <summary>{labels.notes(quiet.length)}</summary>
+          {quiet.map(index => (
+            <button
+              aria-pressed={index === current}
+              onClick={() =>
+                state.showFinding(index === current ? (state.alarms[0] ?? null) : index)
+              }
+            >
+              <Sentence text={findings[index].headline} />
+            </button>
+          ))}
+        </details>
+      )}
+    </>
+  );
+}

@@ -1,0 +1,170 @@
+import { useLayoutEffect, useMemo, useRef, useState } from 'preact/hooks';
+import { labels } from '../labels';
+import { buildLane, laneOrder, phasesOf, positionOf, type LaneEvent } from '../model/lanes';
+import { unique } from '../model/tables';
+import { useViewer } from './context';
+import { rove, scrollWithin } from './keys';
+
+const LANES_AT_FIRST = 3;
+const LANES_PER_PAGE = 40;
+/** Narrower phases get no caption. */
+const CAPTIONED_PHASE = 0.07;
+
+const percent = (share: number) => `${100 * share}%`;
+const stretch = ({ from, to }: { from: number; to: number }) => ({
+  left: percent(from),
+  width: percent(to - from),
+});
+
+export function Legend() {
+  return (
+    <div class="gw-legend" aria-hidden="true">
+      {Object.entries(labels.events).map(([kind, text]) => (
+        <span>
+          <i class="gw-glyph" data-event={kind} /> {text}
+        </span>
+      ))}
+    </div>
+  );
+}
+
+export function Lanes() {
+  const state = useViewer();
+  const { tables, report } = state;
+  const pane = useRef<HTMLDivElement>(null);
+  const [limit, setLimit] = useState(LANES_AT_FIRST);
+  const finding = state.finding.value;
+  const order = useMemo(() => laneOrder(tables, finding), [finding]);
+  const { tensors } = state.highlight.value;
+  const step = state.step.value;
+  useLayoutEffect(
+    () => scrollWithin(pane.current, pane.current?.querySelector('[data-selected]')),
+    [tensors],
+  );
+  if (!order.length) return <p class="gw-empty">{labels.noTensors}</p>;
+
+  // One lane more is no taller than the button that would offer it.
+  const first = order.slice(0, order.length === limit + 1 ? undefined : limit);
+  const shown = unique([...first, ...[...tensors].slice(0, LANES_AT_FIRST)]);
+  return (
+    <div class="gw-lanes" ref={pane} onKeyDown={rove}>
+      <div class="gw-lane-stack">
+        <div class="gw-scale" aria-hidden="true">
+          {phasesOf(report).map(run => (
+            <div data-phase={run.phase} style={stretch(run)}>
+              {run.to - run.from > CAPTIONED_PHASE && labels.phases[run.phase]}
+            </div>
+          ))}
+          {step !== null && (
+            <i class="gw-playhead" style={{ left: percent(positionOf(report, step + 1)) }} />
+          )}
+        </div>
+        {shown.map((tensor, index) => (
+          <Lane key={tensor} tensor={tensor} first={index === 0} />
+        ))}
+      </div>
+      <div class="gw-lane-paging">
+        {order.length > first.length && (
+          <button class="gw-link" onClick={() => setLimit(limit + LANES_PER_PAGE)}>
+            {labels.moreTensors(order.length - first.length)}
+          </button>
+        )}
+        {limit > LANES_AT_FIRST && (
+          <button class="gw-link" onClick={() => setLimit(LANES_AT_FIRST)}>
+            {labels.fewerTensors}
+          </button>
+        )}
+      </div>
+    </div>
+  );
+}
+
+function Lane({ tensor, first }: { tensor: number; first: boolean }) {
+  const state = useViewer();
+  const { tables, report } = state;
+  const finding = state.finding.value;
+  const moment = state.moment.value;
+  const { events, bands } = useMemo(() => buildLane(tables, tensor, finding), [finding]);
+  const { name, within, aliases = [] } = report.tensors[tensor];
+  const selected = state.highlight.value.tensors.has(tensor);
+  const now = moment.step === null ? 1 : positionOf(report, moment.step + 1);
+  const notes = [
+    within && labels.within(within),
+    aliases.length && labels.alsoKnownAs(unique(aliases.map(alias => alias.name)).join(', ')),
+  ].filter(Boolean);
+  return (
+    <div
+      class="gw-lane"
+      role="group"
+      aria-label={name}
+      data-lane={tensor}
+      data-selected={selected || undefined}
+    >
+      <button
+        class="gw-lane-name"
+        data-rove
+        tabIndex={first ? 0 : -1}
+        title={[name, ...notes].join(', ')}
+        aria-pressed={selected}
+        onClick={() => state.select({ kind: 'tensor', id: tensor })}
+      >
+        {name} <span class="gw-muted">{notes.join(', ')}</span>
+      </button>
+      <div class="gw-track">
+        {bands
+          .filter(band => moment.reached(band.step))
+          .map(band => (
+            <div
+              class="gw-band"
+              data-harmful={(band.harmful && !state.concealed.value) || undefined}
+              style={stretch({ from: band.from, to: Math.min(band.to, now) })}
+            >
+              <span>{band.label}</span>
+            </div>
+          ))}
+        {events
+          .filter(event => moment.reached(event.step))
+          .map(event => (
+            <Mark event={event} tensorName={name} />
+          ))}
+      </div>
+      <span class="gw-counter">{labels.version(tables.versionAt(tensor, moment.step))}</span>
+    </div>
+  );
+}
+
+function Mark({ event, tensorName }: { event: LaneEvent; tensorName: string }) {
+  const state = useViewer();
+  const { nodes, operations } = state.highlight.value;
+  const { kind, targets, place } = event;
+  const harmful = event.harmful && !state.concealed.value;
+  const description = [
+    labels.event(tensorName, labels.events[kind], event.by, event.versionText, event.step + 1),
+    targets.length > 1 && labels.times(targets.length),
+    harmful && `(${kind === 'write' ? labels.verdicts.harmful.toLowerCase() : labels.stale})`,
+  ]
+    .filter(Boolean)
+    .join(' ');
+  return (
+    <button
+      class="gw-mark"
+      data-rove
+      data-mark={kind}
+      data-numbered={place?.number}
+      tabIndex={-1}
+      style={{ left: percent(event.at) }}
+      title={description}
+      aria-label={description}
+      aria-pressed={targets.some(({ id }) => (kind === 'write' ? operations : nodes).has(id))}
+      onClick={() => state.select(targets[0])}
+    >
+      {place ? (
+        <span class="gw-number" data-place={place.number}>
+          {place.number}
+        </span>
+      ) : (
+        <i class="gw-glyph" data-event={kind} data-harmful={harmful || undefined} />
+      )}
+    </button>
+  );
+}

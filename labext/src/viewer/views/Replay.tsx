@@ -1,0 +1,67 @@
+import { useEffect } from 'preact/hooks';
+import { labels } from '../labels';
+import { useViewer } from './context';
+import { IconButton, Sentence } from './parts';
+
+const STEP_MILLISECONDS = 1100;
+
+export function Replay() {
+  const state = useViewer();
+  const { steps } = state.report;
+  const index = state.step.value;
+  const playing = state.playing.value;
+
+  useEffect(() => {
+    if (!playing || index === null) return;
+    if (index === steps.length - 1) {
+      state.playing.value = false;
+      return;
+    }
+    const timer = setTimeout(() => state.goToStep(index + 1), STEP_MILLISECONDS);
+    return () => clearTimeout(timer);
+  }, [playing, index]);
+
+  const step = index === null ? undefined : steps[index];
+  const position =
+    index === null ? labels.replayHint(steps.length) : labels.stepPosition(index + 1, steps.length);
+  return (
+    <div class="gw-replay" role="group" aria-label={labels.replay}>
+      <div class="gw-controls">
+        <IconButton
+          icon="previous"
+          label={labels.previousStep}
+          onClick={() => state.turnStep(-1)}
+        />
+        <IconButton icon="next" label={labels.nextStep} onClick={() => state.turnStep(1)} />
+        <button class="gw-button gw-play" onClick={() => state.togglePlay()}>
+          {playing ? labels.pause : labels.play}
+        </button>
+        <input
+          type="range"
+          aria-label={labels.stepSlider}
+          aria-valuetext={position}
+          min={0}
+          max={steps.length - 1}
+          value={index ?? steps.length - 1}
+          onInput={event => state.goToStep(event.currentTarget.valueAsNumber)}
+        />
+      </div>
+      <div class="gw-step" aria-live="polite">
+        <span class="gw-muted">{position}</span>{' '}
+        {step && <Sentence text={(state.concealed.value && step.neutral_text) || step.text} />}
+      </div>
+      {step && (
+        <button
+          class="gw-button"
+          onClick={event => {
+            // This button is about to go, and would take the keyboard focus with it.
+            event.currentTarget.closest<HTMLElement>('.gradwatch')?.focus({ preventScroll: true });
+            state.leaveReplay();
+          }}
+        >
+          {labels.leaveReplay}
+        </button>
+      )}
+    </div>
+  );
+}

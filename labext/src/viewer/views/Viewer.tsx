@@ -1,0 +1,79 @@
+import { useEffect, useRef } from 'preact/hooks';
+import { labels } from '../labels';
+import { useViewer } from './context';
+import { Diagnosis } from './Diagnosis';
+import { GraphPane } from './graph/GraphPane';
+import { Header, Notes } from './Header';
+import { History } from './History';
+import { handleKey } from './keys';
+import { Tabs } from './parts';
+import { startPresenting, usePresentation } from './present';
+import { Replay } from './Replay';
+import { Source, StepValues } from './Source';
+
+export function Viewer() {
+  const state = useViewer();
+  const { report, host } = state;
+  const root = useRef<HTMLElement>(null);
+  const finding = state.finding.value;
+  usePresentation(state, root);
+  useEffect(() => host.showFinding?.(report, finding), [finding]);
+
+  const hasBody = report.nodes.length + report.findings.length + report.operations.length > 0;
+  return (
+    <section
+      ref={root}
+      class="gradwatch"
+      aria-label={labels.viewer}
+      tabIndex={-1}
+      data-status={state.concealed.value ? 'concealed' : report.status}
+      data-presenting={state.presenting.value || undefined}
+      data-fill={host.fill || state.presenting.value || undefined}
+      onKeyDown={event => handleKey(state, event.currentTarget, event)}
+    >
+      <Header onPresent={hasBody ? () => startPresenting(state, root.current!) : undefined} />
+      <Notes />
+      {hasBody && (
+        <div class="gw-body">
+          <Story />
+          <GraphPane />
+        </div>
+      )}
+      {report.steps.length > 0 && <Replay />}
+      {hasBody && <History />}
+    </section>
+  );
+}
+
+function Story() {
+  const state = useViewer();
+  const finding = state.finding.value;
+  const tab = finding ? state.storyTab.value : 'source';
+  const source = { source: labels.source };
+  return (
+    <div class="gw-story">
+      <Tabs<string>
+        label={labels.storyTabs}
+        tabs={finding ? { diagnosis: labels.diagnosis, ...source } : source}
+        current={tab}
+        onChoose={key => (state.storyTab.value = key === 'source' ? key : 'diagnosis')}
+      />
+      {/* The diagnosis keeps its room when hidden, so that a replay doesn't move the controls. */}
+      <div class="gw-story-panels">
+        {finding && (
+          <Diagnosis
+            key={state.findingIndex.value}
+            finding={finding}
+            hidden={tab !== 'diagnosis'}
+          />
+        )}
+        {tab === 'source' && (
+          <div class="gw-source-panel" role="tabpanel" aria-label={labels.source}>
+            <Source />
+            <StepValues />
+          </div>
+        )}
+      </div>
+    </div>
+  );
+}

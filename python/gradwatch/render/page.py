@@ -1,0 +1,52 @@
+"""A report as one HTML file with the whole viewer in it, which needs no network."""
+
+import html
+import json
+
+from gradwatch.render.assets import read_asset
+from gradwatch.render.prose import plain
+from gradwatch.render.text import to_text
+from gradwatch.trace.format import Json
+
+_PAGE = """\
+<!doctype html>
+<html lang="en" class="gw-page">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<link rel="icon" href="data:,">
+<title>{title}</title>
+<style>html, body, #viewer {{ height: 100%; margin: 0 }}</style>
+</head>
+<body>
+<noscript><pre>{text}</pre></noscript>
+<main id="viewer"></main>
+<script id="report" type="application/json">{report}</script>
+<script id="engine" type="application/json">{engine}</script>
+<script>{viewer}</script>
+<template id="licences">
+This page embeds Graphviz under the Eclipse Public License 2.0. Its source code is available
+under that licence at https://gitlab.com/graphviz/graphviz
+
+{licences}
+</template>
+</body>
+</html>
+"""
+
+
+def to_page(report: Json) -> str:
+    return _PAGE.format(
+        title=html.escape(f"gradwatch: {plain(report['headline'])}"),
+        text=html.escape(to_text(report)),
+        report=_script_json(report),
+        engine=_script_json(read_asset("layout-worker.js")),
+        viewer=read_asset("standalone.js"),
+        licences=html.escape(read_asset("licenses.txt")),
+    )
+
+
+def _script_json(value: object) -> str:
+    """JSON that cannot end its script element, whatever the strings in it say."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")

@@ -1,0 +1,71 @@
+"""The viewer as an ipywidget, for front ends that load no JupyterLab extension."""
+
+from typing import Any
+
+import anywidget
+import ipywidgets
+import traitlets
+
+from gradwatch.render.assets import read_asset
+from gradwatch.render.text import to_text
+from gradwatch.trace.format import Json
+
+_TABLE_OF_KIND = {"node": "nodes", "tensor": "tensors", "operation": "operations", "site": "sites"}
+
+
+class _Engine(anywidget.AnyWidget):
+    """Carries the layout worker to the browser. It is large, so all viewers share one."""
+
+    _esm = "export default {};"
+    source = traitlets.Unicode().tag(sync=True)
+
+
+class ViewerWidget(anywidget.AnyWidget):
+    """The interactive viewer. Its two traits follow the user, and can be set or observed.
+
+    `selection` is `None` or, say, `{"kind": "node", "id": 3}`: an index into the report's `nodes`,
+    `tensors`, `operations` or `sites`. `step` is an index into `steps`, or `None` outside a replay.
+    """
+
+    _esm = read_asset("widget.js")
+    _report = traitlets.Dict().tag(sync=True)
+    _engine = traitlets.Instance(_Engine).tag(sync=True, **ipywidgets.widget_serialization)
+    selection = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
+    step = traitlets.Int(default_value=None, allow_none=True).tag(sync=True)
+
+    @traitlets.validate("selection")
+    def _check_selection(self, proposal: Any) -> Any:
+        selection = proposal["value"]
+        if selection is not None:
+            if selection.get("kind") not in _TABLE_OF_KIND:
+                kinds = ", ".join(_TABLE_OF_KIND)
+                raise traitlets.TraitError(f"A selection's 'kind' must be one of: {kinds}.")
+            self._check_index(_TABLE_OF_KIND[selection["kind"]], selection.get("id"))
+        return selection
+
+    @traitlets.validate("step")
+    def _check_step(self, proposal: Any) -> Any:
+        if proposal["value"] is not None:
+            self._check_index("steps", proposal["value"])
+        return proposal["value"]
+
+    def _check_index(self, table: str, index: object) -> None:
+        count = len(self._report[table])
+        if type(index) is not int or not 0 <= index < count:
+            raise traitlets.TraitError(
+                f"{index!r} is not an index into the report's {count} {table}."
+            )
+
+    def __repr__(self) -> str:
+        # This is the output's plain text, and all that a reader with no kernel gets.
+        return to_text(self._report)
+
+
+_engine: _Engine | None = None
+
+
+def make_widget(report: Json) -> ViewerWidget:
+    global _engine
+    if _engine is None or _engine.comm is None:  # `Widget.close_all()` closes it
+        _engine = _Engine(source=read_asset("layout-worker.js"))
+    return ViewerWidget(_report=report, _engine=_engine)
