@@ -110,7 +110,8 @@ def _line_key(site: Json) -> tuple[int, int]:
 
 def diff_lines(edit: Json) -> Iterator[tuple[str, int, str]]:
     """The sign (`-`, `+` or a space), number and text of each line, less the common indent."""
-    old, new = (text.split("\n") if text else [] for text in (edit["old"], edit["new"]))
+    old: list[str] = edit["old"].split("\n") if edit["old"] else []
+    new: list[str] = edit["new"].split("\n") if edit["new"] else []
     indent = min((len(line) - len(line.lstrip()) for line in old + new if line.strip()), default=0)
     first = int(edit["line"])
     for tag, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(
