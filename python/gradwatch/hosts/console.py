@@ -1,0 +1,67 @@
+"""Writing to standard error, whatever its encoding and whether or not it is a terminal."""
+
+import contextlib
+import os
+import sys
+
+from gradwatch.render.text import to_text
+from gradwatch.trace.format import Json
+
+
+def text_for(stream: object, report: Json, *, colour: bool = False) -> str:
+    """The diagnosis, in ASCII if the stream's encoding lacks any of its characters."""
+    text = to_text(report, colour=colour)
+    return text if _can_encode(stream, text) else to_text(report, colour=colour, ascii_only=True)
+
+
+class Console:
+    def __init__(self, colour: str = "auto", rank: int | None = None) -> None:
+        """`colour` is `auto`, `always` or `never`. A rank starts each line, as in PyTorch's log."""
+        self._colour = colour
+        self._prefix = "" if rank is None else f"[rank{rank}]: "
+
+    def show(self, report: Json, *, then: str = "") -> None:
+        text = text_for(sys.stderr, report, colour=self._wants_colour())
+        self._write(f"\n{text}\n\ngradwatch: {then}" if then else f"\n{text}")
+
+    def say(self, message: str) -> None:
+        self._write(f"gradwatch: {message}")
+
+    def _write(self, text: str) -> None:
+        if not _can_encode(sys.stderr, text):
+            text = text.encode("ascii", "backslashreplace").decode()
+        # The program may have closed or replaced either stream, and must not fail for that.
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            sys.stdout.flush()
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            # One write, so that the lines of two ranks don't interleave.
+            sys.stderr.write("".join(f"{self._prefix}{line}\n" for line in text.split("\n")))
+            sys.stderr.flush()
+
+    def _wants_colour(self) -> bool:
+        if self._colour == "auto":
+            wanted = not os.environ.get("NO_COLOR") and (
+                bool(os.environ.get("FORCE_COLOR")) or _is_colour_terminal()
+            )
+        else:
+            wanted = self._colour == "always"
+        if wanted and sys.platform == "win32":
+            import colorama
+
+            colorama.just_fix_windows_console()
+        return wanted
+
+
+def _is_colour_terminal() -> bool:
+    try:
+        return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    except (ValueError, AttributeError):
+        return False
+
+
+def _can_encode(stream: object, text: str) -> bool:
+    try:
+        text.encode(getattr(stream, "encoding", None) or "utf-8")
+    except (UnicodeEncodeError, LookupError):
+        return False
+    return True

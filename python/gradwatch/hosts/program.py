@@ -1,0 +1,107 @@
+"""Running a script or module as `__main__`, the way the interpreter does.
+
+`runpy` would do it for the length of a call. But exit handlers, pickle and worker processes look
+for `__main__` afterwards, and it gives a script a relative `__file__`.
+"""
+
+import builtins
+import importlib.machinery
+import importlib.util
+import os
+import pkgutil
+import sys
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from types import CodeType, ModuleType
+
+from gradwatch.errors import GradwatchError
+
+
+class LaunchError(GradwatchError):
+    """There is no program to run."""
+
+
+@dataclass(frozen=True)
+class Program:
+    target: str
+    arguments: list[str]
+    is_module: bool
+
+    def check(self) -> None:
+        """Refuse a missing script now, before the seconds that importing torch takes."""
+        if not self.is_module and not os.path.exists(self.target):
+            raise LaunchError(f"cannot open {self.target}: no such file")
+
+    def run(self, main: ModuleType) -> None:
+        """Run in the empty module `main`, which becomes `__main__` for good."""
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        sys.argv = ["-m" if self.is_module else self.target, *self.arguments]
+        if self.is_module:
+            _set_first_path_entry(os.getcwd())
+            spec = _find_module(self.target)
+            code = _load_spec(main, spec)
+            sys.argv[0] = spec.origin or self.target
+        elif (importer := pkgutil.get_importer(os.path.abspath(self.target))) is not None:
+            _set_first_path_entry(os.path.abspath(self.target), always=True)
+            if (inner := importer.find_spec("__main__")) is None:
+                raise LaunchError(f"cannot run {self.target}: it holds no __main__.py")
+            code = _load_spec(main, inner)
+        else:
+            _set_first_path_entry(os.path.dirname(os.path.realpath(self.target)))
+            code = _load_script(main, os.path.abspath(self.target))
+        sys.modules["__main__"] = main
+        exec(code, vars(main))
+
+
+def without_launch_frames(error: BaseException) -> BaseException:
+    """Start the traceback at the program's own first frame."""
+    entry = error.__traceback__
+    while entry is not None:
+        module = entry.tb_frame.f_globals.get("__name__", "")
+        if module.partition(".")[0] not in ("gradwatch", "importlib"):
+            break
+        entry = entry.tb_next
+    return error.with_traceback(entry)
+
+
+def _set_first_path_entry(entry: str, *, always: bool = False) -> None:
+    """Replace the entry that Python added for gradwatch itself. Under `-P` it added none."""
+    if not sys.flags.safe_path:
+        sys.path[0] = entry
+    elif always:
+        sys.path.insert(0, entry)
+
+
+def _find_module(name: str) -> ModuleSpec:
+    if name.startswith(".") or not name:
+        raise LaunchError(f"cannot run {name!r}: -m takes a module's full name")
+    try:
+        spec = importlib.util.find_spec(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # a parent package exists, and failed to import something else
+        spec = None
+    if spec is None:
+        hint = " (leave out -m to run a file)" if name.endswith(".py") else ""
+        raise LaunchError(f"no module named {name}{hint}")
+    return spec if spec.submodule_search_locations is None else _find_module(f"{name}.__main__")
+
+
+def _load_spec(main: ModuleType, spec: ModuleSpec) -> CodeType:
+    get_code = getattr(spec.loader, "get_code", None)
+    code: CodeType | None = get_code(spec.name) if get_code else None
+    if code is None:
+        raise LaunchError(f"cannot run {spec.name}: it has no Python code")
+    vars(main).update(__file__=spec.origin, __cached__=spec.cached, __loader__=spec.loader)
+    vars(main).update(__package__=spec.parent, __spec__=spec)
+    return code
+
+
+def _load_script(main: ModuleType, path: str) -> CodeType:
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    try:
+        source = loader.get_data(path)
+    except OSError as error:
+        raise LaunchError(f"cannot open {path}: {error.strerror}") from None
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    return compile(source, path, "exec", dont_inherit=True)
