@@ -4,6 +4,7 @@ import { IEditorTracker } from '@jupyterlab/fileeditor';
 import { INotebookTracker, NotebookActions } from '@jupyterlab/notebook';
 import { commandsPlugin, isWatched } from './commands';
 import { resumeJump } from './files';
+import { shieldViewerKeys } from './keys';
 import { removeMarks } from './marks';
 import { loadEngine, loadViewer } from './renderer';
 import { workbench } from './workbench';
@@ -20,6 +21,7 @@ const editorsPlugin: JupyterFrontEndPlugin<void> = {
     editors: IEditorTracker | null,
   ) {
     Object.assign(workbench, { documents, notebooks, editors });
+    shieldViewerKeys();
     editors?.widgetAdded.connect((_, widget) => void resumeJump(widget, loadStyles));
     NotebookActions.executionScheduled.connect((_, { cell }) => {
       if (cell.editor) removeMarks(cell.editor);

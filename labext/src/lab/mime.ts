@@ -26,7 +26,8 @@ const extension: IRenderMime.IExtension = {
       displayName: labels.fileType,
       mimeTypes: [MIME_TYPE],
       extensions: ['.gradwatch.json'],
-      icon,
+      // Plain data: JupyterLab fails to start if it can't copy this description as JSON.
+      icon: { name: icon.name, svgstr: icon.svgstr },
     },
   ],
   documentWidgetFactoryOptions: {

@@ -1,19 +1,25 @@
 /** The keys that work anywhere in the viewer, and ↑ and ↓ within its lists. */
 import type { ViewerState } from '../state';
 
-const PASSED_TO_HOST = ['Escape', 'Tab'];
+/** Plain keys are the viewer's. Escape is too, while it has something to close. */
+export function belongsToViewer(root: Element, event: KeyboardEvent): boolean {
+  const { key, ctrlKey, metaKey, altKey, shiftKey } = event;
+  if (ctrlKey || metaKey || altKey || (shiftKey && key === 'Enter')) return false;
+  return key !== 'Escape' || root.matches('[data-presenting], :has(.gw-details, input:focus)');
+}
 
 export function handleKey(state: ViewerState, root: HTMLElement, event: KeyboardEvent): void {
-  const { key } = event;
-  if (event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && key === 'Enter')) return;
-  const typing = (event.target as Element).matches('input, select');
-  const action = event.defaultPrevented || typing ? undefined : actionFor(state, root, key);
-  if (action) {
-    action();
-    event.preventDefault();
-  }
+  if (!belongsToViewer(root, event)) return;
   // A notebook takes plain keys as commands: `d` twice would delete the cell.
-  if (event.defaultPrevented || !PASSED_TO_HOST.includes(key)) event.stopPropagation();
+  event.stopPropagation();
+  const target = event.target as Element;
+  const isSliderKey = target.matches('[type=range]') && /^(Arrow|Page|Home|End)/.test(event.key);
+  const isTyping = target.matches('[type=search], select') && event.key !== 'Escape';
+  if (event.defaultPrevented || isSliderKey || isTyping) return;
+  const action = actionFor(state, root, event.key);
+  if (!action) return;
+  action();
+  event.preventDefault();
 }
 
 function actionFor(state: ViewerState, root: HTMLElement, key: string): (() => void) | undefined {
@@ -48,7 +54,8 @@ function actionFor(state: ViewerState, root: HTMLElement, key: string): (() => v
       return () => root.querySelector<HTMLElement>('.gw-search input')?.focus();
     case 'Escape':
       if (state.selection.value) return () => state.select(null);
-      return presenting ? () => (state.presenting.value = false) : undefined;
+      if (presenting) return () => (state.presenting.value = false);
+      return () => root.focus({ preventScroll: true });
   }
 }
 
