@@ -1,0 +1,1 @@
+"""Trace to findings, causes and fixes. Nothing here imports torch."""

@@ -1,0 +1,158 @@
+"""The prose of a finding: why it happened, what is innocent, and which remedies do harm."""
+
+import re
+
+from gradwatch.diagnose import names
+from gradwatch.diagnose.causes import RELATED, Cause
+from gradwatch.diagnose.story import Story
+from gradwatch.diagnose.wording import code, entry, listing, say, sentence
+from gradwatch.trace.model import Call, Keeping, Node, Save, Trouble, Verdict
+from gradwatch.trace.recording import Recording
+from gradwatch.trace.sources import line_key
+
+_WEIGHT_CAUSES = (Cause.WEIGHTS_UPDATED, Cause.GRAPH_CARRIED_OVER, Cause.FUSED_OPTIMIZER)
+_RELATED_HEADLINES = {
+    Trouble.FREED: "freed",
+    Trouble.DETACHED: "detached",
+    Trouble.LEAF: "leaf",
+    Trouble.LEAF_VIEW: "leaf_view",
+    Trouble.STALE_VIEW: "stale_view",
+}
+_FREEZING = re.compile(r"requires_grad(_\(\s*False|\s*=\s*False)")
+
+
+def headline(story: Story, cause: Cause) -> str:
+    if story.trouble in RELATED:
+        known = story.write or story.trouble is Trouble.FREED
+        key = _RELATED_HEADLINES.get(story.trouble, "view") if known else "bare"
+    elif story.trouble is Trouble.SILENT:
+        key = "checkpoint" if cause is Cause.CHECKPOINT_RECOMPUTED else "silent"
+    elif story.trouble is Trouble.LATENT:
+        key = "latent"
+    elif cause is Cause.UNKNOWN:
+        key = "unknown"
+    elif cause is Cause.GRAPH_CARRIED_OVER:
+        key = "carried"
+    elif story.values_unchanged:
+        key = "unchanged"
+    else:
+        key = "weights" if cause is Cause.WEIGHTS_UPDATED else "version"
+    return sentence(f"headline.{key}", **story.words)
+
+
+def explanation(story: Story, cause: Cause) -> list[str]:
+    templates: list[str] = entry(f"cause.{cause}.text")
+    text = [template.format_map(story.words) for template in templates]
+    if story.values_unchanged and cause in (Cause.ACTIVATION_OVERWRITTEN, Cause.WEIGHTS_UPDATED):
+        text = []
+    if story.trouble not in RELATED and story.node and story.save:
+        need = say(f"needs.{_need(story.node, story.save)}", **story.words)
+        text.insert(len(text) if cause is Cause.GRAPH_CARRIED_OVER else 0, need)
+    if cause is not Cause.UNKNOWN and len(text) < 3:
+        text += _detail(story, cause)
+    return [line[:1].upper() + line[1:] for line in text]
+
+
+def _detail(story: Story, cause: Cause) -> list[str]:
+    writes = story.incident.writes
+    if story.values_unchanged:
+        return [say("explain.unchanged")]
+    if story.write and story.write.op.startswith("embedding"):
+        return [say("explain.max_norm")]
+    if cause is Cause.WEIGHTS_UPDATED and story.carrier_names:
+        return [say("explain.fresh_forward", **story.words)]
+    if len(writes) > 1 and writes[-1].after == story.incident.found_version != writes[0].after:
+        before, after = writes[0].before, writes[-1].after
+        return [say("explain.several", count=len(writes), before=before, after=after)]
+    return []
+
+
+def _need(node: Node, save: Save) -> str:
+    """The key of the sentence on why this node keeps this tensor."""
+    stem, slot = names.stem(node).lower(), save.slot
+    dtype = names.dtype_name(save.region.dtype)
+    if save.keeping is Keeping.REREAD:
+        return "reread"
+    if stem == "compiledfunction":
+        return "compiled"
+    if save.call and save.call.op.endswith(".apply"):
+        return "custom"
+    if slot.startswith("running_"):
+        return "statistics"
+    if dtype == "bool" or "int" in dtype:
+        return "factor" if stem == "mul" else "index"
+    if stem in ("relu", "leakyrelu", "sigmoid", "tanh", "exp", "softmax") or (stem, slot) == ("pow", "self"):
+        return stem
+    is_layer = stem in ("convolution", "addmm") or (save.call and save.call.op == "linear")
+    if slot == "weight" or (is_layer and save.memory.parameter):
+        return "weight"
+    if is_layer:
+        return "layer_input"
+    if stem in ("mul", "mm", "bmm", "mv", "dot"):
+        return "factor"
+    return "result" if save.is_result else "input"
+
+
+def alias_chain(story: Story) -> list[tuple[str, Call | None]]:
+    target = story.write.target if story.write else None
+    calls = dict.fromkeys([*(story.save.chain if story.save else ()), *(target.chain if target else ())])
+    if not (calls and story.save):
+        return []
+    chain = [(sentence("alias.base", **story.words), story.save.memory.origin)]
+    for call in calls:
+        kind = {"detach": "detach", ".data": "data"}.get(call.op, "view")
+        alias = story.namer.assigned(call) or story.namer.expression(call) or call.op
+        chain.append((say(f"alias.{kind}", alias=code(alias)), call))
+    return chain
+
+
+def innocent(story: Story, cause: Cause, recording: Recording) -> list[str]:
+    cleared = []
+    if cause in _WEIGHT_CAUSES and story.save and story.save.memory.parameter:
+        scope = story.saving_call.scope if story.saving_call else None
+        if scope and story.trouble is Trouble.VERSION:
+            layer = f"{code(story.namer.module(scope.module))} ({scope.module.class_name})"
+            cleared.append(say("innocent.layer", layer=layer))
+        between = _lines_of_story(story)
+        if "zero_grad" in between:
+            cleared.append(say("innocent.zero_grad"))
+        if _FREEZING.search(between):
+            cleared.append(say("innocent.freezing"))
+    return cleared + _harmless_lookalikes(story, recording)
+
+
+def _lines_of_story(story: Story) -> str:
+    """The source text from the story's first line to its last, in the backward's file."""
+    end = story.sites.of(story.backward_call)
+    if end is None:
+        return ""
+    places = (story.sites.of(story.saving_call), story.site_of_write(story.write), end)
+    lines = [site.line if site.source is end.source else 1 for site in places if site]
+    return "\n".join(end.source.lines[min(lines) - 1 : max(lines)])
+
+
+def _harmless_lookalikes(story: Story, recording: Recording) -> list[str]:
+    """The same op in the same function, on a tensor that nothing had saved."""
+    site, write = story.site_of_write(story.write), story.write
+    if not (site and write) or story.trouble in RELATED:
+        return []
+    harmless: dict[object, str] = {}
+    doubtful = {write.memory}
+    for operation in recording.operations.values():
+        last, there = operation.writes[-1], story.sites.of(operation.call)
+        if operation.verdict is not Verdict.UNSAVED:
+            doubtful.add(last.memory)
+        elif there and (there.source, there.function, last.op) == (site.source, site.function, write.op):
+            if line_key(operation.call) != line_key(write.call):
+                harmless[last.memory] = story.namer.tensor(last.memory, write=last).prose
+    found = [name for memory, name in harmless.items() if memory not in doubtful]
+    found = [name for name in dict.fromkeys(found) if name != story.tensor.prose]
+    verdict = say("verdict.unsaved")
+    return [say("innocent.other_writes", tensors=listing(found), verdict=verdict)] if found else []
+
+
+def warnings(story: Story, cause: Cause) -> list[dict[str, str]]:
+    keys: list[str] = list(entry(f"cause.{cause}.warnings") or ())
+    if not (story.write and story.write.call.step):
+        keys = [key for key in keys if key not in ("reorder_steps", "downgrade")]
+    return [dict(entry(f"warning.{key}")) for key in keys]

@@ -1,0 +1,182 @@
+"""An incident as a finding of the report format."""
+
+from gradwatch.diagnose import explain, names
+from gradwatch.diagnose.causes import RELATED, classify
+from gradwatch.diagnose.fixes import fixes
+from gradwatch.diagnose.picture import Picture
+from gradwatch.diagnose.places import Places
+from gradwatch.diagnose.rewrites import Fix
+from gradwatch.diagnose.story import Story
+from gradwatch.trace.format import Json
+from gradwatch.diagnose.tables import Tables, plain_shape, present
+from gradwatch.diagnose.wording import code, listing, say, shorten
+from gradwatch.trace.model import Incident, Keeping, Sight, Trouble, Write
+from gradwatch.trace.recording import Recording
+
+_KINDS = {
+    Trouble.VERSION: ("error", "error"),
+    Trouble.SILENT: ("silent", "silent"),
+    Trouble.NEXT_VERSION: ("latent", "next"),
+    Trouble.STOPPED: ("latent", "stopped"),
+    Trouble.LATENT: ("latent", "latent"),
+}
+"""The format's kind, and the key of the word for it."""
+
+
+def finding(incident: Incident, picture: Picture, recording: Recording) -> Json:
+    tables = picture.tables
+    story = Story(incident, tables.namer)
+    cause, places = classify(story), Places(story, picture)
+    kind, label = _KINDS.get(incident.trouble, ("related", "related"))
+    node, save = incident.node, incident.save
+    quiet = incident.trouble is Trouble.LATENT
+    return {
+        "kind": kind,
+        "kind_label": say(f"kind.{label}"),
+        "cause": str(cause),
+        "count": incident.count,
+        "headline": explain.headline(story, cause),
+        "summary": _summary(story),
+        **present(quiet=quiet, stopped=incident.trouble is Trouble.STOPPED, message=incident.message),
+        "places": places.to_json(),
+        "node": {
+            "name": names.node_name(node) if node else say("words.unknown_node"),
+            "id": picture.ids.get(node) if node else None,
+        },
+        "saved": _saved(story, tables),
+        "writes": _writes(story, places),
+        "backward": {
+            "site": tables.site(story.sites.of(story.backward_call)),
+            "id": picture.backward_id(incident.backward),
+        },
+        "tensor": tables.tensor(save.memory, save) if save else None,
+        "also": [
+            {"node": picture.ids[other.node], "tensor": tables.tensor(other.save.memory, other.save)}
+            for other in incident.also
+            if other.save and other.node and other.node in picture.ids
+        ],
+        "captions": _captions(story, picture),
+        "explanation": explain.explanation(story, cause),
+        "alias_chain": [
+            {"text": text, "site": tables.site(story.sites.of(call))}
+            for text, call in explain.alias_chain(story)
+        ],
+        "innocent": [] if quiet else explain.innocent(story, cause, recording),
+        "warnings": [] if quiet else explain.warnings(story, cause),
+        "fixes": [] if quiet else [_fix(fix, tables) for fix in fixes(story, cause)],
+    }
+
+
+def _saved(story: Story, tables: Tables) -> Json:
+    save = story.save
+    fields = present(slot=save.slot, values=save.values, found_values=save.found_values) if save else {}
+    site = tables.site(story.sites.of(story.saving_call))
+    return {"site": site, "version": save.version if save else None, **fields}
+
+
+def _writes(story: Story, places: Places) -> list[Json]:
+    if story.incident.writes:
+        return [_write(story, write, places) for write in story.incident.writes]
+    # For a freed graph the cause is no write, but the line that made the shared part.
+    shared = story.handovers[0][0].call if story.trouble is Trouble.FREED and story.handovers else None
+    cause = shared or (story.incident.refused if story.trouble is not Trouble.STALE_VIEW else None)
+    earlier = story.incident.previous_pass if story.trouble is Trouble.FREED else None
+    label = story.namer.expression(earlier.call) if earlier else None
+    return [
+        {
+            "op": shared.op if shared else "unknown",
+            "label": label or say("words.unobserved"),
+            "site": places.tables.site(story.sites.of(cause)),
+            **dict.fromkeys(("between", "before", "after", "node")),
+        }
+    ]
+
+
+def _write(story: Story, write: Write, places: Places) -> Json:
+    node = places.picture.writer(write, story.incident.backward)
+    return {
+        "op": write.op,
+        "label": story.namer.write_label(write.call, write.op),
+        "site": places.tables.site(story.site_of_write(write)),
+        "between": places.between(write),
+        "before": write.before,
+        "after": write.after,
+        "node": places.picture.ids[node] if node else None,
+    }
+
+
+def _summary(story: Story) -> str:
+    incident, parts = story.incident, []
+    alike = [incident, *incident.also]
+    modules = [story.namer.within(one.save.call) if one.save else None for one in alike]
+    if len(set(modules)) > 1 and None not in modules:
+        named = [code(module) for module in dict.fromkeys(reversed(modules)) if module]
+        parts.append(say("summary.modules", modules=listing(named)))
+    elif incident.also:
+        parts.append(say("summary.tensors", count=len(alike)))
+    if incident.passes > 1:
+        parts.append(say("summary.passes", count=incident.passes))
+    elif incident.count > len(alike):
+        parts.append(say("summary.times", count=incident.count))
+    if story.save:
+        region = story.save.memory if story.save.memory.owners else story.save.region
+        parts.append(f"{names.dtype_name(region.dtype)} {plain_shape(region.shape)}".strip())
+    return " · ".join(parts)
+
+
+def _captions(story: Story, picture: Picture) -> Json:
+    save, write, incident = story.save, story.write, story.incident
+    captions = dict.fromkeys(("node", "writer", "writer_detail", "tensor", "saves", "writes"), "")
+    if story.trouble is Trouble.FREED:
+        earlier = incident.previous_pass
+        freeing = story.namer.expression(earlier.call) if earlier else None
+        captions.update(node=say("caption.freed"), writer=freeing or "")
+    if save is None or write is None:
+        return captions
+    counted = any(hit.bumped for hit in save.hits)
+    label = story.namer.write_label(write.call, write.op)
+    seen = write.sight in (Sight.CALL, Sight.INSIDE)
+    in_graph = picture.writer(write, incident.backward) is not None
+    inner = write.op if seen and "(" in label and write.op.endswith("_") else None
+    versions = {"version": save.version, "found": incident.found_version}
+    if write.sight is Sight.LINE and (site := story.site_of_write(write)):
+        label = shorten(site.code, 30)
+    captions.update(
+        node=say("caption.saved_result" if save.is_result else "caption.saved_slot", slot=_slot(story)),
+        writer=label,
+        writer_detail=_in_place(label) if in_graph else inner or say("caption.outside"),
+        tensor=say("caption.versions" if counted else "caption.values", **versions),
+        saves=say("caption.rereads" if save.keeping is Keeping.REREAD else "caption.saves"),
+        writes=say(
+            "caption.writes" if counted else "caption.writes_uncounted",
+            before=write.before,
+            after=incident.writes[-1].after,
+        ),
+    )
+    if story.trouble in RELATED:
+        captions.update(tensor="", writes=say("caption.detaches") if story.trouble is Trouble.DETACHED else "")
+    return captions
+
+
+def _in_place(label: str) -> str:
+    return say("caption.in_place", op=label) if label.endswith("_") else label
+
+
+def _slot(story: Story) -> str:
+    """PyTorch's `mat2` and `self` mean nothing to most users."""
+    save = story.save
+    if save and save.memory.owners:
+        return story.tensor.plain.rpartition(".")[2]
+    slot = save.slot if save else ""
+    return slot if slot in ("weight", "mask", "indices", "index", "target") else say("words.input")
+
+
+def _fix(fix: Fix, tables: Tables) -> Json:
+    edits = [fix.edit] if fix.edit else []
+    return {
+        "title": fix.title,
+        "effect": fix.effect,
+        "keeps_result": fix.keeps_result,
+        "edits": [{**edit._asdict(), "source": tables.source(edit.source)} for edit in edits],
+        **present(sketch=fix.sketch),
+    }

@@ -1,0 +1,128 @@
+"""Choosing and ranking the fixes for a cause."""
+
+import ast
+from dataclasses import replace
+
+from gradwatch.diagnose import carried, edits, rewrites
+from gradwatch.diagnose.causes import Cause, is_weight
+from gradwatch.diagnose.edits import Edit
+from gradwatch.diagnose.rewrites import Fix
+from gradwatch.diagnose.story import Story
+from gradwatch.diagnose.wording import entry, say, sentence
+from gradwatch.trace.model import Call, Keeping, Sight
+
+MOST_FIXES = 3
+_ADVICE = {
+    Cause.INSIDE_PYTORCH: ["spell_out"],
+    Cause.CHECKPOINT_RECOMPUTED: ["write_first", "checkpoint_argument"],
+    Cause.RUNNING_STATISTICS: ["write_first"],
+    Cause.DETACHED_IN_PLACE: ["set_to_none"],
+    Cause.STALE_VIEW: ["view_later"],
+}
+_FALLBACKS = {
+    Cause.WRITE_DURING_BACKWARD: "write_after_backward",
+    Cause.KEPT_ON_CTX: "save_for_backward",
+    Cause.BUFFER_REUSED: "write_first",
+    Cause.DATA_REBOUND: "write_first",
+    Cause.SHARED_MEMORY: "write_first",
+    Cause.GRAD_ACCUMULATED: "write_first",
+}
+_REFUSED_WRITES = (Cause.LEAF_WRITTEN, Cause.MULTI_OUTPUT_VIEW, Cause.FUNCTION_VIEW, Cause.NO_GRAD_VIEW)
+
+
+def fixes(story: Story, cause: Cause) -> list[Fix]:
+    """Best first, and never none."""
+    if cause in _ADVICE:
+        found = [_advice(story, key) for key in _ADVICE[cause]]
+    elif cause in (Cause.GRAPH_CARRIED_OVER, Cause.BACKWARD_TWICE):
+        found = _for_old_graph(story, cause)
+    elif cause in _REFUSED_WRITES:
+        found = _for_refused_write(story, cause)
+    elif cause is Cause.UNKNOWN:
+        unwatched = story.write is None or story.write.sight is Sight.UNWATCHED
+        found = [*rewrites.at_the_save(story), _advice(story, "watch_more" if unwatched else "write_first")]
+    elif story.save and story.write and is_weight(story.save, story.write) and cause not in _FALLBACKS:
+        found = _for_weights(story)
+    else:
+        found = _for_overwrite(story, cause)
+    return found[:MOST_FIXES]
+
+
+def _advice(story: Story, key: str, edit: Edit | None = None) -> Fix:
+    title = sentence(f"fix.{key}.title", **story.words)
+    sketch = _sketch(story, key) if entry(f"fix.{key}.sketch") else None
+    return Fix(title, say(f"fix.{key}.effect"), edit=edit, sketch=sketch)
+
+
+def _sketch(story: Story, key: str) -> str | None:
+    """The user's own lines in the order that the choice needs."""
+    calls = (story.saving_call, story.write.call if story.write else None, story.backward_call)
+    saved, write, backward = (_outer_statement(story, call, calls) for call in calls)
+    if not (saved and write and backward):
+        return None
+    shares_graph = story.write and story.write.call.step and backward.endswith(".backward()")
+    inputs = backward[:-1] + "inputs=[...])" if shares_graph else backward
+    words = {"saved_code": saved, "write_code": write, "backward_code": backward}
+    return say(f"fix.{key}.sketch", **words, backward_inputs=inputs)
+
+
+def _outer_statement(story: Story, call: Call | None, together: tuple[Call | None, ...]) -> str | None:
+    """The call's one-line statement in the innermost function that all the calls went through."""
+    stacks = [story.sites.user_stack(other) for other in together if other]
+    shared = set.intersection(*({site.function for site in stack} for stack in stacks)) if stacks else set()
+    sites = (site for site in (story.sites.user_stack(call) if call else ()) if site.function in shared)
+    found = story.syntax.at(next(sites, None))
+    statement = found[0].statement(found[1]) if found else None
+    if found and statement and statement.lineno == statement.end_lineno:
+        return found[0].text(statement)
+    return None
+
+
+def _for_overwrite(story: Story, cause: Cause) -> list[Fix]:
+    at_write = [] if cause is Cause.WRITE_DURING_BACKWARD else list(rewrites.at_the_write(story))
+    at_save = list(rewrites.at_the_save(story))
+    ranked = at_save + at_write if cause is Cause.BUFFER_REUSED else at_write + at_save
+    ranked.sort(key=lambda fix: not fix.keeps_result)
+    if cause in _FALLBACKS or not any(fix.keeps_result for fix in ranked):
+        sure = sum(fix.keeps_result for fix in ranked)
+        ranked.insert(sure, _advice(story, _FALLBACKS.get(cause, "copy_by_hand")))
+    return ranked
+
+
+def _for_weights(story: Story) -> list[Fix]:
+    """After a training update, only the user knows which weights the gradient is meant for."""
+    hooked = story.save is not None and story.save.keeping is Keeping.HOOKED
+    copies = [] if hooked else list(rewrites.at_the_save(story))
+    backward = story.incident.backward
+    saved_at = story.saving_call.time if story.saving_call else 0
+    follows_backward = backward and any(run.call.time > saved_at for run in backward.earlier)
+    if follows_backward or (story.write and story.write.call.step):
+        return [_advice(story, "forward_again"), _advice(story, "backward_first")]
+    return [*copies, _advice(story, "write_first")]
+
+
+def _for_old_graph(story: Story, cause: Cause) -> list[Fix]:
+    recompute = _advice(story, "recompute")
+    earlier = story.incident.previous_pass
+    sites = story.sites.of(earlier.call if earlier else None), story.sites.of(story.backward_call)
+    in_loop = sites[0] and sites[1] and sites[0].code == sites[1].code
+    others = [_advice(story, "one_backward")] if cause is Cause.BACKWARD_TWICE and not in_loop else []
+    if not carried.can_detach(story):
+        return [*others, recompute]
+    detach = _advice(story, "detach", carried.detach_edit(story))
+    return [*others, recompute, detach] if carried.is_still_trained(story) else [*others, detach, recompute]
+
+
+def _for_refused_write(story: Story, cause: Cause) -> list[Fix]:
+    found = story.syntax.of(story.write.call) if story.write else None
+    statement = found[0].statement(found[1]) if found else None
+    unrecorded = _advice(story, "no_grad", edits.under_no_grad(found[0], statement) if found and statement else None)
+    if cause is Cause.LEAF_WRITTEN and story.save:
+        parts = ast.walk(statement) if statement else ()
+        uses_gradient = any(isinstance(node, ast.Attribute) and node.attr == "grad" for node in parts)
+        if story.save.memory.parameter or uses_gradient:
+            return [unrecorded]
+    effect = say("effect.new_tensor")
+    rewritten = [replace(fix, effect=effect, keeps_result=False) for fix in rewrites.at_the_write(story)]
+    rewritten = rewritten or [_advice(story, "copy_by_hand")]
+    return [*rewritten, unrecorded] if cause in (Cause.LEAF_WRITTEN, Cause.NO_GRAD_VIEW) else rewritten

@@ -1,0 +1,207 @@
+"""Folding a graph into modules, repeats and runs, and deciding which of them open."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from gradwatch.diagnose import names
+from gradwatch.diagnose.names import Namer
+from gradwatch.trace.format import Json
+from gradwatch.diagnose.tables import present
+from gradwatch.diagnose.wording import say
+from gradwatch.trace.model import Node, Scope
+
+FEWEST_REPEATS = 3
+LONGEST_PERIOD = 200
+MOST_CHILDREN = 30
+MOST_BESIDE_FOCUS = 9
+NEIGHBOURS = 2
+BOXES_WITHOUT_FOCUS = 24
+
+
+@dataclass(eq=False)
+class Group:
+    kind: str
+    label: str
+    children: list[Group | Node] = field(default_factory=list)
+    class_name: str = ""
+    repeats: int = 0
+    open: bool = False
+
+
+Item = Group | Node
+
+
+def _nodes(item: Item) -> Iterator[Node]:
+    if isinstance(item, Node):
+        yield item
+    else:
+        for child in item.children:
+            yield from _nodes(child)
+
+
+class Folder:
+    """Only nodes that are adjacent in time are folded together, so folding makes no cycle."""
+
+    def __init__(self, namer: Namer, focus: set[Node], shown: set[Node]) -> None:
+        self.namer = namer
+        self.focus = focus
+        self.shown = shown
+        """The graph on which the viewer opens."""
+
+    def fold(self, nodes: list[Node]) -> tuple[list[Json], dict[Node, int]]:
+        """The groups, and the innermost one of each node."""
+        top = self._by_module([node for node in nodes if not node.leaf])
+        self._tidy(top)
+        if not self.focus:
+            self._open_while_small(top)
+        groups: list[Json] = []
+        homes: dict[Node, int] = {}
+        self._flatten(top, None, groups, homes)
+        return groups, homes
+
+    def _by_module(self, nodes: list[Node]) -> Group:
+        top = Group("run", "", open=True)
+        groups: dict[Scope, Group] = {}
+
+        def group_of(scope: Scope | None) -> Group:
+            if scope and scope not in groups:
+                module = scope.module
+                groups[scope] = Group("module", self.namer.module(module), [], module.class_name)
+                group_of(scope.parent).children.append(groups[scope])
+            return groups[scope] if scope else top
+
+        for node in nodes:
+            group_of(node.call.scope if node.call else None).children.append(node)
+        return top
+
+    def _has_focus(self, item: Item) -> bool:
+        return item.open if isinstance(item, Group) else item in self.focus
+
+    def _tidy(self, group: Group) -> None:
+        children: list[Item] = []
+        for child in group.children:
+            if isinstance(child, Group):
+                self._tidy(child)
+                lone = child.children[0] if len(child.children) == 1 else None
+                # A box around one node says nothing, unless it tells where the fault lies.
+                child = lone if isinstance(lone, Node) and not child.open else child
+            children.append(child)
+        group.open |= any(map(self._has_focus, children))
+        children = self._fold_repeats(children)
+        if any(map(self._has_focus, children)) and len(children) > MOST_BESIDE_FOCUS:
+            children = self._fold_far_from_focus(children)
+        else:
+            children = self._in_chunks(children)
+        group.children = children
+
+    def _is_shown(self, item: Item) -> bool:
+        return next(_nodes(item)) in self.shown
+
+    def _signature(self, item: Item) -> Hashable:
+        if self._has_focus(item):
+            return item
+        if isinstance(item, Group):
+            return item.class_name, self._is_shown(item)
+        site = self.namer.sites.of(item.call)
+        return item.name, site and site.span, self._is_shown(item)
+
+    def _fold_repeats(self, items: list[Item]) -> list[Item]:
+        signatures = [self._signature(item) for item in items]
+        folded: list[Item] = []
+        start = 0
+        while start < len(items):
+            period, count = _repetition(signatures, start)
+            if count < FEWEST_REPEATS:
+                folded.append(items[start])
+                start += 1
+                continue
+            turns = [items[start + i * period : start + (i + 1) * period] for i in range(count)]
+            folded.append(self._repeat(turns))
+            start += period * count
+        return folded
+
+    def _repeat(self, turns: list[list[Item]]) -> Group:
+        first = turns[0][0]
+        if len(turns[0]) == 1:
+            parts = [turn[0] for turn in turns]
+            kind = first.class_name if isinstance(first, Group) else names.node_name(first)
+        else:
+            numbered = enumerate(turns, 1)
+            parts = [Group("run", say("group.turn", number=n), self._in_chunks(t)) for n, t in numbered]
+            kind = ""
+        label = self._label([item for turn in turns for item in turn])
+        return Group("repeat", label, self._in_chunks(parts), kind, len(turns))
+
+    def _fold_far_from_focus(self, items: list[Item]) -> list[Item]:
+        centres = [index for index, item in enumerate(items) if self._has_focus(item)]
+
+        def stretch(index: int) -> tuple[bool, bool]:
+            near = any(abs(index - centre) <= NEIGHBOURS for centre in centres)
+            return near, self._is_shown(items[index])
+
+        folded: list[Item] = []
+        for (near, _), indexes in groupby(range(len(items)), stretch):
+            part = [items[index] for index in indexes]
+            folded += part if near or len(part) < 3 else [self._run(self._in_chunks(part))]
+        return folded
+
+    def _in_chunks(self, items: list[Item]) -> list[Item]:
+        while len(items) > MOST_CHILDREN:
+            size = min(MOST_CHILDREN, max(10, len(items) // 10))
+            items = [self._run(items[at : at + size]) for at in range(0, len(items), size)]
+        return items
+
+    def _run(self, items: list[Item]) -> Item:
+        return items[0] if len(items) == 1 else Group("run", self._label(items), items)
+
+    def _label(self, items: list[Item]) -> str:
+        first, last = (self._name(item) for item in (items[0], items[-1]))
+        first, last = first.partition(" … ")[0], last.rpartition(" … ")[2]
+        return first if first == last else say("group.range", first=first, last=last)
+
+    def _name(self, item: Item) -> str:
+        return item.label if isinstance(item, Group) else self.namer.label(item) or names.forward_name(item)
+
+    def _open_while_small(self, top: Group) -> None:
+        level, drawn = [top], sum(map(self._is_shown, top.children))
+        while level:
+            level = [c for g in level for c in g.children if isinstance(c, Group) and self._is_shown(c)]
+            drawn += sum(len(group.children) - 1 for group in level)
+            if drawn > BOXES_WITHOUT_FOCUS:
+                return
+            for group in level:
+                group.open = True
+
+    def _flatten(self, group: Group, index: int | None, groups: list[Json], homes: dict[Node, int]) -> None:
+        for child in group.children:
+            if isinstance(child, Group):
+                fields = present(parent=index, open=child.open)
+                groups.append({"kind": child.kind, "label": child.label, "detail": _detail(child), **fields})
+                self._flatten(child, len(groups) - 1, groups, homes)
+            elif index is not None:
+                homes[child] = index
+
+
+def _detail(group: Group) -> str:
+    nodes = say("words.nodes", count=sum(1 for _ in _nodes(group)))
+    if group.kind == "run":
+        return nodes
+    key = "module" if group.kind == "module" else "repeat" if group.class_name else "loop"
+    return say(f"group.{key}", kind=group.class_name, count=group.repeats, nodes=nodes)
+
+
+def _repetition(signatures: list[Hashable], start: int) -> tuple[int, int]:
+    """The period and count of the repetition from `start` that covers the most."""
+    ahead = range(1, min(LONGEST_PERIOD, (len(signatures) - start) // FEWEST_REPEATS) + 1)
+    periods = [period for period in ahead if signatures[start + period] == signatures[start]]
+    best = (1, 1)
+    for period in periods[:6]:
+        turn, count = signatures[start : start + period], 1
+        while signatures[start + count * period : start + (count + 1) * period] == turn:
+            count += 1
+        if count >= FEWEST_REPEATS and period * count > best[0] * best[1]:
+            best = (period, count)
+    return best

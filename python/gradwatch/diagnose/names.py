@@ -1,0 +1,207 @@
+"""Naming tensors, modules, nodes and writes as the user would."""
+
+import ast
+import re
+from typing import NamedTuple
+
+from gradwatch.diagnose import syntax
+from gradwatch.diagnose.syntax import Syntax
+from gradwatch.diagnose.wording import code, say, shorten
+from gradwatch.trace.model import (
+    ACCUMULATE_OP,
+    REBIND_OP,
+    STEP_OP,
+    UNKNOWN_OP,
+    Call,
+    Memory,
+    Module,
+    Node,
+    Save,
+    Sight,
+    Write,
+)
+from gradwatch.trace.sources import Sites, is_users_file
+
+_OPERATORS = {"__getitem__": "index", "__setitem__": "setitem"}
+
+
+class Name(NamedTuple):
+    plain: str
+    prose: str
+
+    @classmethod
+    def of_code(cls, text: str) -> "Name":
+        return cls(text, code(text))
+
+
+def op_name(op: str) -> str:
+    if op.startswith("__") and op.endswith("__"):
+        return _OPERATORS.get(op) or op.strip("_").removeprefix("r")
+    return op
+
+
+def node_name(node: Node) -> str:
+    return node.name.removeprefix("torch::autograd::")
+
+
+def stem(node: Node) -> str:
+    """`NativeLayerNormBackward0` gives `NativeLayerNorm`."""
+    return re.sub(r"Backward\d*$", "", node_name(node))
+
+
+def forward_name(node: Node) -> str:
+    if node.call and node.is_result and node.call.op not in ("backward", "grad"):
+        return op_name(node.call.op)
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", stem(node)).lower()
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype or "").removeprefix("torch.")
+
+
+class Namer:
+    def __init__(self) -> None:
+        self.sites = Sites()
+        self.syntax = Syntax(self.sites)
+        self._modules: dict[Module, str] = {}
+
+    def module(self, module: Module) -> str:
+        if module not in self._modules:
+            if module.variable:
+                name = module.variable
+            elif module.parent:
+                name = f"{self.module(module.parent)}.{module.attribute}"
+            else:
+                name = self._callee(module) or module.class_name
+            self._modules[module] = name
+        return self._modules[module]
+
+    def _callee(self, module: Module) -> str | None:
+        frame = module.first_caller[0] if module.first_caller else None
+        if frame and is_users_file(frame[0].co_filename):
+            match self.syntax.at(self.sites.at(*frame)):
+                case tree, ast.Call(func=callee) if syntax.is_reference(callee):
+                    return tree.text(callee).removeprefix("self.")
+        return None
+
+    def within(self, call: Call | None) -> str | None:
+        return self.module(call.scope.module) if call and call.scope else None
+
+    def assigned(self, call: Call | None, address: int | None = None) -> str | None:
+        """The variable that received the call's result."""
+        found = self.syntax.value_of(call)
+        if not (found and call and call.results):
+            return None
+        tree, expression = found
+        target = expression.target if isinstance(expression, ast.AugAssign) else None
+        target = target or tree.assigned(expression)
+        if isinstance(target, ast.Tuple):
+            index = call.results.index(address) if address in call.results else None
+            same_layout = syntax.is_direct(call) and len(target.elts) == len(call.results)
+            known = index is not None and (index == 0 or same_layout)
+            target = target.elts[index or 0] if known and len(set(call.results)) > 1 else None
+        return tree.text(target) if target and syntax.is_reference(target) else None
+
+    def owned(self, memory: Memory, offset: int = 0) -> str | None:
+        if not memory.owners:
+            return None
+        start = max((at for at in memory.owners if at <= offset), default=min(memory.owners))
+        module, attribute = memory.owners[start]
+        return f"{self.module(module)}.{attribute}"
+
+    def argument(self, call: Call | None, memory: Memory) -> str | None:
+        found = self.syntax.of(call)
+        arguments = self.syntax.arguments_on(call, memory.address) if call else []
+        text = found[0].text(arguments[0]) if found and arguments else ""
+        return text if 0 < len(text) <= 36 and "\n" not in text else None
+
+    def tensor(self, memory: Memory, save: Save | None = None, write: Write | None = None) -> Name:
+        write = write or (save.hits[0].write if save and save.hits else None)
+        through_alias = bool(write and write.target and write.target.chain)
+        known = (
+            self.owned(memory, save.region.offset if save else 0)
+            or self.assigned(memory.origin, memory.address)
+            or (save and save.is_result and self.assigned(save.call, memory.address))
+            or self.assigned(memory.made_leaf, memory.address)
+            or memory.variable
+            or (write and not through_alias and self._reference(write.call, memory))
+            or (save and not memory.origin and self.argument(save.call, memory))
+        )
+        if known:
+            return Name.of_code(known)
+        maker = save.call if save and save.is_result else memory.origin
+        if maker:
+            return self._result_of(op_name(maker.op), self.within(maker))
+        if save and save.call:
+            slot, op = save.slot.partition("[")[0], op_name(save.call.op)
+            return Name(
+                say("words.slot_of", slot=slot, op=op),
+                say("words.the_slot_of", slot=code(slot), op=code(op)),
+            )
+        return Name(say("words.tensor"), say("words.a_tensor"))
+
+    def _reference(self, call: Call, memory: Memory) -> str | None:
+        text = self.argument(call, memory)
+        return text if text and re.fullmatch(r"[\w.]+", text) else None
+
+    @staticmethod
+    def _result_of(op: str, module: str | None) -> Name:
+        key = "words.the_result_in" if module else "words.the_result_of"
+        return Name(say("words.result_of", op=op), say(key, op=code(op), module=code(module or "")))
+
+    def label(self, node: Node) -> str | None:
+        """The user's name for a node's result."""
+        if node.leaf:
+            leaf = node.leaf
+            named = self.owned(leaf, node.leaf_offset) or leaf.variable
+            return named or self.assigned(leaf.made_leaf) or self.assigned(leaf.origin)
+        return (self.assigned(node.call) if node.is_result else None) or node.variable
+
+    def expression(self, call: Call | None) -> str | None:
+        """The user's code that made the call, short enough for a sentence."""
+        found = self.syntax.of(call)
+        if found is None:
+            site = self.sites.of(call)
+            return shorten(site.code) or None if site else None
+        tree, node = found
+        if isinstance(getattr(node, "ctx", None), ast.Store):
+            node = tree.statement(node)
+        text = shorten(tree.text(node), 1000)
+        if len(text) > 48 and isinstance(node, ast.Call):
+            arguments = "(…)" if node.args or node.keywords else "()"
+            callee = shorten(tree.text(node.func), 1000)
+            return callee + arguments if len(callee) <= 44 else f"(…).{callee.rpartition('.')[2]}{arguments}"
+        if len(text) > 48 and isinstance(node, ast.Assign):
+            return shorten(tree.text(node.targets[0])) + " = …"
+        return shorten(text)
+
+    def inplace_module(self, call: Call) -> Module | None:
+        scopes = syntax.library_scopes(call)
+        return scopes[0].module if scopes and scopes[0].module.inplace else None
+
+    def write_label(self, call: Call, op: str) -> str:
+        """The write in a word or two: the user's own call comes before the op inside it."""
+        if op == UNKNOWN_OP:
+            return say("words.unobserved")
+        if module := self.inplace_module(call):
+            return f"{module.class_name}(inplace=True)"
+        if op in (ACCUMULATE_OP, STEP_OP) or not syntax.is_direct(call):
+            return self.expression(call) or op
+        if op == "__setitem__":
+            return say("words.slice_assignment")
+        return op if op == REBIND_OP or not op.startswith("__") else op.strip("_")[1:] + "_"
+
+    def writer(self, write: Write) -> str:
+        """The subject of a sentence about the write."""
+        if write.sight is Sight.UNWATCHED:
+            return say("words.unwatched_writer")
+        if write.sight is Sight.WINDOW:
+            return say("words.unseen_writer")
+        if write.sight is Sight.INSIDE:
+            return say("words.inner_writer", op=code(op_name(write.op)))
+        if write.sight is Sight.LINE and (site := self.sites.of(write.call)):
+            return code(shorten(site.code))
+        if module := self.inplace_module(write.call):
+            name, kind = code(self.module(module)), code(module.class_name)
+            return say("words.inplace_module", module=name, kind=kind)
+        return code(self.expression(write.call) or write.op)

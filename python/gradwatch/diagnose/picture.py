@@ -1,0 +1,122 @@
+"""The part of a report that is drawn: nodes, groups, writes, backward passes and steps."""
+
+from gradwatch.diagnose import names
+from gradwatch.diagnose.folding import Folder
+from gradwatch.diagnose.history import History
+from gradwatch.diagnose.replay import Replay, shown_saves
+from gradwatch.diagnose.selection import select
+from gradwatch.trace.format import Json
+from gradwatch.diagnose.tables import Tables, plain_shape, present
+from gradwatch.trace import graphs
+from gradwatch.trace.model import Backward, Incident, Node, Save, Sight, Trouble, Write
+from gradwatch.trace.recording import Recording
+
+
+class Picture:
+    def __init__(self, recording: Recording, incidents: list[Incident], tables: Tables) -> None:
+        self.tables = tables
+        self._incidents = incidents
+        self.selection = select(recording, incidents)
+        self.ids = {node: index for index, node in enumerate(self.selection.nodes)}
+        self._history = History(recording, incidents, self.selection)
+        self.replay = Replay(self.selection, self._history, tables)
+        self._results = {node.call: node for node in self.selection.nodes if node.is_result}
+        for incident in incidents:  # the stale tensors come first, and under their story's names
+            for one in (incident, *incident.also):
+                if one.save and (one is incident or one.node in self.ids):
+                    tables.tensor(one.save.memory, one.save, next(iter(one.writes), None))
+
+    def writer(self, write: Write | None, backward: Backward | None) -> Node | None:
+        """The node that a write added, if it is on the graph that is drawn for this pass."""
+        node = self._results.get(write.call) if write and write.sight is Sight.CALL else None
+        on_graph = node and (backward is None or node in graphs.reachable(backward.roots))
+        return node if on_graph else None
+
+    def backward_id(self, backward: Backward | None) -> int | None:
+        return self.selection.backwards.index(backward) if backward else None
+
+    def to_json(self) -> Json:
+        selection, tables = self.selection, self.tables
+        groups, homes = Folder(tables.namer, self._focus(), self._shown()).fold(selection.nodes)
+        operations, operation_of = self._history.to_json(tables)
+        return {
+            "nodes": [self._node(node, homes.get(node)) for node in selection.nodes],
+            "groups": groups,
+            "writes": [self._write(write, index) for write, index in operation_of.items()],
+            "operations": operations,
+            "backwards": [self._backward(backward) for backward in selection.backwards],
+            "steps": self.replay.to_json(self.ids, self._incidents),
+            **present(opening_backward=self.backward_id(selection.opening)),
+        }
+
+    def _focus(self) -> set[Node]:
+        main = next((one for one in self._incidents if one.trouble is not Trouble.LATENT), None)
+        if main is None:
+            return set()
+        writer = self.writer(next(iter(main.writes), None), main.backward)
+        return {node for node in (main.node, writer) if node and node in self.ids}
+
+    def _shown(self) -> set[Node]:
+        opening = self.selection.opening
+        return set(graphs.reachable(opening.roots) if opening else self.selection.nodes)
+
+    def _node(self, node: Node, group: int | None) -> Json:
+        sources = dict.fromkeys(node.inputs)
+        inputs = [self.ids[source] for source in sources if source in self.ids]
+        return {
+            "name": names.node_name(node),
+            "op": names.forward_name(node),
+            "step": self.replay.made[node],
+            **self.tables.location(node.call),
+            **({} if node.shape is None else {"shape": plain_shape(node.shape)}),
+            **present(
+                inputs=inputs,
+                cut_inputs=len(sources) - len(inputs) or None,
+                label=self.tables.namer.label(node),
+                leaf=node.leaf is not None,
+                group=group,
+                dtype=names.dtype_name(node.dtype),
+                saved=[self._saved(node, save) for save in shown_saves(node)],
+            ),
+        }
+
+    def _saved(self, node: Node, save: Save) -> Json:
+        spoiling = (hit.write for hit in save.hits if hit.bumped or hit.changed is not False)
+        stale_at = self.replay.written.get(next(spoiling, None))  # type: ignore[arg-type]
+        found = save.found_values if save.found_values != save.values else None
+        return {
+            "slot": save.slot,
+            "tensor": self.tables.tensor(save.memory, save),
+            "version": save.version,
+            **present(
+                stale_at=stale_at,
+                read_at=self.replay.visited.get(node),
+                values=save.values,
+                found_values=found,
+            ),
+        }
+
+    def _write(self, write: Write, operation: int) -> Json:
+        node = self._results.get(write.call) if write.sight is Sight.CALL else None
+        return {
+            "tensor": self.tables.tensor(write.memory, write=write),
+            "operation": operation,
+            "step": self.replay.written[write],
+            "before": write.before,
+            "after": write.after,
+            **present(node=self.ids[node] if node else None),
+        }
+
+    def _backward(self, backward: Backward) -> Json:
+        kept = [node for node in graphs.reachable(backward.roots) if node in self.ids]
+        used = {source for node in kept for source in node.inputs}
+        # Where nodes were cut out, what lay below them needs roots of its own.
+        roots = [node for node in kept if node in backward.roots or node not in used]
+        call, failed = backward.run.call, backward.failed_at
+        return {
+            "label": self.tables.namer.expression(call) or call.op,
+            **self.tables.location(call),
+            "count": backward.count,
+            "roots": [self.ids[node] for node in roots],
+            **present(failed_at=self.ids.get(failed) if failed else None),
+        }

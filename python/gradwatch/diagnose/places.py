@@ -1,0 +1,112 @@
+"""The numbered places of a finding: saved here, overwritten here, needed here."""
+
+from gradwatch.diagnose import windows
+from gradwatch.diagnose.causes import RELATED
+from gradwatch.diagnose.picture import Picture
+from gradwatch.diagnose.story import Story
+from gradwatch.trace.format import Json
+from gradwatch.diagnose.tables import present
+from gradwatch.diagnose.wording import code, say
+from gradwatch.trace.model import STEP_OP, Call, Keeping, Save, Sight, Trouble, Write
+
+_ROLES = {1: "saved", 2: "write", 3: "backward"}
+
+
+class Places:
+    def __init__(self, story: Story, picture: Picture) -> None:
+        self.story = story
+        self.picture = picture
+        self.tables = picture.tables
+
+    def to_json(self) -> list[Json]:
+        story = self.story
+        if story.trouble is Trouble.FREED:
+            return self._of_freed_graph()
+        if story.save is None:
+            refused = story.incident.refused or story.backward_call
+            return [self._place(3, "refused", "", refused)]
+        places = [self._saved(story.save)]
+        if story.write:
+            places.append(self._written(story.write))
+        if story.trouble is Trouble.STALE_VIEW:
+            places.append(self._place(3, "refused", "", story.incident.refused))
+        elif story.backward_call:
+            places.append(self._needed(story.save))
+        return places
+
+    def between(self, write: Write) -> list[Json | None] | None:
+        window = windows.window(write, self.story.syntax)
+        return list(map(self.tables.site, window)) if window else None
+
+    def _place(self, number: int, title: str, text: str, call: Call | None, step: int | None = None) -> Json:
+        return {
+            "number": number,
+            "role": _ROLES[number],
+            "title": say(f"place.{title}"),
+            "text": text,
+            "site": self.tables.site(self.story.sites.of(call)),
+            **present(stack=self.tables.location(call).get("stack"), step=step),
+        }
+
+    def _saved(self, save: Save) -> Json:
+        story = self.story
+        step = self.picture.replay.made.get(story.node) if story.node else None
+        if story.trouble in (Trouble.LEAF, Trouble.LEAF_VIEW):
+            made = save.memory.made_leaf or save.memory.origin
+            return self._place(1, "made", say("place.made_leaf"), made)
+        if story.trouble in RELATED and story.trouble is not Trouble.DETACHED:
+            return self._place(1, "made", say("place.made_view"), save.call)
+        if save.keeping is Keeping.REREAD:
+            return self._place(1, "read", say("place.by_checkpoint"), save.call, step)
+        key = "place.at_version" if save.call else "place.at_version_unwatched"
+        return self._place(1, "saved", say(key, version=save.version), save.call, step)
+
+    def _written(self, write: Write) -> Json:
+        story, step = self.story, self.picture.replay.written.get(write)
+        counted = story.trouble not in RELATED and any(
+            hit.bumped for hit in (story.save.hits if story.save else ()) if hit.write is write
+        )
+        last = story.incident.writes[-1]
+        versions = {"before": write.before, "after": last.after}
+        title = "overwritten" if counted and not story.values_unchanged else "bumped" if counted else "changed"
+        if write.sight in (Sight.WINDOW, Sight.UNWATCHED):
+            key = f"place.{write.sight.value}" + ("_versions" if counted else "")
+            place = self._place(2, title, say(key, **versions), None, step)
+            return {**place, **present(between=self.between(write))}
+        if write.sight is Sight.LINE:
+            return self._place(2, title, say("place.line_versions"), write.call, step)
+        label = story.namer.write_label(write.call, write.op)
+        writer = label if label == say("words.slice_assignment") else code(label)
+        if write.op != STEP_OP and write.op.endswith("_") and "(" in label:
+            writer = say("place.with_op", label=writer, op=code(write.op))
+        if story.trouble in RELATED:
+            titles = {Trouble.DETACHED: "detached", Trouble.STALE_VIEW: "overwritten"}
+            return self._place(2, titles.get(story.trouble, "refused"), say("place.by", writer=writer) if story.trouble in titles else writer, write.call, step)
+        text = say("place.by_versions" if counted else "place.by_uncounted", writer=writer, **versions)
+        if counted and len(story.incident.writes) > 1:
+            text = say("place.several", text=text, count=len(story.incident.writes))
+        return self._place(2, title, text, write.call, step)
+
+    def _needed(self, save: Save) -> Json:
+        story = self.story
+        step = self.picture.replay.visit(story.node, story.incident.backward)
+        if story.trouble is Trouble.SILENT:
+            return self._place(3, "used", say("place.used_changed"), story.backward_call, step)
+        if story.trouble is Trouble.DETACHED:
+            text = say("place.needed_history")
+        else:
+            text = say("place.needed_found", version=save.version, found=story.incident.found_version)
+        return self._place(3, "needed", text, story.backward_call, step)
+
+    def _of_freed_graph(self) -> list[Json]:
+        story, replay = self.story, self.picture.replay
+        earlier = story.incident.previous_pass
+        shared = story.handovers[0][0] if story.handovers else None
+        built = say("place.built_once", **story.words)
+        freed_by = earlier.call if earlier and not earlier.retain_graph else None
+        step = replay.visit(story.node, story.incident.backward)
+        return [
+            self._place(1, "built", built, shared.call if shared else None, replay.made.get(shared) if shared else None),
+            self._place(2, "freed", say("place.freed_by" if freed_by else "place.unwatched"), freed_by),
+            self._place(3, "needed", say("place.needed_again"), story.backward_call, step),
+        ]

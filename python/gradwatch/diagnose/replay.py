@@ -1,0 +1,174 @@
+"""The steps of the replay: the graph grows line by line, writes land, and backward walks."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from math import ceil
+
+from gradwatch.diagnose import names, syntax
+from gradwatch.diagnose.history import History
+from gradwatch.diagnose.selection import Selection
+from gradwatch.trace.format import Json
+from gradwatch.diagnose.tables import Tables, present
+from gradwatch.diagnose.wording import code, listing, say, shorten
+from gradwatch.trace import graphs
+from gradwatch.trace.model import Backward, Call, Incident, Keeping, Node, Save, Sight, Trouble, Write
+
+MOST_STEPS_PER_PASS = 40
+MOST_FORWARD_STEPS = 200
+
+
+@dataclass(eq=False)
+class Beat:
+    time: float
+    call: Call | None
+    nodes: list[Node] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)
+    backward: Backward | None = None
+    fails: bool = False
+
+
+def shown_saves(node: Node) -> list[Save]:
+    """Without guesses that came to nothing, and the tensors that PyTorch made of Python numbers."""
+    return [save for save in node.saves if save.hits or not _is_incidental(save)]
+
+
+def _is_incidental(save: Save) -> bool:
+    if save.keeping in (Keeping.GUESSED, Keeping.REREAD):
+        return True
+    memory, call = save.memory, save.call
+    internal = not (memory.origin or memory.owners or (call and memory.address in call.arguments))
+    return internal and memory.shape == () and not save.requires_grad
+
+
+class Replay:
+    def __init__(self, selection: Selection, history: History, tables: Tables) -> None:
+        self._selection, self._history, self._tables = selection, history, tables
+        self._namer = tables.namer
+        beats = self._forward_beats()
+        for backward in selection.backwards:
+            beats += self._backward_beats(backward)
+        self.beats = sorted(beats, key=lambda beat: beat.time)
+        self.made: dict[Node, int] = {}
+        self.written: dict[Write, int] = {}
+        self.visited: dict[Node, list[int]] = defaultdict(list)
+        for index, beat in enumerate(self.beats):
+            self.written.update(dict.fromkeys(beat.writes, index))
+            for node in beat.nodes:
+                if beat.backward:
+                    self.visited[node].append(index)
+                else:
+                    self.made[node] = index
+
+    def visit(self, node: Node | None, backward: Backward | None) -> int | None:
+        steps = self.visited.get(node, []) if node else []
+        return next((step for step in steps if self.beats[step].backward is backward), None)
+
+    def _forward_beats(self) -> list[Beat]:
+        by_time: dict[int, Beat] = {}
+        for write in self._history.writes:
+            call = write.call.step or write.call
+            by_time.setdefault(call.time, Beat(call.time, call)).writes.append(write)
+        for node in self._selection.nodes:
+            time = self._selection.times[node]
+            beat = by_time.setdefault(time, Beat(time, None))
+            beat.call = beat.call or node.call
+            beat.nodes.append(node)
+        beats = sorted(by_time.values(), key=lambda beat: beat.time)
+        passes = sorted(backward.run.call.time for backward in self._selection.backwards)
+        stride = ceil(len(beats) / MOST_FORWARD_STEPS)
+        merged: list[Beat] = []
+        for index, beat in enumerate(beats):
+            last = merged[-1] if merged else None
+            joins = last and (index % stride or self._line(last) == self._line(beat))
+            if last and joins and not (last.writes or beat.writes):
+                if not any(last.time < time <= beat.time for time in passes):
+                    last.nodes += beat.nodes
+                    continue
+            merged.append(beat)
+        return merged
+
+    def _line(self, beat: Beat) -> object:
+        site = self._namer.sites.of(beat.call)
+        scopes = syntax.library_scopes(beat.call) if beat.call else []
+        # A line that calls a whole model is one step for each of the model's parts.
+        return site and (site.source, site.line, scopes[-2] if len(scopes) > 1 else None)
+
+    def _backward_beats(self, backward: Backward) -> list[Beat]:
+        times = self._selection.times
+        order = [node for node in graphs.engine_order(backward.executing) if node in times and not node.leaf]
+        failed = backward.failed_at if backward.failed_at in order else None
+        if backward.error:
+            order = order[: order.index(failed)] if failed else []
+        call = backward.run.call
+        size = max(ceil(len(order) / MOST_STEPS_PER_PASS), 1)
+        parts = [order[start : start + size] for start in range(0, len(order), size)]
+        beats = [Beat(call.time - 0.5, call, part, backward=backward) for part in parts]
+        if failed:
+            within = [write for write in self._history.guilty if write.call.in_backward]
+            time = max([call.time, *(write.call.time for write in within)])
+            beats.append(Beat(time + 0.5, call, [failed], backward=backward, fails=True))
+        return beats
+
+    def to_json(self, ids: dict[Node, int], incidents: list[Incident]) -> list[Json]:
+        passes = {backward: index for index, backward in enumerate(self._selection.backwards)}
+        steps = []
+        for beat in self.beats:
+            unseen = beat.writes and beat.writes[0].sight in (Sight.WINDOW, Sight.UNWATCHED)
+            site = None if unseen else self._tables.location(beat.call).get("site")
+            if beat.backward:
+                text, neutral = self._backward_text(beat, incidents)
+                visits = [ids[node] for node in beat.nodes]
+                extra = present(backward=passes[beat.backward], visits=visits, fails=beat.fails)
+            else:
+                text, neutral = self._write_text(beat) if beat.writes else (self._forward_text(beat), None)
+                extra = {}
+            phase = "backward" if beat.backward else "write" if beat.writes else "forward"
+            steps.append({"phase": phase, "text": text, **present(neutral_text=neutral, site=site), **extra})
+        return steps
+
+    def _tensor(self, save: Save | None = None, write: Write | None = None) -> str:
+        holder = save or write
+        index = self._tables.tensor(holder.memory, save, write) if holder else 0
+        return code(self._tables.tensors[index]["name"])
+
+    def _saved_names(self, nodes: list[Node]) -> str:
+        saves = (save for node in nodes for save in shown_saves(node))
+        return listing(list(dict.fromkeys(map(self._tensor, saves))), 2)
+
+    @staticmethod
+    def _node_names(nodes: list[Node]) -> str:
+        shown = [code(names.node_name(node)) for node in nodes if not node.leaf]
+        return listing(shown) if 0 < len(shown) <= 2 else say("words.nodes", count=len(shown))
+
+    def _forward_text(self, beat: Beat) -> str:
+        nodes, site = self._node_names(beat.nodes), self._namer.sites.of(beat.call)
+        if site is None or beat.call is None:
+            return say("step.unwatched", nodes=nodes)
+        scopes = syntax.library_scopes(beat.call)
+        text = self._namer.module(scopes[-2].module) if len(scopes) > 1 else shorten(site.code)
+        tensors = self._saved_names(beat.nodes)
+        key = "step.forward_saves" if tensors else "step.forward"
+        return say(key, code=code(text), nodes=nodes, tensors=tensors)
+
+    def _write_text(self, beat: Beat) -> tuple[str, str | None]:
+        guilty = self._history.guilty
+        writes = sorted(beat.writes, key=lambda write: write not in guilty)
+        first = writes[0]
+        tensors = list(dict.fromkeys(self._tensor(write=write) for write in writes))
+        counted = len(writes) == 1 and first.after > first.before
+        words = {"writer": self._namer.writer(first), "before": first.before, "after": first.after}
+        text = say("step.write_versions" if counted else "step.write", tensors=listing(tensors, 2), **words)
+        node = guilty[first].node if first in guilty and len(tensors) == 1 else None
+        return (say("step.write_stale", text=text, node=code(names.node_name(node))), text) if node else (text, None)
+
+    def _backward_text(self, beat: Beat, incidents: list[Incident]) -> tuple[str, str | None]:
+        nodes = self._node_names(beat.nodes)
+        if not beat.fails:
+            tensors = self._saved_names(beat.nodes) if len(beat.nodes) == 1 else ""
+            return say("step.visit_reads" if tensors else "step.visit", nodes=nodes, tensors=tensors), None
+        neutral = say("step.reaches", node=nodes)
+        for incident in incidents:
+            if incident.trouble is Trouble.VERSION and incident.backward is beat.backward and incident.save:
+                words = {"version": incident.save.version, "found": incident.found_version}
+                return say("step.fails", node=nodes, tensor=self._tensor(incident.save), **words), neutral
+        return say("step.fails_other", node=nodes), neutral

@@ -1,0 +1,122 @@
+"""A recording as a whole report."""
+
+import os
+import platform
+from dataclasses import replace
+
+from gradwatch import __version__
+from gradwatch.diagnose.causes import RELATED
+from gradwatch.diagnose.findings import finding
+from gradwatch.diagnose.names import Namer
+from gradwatch.diagnose.picture import Picture
+from gradwatch.trace.format import Json
+from gradwatch.diagnose.tables import Tables
+from gradwatch.diagnose.wording import code, say
+from gradwatch.trace.format import SCHEMA_VERSION
+from gradwatch.trace.model import Incident, Sight, Trouble
+from gradwatch.trace.recording import STRICT_VARIABLE, Recording, describe_fault
+from gradwatch.trace.sources import line_key
+
+MOST_FINDINGS = 25
+MOST_QUIET_FINDINGS = 5
+_RANKS = {Trouble.NEXT_VERSION: 1, Trouble.SILENT: 2, Trouble.LATENT: 3}
+"""What was raised comes first."""
+_TABLES = ("findings", "sources", "sites", "stacks", "nodes", "groups", "tensors", "writes", "operations", "backwards", "steps")
+
+
+def diagnose_safely(recording: Recording) -> Json:
+    """A fault of gradwatch's own gives a report that says so."""
+    try:
+        return diagnose(recording)
+    except Exception as error:
+        if os.environ.get(STRICT_VARIABLE):
+            raise
+        notice = say("notice.fault", fault=code(describe_fault(error)))
+        top = {"status": "incomplete", "headline": say("report.broken"), "summary": ""}
+        return {**_header(recording), **top, "notices": [notice], **{name: [] for name in _TABLES}}
+
+
+def diagnose(recording: Recording) -> Json:
+    ranked = _ranked(list(recording.incidents.values()))
+    loud = [incident for incident in ranked if incident.trouble is not Trouble.LATENT]
+    incidents = loud[:MOST_FINDINGS] + ranked[len(loud) :][:MOST_QUIET_FINDINGS]
+    tables = Tables(Namer())
+    picture = Picture(recording, incidents, tables)
+    findings = [finding(incident, picture, recording) for incident in incidents]
+    drawn = picture.to_json()
+    gaps = _gaps(recording)
+    notices = gaps + picture.selection.notices
+    if len(ranked) > len(incidents):
+        notices.append(say("notice.cut_findings", count=len(ranked) - len(incidents)))
+    if recording.unlisted_writes:
+        notices.append(say("notice.cut_writes", count=recording.unlisted_writes))
+    top = _alarm(incidents[0], findings[0]) if loud else _all_clear(recording, drawn, bool(gaps))
+    return {
+        **_header(recording),
+        **top,
+        "notices": notices,
+        "findings": findings,
+        "sources": tables.sources,
+        "sites": tables.sites,
+        "stacks": tables.stacks,
+        "tensors": tables.tensors,
+        **drawn,
+    }
+
+
+def _header(recording: Recording) -> Json:
+    versions = {"gradwatch": __version__, "torch": recording.torch_version, "python": platform.python_version()}
+    return {"schema": SCHEMA_VERSION, "versions": versions}
+
+
+def _ranked(incidents: list[Incident]) -> list[Incident]:
+    """In the order to show. Line tracing ends after a while, so later repeats have only a window."""
+    pinned = {
+        line_key(one.save.call): one
+        for one in incidents
+        if one.save and one.writes and one.writes[0].sight is Sight.LINE
+    }
+    merged = {one: one for one in incidents}
+    for one in incidents:
+        if one.trouble is Trouble.SILENT and one.save and one.writes[0].sight is Sight.WINDOW:
+            if first := pinned.get(line_key(one.save.call)):
+                known = merged[first]
+                merged[first] = replace(known, count=known.count + one.count, passes=known.passes + one.passes)
+                del merged[one]
+    return sorted(merged.values(), key=lambda one: _RANKS.get(one.trouble, 0))
+
+
+def _gaps(recording: Recording) -> list[str]:
+    gaps = [say("notice.fault", fault=code(fault)) for fault in recording.faults]
+    if recording.after_the_fact:
+        gaps.append(say("notice.after_the_fact"))
+    elif recording.unwatched_nodes:
+        gaps.append(say("notice.unwatched_nodes"))
+    return gaps + ([say("notice.paused")] if recording.paused else [])
+
+
+def _alarm(incident: Incident, first: Json) -> Json:
+    stopped = incident.trouble is Trouble.STOPPED
+    status = "stopped" if stopped else "related" if incident.trouble in RELATED else first["kind"]
+    return {"status": status, "headline": first["headline"], "summary": first["summary"]}
+
+
+def _all_clear(recording: Recording, drawn: Json, has_gaps: bool) -> Json:
+    errors = [backward.error for backward in recording.backwards.values() if backward.error]
+    if errors:
+        headline = say("report.other_error", error=code(errors[-1]))
+    elif has_gaps:
+        headline = say("report.incomplete")
+    elif recording.passes:
+        headline = say("report.clean")
+    else:
+        headline = say("report.clean_forward" if drawn["nodes"] else "report.clean_empty")
+    counts = {
+        "nodes": sum(not node.get("leaf") for node in drawn["nodes"]),
+        "saves": sum(len(node.get("saved", ())) for node in drawn["nodes"]),
+        "writes": sum(operation.count for operation in recording.operations.values()),
+        "passes": recording.passes,
+    }
+    summary = " · ".join(say(f"words.{name}", count=n) for name, n in counts.items() if n)
+    status = "incomplete" if errors or has_gaps else "clean"
+    return {"status": status, "headline": headline, "summary": summary}

@@ -1,0 +1,226 @@
+"""The mechanical fixes for a write that spoiled a saved tensor."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gradwatch.diagnose import aliasing, edits, syntax
+from gradwatch.diagnose.edits import Edit
+from gradwatch.diagnose.story import Story
+from gradwatch.diagnose.syntax import Located, Tree
+from gradwatch.diagnose.wording import code, say, sentence, shorten
+from gradwatch.trace.model import Call, Keeping, Module, Sight, Write
+from gradwatch.trace.sources import cell_files
+
+_NO_TWIN = {"resize_", "resize_as_", "bernoulli_", "set_", "detach_"}
+"""Ops whose namesake without the underscore does something else."""
+
+
+@dataclass(frozen=True)
+class Fix:
+    title: str
+    effect: str
+    keeps_result: bool = False
+    edit: Edit | None = None
+    sketch: str | None = None
+
+
+def _fix(story: Story, key: str, edit: Edit | None, keeps: bool, **words: str) -> Iterator[Fix]:
+    if edit:
+        copies = "effect.keeps_copy" if key.startswith("copy") else "effect.keeps"
+        effect = say(copies if keeps else "effect.others_blind")
+        yield Fix(sentence(f"fix.{key}.title", **story.words, **words), effect, keeps, edit)
+
+
+def at_the_write(story: Story) -> Iterator[Fix]:
+    """Fixes that send the write to a new tensor."""
+    write = story.write
+    found = story.syntax.of(write.call) if write and write.sight is Sight.CALL else None
+    if not (write and write.target and found):
+        return
+    tree, expression = found
+    arguments = story.syntax.arguments_on(write.call, write.memory.address)
+    target = arguments[0] if arguments else None
+    if module := story.namer.inplace_module(write.call):
+        yield from _module_out_of_place(story, write, module, tree, expression, target)
+        return
+    if aliasing.is_unshared_alias(story, write):
+        yield from _copy_alias(story, write)
+    if target is None or not syntax.is_direct(write.call) or write.target.no_grad and write.target.leaf:
+        return
+    private = aliasing.is_private(story, write, tree, target)
+    if write.memory.owners or (write.target.no_grad and not private):
+        return
+    edit = _out_of_place(write, tree, expression, target)
+    yield from _fix(story, "out_of_place", edit, private)
+    statement = tree.statement(expression)
+    saved = story.syntax.of(story.saving_call)
+    saves_there = saved and story.node and saved[0].statement(saved[1]) is statement
+    is_statement = isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr | ast.Return)
+    if not edit and isinstance(target, ast.Name) and is_statement and not saves_there:
+        if _is_bound_here(tree, target):
+            copy = edits.insert_before(tree, statement, [f"{target.id} = {target.id}.clone()"])
+            yield from _fix(story, "copy_before_write", copy, private, name=code(target.id))
+
+
+def _is_bound_here(tree: Tree, name: ast.Name) -> bool:
+    """Assigning to a name from an outer scope would make it a local, and break its use."""
+    home = tree.function(name)
+    nodes = list(ast.walk(home))
+    is_parameter = any(isinstance(node, ast.arg) and node.arg == name.id for node in nodes)
+    is_assigned = any(
+        isinstance(node, ast.Name) and node.id == name.id and isinstance(node.ctx, ast.Store)
+        for node in nodes
+    )
+    nested = (ast.Lambda, ast.ListComp, ast.GeneratorExp, ast.DictComp, ast.SetComp)
+    in_expression_scope = any(isinstance(up, nested) for up in tree.ancestors(name))
+    return (home is tree.root or is_parameter or is_assigned) and not in_expression_scope
+
+
+def _out_of_place(write: Write, tree: Tree, expression: Located, target: ast.expr) -> Edit | None:
+    has_twin = write.target and write.target.same_out_of_place and write.op not in _NO_TWIN
+    if isinstance(expression, ast.AugAssign):
+        simple = has_twin and isinstance(target, ast.Name)
+        return edits.spelled_out(tree, expression) if simple else None
+    if not isinstance(expression, ast.Call) or (write.op.endswith("_") and not has_twin):
+        return None
+    if write.op.endswith("_") and not write.call.is_method:
+        return None
+    if isinstance(tree.parents[expression], ast.Expr):
+        if isinstance(target, ast.Name) and _is_bound_here(tree, target):
+            return edits.out_of_place_call(tree, expression, write.op, target.id)
+    elif _only_result_is_used(tree, expression, target):
+        return edits.out_of_place_call(tree, expression, write.op, None)
+    return None
+
+
+def _only_result_is_used(tree: Tree, call: Located, target: ast.expr) -> bool:
+    if isinstance(tree.statement(call), ast.Expr):
+        return False
+    if isinstance(target, ast.Name):
+        return not aliasing.is_used_later(tree, call, target)
+    return isinstance(target, ast.Call | ast.BinOp)
+
+
+def _copy_alias(story: Story, write: Write) -> Iterator[Fix]:
+    made = write.target.chain[-1] if write.target else None
+    found = story.syntax.of(made) if made and syntax.is_direct(made) else None
+    if not (found and isinstance(found[1], ast.expr)):
+        return
+    tree, alias = found[0], found[1]
+    # An alias that is written and then dropped was written for the original's sake.
+    is_dropped = isinstance(tree.statement(alias), ast.Expr | ast.AugAssign)
+    if not is_dropped and not any(map(_is_store, (alias, *tree.ancestors(alias)))):
+        name = code(shorten(tree.text(alias)))
+        yield from _fix(story, "copy_before_write", edits.cloned(tree, [alias]), True, name=name)
+
+
+def _is_store(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Store)
+
+
+def _module_out_of_place(
+    story: Story, write: Write, module: Module, tree: Tree, call: Located, target: ast.expr | None
+) -> Iterator[Fix]:
+    scopes, origin = syntax.library_scopes(write.call), write.memory.origin
+    made_in_sequence = (
+        len(scopes) > 1
+        and scopes[1].module.class_name == "Sequential"
+        and origin is not None
+        and scopes[1] in syntax.library_scopes(origin)
+        and not aliasing.passed_hooks(origin)
+    )
+    used_by_result = target is not None and _only_result_is_used(tree, call, target)
+    if not (made_in_sequence or used_by_result):
+        return
+    keeps = made_in_sequence or bool(target and aliasing.is_private(story, write, tree, target))
+    if flag := _construction(story, module):
+        edit = edits.replace(flag[0], [(flag[1], "False")])
+        name = code(story.namer.module(module))
+        # The module may be called elsewhere for its side effect alone.
+        keeps = keeps and not _is_called_as_statement(tree, call)
+        yield from _fix(story, "module_out_of_place", edit, keeps, module=name)
+
+
+def _is_called_as_statement(tree: Tree, call: Located) -> bool:
+    callee = tree.text(call.func) if isinstance(call, ast.Call) else None
+    values = (node.value for node in tree.parents if isinstance(node, ast.Expr))
+    return any(isinstance(value, ast.Call) and tree.text(value.func) == callee for value in values)
+
+
+def _construction(story: Story, module: Module) -> tuple[Tree, ast.expr] | None:
+    """The `True` in the user's call that built this module, if only one call fits."""
+    found = list(_constructions_in_text(story, module))
+    # A cell that ran several times is there several times, and its last text counts.
+    places = {(tree.text(tree.statement(call)), call.col_offset) for tree, call in found}
+    same_cell = len({tree for tree, _ in found}) == len(found)
+    if len(places) != 1 or not same_cell:
+        return None
+    tree, call = found[-1]
+    flag = edits.inplace_flag(call)
+    return (tree, flag) if flag else None
+
+
+def _constructions_in_text(story: Story, module: Module) -> Iterator[tuple[Tree, ast.Call]]:
+    stack = story.sites.user_stack(story.write.call) if story.write else []
+    files = [site.source.filename for site in stack if not site.source.cell]
+    files = list(dict.fromkeys([*files, *cell_files()]))
+    for tree in (story.syntax.tree(story.sites.source(filename)) for filename in files):
+        for node in tree.parents:
+            if isinstance(node, ast.Call) and edits.inplace_flag(node):
+                builds = tree.text(node.func).rpartition(".")[2] == module.class_name
+                if builds and _could_be(tree, node, module):
+                    yield tree, node
+
+
+def _could_be(tree: Tree, call: ast.Call, module: Module) -> bool:
+    """Whether the place where the call's result goes fits the place where the module is."""
+    target, parent = tree.assigned(call), tree.parents[call]
+    if isinstance(target, ast.Name):
+        return target.id == module.variable
+    if isinstance(target, ast.Attribute) and module.parent:
+        classes = [up.name for up in tree.ancestors(call) if isinstance(up, ast.ClassDef)]
+        return target.attr == module.attribute and module.parent.class_name in classes
+    if isinstance(parent, ast.Call) and tree.text(parent.func).endswith("Sequential"):
+        return call in parent.args and str(parent.args.index(call)) == module.attribute
+    return False
+
+
+def at_the_save(story: Story) -> Iterator[Fix]:
+    """Fixes that keep the saved tensor out of the write's reach. Whoever saw the write still does."""
+    save, call = story.save, story.saving_call
+    found = story.syntax.of(call)
+    if not (save and call and found) or save.keeping is Keeping.REREAD:
+        return
+    tree, expression = found
+    if not save.is_result:
+        arguments = _saved_arguments(story)
+        if arguments and not _written_within(story.write, call):
+            edit, name = edits.cloned(tree, arguments), code(shorten(tree.text(arguments[0])))
+            yield from _fix(story, "copy_when_saved", edit, True, name=name)
+    elif story.syntax.value_of(call) and len(call.results) == 1 and isinstance(expression, ast.expr):
+        inputs = story.syntax.arguments_on(call, save.memory.address)
+        overwrites_input = save.memory.address in call.arguments
+        is_temporary = bool(inputs) and isinstance(inputs[0], ast.Call | ast.BinOp)
+        if (not overwrites_input or is_temporary) and not aliasing.passed_hooks(call):
+            yield from _fix(story, "copy_result", edits.cloned(tree, [expression]), True)
+
+
+def _saved_arguments(story: Story) -> list[ast.expr]:
+    """Each expression on the saving line that passed a spoiled tensor, if all of them are known."""
+    found: dict[ast.expr, None] = {}
+    for incident in (story.incident, *story.incident.also):
+        save = incident.save
+        arguments = story.syntax.arguments_on(save.call, save.memory.address) if save and save.call else []
+        if not arguments or _is_store(arguments[0]):
+            return []
+        found.update(dict.fromkeys(arguments))
+    return list(found)
+
+
+def _written_within(write: Write | None, call: Call) -> bool:
+    """The expression that saved the tensor also wrote it, so a copy would be written too."""
+    if write is None:
+        return False
+    shared = set(syntax.library_scopes(call)) & set(syntax.library_scopes(write.call))
+    return write.call is call or bool(shared)

@@ -1,0 +1,84 @@
+"""Choosing the backward passes and nodes that a report keeps, and putting them in order."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from gradwatch.diagnose.wording import say
+from gradwatch.trace import graphs
+from gradwatch.trace.model import Backward, Incident, Node
+from gradwatch.trace.recording import Recording
+
+MOST_NODES = 1500
+NODES_NEAR_ROOT = 40
+
+
+@dataclass
+class Selection:
+    nodes: list[Node] = field(default_factory=list)
+    times: dict[Node, int] = field(default_factory=dict)
+    backwards: list[Backward] = field(default_factory=list)
+    opening: Backward | None = None
+    notices: list[str] = field(default_factory=list)
+
+
+def select(recording: Recording, incidents: list[Incident]) -> Selection:
+    """`incidents` are those to draw, the main one first."""
+    involved = [incident.backward for incident in incidents if incident.backward]
+    candidates = list(dict.fromkeys([*involved, *reversed(recording.backwards.values())]))
+    selection = Selection(opening=candidates[0] if candidates else None)
+    faults = [one.node for incident in incidents for one in (incident, *incident.also[:3]) if one.node]
+    roots = selection.opening.roots if selection.opening else list(recording.loose_nodes)[::-1]
+    whole = graphs.reachable([*roots, *faults])
+    kept = set(whole)
+    if len(whole) > MOST_NODES:
+        writing = {write.call for incident in incidents for write in incident.writes[:1]}
+        writers = [node for node in whole if node.call in writing and node.is_result]
+        near_root = whole[:NODES_NEAR_ROOT]
+        kept = set(_nearest([*faults, *writers] or roots[:1], whole, MOST_NODES - len(near_root))) | set(near_root)
+        focus = say("notice.cut_finding" if faults else "notice.cut_loss")
+        selection.notices.append(say("notice.cut", total=len(whole), kept=len(kept), focus=focus))
+    dropped = 0
+    for backward in candidates:
+        more = set() if backward is selection.opening else set(graphs.reachable(backward.roots))
+        if len(kept | more) <= MOST_NODES:
+            kept |= more
+        elif backward not in involved:
+            dropped += 1
+            continue
+        selection.backwards.append(backward)
+    if dropped:
+        selection.notices.append(say("notice.cut_passes", count=dropped))
+    selection.backwards.sort(key=lambda backward: backward.run.call.time)
+    _put_in_order(selection, kept)
+    return selection
+
+
+def _nearest(centres: list[Node], nodes: list[Node], most: int) -> list[Node]:
+    consumers = defaultdict(list)
+    for node in nodes:
+        for source in node.inputs:
+            if not source.leaf:  # a shared weight is no reason to call two steps neighbours
+                consumers[source].append(node)
+    found = dict.fromkeys(centres)
+    queue = list(found)
+    for node in queue:
+        if len(queue) >= most:
+            break
+        fresh = [near for near in dict.fromkeys((*node.inputs, *consumers[node])) if near not in found]
+        found.update(dict.fromkeys(fresh))
+        queue += fresh
+    return queue[:most]
+
+
+def _put_in_order(selection: Selection, kept: set[Node]) -> None:
+    """Order by the time of the call, yet with every node after its inputs."""
+    times = selection.times
+    by_serial = sorted(kept, key=lambda node: node.serial)
+    for node in by_serial:
+        earlier = (times.get(source, 0) for source in node.inputs)
+        times[node] = max(node.call.time if node.call else 0, *earlier, 0)
+    for node in reversed(by_serial):
+        for source in node.inputs:
+            if source.leaf and source in kept:  # it appears with its first use
+                times[source] = min(times[source] or times[node], times[node])
+    selection.nodes = sorted(by_serial, key=times.__getitem__)

@@ -1,0 +1,137 @@
+"""An incident with its names and places worked out, for the parts that explain and fix it."""
+
+import ast
+from functools import cached_property
+from typing import NamedTuple, TypeGuard
+
+from gradwatch.diagnose import names
+from gradwatch.diagnose.names import Name, Namer
+from gradwatch.diagnose.syntax import Tree, is_reference
+from gradwatch.diagnose.wording import code, listing, say
+from gradwatch.trace import graphs
+from gradwatch.trace.model import Call, Incident, Node, Sight, Trouble, Write
+from gradwatch.trace.sources import Site
+
+
+class LoopState(NamedTuple):
+    tree: Tree
+    statement: ast.Assign
+    names: list[str]
+
+
+def _is_stored_reference(node: ast.AST) -> TypeGuard[ast.expr]:
+    return is_reference(node) and isinstance(getattr(node, "ctx", None), ast.Store)
+
+
+class Story:
+    def __init__(self, incident: Incident, namer: Namer) -> None:
+        self.incident = incident
+        self.namer = namer
+        self.syntax = namer.syntax
+        self.sites = namer.sites
+        self.trouble = incident.trouble
+        self.node = incident.node
+        self.save = incident.save
+        self.write: Write | None = incident.writes[0] if incident.writes else None
+        source = incident.save or incident.node
+        self.saving_call: Call | None = source.call if source else None
+        self.backward_call = incident.backward.run.call if incident.backward else None
+
+    def site_of_write(self, write: Write | None) -> Site | None:
+        seen = write is not None and write.sight not in (Sight.WINDOW, Sight.UNWATCHED)
+        return self.sites.of(write.call) if write and seen else None
+
+    @cached_property
+    def tensor(self) -> Name:
+        if self.save is None:
+            return Name(say("words.tensor"), say("words.a_tensor"))
+        return self.namer.tensor(self.save.memory, self.save, self.write)
+
+    @property
+    def values_unchanged(self) -> bool:
+        """Every write that bumped the version is known to have left the saved values alone."""
+        if not (self.save and self.save.hits) or any(h.changed is not False for h in self.save.hits):
+            return False
+        return self.save.hits[-1].write.after == self.incident.found_version
+
+    @cached_property
+    def graph(self) -> list[Node]:
+        return graphs.reachable(self.incident.backward.roots) if self.incident.backward else []
+
+    @cached_property
+    def turning_point(self) -> int:
+        """The time that parts the old graph from the new: the write, or the pass that freed it."""
+        earlier = self.incident.previous_pass
+        if self.trouble is Trouble.FREED:
+            return earlier.call.time if earlier else 1
+        return self.write.call.time if self.write else 0
+
+    def is_old(self, node: Node) -> bool:
+        return node.call is None or node.call.time < self.turning_point
+
+    @cached_property
+    def above(self) -> set[Node]:
+        """The nodes through which backward comes to the node."""
+        return graphs.leading_to(self.graph, {self.node}) | {self.node} if self.node else set()
+
+    @cached_property
+    def handovers(self) -> list[tuple[Node, Node | None]]:
+        """Each old node on the way to the fault whose result a newer node used, with that node."""
+        roots = self.incident.backward.roots if self.incident.backward else []
+        edges: list[tuple[Node, Node | None]] = [(root, None) for root in roots]
+        edges += [(old, new) for new in self.graph if not self.is_old(new) for old in new.inputs]
+        return [(old, new) for old, new in edges if old in self.above and self.is_old(old)]
+
+    @cached_property
+    def carrier_names(self) -> list[str]:
+        found = (old.variable or self._handover_name(old, new) for old, new in self.handovers)
+        return list(dict.fromkeys(filter(None, found)))
+
+    def _handover_name(self, old: Node, new: Node | None) -> str | None:
+        states = self.loop_states(old, new)
+        return states[-1].names[0] if states else self.namer.label(old)
+
+    def loop_states(self, old: Node, new: Node | None) -> list[LoopState]:
+        """Statements like `state = step(x, state)` that made `old` and then used it, innermost first."""
+        if not (old.call and new and new.call):
+            return []
+        found = []
+        again = {(site.source, site.span) for site in self.sites.user_stack(new.call)}
+        for site in self.sites.user_stack(old.call):
+            located = self.syntax.at(site) if (site.source, site.span) in again else None
+            statement = located[0].statement(located[1]) if located else None
+            if located and isinstance(statement, ast.Assign):
+                tree = located[0]
+                used = {tree.text(n) for n in ast.walk(statement.value) if is_reference(n)}
+                stored = (n for n in ast.walk(statement.targets[0]) if _is_stored_reference(n))
+                if carried := [tree.text(n) for n in stored if tree.text(n) in used]:
+                    found.append(LoopState(tree, statement, carried))
+        return found
+
+    def line_words(self, site: Site | None) -> str:
+        return say("words.line", line=site.line) if site else say("words.unknown_line")
+
+    @cached_property
+    def words(self) -> dict[str, str]:
+        """The values that any sentence about this story may use."""
+        namer = self.namer
+        made_view = self.save.chain[-1] if self.save and self.save.chain else None
+        view = namer.assigned(made_view) or (
+            self.write and self.save and namer.argument(self.write.call, self.save.memory)
+        )
+        if self.trouble is Trouble.STALE_VIEW and self.save:
+            view = namer.argument(self.incident.refused, self.save.memory)
+        op = names.op_name(self.saving_call.op) if self.saving_call else None
+        if self.node and (op is None or op in ("backward", "grad")):
+            op = names.forward_name(self.node)
+        return {
+            "tensor": self.tensor.prose,
+            "view": code(view) if view else say("words.a_tensor"),
+            "node": code(names.node_name(self.node)) if self.node else say("words.a_node"),
+            "op": code(op or "?"),
+            "writer": namer.writer(self.write) if self.write else say("words.unseen_writer"),
+            "backward": code(namer.expression(self.backward_call) or "backward"),
+            "carrier": listing(list(map(code, self.carrier_names))) or say("words.old_result"),
+            "saved_line": self.line_words(self.sites.of(self.saving_call)),
+            "write_line": self.line_words(self.site_of_write(self.write)),
+        }

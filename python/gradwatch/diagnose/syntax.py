@@ -1,0 +1,187 @@
+"""The syntax at a site: which expression a call was, and which its arguments."""
+
+import ast
+import warnings
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TypeGuard
+
+from gradwatch.trace.model import Call, Scope
+from gradwatch.trace.sources import PACKAGE_FOLDER, Site, Sites, Source, is_torch_file, user_frame
+
+Located = ast.expr | ast.stmt
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Loop = ast.For | ast.AsyncFor | ast.While
+_CALLING = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.Attribute, ast.AugAssign)
+
+
+class Tree:
+    """One parsed source."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._lines = source.compiled.encode().split(b"\n")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self.root = ast.parse(source.compiled)
+        except (SyntaxError, ValueError):
+            self.root = ast.Module([], [])
+
+    @cached_property
+    def parents(self) -> dict[ast.AST, ast.AST]:
+        return {child: node for node in ast.walk(self.root) for child in ast.iter_child_nodes(node)}
+
+    @cached_property
+    def _by_end(self) -> dict[tuple[int | None, int | None], list[Located]]:
+        index: dict[tuple[int | None, int | None], list[Located]] = {}
+        for node in self.parents:
+            if isinstance(node, _CALLING):
+                index.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
+        return index
+
+    def at(self, site: Site) -> Located | None:
+        line, last, start, end = site.span
+        ending = self._by_end.get((last, end), [])
+        exact = (node for node in ending if (node.lineno, node.col_offset) == (line, start))
+        # In a method chain over several lines, Python moves the start to the method's name.
+        chained = (n for n in ending if isinstance(n, ast.Call | ast.Attribute) and n.lineno < line)
+        return next(exact, None) or next(chained, None)
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self.parents:
+            node = self.parents[node]
+            yield node
+
+    def statement(self, node: ast.AST) -> ast.stmt:
+        return next(up for up in (node, *self.ancestors(node)) if isinstance(up, ast.stmt))
+
+    def statement_on(self, line: int) -> ast.stmt | None:
+        """The innermost statement that covers a line."""
+        statements = (node for node in self.parents if isinstance(node, ast.stmt))
+        covering = [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
+        return covering[-1] if covering else None
+
+    def function(self, node: ast.AST) -> ast.AST:
+        """The function around a node, or else the whole module."""
+        return next((up for up in self.ancestors(node) if isinstance(up, Function)), self.root)
+
+    def loops(self, node: ast.AST) -> list[Loop]:
+        """The loops around a node within its function, innermost first."""
+        home = self.function(node)
+        found = (up for up in self.ancestors(node) if isinstance(up, Loop))
+        return [loop for loop in found if self.function(loop) is home]
+
+    def text(self, node: Located) -> str:
+        lines = self._lines[node.lineno - 1 : node.end_lineno]
+        lines[-1] = lines[-1][: node.end_col_offset]
+        lines[0] = lines[0][node.col_offset :]
+        return b"\n".join(lines).decode()
+
+    def assigned(self, node: ast.AST) -> ast.expr | None:
+        """The target that receives exactly this expression's value."""
+        match self.parents.get(node):
+            case ast.Assign(targets=[target], value=value) if value is node:
+                return target
+            case ast.AnnAssign(target=target, value=value) if value is node:
+                return target
+        return None
+
+
+class Syntax:
+    def __init__(self, sites: Sites) -> None:
+        self.sites = sites
+        self._trees: dict[Source, Tree] = {}
+
+    def tree(self, source: Source) -> Tree:
+        if source not in self._trees:
+            self._trees[source] = Tree(source)
+        return self._trees[source]
+
+    def at(self, site: Site | None) -> tuple[Tree, Located] | None:
+        node = self.tree(site.source).at(site) if site else None
+        return (self.tree(site.source), node) if site and node else None
+
+    def of(self, call: Call | None) -> tuple[Tree, Located] | None:
+        """The user's expression during which the call was made."""
+        return self.at(self.sites.of(call))
+
+    def value_of(self, call: Call | None) -> tuple[Tree, Located] | None:
+        """The user's expression whose value is the call's result."""
+        return self.of(call) if call and (is_direct(call) or is_final(call)) else None
+
+    def arguments_on(self, call: Call, address: int) -> list[ast.expr]:
+        """The user's argument expressions that passed this memory to the call."""
+        found = self.of(call)
+        if found is None or not address:
+            return []
+        scopes = library_scopes(call)
+        node, passed = found[1], list(call.arguments)
+        if is_direct(call):
+            written = _operands(node, call)
+        elif scopes and isinstance(node, ast.Call) and _is_called_by_user(scopes[-1]):
+            written, passed = list(node.args), scopes[-1].arguments
+        else:
+            return []
+        if any(isinstance(argument, ast.Starred) for argument in written):
+            return []
+        return [argument for argument, at in zip(written, passed, strict=False) if at == address]
+
+
+def _operands(node: Located, call: Call) -> list[ast.expr]:
+    match node:
+        case ast.Call(func=ast.Attribute(value=receiver)) if call.is_method:
+            return [receiver, *node.args] if len(call.arguments) <= len(node.args) + 1 else []
+        case ast.Call() if not call.is_method:
+            return list(node.args)
+        case ast.BinOp(left=left, right=right):
+            reflected = call.op.startswith("__r") or isinstance(left, ast.Constant)
+            return [right, left] if reflected else [left, right]
+        case ast.AugAssign():
+            return [node.target, node.value]
+        case ast.Subscript():
+            return [node.value, node.slice]
+        case ast.Attribute():
+            return [node.value]
+    return []
+
+
+def is_direct(call: Call) -> bool:
+    """The user's expression is this very call, not a library function that made it."""
+    own = user_frame(call)
+    if own not in call.frames:
+        return False
+    inner = call.frames[: call.frames.index(own)]
+    names = [code.co_name for code, _ in inner if not code.co_filename.startswith(PACKAGE_FOLDER)]
+    return names in ([], ["apply"]) or (len(names) == 2 and names[0] == "handle_torch_function")
+
+
+def library_scopes(call: Call) -> list[Scope]:
+    """The module calls between the call and the user's code, innermost first."""
+    own, scopes = user_frame(call), []
+    frames, scope = call.frames, call.scope
+    while scope and own not in frames:
+        scopes.append(scope)
+        frames, scope = scope.frames, scope.parent
+    return scopes
+
+
+def _is_called_by_user(scope: Scope) -> bool:
+    return bool(scope.frames) and not is_torch_file(scope.frames[0][0].co_filename)
+
+
+def is_final(call: Call) -> bool:
+    """The last call of some `torch.nn` modules, whose result they hand to the user's code."""
+    scopes, time = library_scopes(call), call.time
+    for scope in scopes:
+        if scope.latest != time or not scope.module.builtin:
+            return False
+        time = scope.time
+    return bool(scopes) and _is_called_by_user(scopes[-1])
+
+
+def is_reference(node: ast.AST) -> TypeGuard[ast.expr]:
+    """A name, or a path of attributes and constant subscripts from one."""
+    match node:
+        case ast.Attribute(value=value) | ast.Subscript(value=value, slice=ast.Constant()):
+            return is_reference(value)
+    return isinstance(node, ast.Name)

@@ -1,0 +1,143 @@
+"""The report's shared tables, which its other parts refer to by index."""
+
+import os
+from types import CodeType
+from typing import Any
+
+from gradwatch.diagnose import names, syntax
+from gradwatch.diagnose.names import Namer
+from gradwatch.trace.format import Json
+from gradwatch.trace.model import Call, Memory, Save, Write
+from gradwatch.trace.sources import PACKAGE_FOLDER, Site, Source, all_frames, is_torch_file, is_users_file
+
+MOST_ALIASES = 6
+MOST_LINE_CHARACTERS = 2000
+
+
+def present(**fields: Any) -> Json:
+    """The fields that have something to say."""
+    empty = (None, False, "", [])
+    return {k: v for k, v in fields.items() if not any(type(v) is type(e) and v == e for e in empty)}
+
+
+def short_path(filename: str) -> str:
+    installed = filename.replace(os.sep, "/").rpartition("-packages/")
+    if installed[1]:
+        return installed[2]
+    inside = filename.startswith(os.getcwd() + os.sep)
+    return os.path.relpath(filename) if inside else os.path.basename(filename)
+
+
+class Tables:
+    def __init__(self, namer: Namer) -> None:
+        self.namer = namer
+        self.sources: list[Json] = []
+        self.sites: list[Json] = []
+        self.stacks: list[list[int]] = []
+        self.tensors: list[Json] = []
+        self._sources: dict[Source, int] = {}
+        self._sites: dict[object, int] = {}
+        self._stacks: dict[tuple[int, ...], int] = {}
+        self._calls: dict[Call, Json] = {}
+        self._tensors: dict[Memory, int] = {}
+
+    def source(self, source: Source) -> int:
+        if source not in self._sources:
+            self._sources[source] = len(self.sources)
+            if cell := source.cell:
+                entry = present(kind="cell", label=cell.label, cell_id=cell.cell_id, text=cell.text)
+            else:
+                # A library's path would only put this machine's layout into a shared notebook.
+                is_file = is_users_file(source.filename) and os.path.exists(source.filename)
+                path = os.path.abspath(source.filename) if is_file else None
+                entry = present(kind="file", label=short_path(source.filename), path=path)
+            self.sources.append(entry)
+        return self._sources[source]
+
+    def site(self, site: Site | None) -> Json | None:
+        if site is None:
+            return None
+        return {
+            "line": site.line,
+            "code": site.code[:MOST_LINE_CHARACTERS],
+            "source": self.source(site.source),
+            **present(
+                function=None if site.function == "<module>" else site.function,
+                span=self._span(site),
+                library=not site.is_users,
+            ),
+        }
+
+    def _span(self, site: Site) -> list[int] | None:
+        line, last, start, end = site.span
+        if end == 0 or len(site.code) > MOST_LINE_CHARACTERS or not site.source.shows_as_compiled(line):
+            return None
+        text = site.code.encode()
+        stop = len(text[:end].decode(errors="ignore")) if last == line else len(site.code)
+        return [len(text[:start].decode(errors="ignore")), stop]
+
+    def site_index(self, site: Site | None) -> int | None:
+        if site is None:
+            return None
+        key = (site.source, site.span)
+        if key not in self._sites:
+            self._sites[key] = len(self.sites)
+            self.sites.append(self.site(site) or {})
+        return self._sites[key]
+
+    def location(self, call: Call | None) -> Json:
+        """The `site` and `stack` fields for a call."""
+        if call is None:
+            return {}
+        if call not in self._calls:
+            site = self.site_index(self.namer.sites.of(call))
+            self._calls[call] = present(site=site, stack=self._stack(call))
+        return self._calls[call]
+
+    def _stack(self, call: Call) -> int | None:
+        frames = [f for f in all_frames(call.frames, call.scope) if not _is_plumbing(f[0])]
+        while frames and not is_users_file(frames[-1][0].co_filename):
+            frames.pop()
+        indexes = (self.site_index(self.namer.sites.at(*frame)) for frame in reversed(frames))
+        stack = tuple(index for index in indexes if index is not None)
+        if stack and stack not in self._stacks:
+            self._stacks[stack] = len(self.stacks)
+            self.stacks.append(list(stack))
+        return self._stacks.get(stack)
+
+    def tensor(self, memory: Memory, save: Save | None = None, write: Write | None = None) -> int:
+        if memory not in self._tensors:
+            self._tensors[memory] = len(self.tensors)
+            self.tensors.append(self._describe(memory, save, write))
+        entry = self.tensors[self._tensors[memory]]
+        version = save.seen_version if save else write.after if write else 0
+        entry["version"] = max(entry["version"], version)
+        return self._tensors[memory]
+
+    def _describe(self, memory: Memory, save: Save | None, write: Write | None) -> Json:
+        namer = self.namer
+        aliases = {}
+        for alias in memory.aliases or ():
+            site = self.site_index(namer.sites.of(alias.call))
+            op = names.op_name(alias.call.op)
+            if syntax.is_direct(alias.call) and (name := namer.assigned(alias.call) or namer.expression(alias.call)):
+                aliases[name] = present(name=name, op=op, site=site)
+        return {
+            "name": namer.tensor(memory, save, write).plain,
+            "shape": plain_shape(memory.shape),
+            "dtype": names.dtype_name(memory.dtype),
+            "device": str(memory.device or ""),
+            "version": 0,
+            **present(within=namer.within(memory.origin), aliases=list(aliases.values())[:MOST_ALIASES]),
+        }
+
+
+def plain_shape(shape: tuple[Any, ...]) -> list[int]:
+    """A ragged or symbolic size becomes -1."""
+    return [size if type(size) is int else -1 for size in shape]
+
+
+def _is_plumbing(code: CodeType) -> bool:
+    if code.co_filename.startswith(PACKAGE_FOLDER):
+        return True
+    return code.co_name in ("handle_torch_function", "inner", "wrapper") and is_torch_file(code.co_filename)

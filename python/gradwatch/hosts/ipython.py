@@ -1,0 +1,215 @@
+"""The `%%gradwatch` and `%gradwatch` magics."""
+
+import argparse
+import sys
+import textwrap
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+
+from gradwatch import watcher as watching
+from gradwatch.diagnose.report import diagnose_safely
+from gradwatch.errors import ReportError, UnsupportedTorchError
+from gradwatch.hosts import ipython_options
+from gradwatch.hosts.ipython_cells import START_MAGIC, CellRegister, unwrap_cell_magic
+from gradwatch.hosts.ipython_display import EarlyAlarm, has_rich_output, show
+from gradwatch.report import Report
+from gradwatch.trace.recording import Options
+
+_MAGICS = [("cell", "gradwatch"), ("line", "gradwatch"), ("line", START_MAGIC)]
+
+
+@dataclass
+class _Watch:
+    watcher: watching.Watcher
+    options: argparse.Namespace
+    early: EarlyAlarm
+    depth: int
+    """How many cells were running when it began. It ends with the innermost of them."""
+    automatic: bool
+
+
+@magics_class
+class GradwatchMagics(Magics):
+    shell: Any
+
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._cells = CellRegister(shell)
+        self._watches: list[_Watch] = []
+        self._always = False
+        self._watched_failure: tuple[int, watching.Watcher] | None = None
+        self._own_showtraceback: Any = None
+        self._transformer = partial(unwrap_cell_magic, shell)
+        self._events = {
+            "pre_run_cell": self._before_cell,
+            "post_run_cell": self._after_cell,
+            "post_execute": self._after_execution,
+        }
+
+    def install(self) -> None:
+        self.shell.register_magics(self)
+        self.shell.input_transformers_post.append(self._transformer)
+        for event, callback in self._events.items():
+            self.shell.events.register(event, callback)
+
+    def uninstall(self) -> None:
+        self._finish(depth=0)
+        self.shell.input_transformers_post.remove(self._transformer)
+        for event, callback in self._events.items():
+            self.shell.events.unregister(event, callback)
+        for kind, name in _MAGICS:
+            self.shell.magics_manager.magics[kind].pop(name, None)
+
+    @cell_magic("gradwatch")
+    def watch_cell(self, line: str, cell: str) -> None:
+        """Run this cell as usual, and show which in-place operation broke backward, if any did."""
+        # Only a direct call comes here: a cell's own magic line is replaced before it runs.
+        ipython_options.parse(line)
+        result = self.shell.run_cell(f"%%gradwatch {line}\n{cell}")
+        if error := result.error_before_exec or result.error_in_exec:
+            error._render_traceback_ = list  # it has been shown once already
+            raise error
+
+    watch_cell.__doc__ = f"{watch_cell.__doc__}\n\n{ipython_options.PARSER.format_help()}"
+
+    @line_magic("gradwatch")
+    def control(self, line: str) -> None:
+        """Explain the last failure, or watch every cell.
+
+        %gradwatch      explain the last autograd error from its traceback, with no re-run
+        %gradwatch on   watch every cell, and show a report only on an alarm
+        %gradwatch off  stop that
+        """
+        match line.partition("#")[0].split():
+            case []:
+                self._explain_last_failure()
+            case ["on"]:
+                self._watch_quietly()
+                self._always = True
+            case ["off"]:
+                self._always = False
+            case _:
+                raise UsageError(
+                    "%gradwatch takes on, off or nothing. "
+                    "To watch one cell, make %%gradwatch its first line."
+                )
+
+    @line_magic(START_MAGIC)
+    def start_watching(self, line: str) -> None:
+        """What the line `%%gradwatch` becomes."""
+        options = ipython_options.parse(line)
+        for watch in [watch for watch in self._watches if watch.automatic]:
+            if watch.depth == len(self._cells.running):
+                self._stop(watch)
+        self._start(options, automatic=False)
+
+    def _watch_quietly(self) -> None:
+        if not self._watches:
+            self._start(ipython_options.parse("--quiet"), automatic=True)
+
+    def _start(self, options: argparse.Namespace, automatic: bool) -> None:
+        early = EarlyAlarm(self.shell)
+        settings = Options(options.break_on_write, options.deep, options.values)
+        watcher = watching.Watcher(settings, early.show, self.shell.user_ns, self._cells.update)
+        try:
+            watcher.start()
+        except UnsupportedTorchError as error:
+            raise UsageError(str(error)) from None
+        if not self._watches:
+            self._own_showtraceback = vars(self.shell).get("showtraceback")
+            self.shell.showtraceback = partial(self._show_traceback, self.shell.showtraceback)
+        self._watches.append(_Watch(watcher, options, early, len(self._cells.running), automatic))
+
+    def _stop(self, watch: _Watch) -> None:
+        self._watches.remove(watch)
+        if not self._watches:
+            vars(self.shell).pop("showtraceback", None)
+            if self._own_showtraceback:
+                self.shell.showtraceback = self._own_showtraceback
+        # A cell that only looks at `gradwatch.last()` must not replace it.
+        watch.watcher.stop(remember_empty=not watch.automatic)
+
+    def _finish(self, depth: int) -> None:
+        self._cells.update()
+        for watch in [watch for watch in reversed(self._watches) if watch.depth >= depth]:
+            self._stop(watch)
+            watcher, options = watch.watcher, watch.options
+            if options.output:
+                self.shell.user_ns[options.output] = watcher.report
+            watch.early.withdraw()
+            if watcher.alarmed or watcher.faulted or not options.quiet:
+                show(self.shell, watcher.report, options.view)
+            if options.save:
+                try:
+                    watcher.report.save(options.save)
+                except ReportError as error:
+                    print(f"gradwatch: {error} The report is gradwatch.last().", file=sys.stderr)
+
+    def _show_traceback(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        from gradwatch.record.locations import prune_traceback
+
+        if error := sys.exception():
+            prune_traceback(error)
+            if self._watches:
+                self._watched_failure = id(error), self._watches[-1].watcher
+        # In a notebook the diagnosis goes above PyTorch's long traceback, where it is seen first.
+        if kwargs.get("running_compiled_code") and has_rich_output(self.shell):
+            try:
+                self._finish(len(self._cells.running))
+            finally:
+                original(*args, **kwargs)
+            return None
+        return original(*args, **kwargs)
+
+    def _before_cell(self, info: Any) -> None:
+        self._cells.begin(info.raw_cell, getattr(info, "cell_id", None))
+        if self._always:
+            self._watch_quietly()
+
+    def _after_cell(self, result: Any) -> None:
+        if result is not None and not result.info.raw_cell.strip():
+            return  # an empty cell is never announced
+        try:
+            self._finish(len(self._cells.running))
+        finally:
+            self._cells.end()
+
+    def _after_execution(self) -> None:
+        if not self._cells.running:  # a silent execution, which has no other event
+            self._finish(depth=0)
+
+    def _explain_last_failure(self) -> None:
+        error = getattr(sys, "last_value", None)
+        watched = self._watched_failure
+        if watched and watched[0] == id(error) and watched[1].alarmed:
+            show(self.shell, watched[1].report)
+            return
+        try:
+            from gradwatch.record.inspection import after_the_fact
+        except UnsupportedTorchError as unsupported:
+            raise UsageError(str(unsupported)) from None
+        recording = after_the_fact(error, self.shell.user_ns) if error else None
+        if recording:
+            report = Report(diagnose_safely(recording))
+            watching.remember(report)
+            show(self.shell, report)
+        elif error:
+            kind = textwrap.shorten(f"{type(error).__name__}: {error}", 100)
+            print(f"gradwatch has nothing to explain. The last error is no in-place error: {kind}")
+        else:
+            print("gradwatch has nothing to explain: no cell has failed.")
+
+
+def load_ipython_extension(shell: Any) -> None:
+    unload_ipython_extension(shell)
+    GradwatchMagics(shell).install()
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    magics = shell.magics_manager.registry.pop(GradwatchMagics.__name__, None)
+    if magics:
+        magics.uninstall()

@@ -1,0 +1,45 @@
+"""Showing a report in whichever front end IPython has."""
+
+import sys
+from typing import Any
+
+from IPython.display import display
+
+from gradwatch.render.bundle import to_bundle
+from gradwatch.render.text import to_text
+from gradwatch.report import Report
+
+
+def has_rich_output(shell: Any) -> bool:
+    return hasattr(shell, "kernel")
+
+
+def _loads_no_extension(shell: Any) -> bool:
+    return "__vsc_ipynb_file__" in shell.user_ns or "google.colab" in sys.modules
+
+
+def show(shell: Any, report: Report, view: str = "auto") -> None:
+    if view == "widget" or (view == "auto" and _loads_no_extension(shell)):
+        display(report.widget())
+    elif view == "auto" and not has_rich_output(shell) and sys.stdout.isatty():
+        print(to_text(report.to_dict(), colour=True))
+    else:
+        display(to_bundle(report.to_dict(), view), raw=True)  # type: ignore[arg-type]
+
+
+class EarlyAlarm:
+    """Shows a silent alarm while its cell still runs, and withdraws it for the final report."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._handle: Any = None
+
+    def show(self, report: Report) -> None:
+        if has_rich_output(self._shell):
+            self._handle = display(to_bundle(report.to_dict(), "text"), raw=True, display_id=True)
+        else:
+            print(f"gradwatch: {report.headline}", file=sys.stderr)
+
+    def withdraw(self) -> None:
+        if self._handle:
+            self._handle.update({"text/plain": ""}, raw=True)

@@ -1,0 +1,148 @@
+"""Reading saved values in place: fingerprints, overlap and printed values."""
+
+import ctypes
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from gradwatch.record import internals
+from gradwatch.trace.model import Memory, Region, Save
+
+MOST_PRINTED_VALUES = 16
+_GATHER_BYTES = 1 << 16
+
+
+class Digest(NamedTuple):
+    order: list[int]
+    """The order in which dimensions were read, so that a new layout can be compared."""
+    value: int
+
+
+def byte_count(region: Region) -> int:
+    return math.prod(region.shape) * int(region.dtype.itemsize)
+
+
+def _extent(region: Region) -> int:
+    """The number of elements from the region's first to its last."""
+    return 1 + sum((size - 1) * step for size, step in zip(region.shape, region.stride, strict=True))
+
+
+def _is_strided(region: Region) -> bool:
+    sizes = (region.offset, *region.shape, *region.stride)
+    return len(region.shape) == len(region.stride) and all(type(size) is int for size in sizes)
+
+
+def _storage(memory: Memory, region: Region) -> Any:
+    """The live storage, if it still holds the whole region."""
+    storage = memory.handle and memory.handle()
+    if storage is None or not _is_strided(region) or storage.device.type == "meta":
+        return None
+    if 0 in region.shape or (region.offset + _extent(region)) * region.dtype.itemsize > len(storage):
+        return None
+    try:
+        return storage if storage.data_ptr() else None
+    except RuntimeError:  # a wrapper subclass has no data of its own
+        return None
+
+
+def _as_tensor(storage: Any, region: Region) -> torch.Tensor:
+    blank = torch.empty(0, dtype=region.dtype, device=storage.device)
+    return blank.set_(storage, region.offset, region.shape, region.stride)
+
+
+def _as_array(pointer: int, region: Region) -> np.ndarray[Any, Any]:
+    # Tensor.numpy() would mark the storage as not resizable, which the user's program can notice.
+    size = region.dtype.itemsize
+    interface = {
+        "version": 3,
+        "data": (pointer + region.offset * size, True),
+        "typestr": f"<u{size}" if size <= 8 else f"|V{size}",
+        "shape": tuple(region.shape),
+        "strides": tuple(step * size for step in region.stride),
+    }
+    return np.asarray(_Foreign(interface))
+
+
+class _Foreign:
+    def __init__(self, interface: dict[str, Any]) -> None:
+        self.__array_interface__ = interface
+
+
+def digest(save: Save, any_device: bool = False) -> Digest | None:
+    """A fingerprint of the saved values. Other devices than the CPU cost a copy and a wait."""
+    region = save.region
+    storage = _storage(save.memory, region)
+    if storage is None:
+        return None
+    if save.digest:
+        order, any_device = save.digest.order, True
+    else:
+        order = sorted(range(len(region.shape)), key=lambda dim: -region.stride[dim])
+    if len(order) != len(region.shape):
+        return Digest(order, 0)
+    if storage.device.type == "cpu":
+        return Digest(order, _hash(storage.data_ptr(), region, order))
+    if not any_device:
+        return None
+    with internals.unobserved():
+        copy = _as_tensor(storage, region).cpu()
+        copied = Region(0, copy.shape, copy.stride(), copy.dtype)
+        return Digest(order, _hash(copy.data_ptr(), copied, order))
+
+
+def _hash(pointer: int, region: Region, order: list[int]) -> int:
+    count = 1
+    for dim in reversed(order):
+        if region.shape[dim] != 1 and region.stride[dim] != count:
+            break
+        count *= region.shape[dim]
+    else:
+        size = region.dtype.itemsize
+        block = (ctypes.c_char * (count * size)).from_address(pointer + region.offset * size)
+        return xxhash.xxh3_64_intdigest(block)
+    hasher = xxhash.xxh3_64()
+    array = _as_array(pointer, region).transpose(order)
+    flags: Any = ["external_loop", "buffered"]
+    for piece in np.nditer(array, flags, order="C", buffersize=_GATHER_BYTES):
+        hasher.update(np.asarray(piece).tobytes())
+    return hasher.intdigest()
+
+
+def has_changed(save: Save) -> bool | None:
+    """Whether the values differ from those saved, or None if that cannot be told."""
+    now = digest(save) if save.digest else None
+    return None if now is None else bool(now != save.digest)
+
+
+def overlap(first: Region, second: Region) -> bool:
+    """Whether two regions of one memory share an element. True if that is too hard to tell."""
+    if not (_is_strided(first) and _is_strided(second)):
+        return True
+    nowhere = 1 << 12  # only addresses are compared
+    try:
+        return np.shares_memory(_as_array(nowhere, first), _as_array(nowhere, second), max_work=999)
+    except (RuntimeError, ValueError):
+        return True
+
+
+def is_exposed(memory: Memory) -> bool:
+    """Whether code outside PyTorch, such as NumPy, can write to it."""
+    storage = memory.handle and memory.handle()
+    return storage is not None and not storage.resizable()
+
+
+def printed(save: Save) -> str | None:
+    storage = _storage(save.memory, save.region)
+    if storage is None or math.prod(save.region.shape) > MOST_PRINTED_VALUES:
+        return None
+    with internals.unobserved():
+        return _print(_as_tensor(storage, save.region).tolist())
+
+
+def _print(value: Any) -> str:
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_print, value)) + "]"
+    return f"{value:.4g}" if isinstance(value, float | complex) else str(value)

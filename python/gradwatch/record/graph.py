@@ -1,0 +1,190 @@
+"""Recording autograd nodes, each once, in the node's own metadata."""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import count
+
+from torch import Tensor
+
+from gradwatch.record import internals, memories, stacks
+from gradwatch.record.internals import RealNode
+from gradwatch.record.ledger import Ledger
+from gradwatch.trace.model import UNKNOWN_OP, Call, Keeping, Memory, Node, Region, Save, Sight, Trouble, Verdict, Write
+
+KEY = "gradwatch"
+_LIFE_KEY = "gradwatch.life"
+_serials = count()
+
+Span = tuple[int, int, Call]
+"""A call, with the range of sequence numbers that its nodes got."""
+
+
+class _Life:
+    """Dies with its node, which takes no weak reference."""
+
+    __slots__ = ("ledger", "node")
+
+    def __init__(self, ledger: Ledger, node: Node) -> None:
+        self.ledger = ledger
+        self.node = node
+
+    def __del__(self) -> None:
+        self.ledger.release(self.node.saves, Verdict.GRAPH_DROPPED)
+
+
+def record_of(real: RealNode) -> Node | None:
+    return None if real is None else real.metadata.get(KEY)
+
+
+def newest_node(tensor: Tensor) -> RealNode:
+    """The node behind a tensor or its base. A stale view's own would be rebuilt by asking."""
+    return internals.base(tensor).grad_fn
+
+
+def real_nodes(roots: Iterable[RealNode]) -> dict[Node, RealNode]:
+    """The real node for each record under the roots. Keep this only while the roots are in use."""
+    found: dict[Node, RealNode] = {}
+    pending = list(roots)
+    while pending:
+        real = pending.pop()
+        node = record_of(real)
+        if node and node not in found:
+            found[node] = real
+            pending += [source for source, _ in real.next_functions]
+    return found
+
+
+class Graph:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+
+    def record(
+        self, root: RealNode, span: Span | None, earlier: deque[Span], packed: bool = False
+    ) -> list[tuple[Node, RealNode]]:
+        """Record the new nodes under `root`, inputs first, and return those of `span`.
+
+        Any other new node is looked up among the `earlier` calls whose nodes were not all found.
+        """
+        first, end, call = span or (0, 0, None)
+        made = []
+        pending = [root]
+        while pending:
+            real = pending[-1]
+            metadata = real.metadata
+            if KEY in metadata:
+                pending.pop()
+                continue
+            inputs = []
+            waiting = False
+            for source, _ in real.next_functions:
+                if source is not None:
+                    known = source.metadata.get(KEY)
+                    if known:
+                        inputs.append(known)
+                    else:
+                        pending.append(source)
+                        waiting = True
+            if waiting:
+                continue
+            pending.pop()
+            priority = internals.sequence_number(real)
+            node = metadata[KEY] = Node(real.name(), next(_serials), priority, None, inputs)
+            if type(real) is internals.AccumulateGrad:
+                self._describe_leaf(node, real.variable)
+            elif first <= priority < end:
+                node.call, node.hooked = call, packed
+                made.append((node, real))
+                node.shape, node.dtype = internals.result_form(real)
+                if not packed and internals.slots(real):
+                    self._record_saves(node, real)
+            else:
+                self._adopt(node, real, earlier)
+        return made
+
+    @staticmethod
+    def _describe_leaf(node: Node, tensor: Tensor) -> None:
+        node.name = "AccumulateGrad"
+        node.leaf = memories.of(tensor)
+        node.identity = internals.identity(tensor)
+        node.shape, node.dtype = memories.shape_of(tensor), tensor.dtype
+        if node.leaf.owners and len(node.leaf.owners) > 1:
+            node.leaf_offset = memories.region_of(tensor).offset
+
+    def _record_saves(self, node: Node, real: RealNode) -> None:
+        saves = [
+            self.ledger.save(slot, held, node.call, Keeping.CHECKED)
+            for slot, held in internals.saved_objects(real)
+            if isinstance(held, Tensor)
+        ]
+        if saves:
+            self.attach(node, real, saves)
+
+    def attach(self, node: Node, real: RealNode, saves: list[Save]) -> None:
+        if not node.saves:
+            real.metadata[_LIFE_KEY] = _Life(self.ledger, node)
+        node.saves = [*node.saves, *saves]
+        live = self.ledger.live
+        for save in saves:
+            if save in live:
+                live[save] = node
+
+    def _adopt(self, node: Node, real: RealNode, earlier: deque[Span]) -> None:
+        """Record a node some time after it was made. It may be stale already."""
+        spans = reversed(earlier)
+        node.call = next((call for first, end, call in spans if first <= node.priority < end), None)
+        node.shape, node.dtype = internals.result_form(real)
+        if not internals.slots(real):
+            return
+        if node.call is None:
+            for recording in self.ledger.recordings:
+                recording.unwatched_nodes = True
+        if internals.PEEKS_AT_SAVED:
+            self.read_saves_late(node, real)
+
+    def read_saves_late(self, node: Node, real: RealNode) -> None:
+        if not node.saves:
+            self._record_saves(node, real)
+        for slot, refusal in internals.refusals(real):
+            if refusal.trouble is Trouble.VERSION:
+                self.stale_save(node, real, slot, refusal)
+            elif refusal.trouble is Trouble.FREED:
+                node.freed_unwatched = True
+
+    def stale_save(self, node: Node, real: RealNode, slot: str, refusal: internals.Refusal) -> Save:
+        """The save that PyTorch refuses, put right where PyTorch knows better."""
+        candidates = [
+            save
+            for save in node.saves
+            if (save.slot.partition("[")[0] == slot or save.keeping is Keeping.GUESSED)
+            and matches(save, refusal)
+        ]
+        exact = (save for save in candidates if save.version == refusal.expected)
+        save = next(exact, None) or next(iter(candidates), None)
+        if save is None:
+            save = placeholder(slot, node.call, refusal)
+            self.attach(node, real, [save])
+        save.keeping = Keeping.CHECKED
+        self.ledger.correct(save, refusal.expected, refusal.found, _unexplained_write(save))
+        return save
+
+
+def matches(save: Save, refusal: internals.Refusal) -> bool:
+    if save.counter is None:
+        return tuple(save.region.shape) == refusal.shape or save.seen_version == refusal.found
+    return internals.version(save.counter) == refusal.found
+
+
+def placeholder(slot: str, call: Call | None, refusal: internals.Refusal) -> Save:
+    """A save of which only PyTorch's error tells."""
+    memory = Memory(0, refusal.shape, None, None)
+    region = Region(0, refusal.shape, (), None)
+    return Save(slot, call, memory, region, 0, refusal.expected, refusal.found, None)
+
+
+def _unexplained_write(save: Save) -> Write:
+    call, memory = save.call, save.memory
+    if call is None:
+        return Write(stacks.capture(UNKNOWN_OP), UNKNOWN_OP, memory, 0, 0, Sight.UNWATCHED)
+    if memory.origin in (None, call) and memory.address not in call.arguments and not memory.owners:
+        return Write(call, call.op, memory, 0, 0, Sight.INSIDE)
+    return Write(stacks.capture(UNKNOWN_OP), UNKNOWN_OP, memory, 0, 0, Sight.WINDOW, call)

@@ -1,0 +1,306 @@
+"""Recording one call into PyTorch: what it wrote, what it made and what it saved."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from gradwatch.record import failure, internals, memories, stacks
+from gradwatch.record.graph import newest_node
+from gradwatch.record.hooked import Packed, Packer
+from gradwatch.record.internals import RealNode
+from gradwatch.record.ops import Kind, Op, expected_targets, tensors_in
+from gradwatch.record.state import Checkpoint, State
+from gradwatch.trace.model import Keeping, Node, Save, Verdict, Write
+from gradwatch.trace.sources import user_frame
+
+MOST_READERS = 40
+
+
+def observe(
+    state: State, op: Op, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Make the call, and record it. This is the hot path, hence no `State.guarded`."""
+    seen = None
+    try:
+        with internals.no_function_modes():
+            seen = Observation(state, op, args, kwargs)
+    except Exception as error:
+        state.fault(error)
+    if seen is None:
+        return function(*args, **kwargs)
+    packer = seen.packer
+    try:
+        if packer is None:
+            result = function(*args, **kwargs)
+        else:
+            internals.push_saved_hooks(packer.pack, packer.unpack)
+            try:
+                result = function(*args, **kwargs)
+            finally:
+                internals.pop_saved_hooks()
+    except Exception as error:
+        with state.guarded():
+            seen.fail(error)
+        raise
+    try:
+        with internals.no_function_modes():
+            seen.finish(result)
+    except Exception as error:
+        state.fault(error)
+    return result
+
+
+class Observation:
+    __slots__ = (
+        *("args", "call", "checkpoint", "first_node", "op", "packer", "rebound", "run", "state"),
+        *("targets", "tensors", "versions"),
+    )
+
+    def __init__(self, state: State, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.state = state
+        self.op = op
+        self.args = args
+        self.call = call = stacks.capture(op.name)
+        call.arguments, call.is_method = stacks.addresses(args), op.is_method
+        self.tensors = tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        self.versions = [internals.version(tensor) for tensor in tensors]
+        plain = op.kind is Kind.PLAIN and not kwargs
+        self.targets = [] if plain else expected_targets(op, args, kwargs)
+        self.run = run = state.current_run() if state.runs else None
+        if run:
+            call.in_backward = True
+            if run.silent.tainted:
+                run.silent.before_call(tensors, memories.known)
+        if state.ledger.live:
+            state.poller.tick(call)
+            if self.targets or op.kind in (Kind.REBIND, Kind.EXPORT, Kind.DETACH):
+                self._prepare()
+        if op.kind is Kind.REBIND:
+            self.rebound = memories.of(args[0]), memories.region_of(args[0])
+        hooks = internals.active_saved_hooks(False)
+        self.packer = packer = Packer(state, call, hooks) if hooks else None
+        self.checkpoint = state.thread.checkpoint or (packer.checkpoint() if packer else None)
+        self.first_node = internals.next_sequence_number()
+
+    def _prepare(self) -> None:
+        """Look at the saves that the call is about to affect."""
+        state, kind = self.state, self.op.kind
+        for tensor in self.targets or self.tensors[:1]:
+            memory = memories.known.get(internals.address(tensor))
+            if not (memory and memory.saves):
+                continue
+            if self.run:
+                self.run.release_finished(state.ledger.saves_on(memory))
+            saves = state.ledger.saves_on(memory)
+            state.poller.check_counters(saves, self.call)
+            if kind is Kind.EXPORT:
+                for save in saves:
+                    state.ledger.expose(save)
+            elif kind is Kind.DETACH:
+                for save in saves:
+                    if save.identity == internals.identity(tensor) and tensor.grad_fn is not None:
+                        save.detached_by = self.call
+            else:
+                state.ledger.prepare(memory, memories.region_of(tensor))
+
+    def fail(self, error: Exception) -> None:
+        self._record_writes([])
+        if self.op.kind is Kind.ENCLOSING and self.state.explained == str(error):
+            return
+        if incident := failure.explain_call(self.call, error, self.tensors, self.targets):
+            self.state.report(incident)
+            self.state.explained = incident.message
+
+    def finish(self, result: Any) -> None:
+        state, ledger = self.state, self.state.ledger
+        end = internals.next_sequence_number()
+        if isinstance(result, Tensor):
+            results = [result]
+        else:
+            results = tensors_in(result) if isinstance(result, tuple | list) else []
+        if ledger.touched:
+            self._note_readers()
+        if self.checkpoint:
+            self._note_rereads(self.checkpoint)
+        written = self._record_writes(self.targets)
+        fresh = self._record_results(results)
+        if end != self.first_node:
+            self._record_nodes(fresh, written, end)
+        if self.op.kind is not Kind.PLAIN:
+            self._finish_special()
+        if self.run and self.run.silent.call_taint:
+            for tensor in fresh + written:
+                self.run.silent.tainted.setdefault(memories.of(tensor), self.run.silent.call_taint)
+        if ledger.exposed and not self.run and not state.thread.compiled and state.thread.watches:
+            state.lines.start()
+        if ledger.fresh_hits:
+            hits, ledger.fresh_hits = ledger.fresh_hits, []
+            if self.run:
+                self.run.silent.suspect(hits)
+            if not self.call.step:  # a step is stopped at its end, not half done
+                state.stop_at_write(hits)
+
+    def _finish_special(self) -> None:
+        if self.op.kind is Kind.REBIND:
+            self.state.ledger.rebind(self.call, self.args[0], *self.rebound)
+        elif self.op.kind is Kind.MAKE_LEAF and self.tensors:
+            memories.of(self.tensors[0]).made_leaf = self.call
+
+    def _record_writes(self, expected: list[Tensor]) -> list[Tensor]:
+        changes = [
+            (tensor, before, after)
+            for tensor, before in zip(self.tensors, self.versions, strict=True)
+            if (after := internals.version(tensor)) != before
+        ]
+        if not changes and not expected:
+            return []
+        # An operand that is a view of the target changes version along with it.
+        intended = set(map(id, self.targets))
+        changes.sort(key=lambda change: id(change[0]) not in intended)
+        bumped = {id(tensor) for tensor, _, _ in changes}
+        for tensor in expected:
+            if id(tensor) not in bumped and self._may_write_uncounted(tensor):
+                changes.append((tensor, internals.version(tensor), internals.version(tensor)))
+        self._join_step()
+        ledger, call = self.state.ledger, self.call
+        by_verdict: dict[Verdict, list[Write]] = {}
+        done = set()
+        for tensor, before, after in changes:
+            memory = memories.of(tensor)
+            if after != before and memory in done:
+                continue
+            done.add(memory)
+            if self.op.kind is Kind.ENCLOSING and memory.writes:
+                inner = memory.writes[-1]
+                before = inner.after if inner.call.time > call.time else before
+                if before >= after:
+                    continue
+            write = Write(call, call.op, memory, before, after)
+            verdict = ledger.write(write, tensor, self.tensors)
+            if verdict is Verdict.SAVED or memory.parameter or not call.step:
+                by_verdict.setdefault(verdict, []).append(write)
+        for verdict, writes in by_verdict.items():
+            ledger.log(writes, verdict)
+        return [tensor for tensor, _, _ in changes]
+
+    def _may_write_uncounted(self, tensor: Tensor) -> bool:
+        if self.op.kind in (Kind.UNCOUNTED, Kind.NORM):
+            return True
+        # An in-place name with no bump is mostly a no-op, so only a fingerprint can convict it.
+        saves = self.state.ledger.saves_on(memories.known.get(internals.address(tensor)))
+        return bool(saves) and all(save.digest for save in saves)
+
+    def _join_step(self) -> None:
+        step = self.state.thread.step
+        if step and user_frame(step) == user_frame(self.call):
+            self.call.step = step
+
+    def _record_results(self, results: list[Tensor]) -> list[Tensor]:
+        """Note where each new tensor came from, and return those."""
+        call, fresh = self.call, []
+        call.results = [internals.address(tensor) for tensor in results]
+        for tensor, address in zip(results, call.results, strict=True):
+            for argument in self.tensors:
+                if tensor is argument:
+                    break
+            else:
+                fresh.append(tensor)
+                memory = memories.known.get(address)
+                if address and address in call.arguments:
+                    parent = self.args[call.arguments.index(address)]
+                    memories.add_alias(memory or memories.of(parent), tensor, parent, call)
+                elif memory is None:
+                    memories.create(tensor, address).origin = call
+                elif self.packer and not (memory.origin or memory.owners):
+                    memory.origin = call
+        return fresh
+
+    def _record_nodes(self, fresh: list[Tensor], written: list[Tensor], end: int) -> None:
+        state = self.state
+        call = state.thread.compiled or self.call
+        span = (self.first_node, end, call)
+        made: list[tuple[Node, RealNode]] = []
+        roots = [tensor.grad_fn for layers in map(internals.layers, fresh) for tensor in layers]
+        for root in roots + list(map(newest_node, written)):
+            if root is not None:
+                new = state.graph.record(root, span, state.thread.spans, self.packer is not None)
+                if new:
+                    new[-1][0].is_result = True
+                    made += new
+        if len(made) < end - self.first_node:
+            state.thread.spans.append(span)
+        if not made:
+            return
+        for recording in state.recordings:
+            recording.loose_nodes.append(made[-1][0])
+        if self.packer:
+            self._attach_packed(self.packer, made)
+        if written or self.op.kind is Kind.ENCLOSING:
+            self._attach_hidden(made, fresh)
+        if self.checkpoint and self.checkpoint.unattached and not state.thread.checkpoint:
+            state.graph.attach(*made[-1], self.checkpoint.unattached)
+            self.checkpoint.unattached = []
+        if self.op.kind is Kind.NORM or (self.run and self.run.silent.tainted):
+            self._review_saves([save for node, _ in made for save in node.saves])
+
+    def _review_saves(self, saves: list[Save]) -> None:
+        moving = {internals.address(tensor) for tensor in self.targets if self.op.kind is Kind.NORM}
+        for save in saves:
+            if save.memory.address in moving:
+                save.unread = True
+                self.state.ledger.exposed.pop(save, None)
+            elif self.run and save.keeping is Keeping.CHECKED:
+                self.run.silent.saved_again(save)
+
+    def _attach_packed(self, packer: Packer, made: list[tuple[Node, RealNode]]) -> None:
+        by_priority = {node.priority: (node, real) for node, real in made}
+        for priority, save in packer.saves:
+            self.state.graph.attach(*by_priority.get(priority, made[-1]), [save])
+        packer.saves = []
+        for _, real in made if internals.PEEKS_AT_SAVED else ():
+            for slot, held in internals.saved_objects(real):
+                if isinstance(held, Packed) and held.save:
+                    held.save.slot = slot
+
+    def _attach_hidden(self, made: list[tuple[Node, RealNode]], fresh: list[Tensor]) -> None:
+        """Record what a node may need, though it is in none of its visible slots."""
+        for node, real in made:
+            if isinstance(real, internals.CustomNode):
+                attributes = vars(real).items()
+                held = [(name, value) for name, value in attributes if isinstance(value, Tensor)]
+                keeping = Keeping.STASHED
+            elif internals.hides_saves(real) and not self.packer:
+                held = [("tensor", tensor) for tensor in self._possible_saves() + fresh]
+                keeping = Keeping.GUESSED
+            else:
+                continue
+            saves = [self.state.ledger.save(*item, node.call, keeping) for item in held]
+            if saves:
+                self.state.graph.attach(node, real, saves)
+
+    def _possible_saves(self) -> list[Tensor]:
+        if self.op.name == "__setitem__":
+            return tensors_in(self.args[1:2])
+        slots = frozenset() if self.op.name == "copy_" else internals.slots_of_op(self.op.name)
+        if slots is None or "result" in slots:
+            return self.tensors
+        return self.tensors[1:] if slots else []
+
+    def _note_readers(self) -> None:
+        """Who uses a tensor after the write decides whether the write can be made out of place."""
+        for tensor in self.tensors:
+            memory = memories.known.get(internals.address(tensor))
+            if memory and memory.readers is not None and len(memory.readers) < MOST_READERS:
+                memory.readers.append((self.call, internals.identity(tensor)))
+
+    def _note_rereads(self, checkpoint: Checkpoint) -> None:
+        """The recomputation will read again whatever came from outside the checkpoint."""
+        for tensor in self.tensors:
+            memory = memories.of(tensor)
+            outside = memory.origin is None or memory.origin.time < checkpoint.started
+            if outside and memory.address and memory.address not in checkpoint.read:
+                checkpoint.read.add(memory.address)
+                if not any(tensor is target for target in self.targets):
+                    save = self.state.ledger.save("input", tensor, self.call, Keeping.REREAD)
+                    checkpoint.unattached.append(save)

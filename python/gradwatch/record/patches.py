@@ -1,0 +1,249 @@
+"""The wrappers for what a function mode cannot see, in place only while something is watched."""
+
+import functools
+import sys
+import threading
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import optimizer as optimizers
+
+from gradwatch.record import internals, locations, stacks
+from gradwatch.record.backward import Run
+from gradwatch.record.graph import newest_node, record_of
+from gradwatch.record.mode import Mode
+from gradwatch.record.observer import observe
+from gradwatch.record.ops import Kind, Op, tensors_in
+from gradwatch.record.optimizers import StepHooks
+from gradwatch.record.state import Checkpoint
+from gradwatch.trace.model import COMPILED_OP, Sight
+
+Function = Callable[..., Any]
+_INHERITED: Any = object()
+_FAST_PATH_MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+
+
+class Replacements:
+    def __init__(self) -> None:
+        self._made: list[tuple[Any, str, Any, Any]] = []
+
+    def wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+        replacement = make(getattr(owner, name))
+        self._made.append((owner, name, vars(owner).get(name, _INHERITED), replacement))
+        setattr(owner, name, replacement)
+
+    def undo(self) -> None:
+        while self._made:
+            owner, name, original, replacement = self._made.pop()
+            if vars(owner).get(name) is not replacement:
+                continue  # someone has wrapped it since; ours passes calls through
+            if original is _INHERITED:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+
+class Patches:
+    def __init__(self, mode: Mode) -> None:
+        self.mode = mode
+        self.state = mode.state
+        self._replacements = Replacements()
+        self._fast_paths = Replacements()
+        self._handles: list[Any] = []
+
+    def install(self) -> None:
+        wrap = self._replacements.wrap
+        wrap(*internals.ENGINE, self._engine)
+        wrap(*internals.FUNCTION_APPLY, lambda _: self._function_apply())
+        wrap(*internals.COMPILED_SWITCH, self._compiled_switch)
+        for owner, name in internals.SCRIPT_CALLS:
+            wrap(owner, name, functools.partial(self._opaque, "TorchScript"))
+        if hasattr(*internals.DDP_BROADCAST):
+            wrap(*internals.DDP_BROADCAST, functools.partial(self._opaque, "buffer broadcast"))
+        wrap(threading.Thread, "_bootstrap_inner", self._thread_body)
+        wrap(warnings, "_showwarnmsg", locations.relocating_warnings)
+        self._wrap_fast_paths()
+        hooks = StepHooks(self.mode)
+        internals.hide_from_compiler(StepHooks.before, StepHooks.after)
+        self._handles = [
+            optimizers.register_optimizer_step_pre_hook(hooks.before),
+            optimizers.register_optimizer_step_post_hook(hooks.after),
+        ]
+
+    def remove(self) -> None:
+        self._replacements.undo()
+        self._fast_paths.undo()
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _is_recording(self) -> bool:
+        busy = torch.compiler.is_compiling() or internals.is_jit_tracing()
+        return bool(self.state.recordings) and not busy
+
+    def _engine(self, original: Function) -> Function:
+        state, mode = self.state, self.mode
+
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            run = None
+            if self._is_recording():
+                with state.guarded():
+                    state.resume()
+                    named = internals.engine_arguments(args, kwargs)
+                    call = stacks.capture("backward" if named.get("accumulate_grad") else "grad")
+                    run = Run(state, call, named)
+                    run.begin()
+            if run is None:
+                return original(*args, **kwargs)
+            # PyTorch turned the mode off for this call, but hooks and custom backwards write too.
+            joined = not state.thread.compiled and mode.switch_on()
+            try:
+                results = original(*args, **kwargs)
+            except BaseException as error:
+                with state.guarded():
+                    run.fail(error)
+                raise
+            else:
+                with state.guarded():
+                    run.succeed(results)
+            finally:
+                if joined:
+                    mode.switch_off()
+                run.close()
+            if run.alarmed and not run.outer:
+                with state.guarded():
+                    state.announce_silent()
+            return results
+
+        internals.hide_from_compiler(run_backward)
+        return run_backward
+
+    def _function_apply(self) -> Any:
+        state, owner = self.state, internals.FUNCTION_APPLY[0]
+
+        def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+            original = super(owner, cls).apply  # type: ignore[arg-type]
+            thread = state.thread
+            if not (self._is_recording() and (thread.compiled or self.mode.is_on())):
+                return original(*args, **kwargs)
+            op = Op(f"{cls.__name__}.apply", Kind.ENCLOSING)
+            if internals.is_checkpoint_function(cls) and not thread.checkpoint:
+                return self._observe_checkpoint(op, original, args, kwargs)
+            return observe(state, op, original, args, kwargs)
+
+        internals.hide_from_compiler(apply)
+        return classmethod(apply)
+
+    def _observe_checkpoint(self, op: Op, apply: Function, args: Any, kwargs: Any) -> Any:
+        """A reentrant checkpoint has one node, which carries all that its function read."""
+        state = self.state
+        checkpoint = Checkpoint(state.ledger, next(stacks.clock))
+
+        def run_function(*args: Any, **kwargs: Any) -> Any:
+            state.thread.checkpoint = checkpoint
+            try:
+                return apply(*args, **kwargs)
+            finally:
+                state.thread.checkpoint = None
+
+        result = observe(state, op, run_function, args, kwargs)
+        with state.guarded():
+            real = next(filter(None, map(newest_node, tensors_in([result]))), None)
+            if (node := record_of(real)) and checkpoint.unattached:
+                state.graph.attach(node, real, checkpoint.unattached)
+                checkpoint.unattached = []
+        return result
+
+    def _opaque(self, name: str, original: Function) -> Function:
+        op = Op(name, Kind.ENCLOSING)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self._is_recording() and self.mode.is_on():
+                return observe(self.state, op, original, args, kwargs)
+            return original(*args, **kwargs)
+
+        internals.hide_from_compiler(call)
+        return call
+
+    def _compiled_switch(self, original: Function) -> Function:
+        """Step out of a compiled call, so that the compiler sees what it would see unwatched."""
+        state = self.state
+        entries: dict[int, tuple[int, int | None, int]] = {}
+
+        def switch(callback: Any) -> Any:
+            frame, thread = sys._getframe(1), state.thread
+            ident = threading.get_ident()
+            if thread.compiled is None:
+                if internals.is_compiled_entry(frame) and self.mode.is_on():
+                    with state.guarded():
+                        thread.compiled = stacks.capture(COMPILED_OP)
+                        state.poller.counters(thread.compiled)
+                        state.lines.stop()
+                        self._fast_paths.undo()
+                        first_node = internals.next_sequence_number()
+                        entries[ident] = id(frame), self.mode.switch_off(), first_node
+            elif ident in entries and entries[ident][0] == id(frame):
+                _, place, first_node = entries.pop(ident)
+                call, thread.compiled = thread.compiled, None
+                self.mode.switch_back(place)
+                with state.guarded():
+                    thread.spans.append((first_node, internals.next_sequence_number(), call))
+                    state.poller.counters(call, Sight.CALL)
+                    if state.recordings:
+                        self._wrap_fast_paths()
+            return original(callback)
+
+        internals.hide_from_compiler(switch)
+        return switch
+
+    def _thread_body(self, original: Function) -> Function:
+        def bootstrap(thread: threading.Thread) -> None:
+            self.state.lines.alone = False
+            self.mode.switch_on()
+            try:
+                original(thread)
+            finally:
+                self.mode.switch_off()
+
+        return bootstrap
+
+    def _wrap_fast_paths(self) -> None:
+        self._fast_paths.undo()
+        for module in _FAST_PATH_MODULES:
+            self._fast_paths.wrap(module, "forward", self._fast_path)
+
+    def _fast_path(self, original: Any) -> Function:
+        """Under any function mode these modules skip their fused kernels, and give other values."""
+        op = Op(original.__qualname__.partition(".")[0], Kind.ENCLOSING)
+
+        def step_aside(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            if module.training or not self._is_recording() or _needs_grad(module, args):
+                return original(module, *args, **kwargs)
+            place = self.mode.switch_off()
+            if place is None:
+                return original(module, *args, **kwargs)
+            try:
+                return observe(self.state, op, functools.partial(original, module), args, kwargs)
+            finally:
+                self.mode.switch_back(place)
+
+        def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return step_aside(self, args, kwargs)
+
+        # TorchScript reads the original's source, but looks its names up in this one's globals.
+        twin = types.FunctionType(forward.__code__, original.__globals__, closure=forward.__closure__)
+        return functools.update_wrapper(twin, original)
+
+
+def _needs_grad(module: nn.Module, args: tuple[Any, ...]) -> bool:
+    """If so, the fast path is ruled out anyway."""
+    with internals.no_function_modes():
+        if not torch.is_grad_enabled():
+            return False
+        inputs = tensors_in(args[:1])
+        return any(tensor.requires_grad for tensor in inputs) or all(
+            parameter.requires_grad for parameter in module.parameters()
+        )

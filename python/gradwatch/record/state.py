@@ -1,0 +1,124 @@
+"""The state that the parts of the recorder share."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from gradwatch.errors import StaleWriteError
+from gradwatch.record import internals
+from gradwatch.record.graph import Graph, Span
+from gradwatch.record.ledger import Ledger
+from gradwatch.record.lines import LineTracer
+from gradwatch.record.polling import Poller
+from gradwatch.trace.model import Call, Incident, Keeping, Memory, Save, Sight, Trouble, Verdict
+from gradwatch.trace.recording import STRICT_VARIABLE, describe_fault
+
+if TYPE_CHECKING:
+    from gradwatch.record.backward import Run
+
+
+
+@dataclass(slots=True)
+class Checkpoint:
+    """The forward pass of a checkpointed function."""
+
+    ledger: Ledger
+    started: int
+    read: set[int] = field(default_factory=set)
+    unattached: list[Save] = field(default_factory=list)
+    """What it read from outside, until there is a node to carry those saves."""
+
+    def __del__(self) -> None:
+        self.ledger.release(self.unattached, Verdict.GRAPH_DROPPED)
+
+
+class ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.watches = 0
+        self.spans: deque[Span] = deque(maxlen=256)
+        self.step: Call | None = None
+        self.resume: Callable[[], Callable[[], None] | None] | None = None
+        """A weak reference to what ends the step for which the mode is off."""
+        self.compiled: Call | None = None
+        self.checkpoint: Checkpoint | None = None
+
+
+class State:
+    def __init__(self) -> None:
+        self.ledger = Ledger()
+        self.recordings = self.ledger.recordings
+        self.graph = Graph(self.ledger)
+        self.poller = Poller(self.ledger, self._accumulator)
+        self.lines = LineTracer(self.poller, self.fault)
+        self.thread = ThreadState()
+        self.runs: list[Run] = []
+        self.explained: str | None = None
+        """The error last explained, which may yet pass through enclosing calls."""
+
+    def current_run(self) -> Run | None:
+        if not self.runs or internals.running_node() is None:
+            return None
+        # A GPU's nodes run on a thread of the engine's, not on the one that called backward.
+        own = threading.get_ident()
+        return next((run for run in reversed(self.runs) if run.thread == own), self.runs[-1])
+
+    def resume(self) -> None:
+        """End a step that raised, and whose traceback still keeps it open."""
+        close = self.thread.resume and self.thread.resume()
+        if close:
+            close()
+            for recording in self.recordings:
+                recording.paused = True
+
+    def _accumulator(self, memory: Memory) -> Call | None:
+        return next((run.call for run in self.runs[::-1] if run.accumulates_into(memory)), None)
+
+    def report(self, incident: Incident) -> None:
+        for recording in self.recordings:
+            recording.add_incident(incident if len(self.recordings) == 1 else incident.copy())
+
+    def announce_silent(self) -> None:
+        for recording in self.recordings:
+            announce, recording.on_silent = recording.on_silent, None
+            if announce:
+                announce()
+
+    def stop_at_write(self, saves: list[Save]) -> None:
+        """Raise if `--break` is on and one of these saves was just spoiled."""
+        ledger = self.ledger
+        stopping = [recording for recording in self.recordings if recording.options.break_on_write]
+        spoiled = [
+            save
+            for save in dict.fromkeys(saves)
+            if save.keeping is Keeping.CHECKED
+            and ledger.live.get(save)
+            and save not in ledger.unconfirmed
+            and (save.hits[-1].bumped or save.hits[-1].changed)
+            and save.hits[-1].write.sight is Sight.CALL
+        ]
+        if stopping and spoiled:
+            for save in spoiled:
+                self.report(ledger.incident(Trouble.STOPPED, save))
+            raise StaleWriteError(stopping[-1].stop_message())
+
+    def fault(self, error: Exception) -> None:
+        """Note a failure of gradwatch's own, so that the user's program can go on."""
+        if isinstance(error, StaleWriteError) or os.environ.get(STRICT_VARIABLE):
+            raise error
+        for recording in self.recordings:
+            recording.faults = recording.faults or [describe_fault(error)]
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """For gradwatch's own work: no mode sees it, and no failure escapes."""
+        try:
+            with internals.no_function_modes():
+                yield
+        except Exception as error:
+            self.fault(error)

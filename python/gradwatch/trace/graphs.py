@@ -1,0 +1,45 @@
+"""Walks over recorded graphs. None recurses, since a graph can be thousands of nodes deep."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable
+
+from gradwatch.trace.model import Node
+
+
+def reachable(roots: Iterable[Node]) -> list[Node]:
+    """All nodes under the roots, nearest first."""
+    found = list(dict.fromkeys(roots))
+    seen = set(found)
+    for node in found:
+        for source in node.inputs:
+            if source not in seen:
+                seen.add(source)
+                found.append(source)
+    return found
+
+
+def leading_to(nodes: list[Node], targets: set[Node]) -> set[Node]:
+    """Those of `nodes` from which a gradient flows into a target."""
+    leading: set[Node] = set()
+    for node in sorted(nodes, key=lambda node: node.serial):
+        if any(source in targets or source in leading for source in node.inputs):
+            leading.add(node)
+    return leading
+
+
+def engine_order(nodes: list[Node]) -> list[Node]:
+    """The order in which PyTorch's engine runs these nodes on one device."""
+    members = set(nodes)
+    waiting = Counter(source for node in nodes for source in node.inputs)
+    ready = [(-node.priority, node.serial, node) for node in nodes if not waiting[node]]
+    heapq.heapify(ready)
+    order = []
+    while ready:
+        node = heapq.heappop(ready)[2]
+        order.append(node)
+        for source in node.inputs:
+            waiting[source] -= 1
+            if not waiting[source] and source in members:
+                heapq.heappush(ready, (-source.priority, source.serial, source))
+    return order

@@ -1,0 +1,297 @@
+"""The records of a recording.
+
+They hold no tensor and no autograd node. They point only backwards in time, so reference counting
+frees the records of a finished training step.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from types import CodeType
+from typing import Any, NamedTuple
+
+# The names of writes that are no call of a PyTorch function.
+UNKNOWN_OP = "unknown"
+ACCUMULATE_OP = ".grad +="
+REBIND_OP = ".data ="
+STEP_OP = "step"
+COMPILED_OP = "compiled region"
+
+Frames = list[tuple[CodeType, int]]
+"""Code objects and instruction offsets, innermost first. Source lookup waits for a report."""
+
+
+@dataclass(slots=True, eq=False)
+class Module:
+    """An `nn.Module` instance."""
+
+    class_name: str
+    inplace: bool
+    builtin: bool
+    """One of `torch.nn`'s own classes."""
+    parent: Module | None = None
+    attribute: str = ""
+    variable: str | None = None
+    first_caller: Frames | None = None
+
+    @property
+    def root(self) -> Module:
+        return self.parent.root if self.parent and not self.variable else self
+
+
+@dataclass(slots=True, eq=False)
+class Scope:
+    """One call of a module. Its frames reach up to the enclosing scope."""
+
+    module: Module
+    frames: Frames
+    parent: Scope | None
+    arguments: list[int]
+    time: int
+    latest: int = 0
+    """The time of the last call or scope directly within it."""
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One call into PyTorch. Its positional arguments and results are kept as memory addresses."""
+
+    time: int
+    op: str
+    frames: Frames
+    scope: Scope | None
+    arguments: list[int] | tuple[()] = ()
+    results: list[int] | tuple[()] = ()
+    is_method: bool = False
+    step: Call | None = None
+    """The optimizer step that this call is a part of."""
+    in_backward: bool = False
+
+
+class Region(NamedTuple):
+    """Where a tensor lies in its memory, in elements."""
+
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: Any
+
+
+class Alias(NamedTuple):
+    """A call that made a new tensor on the memory of `parent`. Both are tensor identities."""
+
+    tensor: int
+    parent: int
+    call: Call
+
+
+@dataclass(slots=True, eq=False)
+class Memory:
+    """A storage, which views, `detach()` and `.data` all share."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: Any
+    device: Any
+    handle: Any = None
+    origin: Call | None = None
+    made_leaf: Call | None = None
+    variable: str | None = None
+    owners: dict[int, tuple[Module, str]] | None = None
+    """The parameters and buffers in it, by offset."""
+    parameter: bool = False
+    saves: dict[Save, None] | None = None
+    fate: Verdict | None = None
+    """Why its last save ended."""
+    aliases: list[Alias] | None = None
+    writes: list[Write] | None = None
+    readers: list[tuple[Call, int]] | None = None
+    """Calls that used it after it went stale, each with the tensor that it used."""
+
+
+class Verdict(Enum):
+    """What a write met."""
+
+    UNSAVED = "unsaved"
+    BACKWARD_DONE = "backward_done"
+    GRAPH_DROPPED = "graph_dropped"
+    UNTOUCHED = "untouched"
+    SAVED = "saved"
+
+
+class Sight(Enum):
+    """How a write is known."""
+
+    CALL = "call"
+    """It was made by `call`."""
+    INSIDE = "inside"
+    """PyTorch made it within the very call that saved the tensor."""
+    LINE = "line"
+    """The memory changed while the line of `call` ran."""
+    WINDOW = "window"
+    """It happened after `since` and before `call`."""
+    UNWATCHED = "unwatched"
+
+
+@dataclass(slots=True, eq=False)
+class Write:
+    call: Call
+    op: str
+    memory: Memory
+    before: int
+    after: int
+    sight: Sight = Sight.CALL
+    since: Call | None = None
+    target: Target | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Target:
+    """The written tensor, described only when the write met a saved one."""
+
+    identity: int
+    chain: list[Call]
+    """The calls that led from the memory's first tensor to this one."""
+    leaf: bool
+    no_grad: bool
+    same_out_of_place: bool
+    """An out-of-place twin exists, and would give the same dtype."""
+
+
+class Hit(NamedTuple):
+    """A write that reached a saved tensor. `changed` is None where the values were not compared."""
+
+    write: Write
+    bumped: bool
+    changed: bool | None
+
+
+class Keeping(Enum):
+    """How a node keeps a tensor for backward."""
+
+    CHECKED = "checked"
+    HOOKED = "hooked"
+    """Packed by saved-tensor hooks, so PyTorch does not check its version."""
+    STASHED = "stashed"
+    """An attribute of a custom Function's `ctx`."""
+    REREAD = "reread"
+    """A checkpointed function will read it again."""
+    GUESSED = "guessed"
+    """The node hides what it saved; this argument or result may be among it."""
+
+
+@dataclass(slots=True, eq=False)
+class Save:
+    slot: str
+    call: Call | None
+    memory: Memory
+    region: Region
+    identity: int
+    version: int
+    seen_version: int
+    counter: Any
+    """An empty tensor that shares the version counter."""
+    keeping: Keeping = Keeping.CHECKED
+    requires_grad: bool = False
+    hits: tuple[Hit, ...] = ()
+    chain: list[Call] | tuple[()] = ()
+    unread: bool = False
+    """Backward ignores its values, as with running statistics in training mode."""
+    digest: Any = None
+    detached_by: Call | None = None
+    values: str | None = None
+    found_values: str | None = None
+
+    @property
+    def is_result(self) -> bool:
+        return self.call is not None and self.memory.address in self.call.results
+
+
+@dataclass(slots=True, eq=False)
+class Pass:
+    """One run of backward."""
+
+    call: Call
+    retain_graph: bool
+    create_graph: bool
+    restricted: bool
+    """It was given `inputs=`, or is `autograd.grad`."""
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    name: str
+    serial: int
+    """Greater than that of all its inputs."""
+    priority: int
+    """Of the nodes that are ready, the engine runs the highest first."""
+    call: Call | None
+    inputs: list[Node]
+    saves: list[Save] | tuple[()] = ()
+    shape: tuple[int, ...] | None = None
+    dtype: Any = None
+    is_result: bool = False
+    """Its call returned it, as opposed to making it along the way."""
+    leaf: Memory | None = None
+    leaf_offset: int = 0
+    identity: int = 0
+    variable: str | None = None
+    last_pass: Pass | None = None
+    freed_unwatched: bool = False
+    hooked: bool = False
+    """It was made under saved-tensor hooks."""
+
+
+@dataclass(slots=True, eq=False)
+class Backward:
+    """A pass with its graph."""
+
+    run: Pass
+    roots: list[Node]
+    executing: list[Node]
+    earlier: list[Pass]
+    failed_at: Node | None = None
+    error: str | None = None
+    count: int = 1
+
+
+class Trouble(Enum):
+    VERSION = "version"
+    NEXT_VERSION = "next_version"
+    """Stale on the graph of a backward that failed elsewhere."""
+    SILENT = "silent"
+    LATENT = "latent"
+    STOPPED = "stopped"
+    FREED = "freed"
+    DETACHED = "detached"
+    LEAF = "leaf"
+    LEAF_VIEW = "leaf_view"
+    MULTI_VIEW = "multi_view"
+    FUNCTION_VIEW = "function_view"
+    NO_GRAD_VIEW = "no_grad_view"
+    STALE_VIEW = "stale_view"
+
+
+@dataclass(slots=True, eq=False)
+class Incident:
+    """The evidence for a finding."""
+
+    trouble: Trouble
+    node: Node | None = None
+    save: Save | None = None
+    writes: list[Write] = field(default_factory=list)
+    backward: Backward | None = None
+    found_version: int | None = None
+    message: str | None = None
+    refused: Call | None = None
+    """The forward call that PyTorch refused."""
+    previous_pass: Pass | None = None
+    """The last pass to run the node before this one."""
+    also: list[Incident] = field(default_factory=list)
+    count: int = 1
+    passes: int = 1
+    latest_pass: Pass | None = None
+
+    def copy(self) -> Incident:
+        return replace(self, also=[])

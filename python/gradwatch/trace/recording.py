@@ -1,0 +1,125 @@
+"""What one watched cell or block keeps. Its size is bounded however long the block runs."""
+
+import os
+import traceback
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from gradwatch.trace.model import Backward, Call, Incident, Node, Trouble, Verdict, Write
+from gradwatch.trace.sources import instruction_key, line_key
+
+STRICT_VARIABLE = "GRADWATCH_STRICT"
+"""Set it to have gradwatch's own faults raised, as its tests do."""
+
+MOST_BACKWARDS = 12
+MOST_OPERATIONS = 400
+MOST_LOOSE_NODES = 2000
+MOST_ALIKE = 200
+WRITES_PER_OPERATION = 400
+
+
+@dataclass(frozen=True)
+class Options:
+    break_on_write: bool = False
+    deep: bool = False
+    values: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Operation:
+    """The writes of one expression that met the same state."""
+
+    call: Call
+    verdict: Verdict
+    count: int = 1
+    writes: deque[Write] = field(default_factory=lambda: deque(maxlen=WRITES_PER_OPERATION))
+
+
+def describe_fault(error: Exception) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({os.path.basename(place.filename)}:{place.lineno})"
+
+
+def operation_key(write: Write, verdict: Verdict) -> Hashable:
+    call = write.call.step or write.call
+    return instruction_key(call), call.op, verdict
+
+
+def story_lines(incident: Incident) -> Hashable:
+    """Its saving line and its writing line."""
+    source = incident.save or incident.node
+    write = incident.writes[0] if incident.writes else None
+    return line_key(source.call if source else None), line_key(write.call if write else None)
+
+
+@dataclass(eq=False)
+class Recording:
+    options: Options = field(default_factory=Options)
+    on_silent: Callable[[], None] | None = None
+    stop_message: Callable[[], str] = str
+    after_the_fact: bool = False
+    started: int = 0
+    torch_version: str = ""
+    incidents: dict[tuple[Trouble, Hashable], Incident] = field(default_factory=dict)
+    backwards: dict[Hashable, Backward] = field(default_factory=dict)
+    operations: dict[Hashable, Operation] = field(default_factory=dict)
+    loose_nodes: deque[Node] = field(default_factory=lambda: deque(maxlen=MOST_LOOSE_NODES))
+    """The results of forward calls since the last backward."""
+    passes: int = 0
+    unlisted_writes: int = 0
+    unwatched_nodes: bool = False
+    paused: bool = False
+    """Some calls were missed after an optimizer step raised."""
+    faults: list[str] = field(default_factory=list)
+    """gradwatch's own failures."""
+
+    @property
+    def alarmed(self) -> bool:
+        return any(found.trouble is not Trouble.LATENT for found in self.incidents.values())
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.incidents or self.backwards or self.operations or self.loose_nodes)
+
+    def add_backward(self, backward: Backward) -> None:
+        key = instruction_key(backward.run.call)
+        previous = self.backwards.pop(key, None)
+        if previous:
+            backward.count = previous.count + 1
+        elif len(self.backwards) >= MOST_BACKWARDS:
+            del self.backwards[next(iter(self.backwards))]
+        self.backwards[key] = backward
+        self.passes += 1
+        self.loose_nodes.clear()
+
+    def add_writes(self, writes: list[Write], verdict: Verdict) -> None:
+        call = writes[0].call.step or writes[0].call
+        key = operation_key(writes[0], verdict)
+        operation = self.operations.get(key)
+        if operation is None:
+            if len(self.operations) >= MOST_OPERATIONS:
+                self.unlisted_writes += len(writes)
+                return
+            operation = self.operations[key] = Operation(call, verdict)
+        elif operation.call is not call:
+            operation.call = call
+            operation.count += 1
+        operation.writes.extend(writes)
+
+    def add_incident(self, incident: Incident) -> None:
+        """Incidents with the same saving and writing lines become one, with a count."""
+        lines = story_lines(incident)
+        raised = self.incidents.get((Trouble.VERSION, lines))
+        if raised and incident.trouble is Trouble.NEXT_VERSION:
+            first = raised
+        else:
+            first = self.incidents.setdefault((incident.trouble, lines), incident)
+        if first is incident:
+            return
+        first.count += 1
+        if incident.backward is first.backward and len(first.also) < MOST_ALIKE:
+            first.also.append(incident)
+        elif incident.backward and first.latest_pass is not incident.backward.run:
+            first.latest_pass = incident.backward.run
+            first.passes += incident.backward is not first.backward

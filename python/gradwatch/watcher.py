@@ -1,0 +1,141 @@
+"""`watch()`: one recording, from its start to its report."""
+
+import sys
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from types import TracebackType
+from typing import Any, Self
+
+from gradwatch.diagnose.report import diagnose_safely
+from gradwatch.errors import GradwatchError
+from gradwatch.report import Report
+from gradwatch.trace.recording import Options, Recording
+from gradwatch.trace.sources import PACKAGE_FOLDER
+
+_last: "Watcher | Report | None" = None
+
+
+class Watcher:
+    """Records between `start()` and `stop()`, or for the length of a `with` block."""
+
+    def __init__(
+        self,
+        options: Options,
+        on_alarm: Callable[[Report], None] | None = None,
+        namespace: Mapping[str, Any] | None = None,
+        find_sources: Callable[[], None] | None = None,
+    ) -> None:
+        """`find_sources` lets a host register the running cell before a report is built."""
+        self._find_sources = find_sources
+        self._recording = Recording(options, stop_message=self._stop_message)
+        self._on_alarm = on_alarm
+        self._namespace = namespace
+        self._started = self._stopped = False
+
+    def start(self) -> Self:
+        from gradwatch.record import recorder  # `import gradwatch` must not import torch
+
+        if self._started:
+            raise GradwatchError("This watcher has already run. Call gradwatch.watch() again.")
+        self._started = True
+        if self._namespace is None:
+            self._namespace = _callers_globals()
+        if self._on_alarm:
+            self._recording.on_silent = self._announce
+        recorder.start(self._recording, self._namespace)
+        return self
+
+    def stop(self, *, remember_empty: bool = True) -> None:
+        from gradwatch.record import recorder
+
+        if self._started and not self._stopped:
+            self._stopped = True
+            namespace, self._namespace = self._namespace or {}, None
+            recorder.stop(self._recording, namespace)
+            if remember_empty or not self._recording.is_empty:
+                remember(self)
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        from gradwatch.record.locations import prune_traceback
+
+        self.stop()
+        if error:
+            prune_traceback(error)
+
+    @property
+    def alarmed(self) -> bool:
+        """Whether there is more than a quiet note to show. It builds no report."""
+        return self._recording.alarmed
+
+    @property
+    def faulted(self) -> bool:
+        """Whether a fault of gradwatch's own left something unrecorded."""
+        return bool(self._recording.faults)
+
+    @property
+    def report(self) -> Report:
+        """The report. While the watcher runs, it covers what has happened so far."""
+        return self._final_report if self._stopped else self._report_so_far()
+
+    @cached_property
+    def _final_report(self) -> Report:
+        return Report(diagnose_safely(self._recording))
+
+    def _report_so_far(self) -> Report:
+        from gradwatch.record import recorder
+
+        if self._find_sources:
+            self._find_sources()
+        recorder.learn_names(self._namespace or {})
+        return Report(diagnose_safely(self._recording))
+
+    def _announce(self) -> None:
+        if self._on_alarm:
+            self._on_alarm(self._report_so_far())
+
+    def _stop_message(self) -> str:
+        findings = self._report_so_far().to_dict()["findings"]
+        return next((str(f["headline"]) for f in findings if f.get("stopped")), "")
+
+
+def watch(
+    *,
+    break_on_write: bool = False,
+    deep: bool = False,
+    values: bool = False,
+    on_alarm: Callable[[Report], None] | None = None,
+) -> Watcher:
+    """Watch a block: `with gradwatch.watch() as watcher: ...`, then read `watcher.report`.
+
+    `break_on_write` raises at a write to a tensor that a live graph has saved. `deep` fingerprints
+    every saved tensor, to catch writes by outside kernels. `values` keeps the values of tiny
+    tensors. `on_alarm` is given a report at the first silent wrong gradient.
+    """
+    return Watcher(Options(break_on_write, deep, values), on_alarm)
+
+
+def last() -> Report:
+    """The report of the last watched cell or block."""
+    if _last is None:
+        raise GradwatchError("Nothing has been watched yet. Use %%gradwatch or gradwatch.watch().")
+    return _last.report if isinstance(_last, Watcher) else _last
+
+
+def remember(latest: Watcher | Report) -> None:
+    global _last
+    _last = latest
+
+
+def _callers_globals() -> Mapping[str, Any]:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        frame = frame.f_back
+    return frame.f_globals
