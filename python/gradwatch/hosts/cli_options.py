@@ -2,10 +2,10 @@
 
 import argparse
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
-import gradwatch
 from gradwatch.errors import GradwatchError
 from gradwatch.hosts.program import Program
 
@@ -61,10 +61,17 @@ def _is_own_option(argument: str) -> bool:
     return argument.startswith("-") and argument != "--" and not argument.startswith("-m")
 
 
+def _version() -> str:
+    try:
+        return metadata.version("gradwatch")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def _parser() -> _Parser:
     parser = _Parser("gradwatch", usage=_USAGE, description=_DESCRIPTION, allow_abbrev=False)
     add = parser.add_argument
-    add("--version", action="version", version=f"gradwatch {gradwatch.__version__}")
+    add("--version", action="version", version=f"gradwatch {_version()}")
     add(
         "--save",
         action="append",

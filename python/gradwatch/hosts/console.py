@@ -10,8 +10,10 @@ from gradwatch.trace.format import Json
 
 def text_for(stream: object, report: Json, *, colour: bool = False) -> str:
     """The diagnosis, in ASCII if the stream's encoding lacks any of its characters."""
-    text = to_text(report, colour=colour)
-    return text if _can_encode(stream, text) else to_text(report, colour=colour, ascii_only=True)
+    text = to_text(report, colour=colour, recap=True)
+    if _can_encode(stream, text):
+        return text
+    return to_text(report, colour=colour, ascii_only=True, recap=True)
 
 
 class Console:

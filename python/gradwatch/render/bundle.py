@@ -10,7 +10,8 @@ from gradwatch.trace.format import MIME_TYPE, Json
 View = Literal["auto", "static", "text"]
 
 # The picture gets what the data leaves of this, so that the whole output stays under 1 MB.
-_DATA_AND_PICTURE_BYTES = 850_000
+_DATA_AND_PICTURE_BYTES = 900_000
+_OUTPUT_INDENT = 6
 
 
 def to_bundle(report: Json, view: View = "auto") -> Json:
@@ -18,9 +19,15 @@ def to_bundle(report: Json, view: View = "auto") -> Json:
     if view == "static":
         bundle["text/html"] = to_html(report)
     elif view == "auto":
-        room = min(MAX_PICTURE_BYTES, _DATA_AND_PICTURE_BYTES - len(json.dumps(report)))
+        room = min(MAX_PICTURE_BYTES, _DATA_AND_PICTURE_BYTES - notebook_bytes(report))
         bundle["text/html"] = to_html(report, max_picture_bytes=room)
         bundle[MIME_TYPE] = report
     elif view != "text":
         raise ValueError(f"view must be 'auto', 'static' or 'text', not {view!r}")
     return bundle
+
+
+def notebook_bytes(data: Json) -> int:
+    """About what `data` adds to a notebook file, where each value gets an indented line."""
+    text = json.dumps(data, indent=1)
+    return len(text) + _OUTPUT_INDENT * text.count("\n")

@@ -12,7 +12,7 @@ from gradwatch.render.palette import BLUE, BLUE_TINT, GREY, PLACE_COLOURS, RED, 
 from gradwatch.render.prose import plain, printable
 from gradwatch.trace.format import Json
 
-_FONT = "Helvetica,Arial,sans-serif"
+FONT = "Helvetica,Arial,sans-serif"
 _INK, _LINE, _FOLDED_FILL, _OPEN_FILL = "#1f2328", "#9aa3ae", "#eceff4", "#f8f9fb"
 _MAX_LABEL_LENGTH = 48
 _MAX_LEAF_NAMES = 3
@@ -44,7 +44,7 @@ class _Drawing:
                 self._groups_in[report["groups"][group].get("parent")][group] = None
 
     def draw(self) -> graphviz.Digraph:
-        font = {"fontname": _FONT, "fontsize": "11"}
+        font = {"fontname": FONT, "fontsize": "11"}
         dot = graphviz.Digraph(
             "gradwatch",
             graph_attr=font | {"bgcolor": "white", "pad": "0.15", "ranksep": "0.25"},
@@ -57,6 +57,7 @@ class _Drawing:
         for source, target in self._graph.edges:
             dot.edge(_name(source), _name(target))
         if self._fault:
+            self._outside_writer(dot, self._fault["captions"])
             self._connect_fault(dot, self._fault["captions"])
         elif not self._graph.parent_of:
             dot.node("empty", labels.NO_GRAPH, shape="plaintext", fontcolor=GREY)
@@ -71,7 +72,7 @@ class _Drawing:
         # Beside the node that saved it, so that the story stays in one place.
         home = None if self._saver is None else self._graph.parent_of[Box("nodes", self._saver)]
         if self._fault and group == home:
-            self._tensor_and_outside_writer(dot, self._fault)
+            self._tensor(dot, self._fault)
         for inner in self._groups_in[group]:
             title = _escape(self._report["groups"][inner]["label"])
             with dot.subgraph(name=f"cluster_{inner}") as cluster:
@@ -106,15 +107,20 @@ class _Drawing:
 
     def _leaf_names(self, index: int) -> str:
         leaves = (self._report["nodes"][leaf] for leaf in self._graph.leaves_of.get(index, []))
-        names = [leaf["label"] for leaf in leaves if leaf.get("label")]
+        # The frame around the box already names the module.
+        frame = self._graph.parent_of[Box("nodes", index)]
+        module = "" if frame is None else f"{self._report['groups'][frame]['label']}."
+        names = [leaf["label"].removeprefix(module) for leaf in leaves if leaf.get("label")]
         listed, more = ", ".join(names[:_MAX_LEAF_NAMES]), len(names) - _MAX_LEAF_NAMES
-        return labels.MORE_NAMES.format(names=listed, count=more) if more > 0 else listed
+        if more > 0:
+            listed = labels.MORE_NAMES.format(names=listed, count=more)
+        return labels.USES_LEAVES.format(names=listed) if names else ""
 
     def _numbers(self, *roles: str) -> list[int]:
         places = self._fault["places"] if self._fault else []
         return sorted({place["number"] for place in places if place["role"] in roles})
 
-    def _tensor_and_outside_writer(self, dot: graphviz.Digraph, fault: Json) -> None:
+    def _tensor(self, dot: graphviz.Digraph, fault: Json) -> None:
         captions = fault["captions"]
         if fault["tensor"] is not None:
             name = self._report["tensors"][fault["tensor"]]["name"]
@@ -123,6 +129,8 @@ class _Drawing:
                     row.node(_name(Box("nodes", self._saver)))
                 label = _label(name, [captions["tensor"]], numbers=[])
                 row.node(_TENSOR, label, color=RED, penwidth="1.5")
+
+    def _outside_writer(self, dot: graphviz.Digraph, captions: Json) -> None:
         if self._write and self._writer is None:
             label = _label(
                 captions["writer"], [captions["writer_detail"]], numbers=self._numbers("write")
@@ -169,8 +177,9 @@ def _label(
     if flagged:
         rows.append(_small(labels.HOLDS_FINDING, RED))
     badges = "".join(
-        f'<td rowspan="{len(rows)}"><table border="0" cellspacing="2" cellpadding="1"><tr>'
-        f'<td bgcolor="{PLACE_COLOURS[number]}" width="17">'
+        f'<td rowspan="{len(rows)}"><table border="0" cellspacing="1" cellpadding="0" '
+        'fixedsize="true" width="21" height="21"><tr>'
+        f'<td bgcolor="{PLACE_COLOURS[number]}" width="19" height="19">'
         f'<font color="white"><b>{number}</b></font></td></tr></table></td>'
         for number in numbers or ()
     )

@@ -71,7 +71,7 @@ def _heading(headline: str, summary: str, colour: str) -> str:
 
 
 def _columns(*contents: str) -> str:
-    style = "flex-grow:1;flex-basis:360px;min-width:0;padding:6px 14px"
+    style = "flex-grow:1;flex-basis:360px;min-width:0;padding:0 14px"
     return _div("".join(_div(part, style) for part in contents), "display:flex;flex-wrap:wrap")
 
 
@@ -95,9 +95,8 @@ def _code_line(content: str, tint: str = _TINT) -> str:
     return _div(content, f"{_CODE_LINE};background-color:{tint}")
 
 
-def _aside(text: str) -> str:
-    style = f"float:right;margin-left:12px;font-size:0.9em;{_MUTED}"
-    return f'<span style="{style}">{_escape(text)}</span>'
+def _caption(text: str) -> str:
+    return _div(_escape(text), f"font-size:0.85em;{_MUTED}")
 
 
 def _finding(report: Json, finding: Json) -> str:
@@ -142,7 +141,7 @@ def _place(report: Json, finding: Json, place: Json) -> str:
         where = " · ".join(filter(None, (story.location(report, excerpt.site), excerpt.remark)))
         marked = f'<span style="border-bottom:2px solid {colour}">{_escape(excerpt.marked)}</span>'
         code = _escape(excerpt.before) + marked + _escape(excerpt.after) if excerpt.marked else ""
-        quoted = _code_line(code) + _div(_escape(where), f"font-size:0.85em;{_MUTED}")
+        quoted = _code_line(code) + _caption(where)
         parts.append(_div(quoted, "margin:3px 0 0 24px"))
     if more:
         parts.append(_div(labels.MORE_WRITES.format(count=more), f"margin-left:24px;{_MUTED}"))
@@ -152,11 +151,9 @@ def _place(report: Json, finding: Json, place: Json) -> str:
 def _fix(report: Json, label: str, fix: Json) -> str:
     parts = [f"<b>{label}:</b> {_prose(fix['title'])}", _div(_prose(fix["effect"]), _MUTED)]
     for edit in fix["edits"]:
-        where = _aside(story.line_label(report, edit["source"], edit["line"]))
         for sign, _, code in story.diff_lines(edit):
-            tint = _DIFF_TINTS.get(sign, _TINT)
-            parts.append(_code_line(where + _escape(f"{sign} {code}"), tint))
-            where = ""
+            parts.append(_code_line(_escape(f"{sign} {code}"), _DIFF_TINTS.get(sign, _TINT)))
+        parts.append(_caption(story.line_label(report, edit["source"], edit["line"])))
     parts.append(_code_line(_escape(fix.get("sketch", ""))))
     return _block("".join(parts))
 

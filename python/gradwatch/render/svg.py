@@ -5,11 +5,15 @@ import shutil
 import subprocess
 
 from gradwatch.errors import ReportError
-from gradwatch.render.dot import to_graphviz
+from gradwatch.render.dot import FONT, to_graphviz
 from gradwatch.trace.format import Json
 
-# Comments and the boxes' internal names, which browsers would show as tooltips.
-_CLUTTER = re.compile(r"<!--.*?-->\s*|<title>.*?</title>\s*", re.DOTALL)
+# Left out to keep notebooks small. The titles are internal names, which would be tooltips.
+_CLUTTER = re.compile(
+    r"<!--.*?-->\s*|<title>.*?</title>\s*"
+    r'| (text-anchor="start"|font-family="[^"]*"|(id|class)="(node|edge|clust)\w*")',
+    re.DOTALL,
+)
 
 
 def find_dot() -> str | None:
@@ -40,4 +44,4 @@ def to_svg(report: Json, *, timeout: float = 120) -> str:
         complaint = result.stderr.decode("utf-8", "replace").strip().partition("\n")[0]
         reason = complaint.strip()[:200] or f"exit status {result.returncode}"
         raise ReportError(f"Graphviz's dot failed: {reason}")
-    return _CLUTTER.sub("", drawing[drawing.index("<svg") :])
+    return f'<svg font-family="{FONT}"' + _CLUTTER.sub("", drawing.partition("<svg")[2])

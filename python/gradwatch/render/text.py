@@ -19,8 +19,14 @@ _STATUS_COLOURS = {"clean": GREEN, "incomplete": YELLOW}
 _DIFF_STYLES = {"-": (RED,), "+": (GREEN,), " ": ()}
 
 
-def to_text(report: Json, *, colour: bool = False, ascii_only: bool = False) -> str:
-    """The diagnosis, with no final newline. `ascii_only` escapes what has no ASCII stand-in."""
+def to_text(
+    report: Json, *, colour: bool = False, ascii_only: bool = False, recap: bool = False
+) -> str:
+    """The diagnosis, with no final newline.
+
+    `ascii_only` escapes what has no ASCII stand-in. `recap` ends with the guilty line again, for
+    a terminal, where the start has scrolled away.
+    """
     out = Terminal(colour=colour, ascii_only=ascii_only)
     selection = story.select_findings(report)
     if story.has_own_headline(report, selection):
@@ -35,7 +41,18 @@ def to_text(report: Json, *, colour: bool = False, ascii_only: bool = False) -> 
         out.paragraph(labels.MORE_FINDINGS.format(count=selection.left_out), DIM)
     for notice in report["notices"]:
         _labelled(out, labels.NOTICE, notice, YELLOW)
+    if recap and selection.full:
+        _recap(out, report, selection.full[0])
     return out.text()
+
+
+def _recap(out: Terminal, report: Json, finding: Json) -> None:
+    place = next((place for place in finding["places"] if place["role"] == "write"), None)
+    if place and (site := place["site"]):
+        where = story.line_label(report, site["source"], site["line"])
+        out.gap()
+        lead = out.paint(labels.RECAP.format(location=where), BOLD, RED)
+        out.line(f"{lead} {out.paint(story.shorten(site['code'].strip()), BOLD)}")
 
 
 def _heading(out: Terminal, label: str, subject: Json, colour: str) -> None:
