@@ -19,7 +19,8 @@ import __main__
 
 class Local: ...
 
-print(sys.argv, sys.path, __name__, __file__, __package__, __spec__ and __spec__.name)
+# Some releases of torch add a folder to the end of the path when they are imported.
+print(sys.argv, sys.path[:4], __name__, __file__, __package__, __spec__ and __spec__.name)
 print(type(__builtins__), type(__loader__), vars(__main__) is globals())
 atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Local())))))
 sys.exit(7)
