@@ -128,7 +128,13 @@ def fingerprint(outcome):
     values = [(name, t._version, t.tolist()) for name, t in tensors(outcome.namespace)]
     grads = {name: grad.tolist() for name, grad in gradients(outcome).items()}
     random_state = torch.get_rng_state().tolist()
-    return repr(outcome.error), outcome.printed, repr(values), repr(grads), hash(tuple(random_state))
+    return (
+        repr(outcome.error),
+        outcome.printed,
+        repr(values),
+        repr(grads),
+        hash(tuple(random_state)),
+    )
 
 
 def run_unchanged(program, options=""):

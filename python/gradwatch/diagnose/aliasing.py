@@ -31,7 +31,9 @@ def is_private(story: Story, write: Write, tree: Tree, target: ast.expr) -> bool
     if not isinstance(target, ast.Name):
         return any(value is target for _, value in values)
     home = tree.function(target)
-    if any(isinstance(n, ast.Global | ast.Nonlocal) and target.id in n.names for n in ast.walk(home)):
+    if any(
+        isinstance(n, ast.Global | ast.Nonlocal) and target.id in n.names for n in ast.walk(home)
+    ):
         return False
     for made_in, value in values:
         same_scope = made_in.function(value) is home or (
@@ -71,7 +73,9 @@ def _name_escapes(tree: Tree, scope: ast.AST, target: ast.Name) -> bool:
     loops = tree.loops(target) if in_scope else []
     horizon = (loops[-1].end_lineno or 0) if loops else target.lineno if in_scope else float("inf")
     uses = (n for n in ast.walk(scope) if isinstance(n, ast.Name) and n.id == target.id)
-    return any(isinstance(n.ctx, ast.Load) and n.lineno <= horizon and _is_kept(tree, n) for n in uses)
+    return any(
+        isinstance(n.ctx, ast.Load) and n.lineno <= horizon and _is_kept(tree, n) for n in uses
+    )
 
 
 def _other_aliases_live_on(story: Story, write: Write) -> bool:
@@ -117,7 +121,9 @@ def is_used_later(tree: Tree, call: Located, name: ast.Name) -> bool:
     statement = tree.statement(call)
     rebinds = isinstance(statement, ast.Assign) and _binds(statement.targets[0], name.id)
     scope = statement if rebinds or isinstance(statement, ast.Return) else tree.function(call)
-    uses = [n for n in ast.walk(scope) if isinstance(n, ast.Name) and n.id == name.id and n is not name]
+    uses = [
+        n for n in ast.walk(scope) if isinstance(n, ast.Name) and n.id == name.id and n is not name
+    ]
     reads = [use for use in uses if isinstance(use.ctx, ast.Load)]
     if scope is statement:
         return bool(reads)

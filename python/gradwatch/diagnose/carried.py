@@ -93,4 +93,6 @@ def _detach_before_use(story: Story) -> Edit | None:
         return None
     if tree.function(statement) is not tree.root:
         return None
-    return edits.insert_before(tree, statement, [f"{n} = {n}.detach()" for n in dict.fromkeys(names)])
+    return edits.insert_before(
+        tree, statement, [f"{n} = {n}.detach()" for n in dict.fromkeys(names)]
+    )

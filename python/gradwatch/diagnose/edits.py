@@ -49,7 +49,10 @@ def replace(tree: Tree, changes: list[tuple[Located, str]]) -> Edit | None:
 
     text = b"\n".join(encoded)
     for node, new in sorted(changes, key=lambda c: (c[0].lineno, c[0].col_offset), reverse=True):
-        start, end = offset(node.lineno, node.col_offset), offset(node.end_lineno, node.end_col_offset)
+        start, end = (
+            offset(node.lineno, node.col_offset),
+            offset(node.end_lineno, node.end_col_offset),
+        )
         text = text[:start] + new.encode() + text[end:]
     return Edit(tree.source, first + tree.source.shift, "\n".join(lines), text.decode())
 
@@ -104,8 +107,14 @@ def spelled_out(tree: Tree, statement: ast.AugAssign) -> Edit | None:
     if symbol is None:
         return None
     name, value = tree.text(statement.target), statement.value
-    binds_tighter = symbol in "+-" and isinstance(getattr(value, "op", None), ast.Mult | ast.Div | ast.MatMult | ast.Pow)
-    right = tree.text(value) if binds_tighter and value.lineno == value.end_lineno else operand(tree, value)
+    binds_tighter = symbol in "+-" and isinstance(
+        getattr(value, "op", None), ast.Mult | ast.Div | ast.MatMult | ast.Pow
+    )
+    right = (
+        tree.text(value)
+        if binds_tighter and value.lineno == value.end_lineno
+        else operand(tree, value)
+    )
     return replace(tree, [(statement, f"{name} = {name} {symbol} {right}")])
 
 

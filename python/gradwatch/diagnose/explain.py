@@ -63,7 +63,8 @@ def _detail(story: Story, cause: Cause) -> list[str]:
         return [say("explain.fresh_forward", **story.words)]
     if len(writes) > 1 and writes[-1].after == story.incident.found_version != writes[0].after:
         before, after = writes[0].before, writes[-1].after
-        return [say("explain.several", count=len(writes), before=before, after=after)]
+        key = "explain.both" if len(writes) == 2 else "explain.several"
+        return [say(key, count=len(writes), before=before, after=after)]
     return []
 
 
@@ -81,7 +82,10 @@ def _need(node: Node, save: Save) -> str:
         return "statistics"
     if dtype == "bool" or "int" in dtype:
         return "factor" if stem == "mul" else "index"
-    if stem in ("relu", "leakyrelu", "sigmoid", "tanh", "exp", "softmax") or (stem, slot) == ("pow", "self"):
+    if stem in ("relu", "leakyrelu", "sigmoid", "tanh", "exp", "softmax") or (stem, slot) == (
+        "pow",
+        "self",
+    ):
         return stem
     is_layer = stem in ("convolution", "addmm") or (save.call and save.call.op == "linear")
     if slot == "weight" or (is_layer and save.memory.parameter):
@@ -95,7 +99,9 @@ def _need(node: Node, save: Save) -> str:
 
 def alias_chain(story: Story) -> list[tuple[str, Call | None]]:
     target = story.write.target if story.write else None
-    calls = dict.fromkeys([*(story.save.chain if story.save else ()), *(target.chain if target else ())])
+    calls = dict.fromkeys(
+        [*(story.save.chain if story.save else ()), *(target.chain if target else ())]
+    )
     if not (calls and story.save):
         return []
     chain = [(sentence("alias.base", **story.words), story.save.memory.origin)]
@@ -110,7 +116,7 @@ def innocent(story: Story, cause: Cause, recording: Recording) -> list[str]:
     cleared = []
     if cause in _WEIGHT_CAUSES and story.save and story.save.memory.parameter:
         scope = story.saving_call.scope if story.saving_call else None
-        if scope and story.trouble is Trouble.VERSION:
+        if scope and scope.module.builtin and story.trouble is Trouble.VERSION:
             layer = f"{code(story.namer.module(scope.module))} ({scope.module.class_name})"
             cleared.append(say("innocent.layer", layer=layer))
         between = _lines_of_story(story)
@@ -142,13 +148,16 @@ def _harmless_lookalikes(story: Story, recording: Recording) -> list[str]:
         last, there = operation.writes[-1], story.sites.of(operation.call)
         if operation.verdict is not Verdict.UNSAVED:
             doubtful.add(last.memory)
-        elif there and (there.source, there.function, last.op) == (site.source, site.function, write.op):
+        elif there and (there.source, there.function, last.op) == (
+            site.source,
+            site.function,
+            write.op,
+        ):
             if line_key(operation.call) != line_key(write.call):
                 harmless[last.memory] = story.namer.tensor(last.memory, write=last).prose
     found = [name for memory, name in harmless.items() if memory not in doubtful]
     found = [name for name in dict.fromkeys(found) if name != story.tensor.prose]
-    verdict = say("verdict.unsaved")
-    return [say("innocent.other_writes", tensors=listing(found), verdict=verdict)] if found else []
+    return [say("innocent.other_writes", tensors=listing(found))] if found else []
 
 
 def warnings(story: Story, cause: Cause) -> list[dict[str, str]]:

@@ -7,9 +7,9 @@ from gradwatch.diagnose.picture import Picture
 from gradwatch.diagnose.places import Places
 from gradwatch.diagnose.rewrites import Fix
 from gradwatch.diagnose.story import Story
-from gradwatch.trace.format import Json
 from gradwatch.diagnose.tables import Tables, plain_shape, present
-from gradwatch.diagnose.wording import code, listing, say, shorten
+from gradwatch.diagnose.wording import code, listing, say
+from gradwatch.trace.format import Json
 from gradwatch.trace.model import Incident, Keeping, Sight, Trouble, Write
 from gradwatch.trace.recording import Recording
 
@@ -37,7 +37,9 @@ def finding(incident: Incident, picture: Picture, recording: Recording) -> Json:
         "count": incident.count,
         "headline": explain.headline(story, cause),
         "summary": _summary(story),
-        **present(quiet=quiet, stopped=incident.trouble is Trouble.STOPPED, message=incident.message),
+        **present(
+            quiet=quiet, stopped=incident.trouble is Trouble.STOPPED, message=incident.message
+        ),
         "places": places.to_json(),
         "node": {
             "name": names.node_name(node) if node else say("words.unknown_node"),
@@ -51,7 +53,10 @@ def finding(incident: Incident, picture: Picture, recording: Recording) -> Json:
         },
         "tensor": tables.tensor(save.memory, save) if save else None,
         "also": [
-            {"node": picture.ids[other.node], "tensor": tables.tensor(other.save.memory, other.save)}
+            {
+                "node": picture.ids[other.node],
+                "tensor": tables.tensor(other.save.memory, other.save),
+            }
             for other in incident.also
             if other.save and other.node and other.node in picture.ids
         ],
@@ -69,7 +74,9 @@ def finding(incident: Incident, picture: Picture, recording: Recording) -> Json:
 
 def _saved(story: Story, tables: Tables) -> Json:
     save = story.save
-    fields = present(slot=save.slot, values=save.values, found_values=save.found_values) if save else {}
+    fields = (
+        present(slot=save.slot, values=save.values, found_values=save.found_values) if save else {}
+    )
     site = tables.site(story.sites.of(story.saving_call))
     return {"site": site, "version": save.version if save else None, **fields}
 
@@ -78,7 +85,9 @@ def _writes(story: Story, places: Places) -> list[Json]:
     if story.incident.writes:
         return [_write(story, write, places) for write in story.incident.writes]
     # For a freed graph the cause is no write, but the line that made the shared part.
-    shared = story.handovers[0][0].call if story.trouble is Trouble.FREED and story.handovers else None
+    shared = (
+        story.handovers[0][0].call if story.trouble is Trouble.FREED and story.handovers else None
+    )
     cause = shared or (story.incident.refused if story.trouble is not Trouble.STALE_VIEW else None)
     earlier = story.incident.previous_pass if story.trouble is Trouble.FREED else None
     label = story.namer.expression(earlier.call) if earlier else None
@@ -140,9 +149,11 @@ def _captions(story: Story, picture: Picture) -> Json:
     inner = write.op if seen and "(" in label and write.op.endswith("_") else None
     versions = {"version": save.version, "found": incident.found_version}
     if write.sight is Sight.LINE and (site := story.site_of_write(write)):
-        label = shorten(site.code, 30)
+        label = story.namer.statement(site)
     captions.update(
-        node=say("caption.saved_result" if save.is_result else "caption.saved_slot", slot=_slot(story)),
+        node=say(
+            "caption.saved_result" if save.is_result else "caption.saved_slot", slot=_slot(story)
+        ),
         writer=label,
         writer_detail=_in_place(label) if in_graph else inner or say("caption.outside"),
         tensor=say("caption.versions" if counted else "caption.values", **versions),
@@ -153,8 +164,12 @@ def _captions(story: Story, picture: Picture) -> Json:
             after=incident.writes[-1].after,
         ),
     )
-    if story.trouble in RELATED:
-        captions.update(tensor="", writes=say("caption.detaches") if story.trouble is Trouble.DETACHED else "")
+    if story.trouble is Trouble.DETACHED:
+        captions.update(tensor="", writes=say("caption.detaches"))
+    elif story.trouble in RELATED:
+        captions.update(node=say("caption.made_view"), saves=say("caption.makes"), tensor="")
+        if story.trouble is not Trouble.STALE_VIEW:
+            captions.update(writer_detail=say("caption.refused"), writes=say("caption.would_write"))
     return captions
 
 

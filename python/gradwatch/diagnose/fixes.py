@@ -27,7 +27,12 @@ _FALLBACKS = {
     Cause.SHARED_MEMORY: "write_first",
     Cause.GRAD_ACCUMULATED: "write_first",
 }
-_REFUSED_WRITES = (Cause.LEAF_WRITTEN, Cause.MULTI_OUTPUT_VIEW, Cause.FUNCTION_VIEW, Cause.NO_GRAD_VIEW)
+_REFUSED_WRITES = (
+    Cause.LEAF_WRITTEN,
+    Cause.MULTI_OUTPUT_VIEW,
+    Cause.FUNCTION_VIEW,
+    Cause.NO_GRAD_VIEW,
+)
 
 
 def fixes(story: Story, cause: Cause) -> list[Fix]:
@@ -40,8 +45,16 @@ def fixes(story: Story, cause: Cause) -> list[Fix]:
         found = _for_refused_write(story, cause)
     elif cause is Cause.UNKNOWN:
         unwatched = story.write is None or story.write.sight is Sight.UNWATCHED
-        found = [*rewrites.at_the_save(story), _advice(story, "watch_more" if unwatched else "write_first")]
-    elif story.save and story.write and is_weight(story.save, story.write) and cause not in _FALLBACKS:
+        found = [
+            *rewrites.at_the_save(story),
+            _advice(story, "watch_more" if unwatched else "write_first"),
+        ]
+    elif (
+        story.save
+        and story.write
+        and is_weight(story.save, story.write)
+        and cause not in _FALLBACKS
+    ):
         found = _for_weights(story)
     else:
         found = _for_overwrite(story, cause)
@@ -66,11 +79,19 @@ def _sketch(story: Story, key: str) -> str | None:
     return say(f"fix.{key}.sketch", **words, backward_inputs=inputs)
 
 
-def _outer_statement(story: Story, call: Call | None, together: tuple[Call | None, ...]) -> str | None:
+def _outer_statement(
+    story: Story, call: Call | None, together: tuple[Call | None, ...]
+) -> str | None:
     """The call's one-line statement in the innermost function that all the calls went through."""
     stacks = [story.sites.user_stack(other) for other in together if other]
-    shared = set.intersection(*({site.function for site in stack} for stack in stacks)) if stacks else set()
-    sites = (site for site in (story.sites.user_stack(call) if call else ()) if site.function in shared)
+    shared = (
+        set.intersection(*({site.function for site in stack} for stack in stacks))
+        if stacks
+        else set()
+    )
+    sites = (
+        site for site in (story.sites.user_stack(call) if call else ()) if site.function in shared
+    )
     found = story.syntax.at(next(sites, None))
     statement = found[0].statement(found[1]) if found else None
     if found and statement and statement.lineno == statement.end_lineno:
@@ -106,23 +127,37 @@ def _for_old_graph(story: Story, cause: Cause) -> list[Fix]:
     earlier = story.incident.previous_pass
     sites = story.sites.of(earlier.call if earlier else None), story.sites.of(story.backward_call)
     in_loop = sites[0] and sites[1] and sites[0].code == sites[1].code
-    others = [_advice(story, "one_backward")] if cause is Cause.BACKWARD_TWICE and not in_loop else []
+    others = (
+        [_advice(story, "one_backward")] if cause is Cause.BACKWARD_TWICE and not in_loop else []
+    )
     if not carried.can_detach(story):
         return [*others, recompute]
     detach = _advice(story, "detach", carried.detach_edit(story))
-    return [*others, recompute, detach] if carried.is_still_trained(story) else [*others, detach, recompute]
+    return (
+        [*others, recompute, detach]
+        if carried.is_still_trained(story)
+        else [*others, detach, recompute]
+    )
 
 
 def _for_refused_write(story: Story, cause: Cause) -> list[Fix]:
     found = story.syntax.of(story.write.call) if story.write else None
     statement = found[0].statement(found[1]) if found else None
-    unrecorded = _advice(story, "no_grad", edits.under_no_grad(found[0], statement) if found and statement else None)
+    unrecorded = _advice(
+        story, "no_grad", edits.under_no_grad(found[0], statement) if found and statement else None
+    )
     if cause is Cause.LEAF_WRITTEN and story.save:
         parts = ast.walk(statement) if statement else ()
-        uses_gradient = any(isinstance(node, ast.Attribute) and node.attr == "grad" for node in parts)
+        uses_gradient = any(
+            isinstance(node, ast.Attribute) and node.attr == "grad" for node in parts
+        )
         if story.save.memory.parameter or uses_gradient:
             return [unrecorded]
     effect = say("effect.new_tensor")
-    rewritten = [replace(fix, effect=effect, keeps_result=False) for fix in rewrites.at_the_write(story)]
+    rewritten = [
+        replace(fix, effect=effect, keeps_result=False) for fix in rewrites.at_the_write(story)
+    ]
     rewritten = rewritten or [_advice(story, "copy_by_hand")]
-    return [*rewritten, unrecorded] if cause in (Cause.LEAF_WRITTEN, Cause.NO_GRAD_VIEW) else rewritten
+    return (
+        [*rewritten, unrecorded] if cause in (Cause.LEAF_WRITTEN, Cause.NO_GRAD_VIEW) else rewritten
+    )

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
 from gradwatch.diagnose import names
 from gradwatch.diagnose.names import Namer
-from gradwatch.trace.format import Json
 from gradwatch.diagnose.tables import present
 from gradwatch.diagnose.wording import say
-from gradwatch.trace.model import Node, Scope
+from gradwatch.trace.format import Json
+from gradwatch.trace.model import Module, Node, Scope
 
 FEWEST_REPEATS = 3
 LONGEST_PERIOD = 200
@@ -65,16 +66,21 @@ class Folder:
     def _by_module(self, nodes: list[Node]) -> Group:
         top = Group("run", "", open=True)
         groups: dict[Scope, Group] = {}
+        calls: dict[tuple[Scope | None, Module], list[Group]] = defaultdict(list)
 
         def group_of(scope: Scope | None) -> Group:
             if scope and scope not in groups:
                 module = scope.module
                 groups[scope] = Group("module", self.namer.module(module), [], module.class_name)
                 group_of(scope.parent).children.append(groups[scope])
+                calls[scope.parent, module].append(groups[scope])
             return groups[scope] if scope else top
 
         for node in nodes:
             group_of(node.call.scope if node.call else None).children.append(node)
+        for same in (same for same in calls.values() if len(same) > 1):
+            for number, group in enumerate(same, 1):
+                group.label = say("group.call", module=group.label, number=number)
         return top
 
     def _has_focus(self, item: Item) -> bool:
@@ -130,7 +136,9 @@ class Folder:
             kind = first.class_name if isinstance(first, Group) else names.node_name(first)
         else:
             numbered = enumerate(turns, 1)
-            parts = [Group("run", say("group.turn", number=n), self._in_chunks(t)) for n, t in numbered]
+            parts = [
+                Group("run", say("group.turn", number=n), self._in_chunks(t)) for n, t in numbered
+            ]
             kind = ""
         label = self._label([item for turn in turns for item in turn])
         return Group("repeat", label, self._in_chunks(parts), kind, len(turns))
@@ -163,23 +171,33 @@ class Folder:
         return first if first == last else say("group.range", first=first, last=last)
 
     def _name(self, item: Item) -> str:
-        return item.label if isinstance(item, Group) else self.namer.label(item) or names.forward_name(item)
+        return (
+            item.label
+            if isinstance(item, Group)
+            else self.namer.label(item) or names.forward_name(item)
+        )
 
     def _open_while_small(self, top: Group) -> None:
         level, drawn = [top], sum(map(self._is_shown, top.children))
         while level:
-            level = [c for g in level for c in g.children if isinstance(c, Group) and self._is_shown(c)]
+            level = [
+                c for g in level for c in g.children if isinstance(c, Group) and self._is_shown(c)
+            ]
             drawn += sum(len(group.children) - 1 for group in level)
             if drawn > BOXES_WITHOUT_FOCUS:
                 return
             for group in level:
                 group.open = True
 
-    def _flatten(self, group: Group, index: int | None, groups: list[Json], homes: dict[Node, int]) -> None:
+    def _flatten(
+        self, group: Group, index: int | None, groups: list[Json], homes: dict[Node, int]
+    ) -> None:
         for child in group.children:
             if isinstance(child, Group):
                 fields = present(parent=index, open=child.open)
-                groups.append({"kind": child.kind, "label": child.label, "detail": _detail(child), **fields})
+                groups.append(
+                    {"kind": child.kind, "label": child.label, "detail": _detail(child), **fields}
+                )
                 self._flatten(child, len(groups) - 1, groups, homes)
             elif index is not None:
                 homes[child] = index

@@ -1,32 +1,45 @@
 """The version history: the in-place operations, and the writes that a report keeps of them."""
 
-from gradwatch.diagnose import names
+from gradwatch.diagnose import names, syntax
 from gradwatch.diagnose.selection import Selection
-from gradwatch.trace.format import Json
 from gradwatch.diagnose.tables import Tables
 from gradwatch.diagnose.wording import code, say
-from gradwatch.trace.model import Incident, Sight, Trouble, Verdict, Write
+from gradwatch.trace.format import Json
+from gradwatch.trace.model import STEP_OP, Incident, Sight, Trouble, Verdict, Write
 from gradwatch.trace.recording import Operation, Recording, operation_key
 
 MOST_WRITES = 400
 
 
+def is_housekeeping(operation: Operation) -> bool:
+    """A library's write to a tensor that nothing ever saved, such as a layer's initialisation."""
+    call = operation.writes[-1].call
+    by_user = syntax.is_direct(call) or call.step or call.op == STEP_OP
+    by_module = call.scope is not None and call.scope.module.inplace
+    return operation.verdict is Verdict.UNSAVED and not (by_user or by_module)
+
+
 class History:
-    def __init__(self, recording: Recording, incidents: list[Incident], selection: Selection) -> None:
+    def __init__(
+        self, recording: Recording, incidents: list[Incident], selection: Selection
+    ) -> None:
         self.guilty: dict[Write, Incident] = {}
         for incident in reversed([one for first in incidents for one in (first, *first.also)]):
             self.guilty.update(dict.fromkeys(incident.writes, incident))
         self._operations = list(recording.operations.values())
-        self._operation_of = {w: operation for operation in self._operations for w in operation.writes}
+        self._operation_of = {
+            w: operation for operation in self._operations for w in operation.writes
+        }
         self._known = dict(recording.operations)
         saves = [save for node in selection.nodes for save in node.saves]
         drawn = {save.memory for save in saves}
         since = min((node.call.time for node in selection.nodes if node.call), default=0)
         main = [write for incident in incidents for write in incident.writes]
         hits = [hit.write for save in saves for hit in save.hits]
-        recent = [write for write in self._operation_of if write.call.time >= since]
+        told = [operation for operation in self._operations if not is_housekeeping(operation)]
+        recent = [w for operation in told for w in operation.writes if w.call.time >= since]
         recent.sort(key=lambda write: (write.memory not in drawn, -write.call.time))
-        latest = [operation.writes[-1] for operation in self._operations]
+        latest = [operation.writes[-1] for operation in told]
         wanted = list(dict.fromkeys([*main, *latest, *hits, *recent]))
         self.writes = sorted(wanted[: MOST_WRITES + len(main)], key=lambda write: write.call.time)
         for write in self.writes:
@@ -45,15 +58,25 @@ class History:
     def to_json(self, tables: Tables) -> tuple[list[Json], dict[Write, int]]:
         """The operations, and the index of each kept write's own."""
         blamed = {self._operation_of.get(w): incident for w, incident in self.guilty.items()}
-        indexes = {operation: index for index, operation in enumerate(self._operations)}
-        described = [_describe(op, blamed.get(op), tables) for op in self._operations]
+        described: list[Json] = []
+        rows: dict[object, int] = {}
+        indexes: dict[Operation, int] = {}
+        for operation in self._operations:
+            row = _describe(operation, blamed.get(operation), tables)
+            key = (row["label"], row.get("site"), row["verdict"])
+            indexes[operation] = rows.setdefault(key, len(described))
+            if indexes[operation] == len(described):
+                described.append(row)
+            else:  # one call of the user's made several kinds of write
+                known = described[indexes[operation]]
+                known["count"] = max(known["count"], row["count"])
         return described, {write: indexes[self._operation_of[write]] for write in self.writes}
 
 
 def _describe(operation: Operation, incident: Incident | None, tables: Tables) -> Json:
     write = operation.writes[-1]
     harmful = incident is not None and incident.trouble is not Trouble.LATENT
-    if incident and harmful and incident.node:
+    if incident and harmful and incident.node and not incident.refused:
         verdict = say("verdict.harmful", node=code(names.node_name(incident.node)))
     else:
         verdict = say("verdict.refused" if harmful else f"verdict.{operation.verdict.value}")

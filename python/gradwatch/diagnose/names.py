@@ -8,9 +8,7 @@ from gradwatch.diagnose import syntax
 from gradwatch.diagnose.syntax import Syntax
 from gradwatch.diagnose.wording import code, say, shorten
 from gradwatch.trace.model import (
-    ACCUMULATE_OP,
     REBIND_OP,
-    STEP_OP,
     UNKNOWN_OP,
     Call,
     Memory,
@@ -20,7 +18,7 @@ from gradwatch.trace.model import (
     Sight,
     Write,
 )
-from gradwatch.trace.sources import Sites, is_users_file
+from gradwatch.trace.sources import Site, Sites, is_users_file
 
 _OPERATORS = {"__getitem__": "index", "__setitem__": "setitem"}
 
@@ -69,6 +67,8 @@ class Namer:
         if module not in self._modules:
             if module.variable:
                 name = module.variable
+            elif module.parent and module.attribute == "_orig_mod":  # under torch.compile
+                name = self.module(module.parent)
             elif module.parent:
                 name = f"{self.module(module.parent)}.{module.attribute}"
             else:
@@ -100,7 +100,9 @@ class Namer:
             same_layout = syntax.is_direct(call) and len(target.elts) == len(call.results)
             known = index is not None and (index == 0 or same_layout)
             target = target.elts[index or 0] if known and len(set(call.results)) > 1 else None
-        return tree.text(target) if target and syntax.is_reference(target) else None
+        if target is None or not syntax.is_reference(target):
+            return None
+        return tree.text(target).removesuffix(".data")
 
     def owned(self, memory: Memory, offset: int = 0) -> str | None:
         if not memory.owners:
@@ -129,7 +131,8 @@ class Namer:
         )
         if known:
             return Name.of_code(known)
-        maker = save.call if save and save.is_result else memory.origin
+        made_it = save and save.is_result and save.call not in save.chain
+        maker = save.call if save and made_it else memory.origin
         if maker:
             return self._result_of(op_name(maker.op), self.within(maker))
         if save and save.call:
@@ -164,16 +167,25 @@ class Namer:
             site = self.sites.of(call)
             return shorten(site.code) or None if site else None
         tree, node = found
-        if isinstance(getattr(node, "ctx", None), ast.Store):
+        if syntax.is_store(node):
             node = tree.statement(node)
         text = shorten(tree.text(node), 1000)
         if len(text) > 48 and isinstance(node, ast.Call):
             arguments = "(…)" if node.args or node.keywords else "()"
             callee = shorten(tree.text(node.func), 1000)
-            return callee + arguments if len(callee) <= 44 else f"(…).{callee.rpartition('.')[2]}{arguments}"
+            return (
+                callee + arguments
+                if len(callee) <= 44
+                else f"(…).{callee.rpartition('.')[2]}{arguments}"
+            )
         if len(text) > 48 and isinstance(node, ast.Assign):
             return shorten(tree.text(node.targets[0])) + " = …"
         return shorten(text)
+
+    def statement(self, site: Site) -> str:
+        tree = self.syntax.tree(site.source)
+        whole = tree.statement_on(site.span[0])
+        return shorten(tree.text(whole) if whole and not hasattr(whole, "body") else site.code)
 
     def inplace_module(self, call: Call) -> Module | None:
         scopes = syntax.library_scopes(call)
@@ -185,11 +197,11 @@ class Namer:
             return say("words.unobserved")
         if module := self.inplace_module(call):
             return f"{module.class_name}(inplace=True)"
-        if op in (ACCUMULATE_OP, STEP_OP) or not syntax.is_direct(call):
+        if not (syntax.is_direct(call) and (op.endswith("_") or op == REBIND_OP)):
             return self.expression(call) or op
         if op == "__setitem__":
             return say("words.slice_assignment")
-        return op if op == REBIND_OP or not op.startswith("__") else op.strip("_")[1:] + "_"
+        return op.strip("_")[1:] + "_" if op.startswith("__") else op
 
     def writer(self, write: Write) -> str:
         """The subject of a sentence about the write."""
@@ -200,7 +212,7 @@ class Namer:
         if write.sight is Sight.INSIDE:
             return say("words.inner_writer", op=code(op_name(write.op)))
         if write.sight is Sight.LINE and (site := self.sites.of(write.call)):
-            return code(shorten(site.code))
+            return code(self.statement(site))
         if module := self.inplace_module(write.call):
             name, kind = code(self.module(module)), code(module.class_name)
             return say("words.inplace_module", module=name, kind=kind)

@@ -5,9 +5,9 @@ from gradwatch.diagnose.folding import Folder
 from gradwatch.diagnose.history import History
 from gradwatch.diagnose.replay import Replay, shown_saves
 from gradwatch.diagnose.selection import select
-from gradwatch.trace.format import Json
 from gradwatch.diagnose.tables import Tables, plain_shape, present
 from gradwatch.trace import graphs
+from gradwatch.trace.format import Json
 from gradwatch.trace.model import Backward, Incident, Node, Save, Sight, Trouble, Write
 from gradwatch.trace.recording import Recording
 

@@ -4,9 +4,9 @@ from gradwatch.diagnose import windows
 from gradwatch.diagnose.causes import RELATED
 from gradwatch.diagnose.picture import Picture
 from gradwatch.diagnose.story import Story
-from gradwatch.trace.format import Json
 from gradwatch.diagnose.tables import present
 from gradwatch.diagnose.wording import code, say
+from gradwatch.trace.format import Json
 from gradwatch.trace.model import STEP_OP, Call, Keeping, Save, Sight, Trouble, Write
 
 _ROLES = {1: "saved", 2: "write", 3: "backward"}
@@ -38,14 +38,16 @@ class Places:
         window = windows.window(write, self.story.syntax)
         return list(map(self.tables.site, window)) if window else None
 
-    def _place(self, number: int, title: str, text: str, call: Call | None, step: int | None = None) -> Json:
+    def _place(
+        self, number: int, title: str, text: str, call: Call | None, step: int | None = None
+    ) -> Json:
         return {
             "number": number,
             "role": _ROLES[number],
             "title": say(f"place.{title}"),
             "text": text,
-            "site": self.tables.site(self.story.sites.of(call)),
-            **present(stack=self.tables.location(call).get("stack"), step=step),
+            "site": self.tables.site(self.story.syntax.widened(self.story.sites.of(call))),
+            **present(stack=self.tables.stack(call) if call else None, step=step),
         }
 
     def _saved(self, save: Save) -> Json:
@@ -68,7 +70,13 @@ class Places:
         )
         last = story.incident.writes[-1]
         versions = {"before": write.before, "after": last.after}
-        title = "overwritten" if counted and not story.values_unchanged else "bumped" if counted else "changed"
+        title = (
+            "overwritten"
+            if counted and not story.values_unchanged
+            else "bumped"
+            if counted
+            else "changed"
+        )
         if write.sight in (Sight.WINDOW, Sight.UNWATCHED):
             key = f"place.{write.sight.value}" + ("_versions" if counted else "")
             place = self._place(2, title, say(key, **versions), None, step)
@@ -81,8 +89,16 @@ class Places:
             writer = say("place.with_op", label=writer, op=code(write.op))
         if story.trouble in RELATED:
             titles = {Trouble.DETACHED: "detached", Trouble.STALE_VIEW: "overwritten"}
-            return self._place(2, titles.get(story.trouble, "refused"), say("place.by", writer=writer) if story.trouble in titles else writer, write.call, step)
-        text = say("place.by_versions" if counted else "place.by_uncounted", writer=writer, **versions)
+            return self._place(
+                2,
+                titles.get(story.trouble, "refused"),
+                say("place.by", writer=writer) if story.trouble in titles else writer,
+                write.call,
+                step,
+            )
+        text = say(
+            "place.by_versions" if counted else "place.by_uncounted", writer=writer, **versions
+        )
         if counted and len(story.incident.writes) > 1:
             text = say("place.several", text=text, count=len(story.incident.writes))
         return self._place(2, title, text, write.call, step)
@@ -95,7 +111,9 @@ class Places:
         if story.trouble is Trouble.DETACHED:
             text = say("place.needed_history")
         else:
-            text = say("place.needed_found", version=save.version, found=story.incident.found_version)
+            text = say(
+                "place.needed_found", version=save.version, found=story.incident.found_version
+            )
         return self._place(3, "needed", text, story.backward_call, step)
 
     def _of_freed_graph(self) -> list[Json]:
@@ -106,7 +124,15 @@ class Places:
         freed_by = earlier.call if earlier and not earlier.retain_graph else None
         step = replay.visit(story.node, story.incident.backward)
         return [
-            self._place(1, "built", built, shared.call if shared else None, replay.made.get(shared) if shared else None),
-            self._place(2, "freed", say("place.freed_by" if freed_by else "place.unwatched"), freed_by),
+            self._place(
+                1,
+                "built",
+                built,
+                shared.call if shared else None,
+                replay.made.get(shared) if shared else None,
+            ),
+            self._place(
+                2, "freed", say("place.freed_by" if freed_by else "place.unwatched"), freed_by
+            ),
             self._place(3, "needed", say("place.needed_again"), story.backward_call, step),
         ]

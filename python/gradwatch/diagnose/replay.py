@@ -7,11 +7,21 @@ from math import ceil
 from gradwatch.diagnose import names, syntax
 from gradwatch.diagnose.history import History
 from gradwatch.diagnose.selection import Selection
-from gradwatch.trace.format import Json
 from gradwatch.diagnose.tables import Tables, present
 from gradwatch.diagnose.wording import code, listing, say, shorten
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Backward, Call, Incident, Keeping, Node, Save, Sight, Trouble, Write
+from gradwatch.trace.format import Json
+from gradwatch.trace.model import (
+    Backward,
+    Call,
+    Incident,
+    Keeping,
+    Node,
+    Save,
+    Sight,
+    Trouble,
+    Write,
+)
 
 MOST_STEPS_PER_PASS = 40
 MOST_FORWARD_STEPS = 200
@@ -95,7 +105,11 @@ class Replay:
 
     def _backward_beats(self, backward: Backward) -> list[Beat]:
         times = self._selection.times
-        order = [node for node in graphs.engine_order(backward.executing) if node in times and not node.leaf]
+        order = [
+            node
+            for node in graphs.engine_order(backward.executing)
+            if node in times and not node.leaf
+        ]
         failed = backward.failed_at if backward.failed_at in order else None
         if backward.error:
             order = order[: order.index(failed)] if failed else []
@@ -120,10 +134,14 @@ class Replay:
                 visits = [ids[node] for node in beat.nodes]
                 extra = present(backward=passes[beat.backward], visits=visits, fails=beat.fails)
             else:
-                text, neutral = self._write_text(beat) if beat.writes else (self._forward_text(beat), None)
+                text, neutral = (
+                    self._write_text(beat) if beat.writes else (self._forward_text(beat), None)
+                )
                 extra = {}
             phase = "backward" if beat.backward else "write" if beat.writes else "forward"
-            steps.append({"phase": phase, "text": text, **present(neutral_text=neutral, site=site), **extra})
+            steps.append(
+                {"phase": phase, "text": text, **present(neutral_text=neutral, site=site), **extra}
+            )
         return steps
 
     def _tensor(self, save: Save | None = None, write: Write | None = None) -> str:
@@ -157,18 +175,32 @@ class Replay:
         tensors = list(dict.fromkeys(self._tensor(write=write) for write in writes))
         counted = len(writes) == 1 and first.after > first.before
         words = {"writer": self._namer.writer(first), "before": first.before, "after": first.after}
-        text = say("step.write_versions" if counted else "step.write", tensors=listing(tensors, 2), **words)
+        text = say(
+            "step.write_versions" if counted else "step.write", tensors=listing(tensors, 2), **words
+        )
         node = guilty[first].node if first in guilty and len(tensors) == 1 else None
-        return (say("step.write_stale", text=text, node=code(names.node_name(node))), text) if node else (text, None)
+        return (
+            (say("step.write_stale", text=text, node=code(names.node_name(node))), text)
+            if node
+            else (text, None)
+        )
 
     def _backward_text(self, beat: Beat, incidents: list[Incident]) -> tuple[str, str | None]:
         nodes = self._node_names(beat.nodes)
         if not beat.fails:
             tensors = self._saved_names(beat.nodes) if len(beat.nodes) == 1 else ""
-            return say("step.visit_reads" if tensors else "step.visit", nodes=nodes, tensors=tensors), None
+            return say(
+                "step.visit_reads" if tensors else "step.visit", nodes=nodes, tensors=tensors
+            ), None
         neutral = say("step.reaches", node=nodes)
         for incident in incidents:
-            if incident.trouble is Trouble.VERSION and incident.backward is beat.backward and incident.save:
+            if (
+                incident.trouble is Trouble.VERSION
+                and incident.backward is beat.backward
+                and incident.save
+            ):
                 words = {"version": incident.save.version, "found": incident.found_version}
-                return say("step.fails", node=nodes, tensor=self._tensor(incident.save), **words), neutral
+                return say(
+                    "step.fails", node=nodes, tensor=self._tensor(incident.save), **words
+                ), neutral
         return say("step.fails_other", node=nodes), neutral

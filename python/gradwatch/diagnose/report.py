@@ -7,12 +7,12 @@ from dataclasses import replace
 from gradwatch import __version__
 from gradwatch.diagnose.causes import RELATED
 from gradwatch.diagnose.findings import finding
+from gradwatch.diagnose.history import is_housekeeping
 from gradwatch.diagnose.names import Namer
 from gradwatch.diagnose.picture import Picture
-from gradwatch.trace.format import Json
 from gradwatch.diagnose.tables import Tables
 from gradwatch.diagnose.wording import code, say
-from gradwatch.trace.format import SCHEMA_VERSION
+from gradwatch.trace.format import SCHEMA_VERSION, Json
 from gradwatch.trace.model import Incident, Sight, Trouble
 from gradwatch.trace.recording import STRICT_VARIABLE, Recording, describe_fault
 from gradwatch.trace.sources import line_key
@@ -21,7 +21,19 @@ MOST_FINDINGS = 25
 MOST_QUIET_FINDINGS = 5
 _RANKS = {Trouble.NEXT_VERSION: 1, Trouble.SILENT: 2, Trouble.LATENT: 3}
 """What was raised comes first."""
-_TABLES = ("findings", "sources", "sites", "stacks", "nodes", "groups", "tensors", "writes", "operations", "backwards", "steps")
+_TABLES = (
+    "findings",
+    "sources",
+    "sites",
+    "stacks",
+    "nodes",
+    "groups",
+    "tensors",
+    "writes",
+    "operations",
+    "backwards",
+    "steps",
+)
 
 
 def diagnose_safely(recording: Recording) -> Json:
@@ -65,7 +77,11 @@ def diagnose(recording: Recording) -> Json:
 
 
 def _header(recording: Recording) -> Json:
-    versions = {"gradwatch": __version__, "torch": recording.torch_version, "python": platform.python_version()}
+    versions = {
+        "gradwatch": __version__,
+        "torch": recording.torch_version,
+        "python": platform.python_version(),
+    }
     return {"schema": SCHEMA_VERSION, "versions": versions}
 
 
@@ -81,7 +97,9 @@ def _ranked(incidents: list[Incident]) -> list[Incident]:
         if one.trouble is Trouble.SILENT and one.save and one.writes[0].sight is Sight.WINDOW:
             if first := pinned.get(line_key(one.save.call)):
                 known = merged[first]
-                merged[first] = replace(known, count=known.count + one.count, passes=known.passes + one.passes)
+                merged[first] = replace(
+                    known, count=known.count + one.count, passes=known.passes + one.passes
+                )
                 del merged[one]
     return sorted(merged.values(), key=lambda one: _RANKS.get(one.trouble, 0))
 
@@ -114,7 +132,7 @@ def _all_clear(recording: Recording, drawn: Json, has_gaps: bool) -> Json:
     counts = {
         "nodes": sum(not node.get("leaf") for node in drawn["nodes"]),
         "saves": sum(len(node.get("saved", ())) for node in drawn["nodes"]),
-        "writes": sum(operation.count for operation in recording.operations.values()),
+        "writes": sum(op.count for op in recording.operations.values() if not is_housekeeping(op)),
         "passes": recording.passes,
     }
     summary = " · ".join(say(f"words.{name}", count=n) for name, n in counts.items() if n)

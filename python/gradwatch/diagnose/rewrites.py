@@ -46,7 +46,11 @@ def at_the_write(story: Story) -> Iterator[Fix]:
         return
     if aliasing.is_unshared_alias(story, write):
         yield from _copy_alias(story, write)
-    if target is None or not syntax.is_direct(write.call) or write.target.no_grad and write.target.leaf:
+    if (
+        target is None
+        or not syntax.is_direct(write.call)
+        or (write.target.no_grad and write.target.leaf)
+    ):
         return
     private = aliasing.is_private(story, write, tree, target)
     if write.memory.owners or (write.target.no_grad and not private):
@@ -110,13 +114,9 @@ def _copy_alias(story: Story, write: Write) -> Iterator[Fix]:
     tree, alias = found[0], found[1]
     # An alias that is written and then dropped was written for the original's sake.
     is_dropped = isinstance(tree.statement(alias), ast.Expr | ast.AugAssign)
-    if not is_dropped and not any(map(_is_store, (alias, *tree.ancestors(alias)))):
+    if not is_dropped and not any(map(syntax.is_store, (alias, *tree.ancestors(alias)))):
         name = code(shorten(tree.text(alias)))
         yield from _fix(story, "copy_before_write", edits.cloned(tree, [alias]), True, name=name)
-
-
-def _is_store(node: ast.AST) -> bool:
-    return isinstance(getattr(node, "ctx", None), ast.Store)
 
 
 def _module_out_of_place(
@@ -198,7 +198,9 @@ def at_the_save(story: Story) -> Iterator[Fix]:
         if arguments and not _written_within(story.write, call):
             edit, name = edits.cloned(tree, arguments), code(shorten(tree.text(arguments[0])))
             yield from _fix(story, "copy_when_saved", edit, True, name=name)
-    elif story.syntax.value_of(call) and len(call.results) == 1 and isinstance(expression, ast.expr):
+    elif (
+        story.syntax.value_of(call) and len(call.results) == 1 and isinstance(expression, ast.expr)
+    ):
         inputs = story.syntax.arguments_on(call, save.memory.address)
         overwrites_input = save.memory.address in call.arguments
         is_temporary = bool(inputs) and isinstance(inputs[0], ast.Call | ast.BinOp)
@@ -211,8 +213,10 @@ def _saved_arguments(story: Story) -> list[ast.expr]:
     found: dict[ast.expr, None] = {}
     for incident in (story.incident, *story.incident.also):
         save = incident.save
-        arguments = story.syntax.arguments_on(save.call, save.memory.address) if save and save.call else []
-        if not arguments or _is_store(arguments[0]):
+        arguments = (
+            story.syntax.arguments_on(save.call, save.memory.address) if save and save.call else []
+        )
+        if not arguments or syntax.is_store(arguments[0]):
             return []
         found.update(dict.fromkeys(arguments))
     return list(found)

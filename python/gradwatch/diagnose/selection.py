@@ -26,7 +26,9 @@ def select(recording: Recording, incidents: list[Incident]) -> Selection:
     involved = [incident.backward for incident in incidents if incident.backward]
     candidates = list(dict.fromkeys([*involved, *reversed(recording.backwards.values())]))
     selection = Selection(opening=candidates[0] if candidates else None)
-    faults = [one.node for incident in incidents for one in (incident, *incident.also[:3]) if one.node]
+    faults = [
+        one.node for incident in incidents for one in (incident, *incident.also[:3]) if one.node
+    ]
     roots = selection.opening.roots if selection.opening else list(recording.loose_nodes)[::-1]
     whole = graphs.reachable([*roots, *faults])
     kept = set(whole)
@@ -34,7 +36,9 @@ def select(recording: Recording, incidents: list[Incident]) -> Selection:
         writing = {write.call for incident in incidents for write in incident.writes[:1]}
         writers = [node for node in whole if node.call in writing and node.is_result]
         near_root = whole[:NODES_NEAR_ROOT]
-        kept = set(_nearest([*faults, *writers] or roots[:1], whole, MOST_NODES - len(near_root))) | set(near_root)
+        kept = set(
+            _nearest([*faults, *writers] or roots[:1], whole, MOST_NODES - len(near_root))
+        ) | set(near_root)
         focus = say("notice.cut_finding" if faults else "notice.cut_loss")
         selection.notices.append(say("notice.cut", total=len(whole), kept=len(kept), focus=focus))
     dropped = 0
@@ -64,7 +68,9 @@ def _nearest(centres: list[Node], nodes: list[Node], most: int) -> list[Node]:
     for node in queue:
         if len(queue) >= most:
             break
-        fresh = [near for near in dict.fromkeys((*node.inputs, *consumers[node])) if near not in found]
+        fresh = [
+            near for near in dict.fromkeys((*node.inputs, *consumers[node])) if near not in found
+        ]
         found.update(dict.fromkeys(fresh))
         queue += fresh
     return queue[:most]

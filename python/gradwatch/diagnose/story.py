@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeGuard
 
 from gradwatch.diagnose import names
 from gradwatch.diagnose.names import Name, Namer
-from gradwatch.diagnose.syntax import Tree, is_reference
+from gradwatch.diagnose.syntax import Tree, is_reference, is_store
 from gradwatch.diagnose.wording import code, listing, say
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Call, Incident, Node, Sight, Trouble, Write
@@ -20,7 +20,7 @@ class LoopState(NamedTuple):
 
 
 def _is_stored_reference(node: ast.AST) -> TypeGuard[ast.expr]:
-    return is_reference(node) and isinstance(getattr(node, "ctx", None), ast.Store)
+    return is_reference(node) and is_store(node)
 
 
 class Story:
@@ -50,7 +50,9 @@ class Story:
     @property
     def values_unchanged(self) -> bool:
         """Every write that bumped the version is known to have left the saved values alone."""
-        if not (self.save and self.save.hits) or any(h.changed is not False for h in self.save.hits):
+        if not (self.save and self.save.hits) or any(
+            h.changed is not False for h in self.save.hits
+        ):
             return False
         return self.save.hits[-1].write.after == self.incident.found_version
 

@@ -12,7 +12,15 @@ from gradwatch.trace.sources import PACKAGE_FOLDER, Site, Sites, Source, is_torc
 Located = ast.expr | ast.stmt
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Loop = ast.For | ast.AsyncFor | ast.While
-_CALLING = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.Attribute, ast.AugAssign)
+_CALLING = (
+    ast.Call,
+    ast.BinOp,
+    ast.UnaryOp,
+    ast.Compare,
+    ast.Subscript,
+    ast.Attribute,
+    ast.AugAssign,
+)
 
 
 class Tree:
@@ -84,6 +92,10 @@ class Tree:
                 return target
             case ast.AnnAssign(target=target, value=value) if value is node:
                 return target
+            case ast.Tuple(elts=values) as together if node in values:
+                targets = self.assigned(together)
+                if isinstance(targets, ast.Tuple) and len(targets.elts) == len(values):
+                    return targets.elts[values.index(node)]  # type: ignore[arg-type]
         return None
 
 
@@ -104,6 +116,17 @@ class Syntax:
     def of(self, call: Call | None) -> tuple[Tree, Located] | None:
         """The user's expression during which the call was made."""
         return self.at(self.sites.of(call))
+
+    def widened(self, site: Site | None) -> Site | None:
+        """The site of an assignment's target, or of a mere line, as its whole statement."""
+        found = self.at(site)
+        if site is None or (found and not is_store(found[1])):
+            return site
+        whole = self.tree(site.source).statement_on(site.span[0])
+        if whole is None or hasattr(whole, "body") or whole.lineno != site.span[0]:
+            return site
+        span = (whole.lineno, whole.end_lineno or 0, whole.col_offset, whole.end_col_offset or 0)
+        return Site(site.source, span, site.function)
 
     def value_of(self, call: Call | None) -> tuple[Tree, Located] | None:
         """The user's expression whose value is the call's result."""
@@ -177,6 +200,10 @@ def is_final(call: Call) -> bool:
             return False
         time = scope.time
     return bool(scopes) and _is_called_by_user(scopes[-1])
+
+
+def is_store(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Store)
 
 
 def is_reference(node: ast.AST) -> TypeGuard[ast.expr]:

@@ -8,7 +8,14 @@ from gradwatch.diagnose import names, syntax
 from gradwatch.diagnose.names import Namer
 from gradwatch.trace.format import Json
 from gradwatch.trace.model import Call, Memory, Save, Write
-from gradwatch.trace.sources import PACKAGE_FOLDER, Site, Source, all_frames, is_torch_file, is_users_file
+from gradwatch.trace.sources import (
+    PACKAGE_FOLDER,
+    Site,
+    Source,
+    all_frames,
+    is_torch_file,
+    is_users_file,
+)
 
 MOST_ALIASES = 6
 MOST_LINE_CHARACTERS = 2000
@@ -17,7 +24,9 @@ MOST_LINE_CHARACTERS = 2000
 def present(**fields: Any) -> Json:
     """The fields that have something to say."""
     empty = (None, False, "", [])
-    return {k: v for k, v in fields.items() if not any(type(v) is type(e) and v == e for e in empty)}
+    return {
+        k: v for k, v in fields.items() if not any(type(v) is type(e) and v == e for e in empty)
+    }
 
 
 def short_path(filename: str) -> str:
@@ -70,7 +79,11 @@ class Tables:
 
     def _span(self, site: Site) -> list[int] | None:
         line, last, start, end = site.span
-        if end == 0 or len(site.code) > MOST_LINE_CHARACTERS or not site.source.shows_as_compiled(line):
+        if (
+            end == 0
+            or len(site.code) > MOST_LINE_CHARACTERS
+            or not site.source.shows_as_compiled(line)
+        ):
             return None
         text = site.code.encode()
         stop = len(text[:end].decode(errors="ignore")) if last == line else len(site.code)
@@ -91,11 +104,17 @@ class Tables:
             return {}
         if call not in self._calls:
             site = self.site_index(self.namer.sites.of(call))
-            self._calls[call] = present(site=site, stack=self._stack(call))
+            self._calls[call] = present(site=site, stack=self.stack(call, within_torch=False))
         return self._calls[call]
 
-    def _stack(self, call: Call) -> int | None:
-        frames = [f for f in all_frames(call.frames, call.scope) if not _is_plumbing(f[0])]
+    def stack(self, call: Call, within_torch: bool = True) -> int | None:
+        """PyTorch's own frames are much of a report's size, so only findings keep them."""
+        frames = [
+            frame
+            for frame in all_frames(call.frames, call.scope)
+            if not _is_plumbing(frame[0])
+            and (within_torch or not is_torch_file(frame[0].co_filename))
+        ]
         while frames and not is_users_file(frames[-1][0].co_filename):
             frames.pop()
         indexes = (self.site_index(self.namer.sites.at(*frame)) for frame in reversed(frames))
@@ -120,7 +139,9 @@ class Tables:
         for alias in memory.aliases or ():
             site = self.site_index(namer.sites.of(alias.call))
             op = names.op_name(alias.call.op)
-            if syntax.is_direct(alias.call) and (name := namer.assigned(alias.call) or namer.expression(alias.call)):
+            if syntax.is_direct(alias.call) and (
+                name := namer.assigned(alias.call) or namer.expression(alias.call)
+            ):
                 aliases[name] = present(name=name, op=op, site=site)
         return {
             "name": namer.tensor(memory, save, write).plain,
@@ -128,7 +149,9 @@ class Tables:
             "dtype": names.dtype_name(memory.dtype),
             "device": str(memory.device or ""),
             "version": 0,
-            **present(within=namer.within(memory.origin), aliases=list(aliases.values())[:MOST_ALIASES]),
+            **present(
+                within=namer.within(memory.origin), aliases=list(aliases.values())[:MOST_ALIASES]
+            ),
         }
 
 
@@ -140,4 +163,6 @@ def plain_shape(shape: tuple[Any, ...]) -> list[int]:
 def _is_plumbing(code: CodeType) -> bool:
     if code.co_filename.startswith(PACKAGE_FOLDER):
         return True
-    return code.co_name in ("handle_torch_function", "inner", "wrapper") and is_torch_file(code.co_filename)
+    return code.co_name in ("handle_torch_function", "inner", "wrapper") and is_torch_file(
+        code.co_filename
+    )

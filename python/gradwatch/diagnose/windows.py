@@ -39,7 +39,9 @@ def _with_loop(start: Site, end: Site, syntax: Syntax) -> tuple[Site, Site]:
     return _at_line(start, first), _at_line(start, loop.body[-1].end_lineno or first)
 
 
-def _loop_around(start: Site, end: Site, syntax: Syntax) -> ast.For | ast.AsyncFor | ast.While | None:
+def _loop_around(
+    start: Site, end: Site, syntax: Syntax
+) -> ast.For | ast.AsyncFor | ast.While | None:
     tree = syntax.tree(start.source)
     statement = tree.statement_on(start.span[0])
     loops = tree.loops(statement) if statement else []

@@ -83,7 +83,9 @@ class CellRegister:
         """Register the running cell, which IPython compiles only after announcing it."""
         if self.running:
             cell = self.running[-1]
-            new = [item for item in self._numbers.items() if item not in cell.compiled_before.items()]
+            new = [
+                item for item in self._numbers.items() if item not in cell.compiled_before.items()
+            ]
             if new:
                 _register(*min(new, key=lambda item: item[1]), cell.text, cell.cell_id)
 

@@ -30,7 +30,9 @@ def _path(path: str) -> str:
 
 
 PARSER = _Parser(prog="%%gradwatch", add_help=False, allow_abbrev=False)
-PARSER.add_argument("-o", dest="output", metavar="NAME", type=_variable, help="keep the report in this variable")
+PARSER.add_argument(
+    "-o", dest="output", metavar="NAME", type=_variable, help="keep the report in this variable"
+)
 PARSER.add_argument(
     "--view",
     choices=["auto", "widget", "static", "text"],
@@ -38,7 +40,9 @@ PARSER.add_argument(
     help="how to show the report; auto is the widget in VS Code and Colab",
 )
 PARSER.add_argument("--quiet", action="store_true", help="show the report only on an alarm")
-PARSER.add_argument("--save", metavar="PATH", type=_path, help="write it as .json, .html, .svg or .dot")
+PARSER.add_argument(
+    "--save", metavar="PATH", type=_path, help="write it as .json, .html, .svg or .dot"
+)
 PARSER.add_argument(
     "--break",
     dest="break_on_write",

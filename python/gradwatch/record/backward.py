@@ -135,7 +135,11 @@ class Run:
         self.silent.close()
         spans = state.thread.spans
         if self.backward.run.create_graph and self._span in spans:
-            spans[spans.index(self._span)] = (self._span[0], internals.next_sequence_number(), self.call)
+            spans[spans.index(self._span)] = (
+                self._span[0],
+                internals.next_sequence_number(),
+                self.call,
+            )
         if self.outer:
             self.outer.alarmed |= self.alarmed
         # The user's graph must not wait for the cycle collector.

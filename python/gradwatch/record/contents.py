@@ -27,7 +27,9 @@ def byte_count(region: Region) -> int:
 
 def _extent(region: Region) -> int:
     """The number of elements from the region's first to its last."""
-    return 1 + sum((size - 1) * step for size, step in zip(region.shape, region.stride, strict=True))
+    return 1 + sum(
+        (size - 1) * step for size, step in zip(region.shape, region.stride, strict=True)
+    )
 
 
 def _is_strided(region: Region) -> bool:
@@ -40,7 +42,9 @@ def _storage(memory: Memory, region: Region) -> Any:
     storage = memory.handle and memory.handle()
     if storage is None or not _is_strided(region) or storage.device.type == "meta":
         return None
-    if 0 in region.shape or (region.offset + _extent(region)) * region.dtype.itemsize > len(storage):
+    if 0 in region.shape or (region.offset + _extent(region)) * region.dtype.itemsize > len(
+        storage
+    ):
         return None
     try:
         return storage if storage.data_ptr() else None
@@ -50,7 +54,8 @@ def _storage(memory: Memory, region: Region) -> Any:
 
 def _as_tensor(storage: Any, region: Region) -> torch.Tensor:
     blank = torch.empty(0, dtype=region.dtype, device=storage.device)
-    return blank.set_(storage, region.offset, region.shape, region.stride)
+    internals.set_storage(blank, storage, region.offset, region.shape, region.stride)
+    return blank
 
 
 def _as_array(pointer: int, region: Region) -> np.ndarray[Any, Any]:

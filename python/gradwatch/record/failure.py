@@ -54,9 +54,13 @@ def explain_backward(run: Run, error: BaseException) -> list[Incident]:
 
     if raised.trouble is Trouble.VERSION:
         first = _version_incident(run, raised, stale, order)
+    elif raised.trouble is Trouble.FREED:
+        freed = [node for node, _, refusal in refused if refusal.trouble is Trouble.FREED]
+        first = _freed_incident(run, freed)
+    elif raised.trouble is Trouble.DETACHED:
+        first = _detached_incident(order)
     else:
-        nodes = [node for node, _, refusal in refused if refusal.trouble is raised.trouble]
-        first = _related_incident(run, raised.trouble, nodes)
+        first = Incident(raised.trouble)
     first.message = str(error)
     run.backward.failed_at = first.node
     incidents = [first] + [
@@ -83,9 +87,12 @@ def _version_incident(
     run: Run, raised: Refusal, stale: dict[Save, tuple[Node, Refusal]], order: list[Node]
 ) -> Incident:
     ledger = run.state.ledger
-    for save, (node, refusal) in stale.items():
-        if refusal == raised:
-            return ledger.incident(Trouble.VERSION, save, node)
+    fitting = [(save, node) for save, (node, refusal) in stale.items() if refusal == raised]
+    if fitting:
+        # The error cannot tell a layer's bias from its weight, and the weight is what matters.
+        node = fitting[0][1]
+        saves = (save for save, holder in fitting if holder is node)
+        return ledger.incident(Trouble.VERSION, min(saves, key=lambda s: s.slot == "bias"), node)
     # No visible slot is at fault: the node hides its saves, or a checkpoint checked its inputs.
     for node in order:
         for save in node.saves:
@@ -95,20 +102,19 @@ def _version_incident(
     return ledger.incident(Trouble.VERSION, graph.placeholder("tensor", None, raised))
 
 
-def _related_incident(run: Run, trouble: Trouble, nodes: list[Node]) -> Incident:
-    if trouble is Trouble.FREED:
-        # The nodes that this pass has just run are freed too.
-        retained = run.backward.run.retain_graph
-        nodes = [node for node in nodes if _was_freed(node, run) or (retained and not node.last_pass)]
-    if not nodes:
-        return Incident(trouble)
-    node = nodes[0]
-    incident = Incident(trouble, node, previous_pass=node.last_pass)
-    for save in node.saves:
-        if trouble is Trouble.DETACHED and (call := save.detached_by):
-            incident.save = save
-            incident.writes = [Write(call, call.op, save.memory, save.version, save.version)]
-    return incident
+def _freed_incident(run: Run, freed: list[Node]) -> Incident:
+    # Unless it retains its graph, this pass has freed the nodes that it ran, too.
+    node = next((n for n in freed if run.backward.run.retain_graph or _was_freed(n, run)), None)
+    return Incident(Trouble.FREED, node, previous_pass=node.last_pass if node else None)
+
+
+def _detached_incident(order: list[Node]) -> Incident:
+    for node in order:
+        for save in node.saves:
+            if call := save.detached_by:
+                write = Write(call, call.op, save.memory, save.version, save.version)
+                return Incident(Trouble.DETACHED, node, save, [write])
+    return Incident(Trouble.DETACHED)
 
 
 def _was_freed(node: Node, run: Run) -> bool:
@@ -150,6 +156,8 @@ def explain_call(
         write = Write(call, call.op, memory, version, version)
         write.target = describe_target(write, tensor, tensors)
         incident.writes = [write]
+        if refusal.trouble in (Trouble.MULTI_VIEW, Trouble.FUNCTION_VIEW):
+            incident.node = graph.record_of(tensor.grad_fn)
     return incident
 
 

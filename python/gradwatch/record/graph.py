@@ -9,7 +9,19 @@ from torch import Tensor
 from gradwatch.record import internals, memories, stacks
 from gradwatch.record.internals import RealNode
 from gradwatch.record.ledger import Ledger
-from gradwatch.trace.model import UNKNOWN_OP, Call, Keeping, Memory, Node, Region, Save, Sight, Trouble, Verdict, Write
+from gradwatch.trace.model import (
+    UNKNOWN_OP,
+    Call,
+    Keeping,
+    Memory,
+    Node,
+    Region,
+    Save,
+    Sight,
+    Trouble,
+    Verdict,
+    Write,
+)
 
 KEY = "gradwatch"
 _LIFE_KEY = "gradwatch.life"

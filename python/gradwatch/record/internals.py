@@ -35,6 +35,10 @@ pop_saved_hooks = _C._autograd._pop_saved_tensors_default_hooks
 DispatchMode = TorchDispatchMode
 without_dispatch_modes = _disable_current_modes
 
+shape: Callable[[Tensor], torch.Size] = _C.TensorBase.shape.__get__
+"""Past any subclass's own property, such as the one that raises for a lazy parameter."""
+set_storage = _C.TensorBase.set_
+
 _storage_address: Callable[[Tensor], int] = _C._storage_address
 _is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
 _unwrap_functorch = _C._functorch.get_unwrapped
@@ -112,9 +116,22 @@ def counter_of(tensor: Tensor) -> Tensor | None:
             with no_dispatch_modes():
                 counter = tensor.detach()
         counter.data = _NOTHING
-    except RuntimeError:  # sparse, nested, meta and wrapper tensors take no other storage
-        return None
+    except RuntimeError:  # nested, meta and wrapper tensors take no other storage
+        return _sparse_counter(tensor) if "sparse" in str(tensor.layout) else None
     return counter
+
+
+def _sparse_counter(tensor: Tensor) -> Tensor | None:
+    """A sparse tensor's indices are a view that shares its counter."""
+    compressed_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
+    try:
+        with no_dispatch_modes():
+            plain = tensor.detach()
+            if plain.is_sparse:
+                return counter_of(plain._indices())
+            return counter_of(plain.col_indices() if compressed_rows else plain.row_indices())
+    except RuntimeError:
+        return None
 
 
 def sequence_number(node: RealNode) -> int:
@@ -180,8 +197,12 @@ def hides_saves(node: RealNode) -> bool:
 def slots_of_op(op: str) -> frozenset[str] | None:
     """The slots of the nodes that an in-place op may make, or None for an unknown op."""
     stem = op.strip("_").replace("_", "") + "backward"
-    kinds = [kind for name, kind in _NODE_CLASSES.items() if name.lower().rstrip("0123456789") == stem]
-    return frozenset(slot.name for kind in kinds for slot in _builtin_slots(kind)) if kinds else None
+    kinds = [
+        kind for name, kind in _NODE_CLASSES.items() if name.lower().rstrip("0123456789") == stem
+    ]
+    return (
+        frozenset(slot.name for kind in kinds for slot in _builtin_slots(kind)) if kinds else None
+    )
 
 
 class Refusal(NamedTuple):
@@ -282,7 +303,9 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
-def module_members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+def module_members(
+    module: torch.nn.Module,
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """Children, parameters and buffers, without running any method that a user may override."""
     state = vars(module)
     return state.get("_modules", {}), state.get("_parameters", {}), state.get("_buffers", {})

@@ -96,7 +96,7 @@ class Ledger:
     def prepare(self, memory: Memory, region: Region) -> None:
         """Fingerprint what a coming write could change, to tell afterwards whether it did."""
         for save in self.saves_on(memory):
-            if save.digest or save.unread or save.hits and save.hits[-1].changed is not False:
+            if save.digest or save.unread or (save.hits and save.hits[-1].changed is not False):
                 continue
             if contents.overlap(save.region, region):
                 save.digest = contents.digest(save)

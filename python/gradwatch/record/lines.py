@@ -76,9 +76,10 @@ class LineTracer:
 
 
 def _other_thread_runs_user_code() -> bool:
-    own = threading.get_ident()
-    for ident, innermost in sys._current_frames().items():
-        frame = innermost if ident != own else None
+    others = sys._current_frames()
+    del others[threading.get_ident()]  # a frame that held itself would keep its callers' tensors
+    frame: FrameType | None
+    for frame in others.values():
         while frame:
             if is_users_file(frame.f_code.co_filename):
                 return True

@@ -43,13 +43,15 @@ def create(tensor: Tensor, address: int) -> Memory:
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
-    return () if tensor.is_nested else tensor.shape
+    return () if tensor.is_nested else internals.shape(tensor)
 
 
 def region_of(tensor: Tensor) -> Region:
     try:
         tensor = internals.unwrap(tensor)
-        return Region(tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)  # type: ignore[arg-type]
+        return Region(
+            tensor.storage_offset(), internals.shape(tensor), tensor.stride(), tensor.dtype
+        )  # type: ignore[arg-type]
     except RuntimeError:  # not strided
         return Region(0, shape_of(tensor), (), tensor.dtype)
 

@@ -11,14 +11,18 @@ from gradwatch.record.hooked import Packed, Packer
 from gradwatch.record.internals import RealNode
 from gradwatch.record.ops import Kind, Op, expected_targets, tensors_in
 from gradwatch.record.state import Checkpoint, State
-from gradwatch.trace.model import Keeping, Node, Save, Verdict, Write
+from gradwatch.trace.model import Keeping, Node, Save, Sight, Verdict, Write
 from gradwatch.trace.sources import user_frame
 
 MOST_READERS = 40
 
 
 def observe(
-    state: State, op: Op, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    state: State,
+    op: Op,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
     """Make the call, and record it. This is the hot path, hence no `State.guarded`."""
     seen = None
@@ -87,7 +91,10 @@ class Observation:
         """Look at the saves that the call is about to affect."""
         state, kind = self.state, self.op.kind
         for tensor in self.targets or self.tensors[:1]:
-            memory = memories.known.get(internals.address(tensor))
+            address = internals.address(tensor)
+            memory = memories.known.get(address)
+            if not address:
+                state.poller.counters(self.call)
             if not (memory and memory.saves):
                 continue
             if self.run:
@@ -119,7 +126,7 @@ class Observation:
             results = [result]
         else:
             results = tensors_in(result) if isinstance(result, tuple | list) else []
-        if ledger.touched:
+        if ledger.touched and not self.run:
             self._note_readers()
         if self.checkpoint:
             self._note_rereads(self.checkpoint)
@@ -171,6 +178,8 @@ class Observation:
             if after != before and memory in done:
                 continue
             done.add(memory)
+            if not memory.address:  # with no storage to go by, only counters link it to saves
+                self.state.poller.counters(call, Sight.CALL)
             if self.op.kind is Kind.ENCLOSING and memory.writes:
                 inner = memory.writes[-1]
                 before = inner.after if inner.call.time > call.time else before

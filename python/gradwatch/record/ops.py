@@ -66,7 +66,9 @@ classified: dict[Callable[..., Any], Op | None] = {}
 
 def classify(function: Callable[..., Any]) -> Op | None:
     op = _classify(function)
-    if len(classified) < _MOST_REMEMBERED and "<locals>" not in getattr(function, "__qualname__", ""):
+    if len(classified) < _MOST_REMEMBERED and "<locals>" not in getattr(
+        function, "__qualname__", ""
+    ):
         classified[function] = op
     return op
 

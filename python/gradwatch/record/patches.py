@@ -52,7 +52,8 @@ class Patches:
         self.mode = mode
         self.state = mode.state
         self._replacements = Replacements()
-        self._fast_paths = Replacements()
+        self._traceable = Replacements()
+        """Those that the compiler could trace into, so they are off while it runs."""
         self._handles: list[Any] = []
 
     def install(self) -> None:
@@ -66,7 +67,7 @@ class Patches:
             wrap(*internals.DDP_BROADCAST, functools.partial(self._opaque, "buffer broadcast"))
         wrap(threading.Thread, "_bootstrap_inner", self._thread_body)
         wrap(warnings, "_showwarnmsg", locations.relocating_warnings)
-        self._wrap_fast_paths()
+        self._wrap_traceable()
         hooks = StepHooks(self.mode)
         internals.hide_from_compiler(StepHooks.before, StepHooks.after)
         self._handles = [
@@ -76,7 +77,7 @@ class Patches:
 
     def remove(self) -> None:
         self._replacements.undo()
-        self._fast_paths.undo()
+        self._traceable.undo()
         while self._handles:
             self._handles.pop().remove()
 
@@ -182,7 +183,7 @@ class Patches:
                         thread.compiled = stacks.capture(COMPILED_OP)
                         state.poller.counters(thread.compiled)
                         state.lines.stop()
-                        self._fast_paths.undo()
+                        self._traceable.undo()
                         first_node = internals.next_sequence_number()
                         entries[ident] = id(frame), self.mode.switch_off(), first_node
             elif ident in entries and entries[ident][0] == id(frame):
@@ -193,7 +194,7 @@ class Patches:
                     thread.spans.append((first_node, internals.next_sequence_number(), call))
                     state.poller.counters(call, Sight.CALL)
                     if state.recordings:
-                        self._wrap_fast_paths()
+                        self._wrap_traceable()
             return original(callback)
 
         internals.hide_from_compiler(switch)
@@ -210,10 +211,29 @@ class Patches:
 
         return bootstrap
 
-    def _wrap_fast_paths(self) -> None:
-        self._fast_paths.undo()
+    def _wrap_traceable(self) -> None:
+        self._traceable.undo()
         for module in _FAST_PATH_MODULES:
-            self._fast_paths.wrap(module, "forward", self._fast_path)
+            self._traceable.wrap(module, "forward", self._fast_path)
+        self._traceable.wrap(torch.Tensor, "set_", self._set_storage)
+
+    def _set_storage(self, original: Function) -> Function:
+        """The one in-place method that PyTorch hides from modes."""
+        state = self.state
+
+        def set_(*args: Any, **kwargs: Any) -> Any:
+            call = None
+            if state.ledger.live and self._is_recording():
+                with state.guarded():
+                    call = stacks.capture("set_")
+                    state.poller.counters(call)
+            result = original(*args, **kwargs)
+            if call:
+                with state.guarded():
+                    state.poller.counters(call, Sight.CALL)
+            return result
+
+        return set_
 
     def _fast_path(self, original: Any) -> Function:
         """Under any function mode these modules skip their fused kernels, and give other values."""
@@ -234,7 +254,9 @@ class Patches:
             return step_aside(self, args, kwargs)
 
         # TorchScript reads the original's source, but looks its names up in this one's globals.
-        twin = types.FunctionType(forward.__code__, original.__globals__, closure=forward.__closure__)
+        twin = types.FunctionType(
+            forward.__code__, original.__globals__, closure=forward.__closure__
+        )
         return functools.update_wrapper(twin, original)
 
 

@@ -4,7 +4,17 @@ from collections.abc import Callable
 
 from gradwatch.record import contents, internals
 from gradwatch.record.ledger import Ledger
-from gradwatch.trace.model import ACCUMULATE_OP, UNKNOWN_OP, Call, Hit, Memory, Save, Sight, Verdict, Write
+from gradwatch.trace.model import (
+    ACCUMULATE_OP,
+    UNKNOWN_OP,
+    Call,
+    Hit,
+    Memory,
+    Save,
+    Sight,
+    Verdict,
+    Write,
+)
 
 COUNTERS_PER_CALL = 12
 BYTES_PER_CALL = 1 << 15
@@ -78,4 +88,12 @@ class Poller:
     def _unseen(save: Save, call: Call, sight: Sight, checked: Call | None) -> Write:
         since = max(filter(None, (save.call, checked)), key=lambda call: call.time, default=None)
         version = save.seen_version
-        return Write(call, call.op if sight is Sight.CALL else UNKNOWN_OP, save.memory, version, version, sight, since)
+        return Write(
+            call,
+            call.op if sight is Sight.CALL else UNKNOWN_OP,
+            save.memory,
+            version,
+            version,
+            sight,
+            since,
+        )

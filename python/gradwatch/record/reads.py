@@ -44,7 +44,9 @@ def depends_on(real: RealNode, grads: tuple[Tensor | None, ...], save: Save) -> 
         return True
     try:
         with torch.no_grad(), internals.without_dispatch_modes():
-            plain, disturbed = (_run(real, grads, address) for address in (None, save.memory.address))
+            plain, disturbed = (
+                _run(real, grads, address) for address in (None, save.memory.address)
+            )
             pairs = zip(plain, disturbed, strict=True)
             return any(one is not None and not torch.equal(one, other) for one, other in pairs)
     except RuntimeError:

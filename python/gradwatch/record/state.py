@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from gradwatch.record.backward import Run
 
 
-
 @dataclass(slots=True)
 class Checkpoint:
     """The forward pass of a checkpointed function."""

@@ -115,7 +115,11 @@ def user_frame(call: Call) -> tuple[CodeType, int] | None:
             return frame
     plumbing = (PACKAGE_FOLDER, _STANDARD_LIBRARY, _torch_folder(), "<")
     frames = all_frames(call.frames, call.scope)
-    outside = (f for f in frames if not f[0].co_filename.startswith(plumbing) or f[0].co_filename == "<string>")
+    outside = (
+        f
+        for f in frames
+        if not f[0].co_filename.startswith(plumbing) or f[0].co_filename == "<string>"
+    )
     return next(outside, None)
 
 
