@@ -121,7 +121,7 @@ function reportCheck(report: Record<string, unknown>): Check {
         ...located,
         name: text,
         op: text,
-        step: number,
+        step,
         inputs: optional(list(node)),
         group: optional(index('groups')),
         saved: optional(list(record({ tensor, version: number, read_at: optional(list(step)) }))),

@@ -3,6 +3,7 @@ import { batch, computed, signal } from '@preact/signals';
 import type { Host } from './host';
 import { labels } from './labels';
 import { Moment, nodesAt } from './model/moment';
+import { Scale } from './model/scale';
 import { buildScene, faultNodes, groupKey } from './model/scene';
 import { exists, highlightOf, type Selection } from './model/selection';
 import { lineKey, Tables } from './model/tables';
@@ -40,6 +41,7 @@ export class ViewerState {
   /** The finding on show: none while the diagnosis is hidden. */
   readonly finding = computed(() => (this.concealed.value ? null : this.chosenFinding.value));
   readonly scene = computed(() => this.sceneOf(this.backward.value));
+  readonly scale = computed(() => new Scale(this.report, this.finding.value));
   readonly highlight = computed(() => highlightOf(this.tables, this.selection.value));
   readonly moment = computed(() => new Moment(this.tables, this.finding.value, this.step.value));
 

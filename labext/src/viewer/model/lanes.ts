@@ -1,6 +1,7 @@
 /** The version history: each tensor's saves, writes and reads, placed along the steps. */
 import { labels } from '../labels';
-import type { Finding, Place, Report } from '../report';
+import type { Finding, Place } from '../report';
+import type { Scale } from './scale';
 import type { Selection } from './selection';
 import { append, unique, type Tables } from './tables';
 
@@ -27,16 +28,17 @@ export interface Band {
   from: number;
   to: number;
   step: number;
-  label: string;
+  version: number;
+  /** The write that began it. */
+  by?: string;
   harmful: boolean;
 }
-
-export const positionOf = (report: Report, step: number) => step / report.steps.length;
 
 /** The tensors that matter most come first: the finding's, then others that were written. */
 export function laneOrder(tables: Tables, finding: Finding | null): number[] {
   const all = [...tables.report.tensors.keys()];
-  const written = all.filter(id => tables.writesTo[id].length);
+  const writes = (id: number) => tables.writesTo[id].length;
+  const written = all.filter(writes).sort((a, b) => writes(b) - writes(a));
   return unique([
     ...(finding ? [finding.tensor ?? [], finding.also.map(other => other.tensor)].flat() : []),
     ...written.filter(id => tables.savesOf[id].length),
@@ -49,11 +51,12 @@ export function buildLane(
   tables: Tables,
   tensor: number,
   finding: Finding | null,
+  scale: Scale,
 ): { events: LaneEvent[]; bands: Band[] } {
   const events = eventsOf(tables, tensor);
   if (finding?.tensor === tensor) numberEvents(events, finding);
-  const drawn = thin(spread(events, tables.report));
-  return { events: drawn, bands: bandsOf(drawn, tables.versionAt(tensor, -1)) };
+  const drawn = thin(spread(events, scale));
+  return { events: drawn, bands: bandsOf(drawn) };
 }
 
 function eventsOf(tables: Tables, tensor: number): LaneEvent[] {
@@ -101,13 +104,13 @@ function numberEvents(events: LaneEvent[], finding: Finding): void {
 }
 
 /** Shares each step's width among its events. */
-function spread(events: LaneEvent[], report: Report): LaneEvent[] {
+function spread(events: LaneEvent[], scale: Scale): LaneEvent[] {
   const byStep = new Map<number, LaneEvent[]>();
   for (const event of events) append(byStep, event.step, event);
   return [...byStep].flatMap(([step, together]) =>
     together.map((event, index) => ({
       ...event,
-      at: positionOf(report, step + (index + 0.5) / together.length),
+      at: scale.at(step, (index + 0.5) / together.length),
     })),
   );
 }
@@ -123,36 +126,19 @@ function thin(events: LaneEvent[]): LaneEvent[] {
       continue;
     }
     twin.targets.push(...event.targets);
-    twin.version = event.version;
+    if (event.kind === 'write') twin.version = event.version;
   }
   return kept;
 }
 
-function bandsOf(events: LaneEvent[], firstVersion: number): Band[] {
+function bandsOf(events: LaneEvent[]): Band[] {
   const starts = events.filter((event, index) => index === 0 || event.kind === 'write');
   return starts.map((event, index) => ({
     from: event.at,
     to: starts[index + 1]?.at ?? 1,
     step: event.step,
-    label:
-      event.kind === 'write'
-        ? `${labels.version(event.version)} · ${event.by}`
-        : labels.version(Math.min(event.version, firstVersion)),
+    version: event.version,
+    by: event.kind === 'write' ? event.by : undefined,
     harmful: event.kind === 'write' && event.harmful,
   }));
-}
-
-/** The runs of forward and of backward steps, for the scale above the lanes. */
-export function phasesOf(
-  report: Report,
-): { phase: 'forward' | 'backward'; from: number; to: number }[] {
-  const runs: ReturnType<typeof phasesOf> = [];
-  report.steps.forEach((step, index) => {
-    const phase = step.backward === undefined ? 'forward' : 'backward';
-    const to = positionOf(report, index + 1);
-    const last = runs.at(-1);
-    if (last?.phase === phase) last.to = to;
-    else runs.push({ phase, from: positionOf(report, index), to });
-  });
-  return runs;
 }

@@ -16,7 +16,7 @@ export interface Box {
   subtitle: string;
   /** The unfolded group around it. */
   frame?: number;
-  /** The nodes that it stands for. */
+  /** The nodes that it stands for: none for the tensor, or a writer outside the graph. */
   nodes: number[];
   role?: 'saved' | 'write' | 'later-write';
   /** How many of its nodes are stale, in any finding. */
@@ -106,9 +106,9 @@ function staleNodes(findings: Finding[]): Set<number> {
 function nodeBox(tables: Tables, id: number): Box {
   const node = tables.report.nodes[id];
   const notes = [
-    tables.leavesOf(id).join(', '),
-    node.cut_inputs ? labels.cutInputs(node.cut_inputs) : '',
+    leafCaption(tables.leavesOf(id)),
     node.label ? `→ ${node.label}` : '',
+    node.cut_inputs ? `(${labels.cutInputs(node.cut_inputs)})` : '',
   ];
   return {
     key: String(id),
@@ -121,6 +121,16 @@ function nodeBox(tables: Tables, id: number): Box {
     nodes: [],
     stale: 0,
   };
+}
+
+/** `net.0.weight, .bias`: a name drops the module that it shares with the one before. */
+function leafCaption(names: string[]): string {
+  const module = (name = '') => name.slice(0, Math.max(0, name.lastIndexOf('.')));
+  return names
+    .map((name, i) =>
+      module(name) === module(names[i - 1]) ? name.slice(module(name).length) : name,
+    )
+    .join(', ');
 }
 
 function groupBox(tables: Tables, id: number): Box {
@@ -146,7 +156,7 @@ function addFault(scene: Scene, tables: Tables, finding: Finding): void {
   if (saver) Object.assign(saver, { role: 'saved', subtitle: captions.node || saver.subtitle });
 
   const add = (box: Pick<Box, 'kind' | 'id' | 'title' | 'subtitle' | 'role'>): Box => {
-    const added = { ...box, key: box.kind, frame: saver?.frame, nodes: [], stale: 0 };
+    const added = { ...box, key: box.kind, nodes: [], stale: 0 };
     scene.boxes.push(added);
     return added;
   };

@@ -18,16 +18,7 @@ export function Details({ selection: { kind, id } }: { selection: Selection }) {
     site: () => [report.sites[id].code.trim(), LineRows] as const,
   }[kind]();
   return (
-    <aside
-      class="gw-details"
-      aria-label={labels.details}
-      tabIndex={-1}
-      // Its buttons replace themselves, and would take the keyboard focus with them.
-      onClickCapture={event => {
-        if (!(event.target as Element).closest('button')) return;
-        event.currentTarget.closest<HTMLElement>('.gradwatch')?.focus({ preventScroll: true });
-      }}
-    >
+    <aside class="gw-details" aria-label={labels.details}>
       <header>
         <strong>{title}</strong>
         <span class="gw-muted">{labels.kinds[kind]}</span>

@@ -2,7 +2,7 @@ import { labels } from '../labels';
 import { lineKey } from '../model/tables';
 import type { Finding, Place, Site } from '../report';
 import { Fixes } from './Fixes';
-import { CodeLine, Location, PlaceNumber, Sentence, Values } from './parts';
+import { CodeLine, Icon, Location, PlaceNumber, Sentence, Values } from './parts';
 
 const LATER_WRITES_LISTED = 2;
 
@@ -38,7 +38,8 @@ export function Diagnosis({ finding, hidden }: { finding: Finding; hidden: boole
       )}
       {finding.innocent.length > 0 && (
         <p class="gw-innocent">
-          <strong>{labels.innocent}:</strong> <Sentence text={finding.innocent.join(' ')} />
+          <Icon name="check" />
+          <Sentence text={finding.innocent.join(' ')} />
         </p>
       )}
       <Fixes fixes={finding.fixes} />

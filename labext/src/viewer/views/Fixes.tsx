@@ -21,7 +21,13 @@ export function Fixes({ fixes }: { fixes: Fix[] }) {
           {fix.edits.map(edit => (
             <Diff edit={edit} />
           ))}
-          {fix.sketch && <div class="gw-sketch">{fix.sketch}</div>}
+          {fix.sketch && (
+            <div class="gw-sketch">
+              {fix.sketch.split('\n').map(line => (
+                <div>{line || ' '}</div>
+              ))}
+            </div>
+          )}
           <FixFooter fix={fix} />
         </details>
       ))}

@@ -6,7 +6,7 @@ export function Header({ onPresent }: { onPresent?: () => void }) {
   const state = useViewer();
   const { status } = state.report;
   const concealed = state.concealed.value;
-  const finding = state.finding.value?.quiet ? null : state.finding.value;
+  const finding = state.finding.value;
   const { headline, summary } = concealed
     ? { headline: labels.concealedHeadline, summary: labels.concealedSummary }
     : (finding ?? state.report);
@@ -72,44 +72,6 @@ function PresenterControls() {
       <button class="gw-button" onClick={() => (state.presenting.value = false)}>
         {labels.leavePresent}
       </button>
-    </>
-  );
-}
-
-/** What was not recorded, and the quiet findings. */
-export function Notes() {
-  const state = useViewer();
-  const { notices, findings } = state.report;
-  if (state.concealed.value) return null;
-  const quiet = findings.flatMap((finding, index) => (finding.quiet ? index : []));
-  const current = state.findingIndex.value;
-  return (
-    <>
-      {notices.map(notice => (
-        <p class="gw-notice">
-          <Sentence text={notice} />
-        </p>
-      ))}
-      {state.complaint.value && (
-        <p class="gw-notice" role="alert">
-          {state.complaint.value}
-        </p>
-      )}
-      {quiet.length > 0 && (
-        <details class="gw-notes">
-          <summary>{labels.notes(quiet.length)}</summary>
-          {quiet.map(index => (
-            <button
-              aria-pressed={index === current}
-              onClick={() =>
-                state.showFinding(index === current ? (state.alarms[0] ?? null) : index)
-              }
-            >
-              <Sentence text={findings[index].headline} />
-            </button>
-          ))}
-        </details>
-      )}
     </>
   );
 }

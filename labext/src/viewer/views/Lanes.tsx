@@ -1,6 +1,6 @@
 import { useLayoutEffect, useMemo, useRef, useState } from 'preact/hooks';
 import { labels } from '../labels';
-import { buildLane, laneOrder, phasesOf, positionOf, type LaneEvent } from '../model/lanes';
+import { buildLane, laneOrder, type LaneEvent } from '../model/lanes';
 import { unique } from '../model/tables';
 import { useViewer } from './context';
 import { rove, scrollWithin } from './keys';
@@ -30,7 +30,8 @@ export function Legend() {
 
 export function Lanes() {
   const state = useViewer();
-  const { tables, report } = state;
+  const { tables } = state;
+  const scale = state.scale.value;
   const pane = useRef<HTMLDivElement>(null);
   const [limit, setLimit] = useState(LANES_AT_FIRST);
   const finding = state.finding.value;
@@ -50,14 +51,12 @@ export function Lanes() {
     <div class="gw-lanes" ref={pane} onKeyDown={rove}>
       <div class="gw-lane-stack">
         <div class="gw-scale" aria-hidden="true">
-          {phasesOf(report).map(run => (
+          {scale.phases().map(run => (
             <div data-phase={run.phase} style={stretch(run)}>
               {run.to - run.from > CAPTIONED_PHASE && labels.phases[run.phase]}
             </div>
           ))}
-          {step !== null && (
-            <i class="gw-playhead" style={{ left: percent(positionOf(report, step + 1)) }} />
-          )}
+          {step !== null && <i class="gw-playhead" style={{ left: percent(scale.at(step, 1)) }} />}
         </div>
         {shown.map((tensor, index) => (
           <Lane key={tensor} tensor={tensor} first={index === 0} />
@@ -84,10 +83,14 @@ function Lane({ tensor, first }: { tensor: number; first: boolean }) {
   const { tables, report } = state;
   const finding = state.finding.value;
   const moment = state.moment.value;
-  const { events, bands } = useMemo(() => buildLane(tables, tensor, finding), [finding]);
+  const scale = state.scale.value;
+  const { events, bands } = useMemo(
+    () => buildLane(tables, tensor, finding, scale),
+    [finding, scale],
+  );
   const { name, within, aliases = [] } = report.tensors[tensor];
   const selected = state.highlight.value.tensors.has(tensor);
-  const now = moment.step === null ? 1 : positionOf(report, moment.step + 1);
+  const now = moment.step === null ? 1 : scale.at(moment.step, 1);
   const notes = [
     within && labels.within(within),
     aliases.length && labels.alsoKnownAs(unique(aliases.map(alias => alias.name)).join(', ')),
@@ -119,7 +122,9 @@ function Lane({ tensor, first }: { tensor: number; first: boolean }) {
               data-harmful={(band.harmful && !state.concealed.value) || undefined}
               style={stretch({ from: band.from, to: Math.min(band.to, now) })}
             >
-              <span>{band.label}</span>
+              <span>
+                {labels.version(band.version)} <span>{band.by}</span>
+              </span>
             </div>
           ))}
         {events

@@ -51,14 +51,7 @@ export function Replay() {
         {step && <Sentence text={(state.concealed.value && step.neutral_text) || step.text} />}
       </div>
       {step && (
-        <button
-          class="gw-button"
-          onClick={event => {
-            // This button is about to go, and would take the keyboard focus with it.
-            event.currentTarget.closest<HTMLElement>('.gradwatch')?.focus({ preventScroll: true });
-            state.leaveReplay();
-          }}
-        >
+        <button class="gw-button" onClick={() => state.leaveReplay()}>
           {labels.leaveReplay}
         </button>
       )}

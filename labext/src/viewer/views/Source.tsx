@@ -20,7 +20,10 @@ export function Source() {
 
   const scrollTo = (selector: string) =>
     scrollWithin(pane.current, pane.current?.querySelector(selector));
-  useLayoutEffect(() => scrollTo(now ? '[aria-current]' : '[data-place], button'), [now]);
+  useLayoutEffect(
+    () => scrollTo(now ? '[aria-current]' : places.length ? '[data-place]' : 'button'),
+    [now],
+  );
   useLayoutEffect(() => scrollTo('[aria-pressed="true"]'), [lines]);
 
   const firstActive = listings.flat().find(site => tables.activeLines.has(lineKey(site)));

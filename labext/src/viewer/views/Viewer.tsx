@@ -2,10 +2,12 @@ import { useEffect, useRef } from 'preact/hooks';
 import { labels } from '../labels';
 import { useViewer } from './context';
 import { Diagnosis } from './Diagnosis';
+import { useFocusKeeper } from './focus';
 import { GraphPane } from './graph/GraphPane';
-import { Header, Notes } from './Header';
+import { Header } from './Header';
 import { History } from './History';
 import { handleKey } from './keys';
+import { Notices, QuietFindings } from './Notes';
 import { Tabs } from './parts';
 import { startPresenting, usePresentation } from './present';
 import { Replay } from './Replay';
@@ -17,6 +19,7 @@ export function Viewer() {
   const root = useRef<HTMLElement>(null);
   const finding = state.finding.value;
   usePresentation(state, root);
+  useFocusKeeper(root);
   useEffect(() => host.showFinding?.(report, finding), [finding]);
 
   const hasBody = report.nodes.length + report.findings.length + report.operations.length > 0;
@@ -32,7 +35,7 @@ export function Viewer() {
       onKeyDown={event => handleKey(state, event.currentTarget, event)}
     >
       <Header onPresent={hasBody ? () => startPresenting(state, root.current!) : undefined} />
-      <Notes />
+      <Notices />
       {hasBody && (
         <div class="gw-body">
           <Story />
@@ -41,6 +44,7 @@ export function Viewer() {
       )}
       {report.steps.length > 0 && <Replay />}
       {hasBody && <History />}
+      <QuietFindings />
     </section>
   );
 }

@@ -1,4 +1,4 @@
-import { useLayoutEffect, useMemo, useRef } from 'preact/hooks';
+import { useMemo, useRef } from 'preact/hooks';
 import { labels } from '../../labels';
 import { FONT_FAMILY } from '../../layout/measure';
 import { useViewer } from '../context';
@@ -31,15 +31,6 @@ export function GraphPane() {
   const isEmpty = !scene.boxes.length;
   const isBusy = !isEmpty && !error && layout?.scene !== scene;
 
-  // Folding replaces the focused element with its other form.
-  useLayoutEffect(() => {
-    const aim = state.aim.peek();
-    if (aim.kind !== 'hold' || document.activeElement !== document.body) return;
-    svg.current
-      ?.querySelector<SVGElement>(`[data-key="${aim.key}"]`)
-      ?.focus({ preventScroll: true });
-  }, [layout]);
-
   const onKeyDown = (event: KeyboardEvent) => {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
     const { key, shiftKey } = event;
@@ -55,12 +46,8 @@ export function GraphPane() {
   const onFocusIn = (event: FocusEvent) => {
     const target = event.target as SVGElement;
     const rect = layout?.rects.get(target.dataset.key ?? '');
-    if (
-      !rect ||
-      !target.matches(':focus-visible') ||
-      (state.aim.peek().kind === 'hold' && !event.relatedTarget)
-    )
-      return;
+    // With no related target, the focus is only being restored after a redraw.
+    if (!rect || !event.relatedTarget || !target.matches(':focus-visible')) return;
     camera.current?.show([{ ...rect, height: Math.min(rect.height, 60) }]);
   };
   const save = (format: Format) => {
@@ -171,9 +158,9 @@ function BackwardChoice() {
         <option value={id}>
           {[
             site !== undefined && labels.line(report.sites[site].line),
+            failed_at !== undefined && !state.concealed.value && labels.failedPass,
             label,
             count > 1 && labels.times(count),
-            failed_at !== undefined && !state.concealed.value && labels.failedPass,
           ]
             .filter(Boolean)
             .join(' · ')}

@@ -1,6 +1,6 @@
 /** The frames, arrows and boxes of a layout, as SVG. */
 import { labels } from '../../labels';
-import type { Point, Rect } from '../../layout/geometry';
+import { centre, type Point, type Rect } from '../../layout/geometry';
 import type { Layout, Route } from '../../layout/layout';
 import { clip, FONTS, titleFont, type Font } from '../../layout/measure';
 import { groupKey, type Box } from '../../model/scene';
@@ -18,6 +18,10 @@ export function Picture({ layout }: { layout: Layout }) {
     presentKeys.has(arrow.from) &&
     presentKeys.has(arrow.to) &&
     (arrow.kind !== 'writes' || moment.place('write') !== undefined);
+  const arrows = (ofData: boolean) =>
+    routes
+      .filter(route => (route.arrow.kind === 'data') === ofData && isDue(route))
+      .map(route => <ArrowShape route={route} />);
   // Document order is the order of the ↑ and ↓ keys.
   const keys = [...rects.keys()].sort(
     (a, b) => rects.get(a)!.y - rects.get(b)!.y || rects.get(a)!.x - rects.get(b)!.x,
@@ -38,11 +42,7 @@ export function Picture({ layout }: { layout: Layout }) {
           />
         ))}
       </g>
-      <g>
-        {routes.filter(isDue).map(route => (
-          <ArrowShape route={route} />
-        ))}
-      </g>
+      <g>{arrows(true)}</g>
       <g>
         {keys.map(key => {
           const [box, frame, rect] = [boxes.get(key), frames.get(key)!, rects.get(key)!];
@@ -50,6 +50,7 @@ export function Picture({ layout }: { layout: Layout }) {
           return presentFrames.has(frame) && <FrameTitle key={key} group={frame} rect={rect} />;
         })}
       </g>
+      <g>{arrows(false)}</g>
     </>
   );
 }
@@ -80,7 +81,7 @@ function ArrowShape({ route: { arrow, path, base, tip, label } }: { route: Route
         d={arrow.kind === 'data' ? 'M0,0 -8,-3.2V3.2z' : 'M0,0 -10,-4.5V4.5z'}
         transform={`translate(${tip.x},${tip.y}) rotate(${angle})`}
       />
-      {label && <Label {...label} text={arrow.label ?? ''} font="note" />}
+      {label && <Label {...centre(label)} text={arrow.label ?? ''} font="note" />}
     </g>
   );
 }

@@ -5,7 +5,7 @@ import { bottom, centre, grow, right, union, type Point, type Rect } from '../..
 
 /** Scales relative to the viewer's own type size. */
 const SMALLEST_READABLE = 0.72;
-const WHOLE_IF_ABOVE = 0.8;
+const WHOLE_IF_ABOVE = 0.76;
 const LARGEST = 1.1;
 const BASE_FONT_SIZE = 13;
 const MARGIN = 16;
