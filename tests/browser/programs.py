@@ -1,0 +1,151 @@
+"""The cells that the browser tests, the screenshots and the benchmark run."""
+
+import re
+from pathlib import Path
+
+CASES = Path(__file__).parents[1] / "cases"
+LOAD = "%load_ext gradwatch"
+FOUNDING = [
+    "zeros_convolved_then_filled",
+    "meta_step_then_old_loss",
+    "discriminator_steps_before_generator",
+    "physics_loss_after_step",
+    "stacked_codes_keep_their_graph",
+]
+
+
+OTHER_CASES = [
+    "residual_add_after_relu",
+    "fixed/residual_add_after_relu",
+    "cells_exp_output_edited_later",
+    "preview_edits_detached_output",
+    "sigmoid_edited_through_data",
+    "numpy_observation_reused",
+    "chunk_output_clamped",
+]
+
+
+def case_cells(name, options=""):
+    """A sample program as watched cells, without the marks that give its answer away."""
+    text = (CASES / f"{name}.py").read_text(encoding="utf-8")
+    text = re.sub(r'\A""".*?"""\n', "", text, flags=re.DOTALL)
+    text = re.sub(r"^# (expect|node):.*\n| +# @.*", "", text, flags=re.MULTILINE)
+    magic = f"%%gradwatch {options}".strip()
+    return [f"{magic}\n{cell.strip()}" for cell in text.split("# %%\n")]
+
+
+def marked_code(name, mark):
+    """The line of a sample program that is marked `@saved`, `@write` or `@backward`."""
+    lines = (CASES / f"{name}.py").read_text(encoding="utf-8").splitlines()
+    (line,) = [line for line in lines if re.search(f"#.*@{mark}", line)]
+    return line.partition("  #")[0].strip()
+
+
+def line_number(cell, code):
+    return [line.strip() for line in cell.split("\n")].index(code) + 1
+
+
+TINY = """\
+%%gradwatch --values
+import torch
+x = torch.tensor([0.0, 1.0], requires_grad=True)
+doubled = x * 2
+doubled += 1
+y = doubled.exp()
+y += 10
+y.sum().backward()"""
+
+TWO_BUGS = """\
+%%gradwatch
+import torch
+x = torch.ones(3, requires_grad=True)
+first = x.exp()
+second = x.sigmoid()
+first += 1
+second *= 2
+(first + second).sum().backward()"""
+
+MARKUP = r"""<img src=x onerror="window.injected=1"></script> &amp; 模型 \N"""
+AWKWARD_TEXT = f"""\
+%%gradwatch
+import torch
+from torch import nn
+layers = nn.ModuleDict({{'<b>"层"</b>': nn.Sequential(nn.Linear(2, 2), nn.Sigmoid())}})
+信号 = layers['<b>"层"</b>'](torch.ones(2))
+信号 += len("🙂")  # {MARKUP}
+信号.sum().backward()"""
+
+DEEP_MODEL = """\
+%%gradwatch
+import torch
+from torch import nn
+
+class Block(nn.Module):
+    def __init__(self, in_place):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(8), nn.Linear(8, 16), nn.Linear(16, 8)
+        self.in_place = in_place
+
+    def forward(self, x):
+        hidden = self.up(self.norm(x)).tanh()
+        if self.in_place:
+            hidden *= 0.5
+        return x + self.down(hidden)
+
+tower = nn.Sequential(*[Block(in_place=depth == 25) for depth in range(40)])
+tower(torch.randn(2, 8)).sum().backward()"""
+
+LONG_LOOP = """\
+%%gradwatch
+import torch
+from torch import nn
+
+cell = nn.RNNCell(8, 16)
+inputs = torch.randn(1000, 4, 8)
+hidden = torch.zeros(4, 16)
+for t in range(1000):
+    hidden = cell(inputs[t], hidden)
+    if t == 500:
+        hidden *= 0.5
+hidden.sum().backward()"""
+
+RESNET = """\
+import torch
+from transformers import ResNetConfig, ResNetForImageClassification
+
+model = ResNetForImageClassification(ResNetConfig())
+
+def rescale(module, inputs, features):
+    features *= 0.9
+
+model.resnet.encoder.stages[2].layers[3].layer[1].register_forward_hook(rescale);"""
+
+GPT2 = """\
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
+
+model = GPT2LMHeadModel(GPT2Config())
+tokens = torch.randint(50257, (1, 32))"""
+
+GPT2_STEP = """\
+%%gradwatch
+loss = model(tokens, labels=tokens).loss
+with torch.no_grad():
+    model.transformer.h[6].mlp.c_fc.weight.mul_(0.99)
+loss.backward()"""
+
+ENCODER = """\
+import torch
+from torch import nn
+
+layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+encoder = nn.TransformerEncoder(layer, 48)
+encoder.layers[30].dropout.inplace = True"""
+
+# Each is a cell that builds a model with a planted bug, and a watched cell that meets it.
+LARGE_MODELS = {
+    "ResNet-50": [RESNET, "%%gradwatch\nmodel(torch.randn(2, 3, 64, 64)).logits.sum().backward()"],
+    "GPT-2 small": [GPT2, GPT2_STEP],
+    "48-layer encoder": [ENCODER, "%%gradwatch\nencoder(torch.randn(2, 16, 64)).sum().backward()"],
+    "RNN, 1,000 steps": ["import torch", LONG_LOOP],
+}

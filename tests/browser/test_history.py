@@ -1,0 +1,64 @@
+"""The version history, the list of operations, and the selection that they share."""
+
+import pytest
+
+pytest.importorskip("playwright")
+pytest.importorskip("jupyterlab")
+
+from playwright.sync_api import expect
+
+from browser.locators import SAVED, WRITER, button
+
+
+def test_a_lane_shows_versions_saves_writes_and_reads(view):
+    lane = view("tiny").get_by_role("group", name="y", exact=True)
+    expect(lane.locator(".gw-band")).to_contain_text(["v0", "v1"])
+    expect(lane.locator(".gw-mark")).to_have_text(["1", "2", "3"])
+    for name in ["y saved: ExpBackward0, v0", "y written: add_, v0 → v1", "y read by backward"]:
+        expect(lane.get_by_role("button", name=name)).to_be_visible()
+
+
+def test_a_lane_names_its_aliases(view):
+    lane = view("preview_edits_detached_output").locator(".gw-lane").first
+    expect(lane).to_contain_text("picture")
+    expect(lane).to_contain_text("pixels")
+
+
+def test_more_lanes_on_request(view):
+    viewer = view("deep_model")
+    lanes = viewer.locator(".gw-lane")
+    at_first = lanes.count()
+    viewer.get_by_role("button", name="Show more tensors").click()
+    expect(lanes.nth(at_first + 10)).to_be_attached()
+
+
+@pytest.mark.parametrize("start", ["graph", "timeline", "source"])
+def test_selecting_in_one_view_selects_in_all_three(view, start):
+    viewer = view("tiny")
+    viewer.get_by_role("tab", name="Source").click()
+    parts = {
+        "graph": viewer.locator(WRITER),
+        "timeline": viewer.get_by_role("button", name="y written"),
+        "source": viewer.locator("button.gw-line", has_text="y += 10"),
+    }
+    parts[start].click()
+    for part in parts.values():
+        expect(part).to_have_attribute("aria-pressed", "true")
+    expect(viewer.locator(SAVED)).to_have_attribute("aria-pressed", "false")
+    expect(viewer.locator(".gw-line[aria-pressed=true]")).to_have_count(1)
+
+
+def test_the_list_of_operations_gives_verdicts_and_filters(view):
+    viewer = view("tiny")
+    viewer.get_by_role("tab", name="In-place operations").click()
+    rows = viewer.locator("tbody tr")
+    expect(rows).to_have_count(2)
+    button(viewer, "Harmless").click()
+    expect(rows).to_contain_text(["doubled += 1"])
+    expect(rows).to_contain_text("nothing had saved it")
+
+    button(viewer, "All").click()
+    viewer.get_by_role("searchbox", name="Filter operations").fill("y += ")
+    expect(rows).to_contain_text("Harmful")
+    rows.click()
+    expect(viewer.locator(WRITER)).to_have_attribute("aria-pressed", "true")
