@@ -32,6 +32,7 @@ export const labels = {
   warnings: 'Tempting, but wrong',
   torchMessage: 'PyTorch’s message',
   savedValues: 'Saved',
+  changedValues: 'Changed to',
   foundValues: 'Backward found',
 
   // Fixes

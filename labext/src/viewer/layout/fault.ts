@@ -3,7 +3,7 @@
  * Given to Graphviz, they would widen the modules around them and bend the flow of data.
  */
 import type { Arrow, Box, Scene } from '../model/scene';
-import { around, bottom, centre, right, type Point, type Rect } from './geometry';
+import { around, bottom, centre, encloses, right, type Point, type Rect } from './geometry';
 import type { Route } from './layout';
 import { boxSize, textWidth } from './measure';
 
@@ -12,9 +12,11 @@ type Side = 1 | -1;
 
 const ARROWHEAD = 8;
 const CLEARANCE = 16;
+const SHORTEST_ARROW = 60;
 const CAPTION_ROOM = 32;
 const DROP_TO_WRITER = 44;
 const BEND = 14;
+const DETOUR = 90;
 /** The arrow from a writer this near gets a clear path; a longer one may cross boxes. */
 const NEAR = 320;
 
@@ -43,10 +45,13 @@ export function placeFault(
     rect => bottom(rect) > top - sizes[0].height / 2 && rect.y < reach,
   );
   const firstCaption = scene.arrows.find(arrow => arrow.kind !== 'data')?.label ?? '';
-  const clear = Math.max(
-    side * edge(anchor, side) + textWidth(firstCaption, 'note') + CAPTION_ROOM,
-    ...beside.map(rect => side * edge(rect, side) + CLEARANCE),
-  );
+  const nearest =
+    side * edge(anchor, side) +
+    Math.max(SHORTEST_ARROW, textWidth(firstCaption, 'note') + CAPTION_ROOM);
+  const past = (rect: Rect) => side * edge(rect, side) + CLEARANCE;
+  // Staying close to the stale node matters more than leaving a wide frame around it.
+  const inTheWay = beside.filter(rect => !encloses(rect, anchor) || past(rect) < nearest + DETOUR);
+  const clear = Math.max(nearest, ...inTheWay.map(past));
   const x = side * (clear + width / 2);
   const rects = new Map(extras.map((box, i) => [box.key, around({ x, y: middles[i] }, sizes[i])]));
 
@@ -90,7 +95,11 @@ function leave(from: Rect, side: Side, boxes: Rect[]): { path: string; y: number
 
 function across(arrow: Arrow, from: Rect, to: Rect, boxes: Rect[]): Route {
   const side = towards(from, to);
-  const start = leave(from, side, boxes);
+  const start = leave(
+    from,
+    side,
+    boxes.filter(box => side * edge(box, side) < side * centre(to).x),
+  );
   const tip = { x: edge(to, -side as Side), y: centre(to).y };
   const base = { x: tip.x - side * ARROWHEAD, y: tip.y };
   const turn = base.x - side * BEND;
@@ -130,6 +139,6 @@ function bending(arrow: Arrow, from: Rect, to: Rect, boxes: Rect[], track: numbe
     path: `${start.path} H${tip.x - side * radius} ${corner} V${base.y}`,
     base,
     tip,
-    label: caption(arrow, () => ({ x: tip.x - side * 26, y: start.y + below * 12 })),
+    label: caption(arrow, width => ({ x: tip.x - (side * width) / 2, y: start.y + below * 12 })),
   };
 }

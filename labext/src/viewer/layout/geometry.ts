@@ -35,3 +35,8 @@ export function union(rects: Rect[]): Rect {
 export function grow({ x, y, width, height }: Rect, by: number): Rect {
   return { x: x - by, y: y - by, width: width + 2 * by, height: height + 2 * by };
 }
+
+export function encloses(outer: Rect, inner: Rect): boolean {
+  const across = outer.x <= inner.x && right(inner) <= right(outer);
+  return across && outer.y <= inner.y && bottom(inner) <= bottom(outer);
+}

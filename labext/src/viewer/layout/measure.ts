@@ -1,7 +1,6 @@
 /** Sizes of the graph's text. Graphviz gets only these, and never sees the user's words. */
 import { labels } from '../labels';
 import type { Box } from '../model/scene';
-import type { Group } from '../report';
 import type { Size } from './geometry';
 
 export const FONT_FAMILY = 'system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-serif';
@@ -57,6 +56,6 @@ export function boxSize(box: Box): Size {
   return { width: Math.max(MIN_WIDTH, text + padding), height: box.subtitle ? 42 : 28 };
 }
 
-export function frameTitleSize(group: Group): Size {
-  return { width: clippedWidth(group.label, 'note') + 24, height: 12 };
+export function frameTitleSize(title: string): Size {
+  return { width: clippedWidth(title, 'note') + 24, height: 12 };
 }

@@ -1,9 +1,11 @@
 /** Folds the graph into the boxes, frames and arrows that get drawn. */
 import { labels } from '../labels';
 import type { Finding } from '../report';
+import { groupTitle, insideGroup, nameEnd, nameList } from './names';
 import { unique, type Tables } from './tables';
 
 const LATER_WRITES_DRAWN = 3;
+const TENSOR_NAME_LENGTH = 24;
 
 export interface Box {
   key: string;
@@ -106,7 +108,7 @@ function staleNodes(findings: Finding[]): Set<number> {
 function nodeBox(tables: Tables, id: number): Box {
   const node = tables.report.nodes[id];
   const notes = [
-    leafCaption(tables.leavesOf(id)),
+    insideGroup(nameList(tables.leavesOf(id)), tables.report.groups, node.group),
     node.label ? `→ ${node.label}` : '',
     node.cut_inputs ? `(${labels.cutInputs(node.cut_inputs)})` : '',
   ];
@@ -123,23 +125,13 @@ function nodeBox(tables: Tables, id: number): Box {
   };
 }
 
-/** `net.0.weight, .bias`: a name drops the module that it shares with the one before. */
-function leafCaption(names: string[]): string {
-  const module = (name = '') => name.slice(0, Math.max(0, name.lastIndexOf('.')));
-  return names
-    .map((name, i) =>
-      module(name) === module(names[i - 1]) ? name.slice(module(name).length) : name,
-    )
-    .join(', ');
-}
-
 function groupBox(tables: Tables, id: number): Box {
-  const { label, detail, parent } = tables.report.groups[id];
+  const { detail, parent } = tables.report.groups[id];
   return {
     key: groupKey(id),
     kind: 'group',
     id,
-    title: label,
+    title: groupTitle(tables.report.groups, id),
     subtitle: detail,
     frame: parent,
     nodes: [],
@@ -162,7 +154,7 @@ function addFault(scene: Scene, tables: Tables, finding: Finding): void {
   };
   let target = saver;
   if (finding.tensor !== null) {
-    const title = tables.report.tensors[finding.tensor].name;
+    const title = nameEnd(tables.report.tensors[finding.tensor].name, TENSOR_NAME_LENGTH);
     target = add({ kind: 'tensor', id: finding.tensor, title, subtitle: captions.tensor });
     if (saver) {
       scene.arrows.push({ from: saver.key, to: target.key, kind: 'saves', label: captions.saves });

@@ -163,8 +163,11 @@ function Stack({ stack, site }: { stack?: number; site?: number }) {
     const frame = report.sites[id];
     return (
       <div class={frame.library ? 'gw-muted' : undefined}>
-        <code>{frame.code.trim()}</code> <Location site={frame} />{' '}
+        <Location site={frame} />{' '}
         {frame.function && <span class="gw-muted">{labels.within(frame.function)}</span>}
+        <div class="gw-stack-frame" title={frame.code.trim()}>
+          <code>{frame.code.trim()}</code>
+        </div>
       </div>
     );
   });

@@ -37,10 +37,14 @@ export function Diagnosis({ finding, hidden }: { finding: Finding; hidden: boole
         </div>
       )}
       {finding.innocent.length > 0 && (
-        <p class="gw-innocent">
-          <Icon name="check" />
-          <Sentence text={finding.innocent.join(' ')} />
-        </p>
+        <ul class="gw-innocent">
+          {finding.innocent.map(text => (
+            <li>
+              <Icon name="check" />
+              <Sentence text={text} />
+            </li>
+          ))}
+        </ul>
       )}
       <Fixes fixes={finding.fixes} />
       {finding.warnings.length > 0 && (

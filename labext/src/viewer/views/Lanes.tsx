@@ -1,14 +1,15 @@
 import { useLayoutEffect, useMemo, useRef, useState } from 'preact/hooks';
 import { labels } from '../labels';
 import { buildLane, laneOrder, type LaneEvent } from '../model/lanes';
+import { nameEnd } from '../model/names';
 import { unique } from '../model/tables';
 import { useViewer } from './context';
 import { rove, scrollWithin } from './keys';
 
 const LANES_AT_FIRST = 3;
+const LANES_PRESENTED = 2;
 const LANES_PER_PAGE = 40;
-/** Narrower phases get no caption. */
-const CAPTIONED_PHASE = 0.07;
+const NAME_LENGTH = 30;
 
 const percent = (share: number) => `${100 * share}%`;
 const stretch = ({ from, to }: { from: number; to: number }) => ({
@@ -33,7 +34,7 @@ export function Lanes() {
   const { tables } = state;
   const scale = state.scale.value;
   const pane = useRef<HTMLDivElement>(null);
-  const [limit, setLimit] = useState(LANES_AT_FIRST);
+  const [pages, setPages] = useState(0);
   const finding = state.finding.value;
   const order = useMemo(() => laneOrder(tables, finding), [finding]);
   const { tensors } = state.highlight.value;
@@ -44,8 +45,13 @@ export function Lanes() {
   );
   if (!order.length) return <p class="gw-empty">{labels.noTensors}</p>;
 
-  // One lane more is no taller than the button that would offer it.
-  const first = order.slice(0, order.length === limit + 1 ? undefined : limit);
+  // Beside a finding, tensors that nothing wrote to would only distract.
+  const written = order.filter(id => tables.writesTo[id].length).length;
+  const atFirst = Math.min(
+    state.presenting.value ? LANES_PRESENTED : LANES_AT_FIRST,
+    (finding && written) || Infinity,
+  );
+  const first = order.slice(0, atFirst + pages * LANES_PER_PAGE);
   const shown = unique([...first, ...[...tensors].slice(0, LANES_AT_FIRST)]);
   return (
     <div class="gw-lanes" ref={pane} onKeyDown={rove}>
@@ -53,7 +59,7 @@ export function Lanes() {
         <div class="gw-scale" aria-hidden="true">
           {scale.phases().map(run => (
             <div data-phase={run.phase} style={stretch(run)}>
-              {run.to - run.from > CAPTIONED_PHASE && labels.phases[run.phase]}
+              <span>{labels.phases[run.phase]}</span>
             </div>
           ))}
           {step !== null && <i class="gw-playhead" style={{ left: percent(scale.at(step, 1)) }} />}
@@ -64,12 +70,12 @@ export function Lanes() {
       </div>
       <div class="gw-lane-paging">
         {order.length > first.length && (
-          <button class="gw-link" onClick={() => setLimit(limit + LANES_PER_PAGE)}>
+          <button class="gw-link" onClick={() => setPages(pages + 1)}>
             {labels.moreTensors(order.length - first.length)}
           </button>
         )}
-        {limit > LANES_AT_FIRST && (
-          <button class="gw-link" onClick={() => setLimit(LANES_AT_FIRST)}>
+        {pages > 0 && (
+          <button class="gw-link" onClick={() => setPages(0)}>
             {labels.fewerTensors}
           </button>
         )}
@@ -91,10 +97,11 @@ function Lane({ tensor, first }: { tensor: number; first: boolean }) {
   const { name, within, aliases = [] } = report.tensors[tensor];
   const selected = state.highlight.value.tensors.has(tensor);
   const now = moment.step === null ? 1 : scale.at(moment.step, 1);
-  const notes = [
-    within && labels.within(within),
-    aliases.length && labels.alsoKnownAs(unique(aliases.map(alias => alias.name)).join(', ')),
-  ].filter(Boolean);
+  const notes = (module: string | undefined) =>
+    [
+      module && labels.within(module),
+      aliases.length && labels.alsoKnownAs(unique(aliases.map(alias => alias.name)).join(', ')),
+    ].filter(Boolean);
   return (
     <div
       class="gw-lane"
@@ -107,11 +114,14 @@ function Lane({ tensor, first }: { tensor: number; first: boolean }) {
         class="gw-lane-name"
         data-rove
         tabIndex={first ? 0 : -1}
-        title={[name, ...notes].join(', ')}
+        title={[name, ...notes(within)].join(', ')}
         aria-pressed={selected}
         onClick={() => state.select({ kind: 'tensor', id: tensor })}
       >
-        {name} <span class="gw-muted">{notes.join(', ')}</span>
+        {nameEnd(name, NAME_LENGTH)}{' '}
+        <span class="gw-muted">
+          {notes(within && nameEnd(within, NAME_LENGTH - 10)).join(', ')}
+        </span>
       </button>
       <div class="gw-track">
         {bands

@@ -26,6 +26,7 @@ export function Operations() {
       site: tables.site(operation.site),
       tensors: unique(tables.writesBy[id].map(write => report.tensors[write.tensor].name)),
     }))
+    .sort((a, b) => (judged ? Number(a.harmless) - Number(b.harmless) : 0))
     .filter(row => !judged || verdict === 'all' || row.harmless === (verdict === 'harmless'))
     .filter(row =>
       [row.label, row.op, row.site?.code, ...row.tensors, judged ? plainText(row.verdict) : '']

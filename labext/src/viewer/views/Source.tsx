@@ -1,4 +1,5 @@
 import { useLayoutEffect, useMemo, useRef } from 'preact/hooks';
+import { labels } from '../labels';
 import { lineKey, type Tables } from '../model/tables';
 import type { Site } from '../report';
 import { useViewer } from './context';
@@ -103,6 +104,7 @@ export function StepValues() {
           <code>{report.tensors[saved.tensor].name}</code>
           <Values
             values={saved.values}
+            foundCaption={saved.read_at?.includes(step) ? undefined : labels.changedValues}
             found_values={
               !concealed.value && (saved.stale_at ?? 0) <= step ? saved.found_values : undefined
             }

@@ -6,8 +6,23 @@ import { lineKey } from '../model/tables';
 import type { Place, Prose, Saved, Site } from '../report';
 import { useViewer } from './context';
 
+/** Code up to this length stays on one line. */
+const UNBROKEN_CODE = 28;
+
 export function Sentence({ text }: { text: Prose }) {
-  return <>{splitProse(text).map(part => (part.code ? <code>{part.text}</code> : part.text))}</>;
+  return (
+    <>
+      {splitProse(text).map(part =>
+        part.code ? (
+          <code class={part.text.length <= UNBROKEN_CODE ? 'gw-unbroken' : undefined}>
+            {part.text}
+          </code>
+        ) : (
+          part.text
+        ),
+      )}
+    </>
+  );
 }
 
 export function PlaceNumber({ number }: Pick<Place, 'number'>) {
@@ -74,7 +89,8 @@ export function Location({ site }: { site: Site }) {
   );
 }
 
-export function Values({ values, found_values }: Pick<Saved, 'values' | 'found_values'>) {
+export function Values(props: Pick<Saved, 'values' | 'found_values'> & { foundCaption?: string }) {
+  const { values, found_values, foundCaption = labels.foundValues } = props;
   if (values === undefined) return null;
   const figure = (caption: string, text: string, place: number) => (
     <figure data-place={place}>
@@ -85,7 +101,7 @@ export function Values({ values, found_values }: Pick<Saved, 'values' | 'found_v
   return (
     <div class="gw-values">
       {figure(labels.savedValues, values, 1)}
-      {found_values !== undefined && figure(labels.foundValues, found_values, 2)}
+      {found_values !== undefined && figure(foundCaption, found_values, 2)}
     </div>
   );
 }

@@ -3,6 +3,7 @@ import { labels } from '../../labels';
 import { centre, type Point, type Rect } from '../../layout/geometry';
 import type { Layout, Route } from '../../layout/layout';
 import { clip, FONTS, titleFont, type Font } from '../../layout/measure';
+import { groupTitle } from '../../model/names';
 import { groupKey, type Box } from '../../model/scene';
 import type { ViewerState } from '../../state';
 import { useViewer } from '../context';
@@ -38,6 +39,7 @@ export function Picture({ layout }: { layout: Layout }) {
             class="gw-frame"
             rx={8}
             {...rects.get(groupKey(frame))}
+            data-even={state.tables.groupPath(frame).length % 2 === 0 || undefined}
             data-future={!presentFrames.has(frame) || undefined}
           />
         ))}
@@ -104,7 +106,13 @@ function FrameTitle({ group, rect }: { group: number; rect: Rect }) {
       <title>{`${label}\n${detail}`}</title>
       <rect class="gw-ring" width={rect.width} height={22} rx={8} />
       <path class="gw-caret" d="M8,9h8l-4,6z" />
-      <Label x={21} y={12} text={label} font="note" anchor="start" />
+      <Label
+        x={21}
+        y={12}
+        text={groupTitle(state.report.groups, group)}
+        font="note"
+        anchor="start"
+      />
     </g>
   );
 }
@@ -131,7 +139,7 @@ function BoxShape({ box, rect, isEntry }: { box: Box; rect: Rect; isEntry: boole
   const stale = role !== 'saved' && moment.step === null ? box.stale : 0;
   const outcome = progress === 'visited' || progress === 'failed' ? progress : undefined;
   const description = [
-    title,
+    box.kind === 'group' ? state.report.groups[box.id].label : title,
     subtitle,
     (role === 'saved' || role === 'write') && labels.roles[role],
     stale && labels.staleInside(stale),
