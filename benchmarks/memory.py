@@ -47,9 +47,7 @@ def main() -> None:
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         print(pool.submit(long_run).result())
         plain, watched = (statistics.median(pool.map(peak, [flag] * 3)) for flag in (False, True))
-    print(
-        f"peak on the transformer: {plain:.0f} MB plain, {watched:.0f} MB watched, {watched / plain:.3f}x"
-    )
+    print(f"transformer's peak: {plain:.0f} MB plain, {watched / plain:.3f}x watched")
 
 
 if __name__ == "__main__":

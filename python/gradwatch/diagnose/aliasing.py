@@ -3,12 +3,13 @@
 import ast
 
 from gradwatch.diagnose.story import Story
-from gradwatch.diagnose.syntax import Located, Tree
+from gradwatch.diagnose.syntax import Located, Tree, is_torch_alone
 from gradwatch.trace.model import Call, Memory, Write
 from gradwatch.trace.sources import all_frames
 
 _STORING_CALLS = {"append", "appendleft", "extend", "insert", "add", "put", "push", "update"}
 _STORING_CALLS |= {"setattr", "setdefault", "register_buffer", "dict", "save_for_backward"}
+_FORGETFUL = {"torch", "F", "print", "len", "float", "int"}
 _HOLDERS = (ast.Tuple, ast.List, ast.Dict, ast.Set, ast.IfExp, ast.BoolOp, ast.keyword, ast.Starred)
 
 
@@ -41,7 +42,8 @@ def is_private(story: Story, write: Write, tree: Tree, target: ast.expr) -> bool
         )
         if same_scope and _binds(made_in.assigned(value), target.id):
             scopes = {(tree, home), (made_in, made_in.function(value))}
-            escapes = any(_name_escapes(*scope, target) for scope in scopes)
+            harmless = _calls_into_torch(story)
+            escapes = any(_name_escapes(*scope, target, harmless) for scope in scopes)
             return not escapes and (home is not tree.root or _read_by_name(story, write, target.id))
     return False
 
@@ -67,15 +69,31 @@ def _is_kept(tree: Tree, node: ast.AST) -> bool:
     return isinstance(parent, ast.Assign | ast.AnnAssign | ast.NamedExpr | ast.Yield | ast.For)
 
 
-def _name_escapes(tree: Tree, scope: ast.AST, target: ast.Name) -> bool:
+def _calls_into_torch(story: Story) -> set[ast.AST]:
+    """The user's calls that are known to have gone straight to PyTorch, which keeps no argument."""
+    calls = {node.call for node in story.graph} | {write.call for write in story.incident.writes}
+    straight = (call for call in (*calls, story.saving_call) if call and is_torch_alone(call))
+    return {found[1] for found in map(story.syntax.of, straight) if found}
+
+
+def _is_handed_over(tree: Tree, node: ast.AST, harmless: set[ast.AST]) -> bool:
+    """It is an argument of code that may keep it."""
+    parent = tree.parents.get(node)
+    if isinstance(parent, _HOLDERS):
+        return _is_handed_over(tree, parent, harmless)
+    if not isinstance(parent, ast.Call) or parent in harmless:
+        return False
+    return tree.text(parent.func).partition(".")[0] not in _FORGETFUL
+
+
+def _name_escapes(tree: Tree, scope: ast.AST, target: ast.Name, harmless: set[ast.AST]) -> bool:
     """Whether the name is stored elsewhere before the write. After it, the new tensor is stored."""
     in_scope = target in tree.parents
     loops = tree.loops(target) if in_scope else []
     horizon = (loops[-1].end_lineno or 0) if loops else target.lineno if in_scope else float("inf")
     uses = (n for n in ast.walk(scope) if isinstance(n, ast.Name) and n.id == target.id)
-    return any(
-        isinstance(n.ctx, ast.Load) and n.lineno <= horizon and _is_kept(tree, n) for n in uses
-    )
+    reads = (use for use in uses if isinstance(use.ctx, ast.Load) and use.lineno <= horizon)
+    return any(_is_kept(tree, use) or _is_handed_over(tree, use, harmless) for use in reads)
 
 
 def _other_aliases_live_on(story: Story, write: Write) -> bool:
@@ -131,7 +149,7 @@ def is_used_later(tree: Tree, call: Located, name: ast.Name) -> bool:
 
 
 def is_unshared_alias(story: Story, write: Write) -> bool:
-    """The write went through a detached alias of an activation that nothing else read afterwards."""
+    """The write went through a detached alias of an activation that nothing else read later."""
     target, save = write.target, story.save
     if not (target and target.chain and save and save.is_result and not write.memory.owners):
         return False

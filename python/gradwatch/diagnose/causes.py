@@ -117,7 +117,7 @@ def is_weight(save: Save, write: Write) -> bool:
 
 
 def _is_repeated(story: Story) -> bool:
-    """This line's backward has run before since the tensor was saved: a loop, or a cell run again."""
+    """This line ran backward once already since the save: in a loop, or a cell run again."""
     backward, saved = story.incident.backward, story.saving_call
     here = story.sites.of(story.backward_call)
     if not (backward and saved and here and here.code):

@@ -8,7 +8,6 @@ from gradwatch.diagnose.story import Story
 from gradwatch.diagnose.wording import code, entry, listing, say, sentence
 from gradwatch.trace.model import Call, Keeping, Node, Save, Trouble, Verdict
 from gradwatch.trace.recording import Recording
-from gradwatch.trace.sources import line_key
 
 _WEIGHT_CAUSES = (Cause.WEIGHTS_UPDATED, Cause.GRAPH_CARRIED_OVER, Cause.FUSED_OPTIMIZER)
 _RELATED_HEADLINES = {
@@ -146,15 +145,11 @@ def _harmless_lookalikes(story: Story, recording: Recording) -> list[str]:
     doubtful = {write.memory}
     for operation in recording.operations.values():
         last, there = operation.writes[-1], story.sites.of(operation.call)
+        nearby = there and (there.source, there.function) == (site.source, site.function)
         if operation.verdict is not Verdict.UNSAVED:
             doubtful.add(last.memory)
-        elif there and (there.source, there.function, last.op) == (
-            site.source,
-            site.function,
-            write.op,
-        ):
-            if line_key(operation.call) != line_key(write.call):
-                harmless[last.memory] = story.namer.tensor(last.memory, write=last).prose
+        elif there and nearby and there.line != site.line and last.op == write.op:
+            harmless[last.memory] = story.namer.tensor(last.memory, write=last).prose
     found = [name for memory, name in harmless.items() if memory not in doubtful]
     found = [name for name in dict.fromkeys(found) if name != story.tensor.prose]
     return [say("innocent.other_writes", tensors=listing(found))] if found else []

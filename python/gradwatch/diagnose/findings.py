@@ -123,6 +123,8 @@ def _summary(story: Story) -> str:
         parts.append(say("summary.modules", modules=listing(named)))
     elif incident.also:
         parts.append(say("summary.tensors", count=len(alike)))
+    if len(set(modules)) == 1 and modules[0] and modules[0] not in story.tensor.prose:
+        parts.insert(0, say("summary.module", module=code(modules[0])))
     if incident.passes > 1:
         parts.append(say("summary.passes", count=incident.passes))
     elif incident.count > len(alike):
@@ -139,7 +141,10 @@ def _captions(story: Story, picture: Picture) -> Json:
     if story.trouble is Trouble.FREED:
         earlier = incident.previous_pass
         freeing = story.namer.expression(earlier.call) if earlier else None
-        captions.update(node=say("caption.freed"), writer=freeing or "")
+        captions.update(
+            node=say("caption.freed"), writer=freeing or "", writes=say("caption.frees")
+        )
+        captions.update(writer_detail=say("caption.earlier_backward"))
     if save is None or write is None:
         return captions
     counted = any(hit.bumped for hit in save.hits)

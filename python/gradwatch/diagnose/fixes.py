@@ -105,8 +105,9 @@ def _for_overwrite(story: Story, cause: Cause) -> list[Fix]:
     ranked = at_save + at_write if cause is Cause.BUFFER_REUSED else at_write + at_save
     ranked.sort(key=lambda fix: not fix.keeps_result)
     if cause in _FALLBACKS or not any(fix.keeps_result for fix in ranked):
+        by_hand = "module_by_hand" if cause is Cause.INPLACE_MODULE else "copy_by_hand"
         sure = sum(fix.keeps_result for fix in ranked)
-        ranked.insert(sure, _advice(story, _FALLBACKS.get(cause, "copy_by_hand")))
+        ranked.insert(sure, _advice(story, _FALLBACKS.get(cause, by_hand)))
     return ranked
 
 

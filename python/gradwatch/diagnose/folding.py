@@ -66,22 +66,35 @@ class Folder:
     def _by_module(self, nodes: list[Node]) -> Group:
         top = Group("run", "", open=True)
         groups: dict[Scope, Group] = {}
-        calls: dict[tuple[Scope | None, Module], list[Group]] = defaultdict(list)
+        calls: dict[tuple[Scope | None, Module], list[Scope]] = defaultdict(list)
 
         def group_of(scope: Scope | None) -> Group:
             if scope and scope not in groups:
                 module = scope.module
                 groups[scope] = Group("module", self.namer.module(module), [], module.class_name)
                 group_of(scope.parent).children.append(groups[scope])
-                calls[scope.parent, module].append(groups[scope])
+                calls[scope.parent, module].append(scope)
             return groups[scope] if scope else top
 
         for node in nodes:
             group_of(node.call.scope if node.call else None).children.append(node)
-        for same in (same for same in calls.values() if len(same) > 1):
-            for number, group in enumerate(same, 1):
-                group.label = say("group.call", module=group.label, number=number)
+        first = self._first_calls([*nodes, *self.shown])
+        for key, same in calls.items():
+            for scope in same if len(same) > 1 else ():
+                number = scope.number - first[key] + 1
+                groups[scope].label = say("group.call", module=groups[scope].label, number=number)
         return top
+
+    @staticmethod
+    def _first_calls(nodes: list[Node]) -> dict[tuple[Scope | None, Module], int]:
+        """A module's calls are numbered from its first in the graph, drawn or not."""
+        first: dict[tuple[Scope | None, Module], int] = {}
+        for scope in {node.call.scope for node in nodes if node.call}:
+            while scope:
+                key = (scope.parent, scope.module)
+                first[key] = min(first.get(key, scope.number), scope.number)
+                scope = scope.parent
+        return first
 
     def _has_focus(self, item: Item) -> bool:
         return item.open if isinstance(item, Group) else item in self.focus

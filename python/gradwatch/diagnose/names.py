@@ -93,8 +93,11 @@ class Namer:
         if not (found and call and call.results):
             return None
         tree, expression = found
-        target = expression.target if isinstance(expression, ast.AugAssign) else None
-        target = target or tree.assigned(expression)
+        target = (
+            expression.target
+            if isinstance(expression, ast.AugAssign)
+            else tree.assigned(expression)
+        )
         if isinstance(target, ast.Tuple):
             index = call.results.index(address) if address in call.results else None
             same_layout = syntax.is_direct(call) and len(target.elts) == len(call.results)

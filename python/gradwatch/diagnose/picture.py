@@ -20,7 +20,7 @@ class Picture:
         self.ids = {node: index for index, node in enumerate(self.selection.nodes)}
         self._history = History(recording, incidents, self.selection)
         self.replay = Replay(self.selection, self._history, tables)
-        self._results = {node.call: node for node in self.selection.nodes if node.is_result}
+        self._results = {n.call: n for n in reversed(self.selection.nodes) if n.is_result}
         for incident in incidents:  # the stale tensors come first, and under their story's names
             for one in (incident, *incident.also):
                 if one.save and (one is incident or one.node in self.ids):

@@ -90,11 +90,11 @@ class Replay:
         for index, beat in enumerate(beats):
             last = merged[-1] if merged else None
             joins = last and (index % stride or self._line(last) == self._line(beat))
-            if last and joins and not (last.writes or beat.writes):
-                if not any(last.time < time <= beat.time for time in passes):
-                    last.nodes += beat.nodes
-                    continue
-            merged.append(beat)
+            parted = last and any(last.time < time <= beat.time for time in passes)
+            if last and joins and not (parted or last.writes or beat.writes):
+                last.nodes += beat.nodes
+            else:
+                merged.append(beat)
         return merged
 
     def _line(self, beat: Beat) -> object:

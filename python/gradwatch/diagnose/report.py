@@ -86,7 +86,7 @@ def _header(recording: Recording) -> Json:
 
 
 def _ranked(incidents: list[Incident]) -> list[Incident]:
-    """In the order to show. Line tracing ends after a while, so later repeats have only a window."""
+    """In the order to show. Once line tracing ends, repeats of a bug have only a window."""
     pinned = {
         line_key(one.save.call): one
         for one in incidents
@@ -94,13 +94,13 @@ def _ranked(incidents: list[Incident]) -> list[Incident]:
     }
     merged = {one: one for one in incidents}
     for one in incidents:
-        if one.trouble is Trouble.SILENT and one.save and one.writes[0].sight is Sight.WINDOW:
-            if first := pinned.get(line_key(one.save.call)):
-                known = merged[first]
-                merged[first] = replace(
-                    known, count=known.count + one.count, passes=known.passes + one.passes
-                )
-                del merged[one]
+        windowed = one.trouble is Trouble.SILENT and one.writes[0].sight is Sight.WINDOW
+        if windowed and one.save and (first := pinned.get(line_key(one.save.call))):
+            known = merged[first]
+            merged[first] = replace(
+                known, count=known.count + one.count, passes=known.passes + one.passes
+            )
+            del merged[one]
     return sorted(merged.values(), key=lambda one: _RANKS.get(one.trouble, 0))
 
 

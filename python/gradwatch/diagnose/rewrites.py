@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from gradwatch.diagnose import aliasing, edits, syntax
 from gradwatch.diagnose.edits import Edit
@@ -38,6 +39,9 @@ def at_the_write(story: Story) -> Iterator[Fix]:
     found = story.syntax.of(write.call) if write and write.sight is Sight.CALL else None
     if not (write and write.target and found):
         return
+    earlier = takewhile(lambda hit: hit.write is not write, story.save.hits if story.save else ())
+    if any(hit.changed is not False for hit in earlier):
+        return  # an uncounted write came first, and mending this one would only hide it
     tree, expression = found
     arguments = story.syntax.arguments_on(write.call, write.memory.address)
     target = arguments[0] if arguments else None
@@ -61,10 +65,10 @@ def at_the_write(story: Story) -> Iterator[Fix]:
     saved = story.syntax.of(story.saving_call)
     saves_there = saved and story.node and saved[0].statement(saved[1]) is statement
     is_statement = isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr | ast.Return)
-    if not edit and isinstance(target, ast.Name) and is_statement and not saves_there:
-        if _is_bound_here(tree, target):
-            copy = edits.insert_before(tree, statement, [f"{target.id} = {target.id}.clone()"])
-            yield from _fix(story, "copy_before_write", copy, private, name=code(target.id))
+    can_copy = not edit and is_statement and not saves_there
+    if can_copy and isinstance(target, ast.Name) and _is_bound_here(tree, target):
+        copy = edits.insert_before(tree, statement, [f"{target.id} = {target.id}.clone()"])
+        yield from _fix(story, "copy_before_write", copy, private, name=code(target.id))
 
 
 def _is_bound_here(tree: Tree, name: ast.Name) -> bool:
@@ -90,8 +94,9 @@ def _out_of_place(write: Write, tree: Tree, expression: Located, target: ast.exp
         return None
     if write.op.endswith("_") and not write.call.is_method:
         return None
-    if isinstance(tree.parents[expression], ast.Expr):
-        if isinstance(target, ast.Name) and _is_bound_here(tree, target):
+    if isinstance(statement := tree.parents[expression], ast.Expr):
+        bracketed = statement.col_offset != expression.col_offset
+        if isinstance(target, ast.Name) and _is_bound_here(tree, target) and not bracketed:
             return edits.out_of_place_call(tree, expression, write.op, target.id)
     elif _only_result_is_used(tree, expression, target):
         return edits.out_of_place_call(tree, expression, write.op, None)
@@ -187,7 +192,7 @@ def _could_be(tree: Tree, call: ast.Call, module: Module) -> bool:
 
 
 def at_the_save(story: Story) -> Iterator[Fix]:
-    """Fixes that keep the saved tensor out of the write's reach. Whoever saw the write still does."""
+    """Fixes that put the saved tensor out of the write's reach. All others still see it."""
     save, call = story.save, story.saving_call
     found = story.syntax.of(call)
     if not (save and call and found) or save.keeping is Keeping.REREAD:

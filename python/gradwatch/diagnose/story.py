@@ -94,7 +94,7 @@ class Story:
         return states[-1].names[0] if states else self.namer.label(old)
 
     def loop_states(self, old: Node, new: Node | None) -> list[LoopState]:
-        """Statements like `state = step(x, state)` that made `old` and then used it, innermost first."""
+        """Statements like `h = step(x, h)` that made `old` and then used it, innermost first."""
         if not (old.call and new and new.call):
             return []
         found = []

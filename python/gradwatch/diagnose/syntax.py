@@ -95,7 +95,7 @@ class Tree:
             case ast.Tuple(elts=values) as together if node in values:
                 targets = self.assigned(together)
                 if isinstance(targets, ast.Tuple) and len(targets.elts) == len(values):
-                    return targets.elts[values.index(node)]  # type: ignore[arg-type]
+                    return targets.elts[values.index(node)]
         return None
 
 
@@ -190,6 +190,13 @@ def library_scopes(call: Call) -> list[Scope]:
 
 def _is_called_by_user(scope: Scope) -> bool:
     return bool(scope.frames) and not is_torch_file(scope.frames[0][0].co_filename)
+
+
+def is_torch_alone(call: Call) -> bool:
+    """Nothing but PyTorch's own code lies between the user's expression and the call."""
+    scopes = library_scopes(call)
+    builtin = bool(scopes) and all(scope.module.builtin for scope in scopes)
+    return is_direct(call) or (builtin and _is_called_by_user(scopes[-1]))
 
 
 def is_final(call: Call) -> bool:

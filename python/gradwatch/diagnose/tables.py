@@ -23,10 +23,7 @@ MOST_LINE_CHARACTERS = 2000
 
 def present(**fields: Any) -> Json:
     """The fields that have something to say."""
-    empty = (None, False, "", [])
-    return {
-        k: v for k, v in fields.items() if not any(type(v) is type(e) and v == e for e in empty)
-    }
+    return {name: value for name, value in fields.items() if value or type(value) is int}
 
 
 def short_path(filename: str) -> str:

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from gradwatch import watcher as watching
 from gradwatch.diagnose.report import diagnose_safely
@@ -19,7 +18,7 @@ from gradwatch.hosts.ipython_display import EarlyAlarm, has_rich_output, show
 from gradwatch.report import Report
 from gradwatch.trace.recording import Options
 
-_MAGICS = [("cell", "gradwatch"), ("line", "gradwatch"), ("line", START_MAGIC)]
+_loaded: dict[Any, "Extension"] = {}
 
 
 @dataclass
@@ -32,18 +31,20 @@ class _Watch:
     automatic: bool
 
 
-@magics_class
-class GradwatchMagics(Magics):
-    shell: Any
-
+class Extension:
     def __init__(self, shell: Any) -> None:
-        super().__init__(shell)
+        self.shell = shell
         self._cells = CellRegister(shell)
         self._watches: list[_Watch] = []
         self._always = False
         self._watched_failure: tuple[int, watching.Watcher] | None = None
         self._own_showtraceback: Any = None
         self._transformer = partial(unwrap_cell_magic, shell)
+        self._magics: dict[tuple[str, str], Any] = {
+            ("cell", "gradwatch"): self.watch_cell,
+            ("line", "gradwatch"): self.control,
+            ("line", START_MAGIC): self.start_watching,
+        }
         self._events = {
             "pre_run_cell": self._before_cell,
             "post_run_cell": self._after_cell,
@@ -51,7 +52,8 @@ class GradwatchMagics(Magics):
         }
 
     def install(self) -> None:
-        self.shell.register_magics(self)
+        for (kind, name), magic in self._magics.items():
+            self.shell.register_magic_function(magic, kind, name)
         self.shell.input_transformers_post.append(self._transformer)
         for event, callback in self._events.items():
             self.shell.events.register(event, callback)
@@ -61,10 +63,9 @@ class GradwatchMagics(Magics):
         self.shell.input_transformers_post.remove(self._transformer)
         for event, callback in self._events.items():
             self.shell.events.unregister(event, callback)
-        for kind, name in _MAGICS:
+        for kind, name in self._magics:
             self.shell.magics_manager.magics[kind].pop(name, None)
 
-    @cell_magic("gradwatch")
     def watch_cell(self, line: str, cell: str) -> None:
         """Run this cell as usual, and show which in-place operation broke backward, if any did."""
         # Only a direct call comes here: a cell's own magic line is replaced before it runs.
@@ -76,7 +77,6 @@ class GradwatchMagics(Magics):
 
     watch_cell.__doc__ = f"{watch_cell.__doc__}\n\n{ipython_options.PARSER.format_help()}"
 
-    @line_magic("gradwatch")
     def control(self, line: str) -> None:
         """Explain the last failure, or watch every cell.
 
@@ -98,7 +98,6 @@ class GradwatchMagics(Magics):
                     "To watch one cell, make %%gradwatch its first line."
                 )
 
-    @line_magic(START_MAGIC)
     def start_watching(self, line: str) -> None:
         """What the line `%%gradwatch` becomes."""
         options = ipython_options.parse(line)
@@ -206,10 +205,10 @@ class GradwatchMagics(Magics):
 
 def load_ipython_extension(shell: Any) -> None:
     unload_ipython_extension(shell)
-    GradwatchMagics(shell).install()
+    _loaded[shell] = Extension(shell)
+    _loaded[shell].install()
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    magics = shell.magics_manager.registry.pop(GradwatchMagics.__name__, None)
-    if magics:
-        magics.uninstall()
+    if shell in _loaded:
+        _loaded.pop(shell).uninstall()

@@ -4,12 +4,14 @@ import ast
 import linecache
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from gradwatch.trace.sources import Cell, cells
+from gradwatch.trace.sources import Cell, cells, stand_ins
 
 START_MAGIC = "_gradwatch_start"
+_TIMED_HEADER = re.compile(r"\s*(%%gradwatch.*\n\s*)?%%time\b.*\n")
+_TIMED_FILES = ("<timed exec>", "<timed eval>")
 _CELL_MAGIC = re.compile(r"\s*get_ipython\(\)\.run_cell_magic\('gradwatch', ")
 
 
@@ -55,12 +57,15 @@ class _Running:
     text: str
     cell_id: str | None
     compiled_before: dict[str, int]
+    timed: tuple[str, int] | None = None
+    """For the body of `%%time`: the file name that stands in for it, and the lines above it."""
 
 
 class CellRegister:
     """Tells the reports which cell each piece of compiled code came from."""
 
     def __init__(self, shell: Any) -> None:
+        self._shell = shell
         self._numbers: dict[str, int] = getattr(shell.compile, "_filename_map", {})
         self.running: list[_Running] = []
         """More than one when a cell runs another, as `%%capture` does."""
@@ -73,10 +78,21 @@ class CellRegister:
                         _register(filename, number, history[number], None)
 
     def begin(self, text: str, cell_id: str | None) -> None:
-        self.running.append(_Running(text, cell_id, dict(self._numbers)))
+        cell = _Running(text, cell_id, dict(self._numbers))
+        self.running.append(cell)
+        if header := _TIMED_HEADER.match(text):
+            body = text[header.end() :]
+            filename = f"<ipython-input-timed-{hash(text):x}>"
+            with suppress(SyntaxError):
+                lines = self._shell.transform_cell(body).splitlines(keepends=True)
+                linecache.cache[filename] = (0, None, lines, filename)
+                stand_ins.update(dict.fromkeys(_TIMED_FILES, filename))
+                cell.timed = filename, header[0].count("\n") + _leading_blank_lines(body)
 
     def end(self) -> None:
         self.update()
+        if self.running and self.running[-1].timed:
+            stand_ins.clear()
         del self.running[-1:]
 
     def update(self) -> None:
@@ -87,7 +103,10 @@ class CellRegister:
                 item for item in self._numbers.items() if item not in cell.compiled_before.items()
             ]
             if new:
-                _register(*min(new, key=lambda item: item[1]), cell.text, cell.cell_id)
+                filename, number = min(new, key=lambda item: item[1])
+                _register(filename, number, cell.text, cell.cell_id)
+                if cell.timed:
+                    cells[cell.timed[0]] = replace(cells[filename], skipped_lines=cell.timed[1])
 
 
 def _compiled(filename: str) -> str:

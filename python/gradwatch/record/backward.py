@@ -2,7 +2,6 @@
 
 import sys
 import threading
-from collections import deque
 from functools import cached_property
 from typing import Any
 
@@ -15,8 +14,6 @@ from gradwatch.record.silent import SilentReads
 from gradwatch.record.state import State
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Backward, Call, Keeping, Memory, Node, Pass, Save, Verdict
-
-_recent_passes: deque[Pass] = deque(maxlen=32)
 
 
 def _edge_node(end: Any) -> RealNode:
@@ -41,11 +38,11 @@ class Run:
             state.graph.record(real, None, state.thread.spans)
         roots = list(filter(None, map(record_of, self._roots)))
         inputs = arguments.get("inputs") or ()
-        run = Pass(call, bool(arguments["keep_graph"]), arguments["create_graph"], bool(inputs))
+        run = Pass(call, bool(arguments["keep_graph"]), arguments["create_graph"])
         nodes = graphs.reachable(roots)
         if inputs:
             nodes = self._needed_for(inputs, nodes)
-        self.backward = Backward(run, roots, nodes, list(_recent_passes))
+        self.backward = Backward(run, roots, nodes, list(state.graph.recent_passes))
         self.silent = SilentReads(self)
         self._span = (internals.next_sequence_number(), sys.maxsize, call)
 
@@ -75,7 +72,7 @@ class Run:
         if self.backward.run.create_graph:
             state.thread.spans.append(self._span)
         if not self.outer:
-            _recent_passes.append(self.backward.run)
+            state.graph.recent_passes.append(self.backward.run)
             for recording in state.recordings:
                 recording.add_backward(self.backward)
 

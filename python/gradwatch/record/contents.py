@@ -13,6 +13,7 @@ from gradwatch.trace.model import Memory, Region, Save
 
 MOST_PRINTED_VALUES = 16
 _GATHER_BYTES = 1 << 16
+_MOST_OVERLAP_WORK: Any = 1000
 
 
 class Digest(NamedTuple):
@@ -128,7 +129,9 @@ def overlap(first: Region, second: Region) -> bool:
         return True
     nowhere = 1 << 12  # only addresses are compared
     try:
-        return np.shares_memory(_as_array(nowhere, first), _as_array(nowhere, second), max_work=999)
+        return np.shares_memory(
+            _as_array(nowhere, first), _as_array(nowhere, second), max_work=_MOST_OVERLAP_WORK
+        )
     except (RuntimeError, ValueError):
         return True
 
@@ -137,6 +140,17 @@ def is_exposed(memory: Memory) -> bool:
     """Whether code outside PyTorch, such as NumPy, can write to it."""
     storage = memory.handle and memory.handle()
     return storage is not None and not storage.resizable()
+
+
+def all_private(tensors: list[torch.Tensor]) -> bool:
+    """Whether they are ordinary tensors, none of them on exposed memory."""
+    try:
+        for tensor in tensors:
+            if not tensor.untyped_storage().resizable():
+                return False
+    except RuntimeError:
+        return False
+    return True
 
 
 def printed(save: Save) -> str | None:

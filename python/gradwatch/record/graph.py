@@ -15,6 +15,7 @@ from gradwatch.trace.model import (
     Keeping,
     Memory,
     Node,
+    Pass,
     Region,
     Save,
     Sight,
@@ -29,6 +30,13 @@ _serials = count()
 
 Span = tuple[int, int, Call]
 """A call, with the range of sequence numbers that its nodes got."""
+
+
+class Spans(deque[Span]):
+    """One thread's recent calls whose nodes may yet turn up."""
+
+    def __init__(self) -> None:
+        super().__init__(maxlen=1024)
 
 
 class _Life:
@@ -69,9 +77,24 @@ def real_nodes(roots: Iterable[RealNode]) -> dict[Node, RealNode]:
 class Graph:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
+        self.recent_passes: deque[Pass] = deque(maxlen=32)
+        self._deferred: dict[int, Span] = {}
+
+    def record_deferred(self, results: list[Tensor], spans: list[Span], earlier: Spans) -> None:
+        """Record the nodes of calls since which nothing has been written."""
+        self._deferred = {number: span for span in spans for number in range(span[0], span[1])}
+        try:
+            root: RealNode
+            for root in filter(None, (result.grad_fn for result in results)):
+                self.record(root, None, earlier)
+                for recording in self.ledger.recordings:
+                    recording.loose_nodes.append(root.metadata[KEY])
+        finally:
+            self._deferred = {}
+            earlier.extend(spans)
 
     def record(
-        self, root: RealNode, span: Span | None, earlier: deque[Span], packed: bool = False
+        self, root: RealNode, span: Span | None, earlier: Spans, packed: bool = False
     ) -> list[tuple[Node, RealNode]]:
         """Record the new nodes under `root`, inputs first, and return those of `span`.
 
@@ -109,6 +132,10 @@ class Graph:
                 node.shape, node.dtype = internals.result_form(real)
                 if not packed and internals.slots(real):
                     self._record_saves(node, real)
+            elif deferred := self._deferred.get(priority):
+                node.call, node.is_result = deferred[2], priority + 1 == deferred[1]
+                node.shape, node.dtype = internals.result_form(real)
+                self._record_saves(node, real)
             else:
                 self._adopt(node, real, earlier)
         return made
@@ -140,10 +167,14 @@ class Graph:
             if save in live:
                 live[save] = node
 
-    def _adopt(self, node: Node, real: RealNode, earlier: deque[Span]) -> None:
+    def _adopt(self, node: Node, real: RealNode, earlier: Spans) -> None:
         """Record a node some time after it was made. It may be stale already."""
-        spans = reversed(earlier)
-        node.call = next((call for first, end, call in spans if first <= node.priority < end), None)
+        for first, end, call in reversed(earlier):
+            if first <= node.priority < end:
+                node.call, node.is_result = call, node.priority + 1 == end
+                later = (run for run in self.recent_passes if run.call.time > call.time)
+                node.last_pass = next((run for run in later if run.skipped), None)
+                break
         node.shape, node.dtype = internals.result_form(real)
         if not internals.slots(real):
             return

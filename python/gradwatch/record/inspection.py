@@ -32,6 +32,7 @@ class StaleSave:
 def stale_saves(roots: list[Tensor]) -> list[StaleSave]:
     """Every saved tensor under the roots that PyTorch would refuse."""
     with internals.no_function_modes():
+        state.coasting.catch_up()
         real_roots = [root.grad_fn for root in roots if root.grad_fn is not None]
         for root in real_roots:
             state.graph.record(root, None, state.thread.spans)

@@ -1,9 +1,10 @@
 """Every private or version-dependent part of PyTorch that gradwatch uses."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from operator import attrgetter
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -39,6 +40,7 @@ shape: Callable[[Tensor], torch.Size] = _C.TensorBase.shape.__get__
 """Past any subclass's own property, such as the one that raises for a lazy parameter."""
 set_storage = _C.TensorBase.set_
 
+_version = attrgetter("_version")
 _storage_address: Callable[[Tensor], int] = _C._storage_address
 _is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
 _unwrap_functorch = _C._functorch.get_unwrapped
@@ -72,9 +74,16 @@ def version(tensor: Tensor) -> int:
         return -1
 
 
+def versions(tensors: list[Tensor]) -> list[int]:
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
+
+
 def identity(tensor: Tensor) -> int:
     """The same for as long as the tensor lives, whatever becomes of its Python object."""
-    return tensor._cdata  # type: ignore[no-any-return]
+    return tensor._cdata
 
 
 def base(tensor: Tensor) -> Tensor:
@@ -103,6 +112,14 @@ def address(tensor: Tensor) -> int:
         return _storage_address(tensor)
     except RuntimeError:
         return address(unwrap(tensor)) if _is_functorch_wrapper(tensor) else 0
+
+
+def addresses(values: Sequence[Any]) -> list[int]:
+    """The address of each value that is a tensor, and 0 for the others."""
+    try:
+        return [_storage_address(value) if isinstance(value, Tensor) else 0 for value in values]
+    except RuntimeError:
+        return [address(value) if isinstance(value, Tensor) else 0 for value in values]
 
 
 def counter_of(tensor: Tensor) -> Tensor | None:

@@ -49,9 +49,8 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 def region_of(tensor: Tensor) -> Region:
     try:
         tensor = internals.unwrap(tensor)
-        return Region(
-            tensor.storage_offset(), internals.shape(tensor), tensor.stride(), tensor.dtype
-        )  # type: ignore[arg-type]
+        offset: Any = tensor.storage_offset()
+        return Region(offset, internals.shape(tensor), tensor.stride(), tensor.dtype)
     except RuntimeError:  # not strided
         return Region(0, shape_of(tensor), (), tensor.dtype)
 

@@ -4,7 +4,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-import torch
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from gradwatch.record import internals, ops
@@ -21,7 +21,7 @@ class Mode(TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs is None:
             kwargs = {}
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return function(*args, **kwargs)
         op = ops.classified.get(function, _UNCLASSIFIED)
         if op is _UNCLASSIFIED:
@@ -35,6 +35,8 @@ class Mode(TorchFunctionMode):
 
     def is_on(self) -> bool:
         depth = internals.function_mode_count()
+        if depth < 2:
+            return depth == 1 and internals.function_mode_at(0) is self
         return any(internals.function_mode_at(index) is self for index in range(depth))
 
     def switch_on(self) -> bool:
@@ -58,9 +60,10 @@ class Mode(TorchFunctionMode):
 
     def switch_back(self, place: int | None) -> None:
         if place is not None and self.state.recordings and not self.is_on():
-            extra = max(internals.function_mode_count() - place, 0)
-            above = [internals.pop_function_mode() for _ in range(extra)]
-            for mode in (self, *reversed(above)):
+            modes = []
+            while internals.function_mode_count() > place:
+                modes.append(internals.pop_function_mode())
+            for mode in (self, *modes[::-1]):
                 internals.push_function_mode(mode)
 
     def _leave_soon(self) -> None:

@@ -1,13 +1,14 @@
 """Recording one call into PyTorch: what it wrote, what it made and what it saved."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from gradwatch.record import failure, internals, memories, stacks
+from gradwatch.record import attachments, failure, internals, memories, stacks
 from gradwatch.record.graph import newest_node
-from gradwatch.record.hooked import Packed, Packer
+from gradwatch.record.hooked import Packer
 from gradwatch.record.internals import RealNode
 from gradwatch.record.ops import Kind, Op, expected_targets, tensors_in
 from gradwatch.record.state import Checkpoint, State
@@ -57,20 +58,25 @@ def observe(
 
 class Observation:
     __slots__ = (
-        *("args", "call", "checkpoint", "first_node", "op", "packer", "rebound", "run", "state"),
-        *("targets", "tensors", "versions"),
+        *("args", "call", "checkpoint", "first_node", "op", "packer", "plain", "rebound"),
+        *("run", "state", "targets", "tensors", "versions"),
     )
 
     def __init__(self, state: State, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.state = state
         self.op = op
         self.args = args
-        self.call = call = stacks.capture(op.name)
-        call.arguments, call.is_method = stacks.addresses(args), op.is_method
+        self.call = call = stacks.capture(op.name, sys._getframe(3))
         self.tensors = tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
-        self.versions = [internals.version(tensor) for tensor in tensors]
-        plain = op.kind is Kind.PLAIN and not kwargs
-        self.targets = [] if plain else expected_targets(op, args, kwargs)
+        call.arguments, call.is_method = internals.addresses(args), op.is_method
+        self.versions = internals.versions(tensors)
+        self.plain = op.kind is Kind.PLAIN and not (
+            kwargs and (kwargs.get("inplace") or "out" in kwargs)
+        )
+        self.targets = [] if self.plain else expected_targets(op, args, kwargs)
+        self.plain = self.plain or (op.kind in (Kind.PLAIN, Kind.NORM) and not self.targets)
+        if not self.plain or state.coasting.unrecorded_pass:
+            state.coasting.catch_up()
         self.run = run = state.current_run() if state.runs else None
         if run:
             call.in_backward = True
@@ -130,7 +136,11 @@ class Observation:
             self._note_readers()
         if self.checkpoint:
             self._note_rereads(self.checkpoint)
-        written = self._record_writes(self.targets)
+        unchanged = self.plain and internals.versions(self.tensors) == self.versions
+        self.call.results = internals.addresses(results)
+        if unchanged and state.coasting.thread and self._defer(results, end):
+            return
+        written = [] if unchanged else self._record_writes(self.targets)
         fresh = self._record_results(results)
         if end != self.first_node:
             self._record_nodes(fresh, written, end)
@@ -148,6 +158,17 @@ class Observation:
             if not self.call.step:  # a step is stopped at its end, not half done
                 state.stop_at_write(hits)
 
+    def _defer(self, results: list[Tensor], end: int) -> bool:
+        if end == self.first_node or len(results) != 1 or self.packer or self.run:
+            return False
+        if not self.state.coasting.defer(
+            (self.first_node, end, self.call), results[0], self.tensors
+        ):
+            return False
+        if self.call.results[0] in self.call.arguments:
+            self._record_results(results)
+        return True
+
     def _finish_special(self) -> None:
         if self.op.kind is Kind.REBIND:
             self.state.ledger.rebind(self.call, self.args[0], *self.rebound)
@@ -162,6 +183,7 @@ class Observation:
         ]
         if not changes and not expected:
             return []
+        self.state.coasting.catch_up()
         # An operand that is a view of the target changes version along with it.
         intended = set(map(id, self.targets))
         changes.sort(key=lambda change: id(change[0]) not in intended)
@@ -208,7 +230,6 @@ class Observation:
     def _record_results(self, results: list[Tensor]) -> list[Tensor]:
         """Note where each new tensor came from, and return those."""
         call, fresh = self.call, []
-        call.results = [internals.address(tensor) for tensor in results]
         for tensor, address in zip(results, call.results, strict=True):
             for argument in self.tensors:
                 if tensor is argument:
@@ -227,6 +248,7 @@ class Observation:
 
     def _record_nodes(self, fresh: list[Tensor], written: list[Tensor], end: int) -> None:
         state = self.state
+        state.coasting.catch_up()
         call = state.thread.compiled or self.call
         span = (self.first_node, end, call)
         made: list[tuple[Node, RealNode]] = []
@@ -244,9 +266,10 @@ class Observation:
         for recording in state.recordings:
             recording.loose_nodes.append(made[-1][0])
         if self.packer:
-            self._attach_packed(self.packer, made)
+            attachments.attach_packed(state.graph, made, self.packer)
         if written or self.op.kind is Kind.ENCLOSING:
-            self._attach_hidden(made, fresh)
+            candidates = attachments.possibly_saved(self.op.name, self.args, self.tensors) + fresh
+            attachments.attach_hidden(state.graph, made, candidates)
         if self.checkpoint and self.checkpoint.unattached and not state.thread.checkpoint:
             state.graph.attach(*made[-1], self.checkpoint.unattached)
             self.checkpoint.unattached = []
@@ -261,40 +284,6 @@ class Observation:
                 self.state.ledger.exposed.pop(save, None)
             elif self.run and save.keeping is Keeping.CHECKED:
                 self.run.silent.saved_again(save)
-
-    def _attach_packed(self, packer: Packer, made: list[tuple[Node, RealNode]]) -> None:
-        by_priority = {node.priority: (node, real) for node, real in made}
-        for priority, save in packer.saves:
-            self.state.graph.attach(*by_priority.get(priority, made[-1]), [save])
-        packer.saves = []
-        for _, real in made if internals.PEEKS_AT_SAVED else ():
-            for slot, held in internals.saved_objects(real):
-                if isinstance(held, Packed) and held.save:
-                    held.save.slot = slot
-
-    def _attach_hidden(self, made: list[tuple[Node, RealNode]], fresh: list[Tensor]) -> None:
-        """Record what a node may need, though it is in none of its visible slots."""
-        for node, real in made:
-            if isinstance(real, internals.CustomNode):
-                attributes = vars(real).items()
-                held = [(name, value) for name, value in attributes if isinstance(value, Tensor)]
-                keeping = Keeping.STASHED
-            elif internals.hides_saves(real) and not self.packer:
-                held = [("tensor", tensor) for tensor in self._possible_saves() + fresh]
-                keeping = Keeping.GUESSED
-            else:
-                continue
-            saves = [self.state.ledger.save(*item, node.call, keeping) for item in held]
-            if saves:
-                self.state.graph.attach(node, real, saves)
-
-    def _possible_saves(self) -> list[Tensor]:
-        if self.op.name == "__setitem__":
-            return tensors_in(self.args[1:2])
-        slots = frozenset() if self.op.name == "copy_" else internals.slots_of_op(self.op.name)
-        if slots is None or "result" in slots:
-            return self.tensors
-        return self.tensors[1:] if slots else []
 
     def _note_readers(self) -> None:
         """Who uses a tensor after the write decides whether the write can be made out of place."""

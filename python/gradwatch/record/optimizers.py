@@ -3,6 +3,7 @@
 import sys
 import threading
 import weakref
+from types import NoneType
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 
 from gradwatch.record import internals, memories, stacks
 from gradwatch.record.mode import Mode
+from gradwatch.record.ops import tensors_in
 from gradwatch.trace.model import STEP_OP, Verdict, Write
 
 _STEP_KEY = "__gradwatch_step__"
@@ -30,46 +32,57 @@ class Step:
         self._joined = False
         self._open = False
         state = mode.state
+        state.coasting.catch_up()
         self._enclosing = state.thread.step
-        self._call = stacks.capture(STEP_OP)
+        self._call = stacks.capture(STEP_OP, sys._getframe(2))
         self._call.step = self._enclosing
-        self._parameters: list[Tensor] = [
-            parameter
-            for group in optimizer.param_groups
-            for parameter in group["params"]
-            if parameter.grad is not None
-        ]
+        self._parameters: list[Tensor] = []
         self._versions: list[int] | None = None
-        for parameter in self._parameters if state.ledger.live else ():
-            if run := state.current_run():
-                run.release_finished(state.ledger.saves_on(memories.of(parameter)))
         builtin = type(optimizer).__module__.startswith("torch.optim.")
         custom = has_closure or not builtin or internals.has_step_hooks(optimizer)
-        if custom or (state.ledger.live and self._meets_saves()):
+        if not custom and self._only_counted():
+            self._place = mode.switch_off()
+        elif self._list_parameters(optimizer) or custom:
             self._joined = mode.switch_on()
         else:
-            self._versions = [internals.version(parameter) for parameter in self._parameters]
+            self._versions = internals.versions(self._parameters)
             self._place = mode.switch_off()
         self._open = True
         state.thread.step = self._enclosing or self._call
-        state.thread.resume = weakref.WeakMethod(self.close) if self._place is not None else None
+        state.thread.resume = weakref.ref(self) if self._place is not None else None
 
-    def _meets_saves(self) -> bool:
-        tensors = (tensor for item in self._parameters for tensor in (item, item.grad))
-        found = (memories.known.get(internals.address(tensor)) for tensor in tensors)  # type: ignore[arg-type]
-        return any(memory and memory.saves for memory in found)
+    def _only_counted(self) -> bool:
+        state = self._mode.state
+        if not state.coasting.skipped_last or state.ledger.live:
+            return False
+        return all([recording.count_step(self._call) for recording in state.recordings])  # noqa: C419
+
+    def _list_parameters(self, optimizer: Optimizer) -> bool:
+        """Note the parameters to update. Returns whether a live node holds one, or its grad."""
+        state = self._mode.state
+        groups = optimizer.param_groups
+        self._parameters = [p for group in groups for p in group["params"] if p.grad is not None]
+        if not state.ledger.live:
+            return False
+        tensors = tensors_in([(parameter, parameter.grad) for parameter in self._parameters])
+        held = [memories.known.get(address) for address in internals.addresses(tensors)]
+        if run := state.current_run():
+            for memory in held:
+                run.release_finished(state.ledger.saves_on(memory))
+        return any(memory and memory.saves for memory in held)
 
     def finish(self) -> None:
         state = self._mode.state
         if self._versions is not None:
+            call, parameters, ledger = self._call, self._parameters, state.ledger
             by_verdict: dict[Verdict, list[Write]] = {}
-            for parameter, before in zip(self._parameters, self._versions, strict=True):
-                after = internals.version(parameter)
-                write = Write(self._call, STEP_OP, memories.of(parameter), before, after)
-                by_verdict.setdefault(state.ledger.write(write, parameter, []), []).append(write)
+            changes = zip(parameters, self._versions, internals.versions(parameters), strict=True)
+            for parameter, before, after in changes:
+                write = Write(call, STEP_OP, memories.of(parameter), before, after)
+                by_verdict.setdefault(ledger.write(write, parameter, []), []).append(write)
             for verdict, writes in by_verdict.items():
-                state.ledger.log(writes, verdict)
-        elif not self._enclosing:
+                ledger.log(writes, verdict)
+        elif state.ledger.touched and not self._enclosing:
             touched = list(state.ledger.touched)
             state.stop_at_write([s for s in touched if s.hits[-1].write.call.step is self._call])
 
@@ -95,7 +108,7 @@ class StepHooks:
             return
         with state.guarded():
             state.resume()
-            has_closure = any(value is not None for value in (*args[1:], *kwargs.values()))
+            has_closure = not set(map(type, (*args[1:], *kwargs.values()))) <= {NoneType}
             sys._getframe(1).f_locals[_STEP_KEY] = Step(self._mode, optimizer, has_closure)
 
     def after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

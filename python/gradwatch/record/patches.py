@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import optimizer as optimizers
 
 from gradwatch.record import internals, locations, stacks
-from gradwatch.record.backward import Run
+from gradwatch.record.engine import wrap_engine
 from gradwatch.record.graph import newest_node, record_of
 from gradwatch.record.mode import Mode
 from gradwatch.record.observer import observe
@@ -58,7 +58,7 @@ class Patches:
 
     def install(self) -> None:
         wrap = self._replacements.wrap
-        wrap(*internals.ENGINE, self._engine)
+        wrap(*internals.ENGINE, functools.partial(wrap_engine, self.mode))
         wrap(*internals.FUNCTION_APPLY, lambda _: self._function_apply())
         wrap(*internals.COMPILED_SWITCH, self._compiled_switch)
         for owner, name in internals.SCRIPT_CALLS:
@@ -81,54 +81,13 @@ class Patches:
         while self._handles:
             self._handles.pop().remove()
 
-    def _is_recording(self) -> bool:
-        busy = torch.compiler.is_compiling() or internals.is_jit_tracing()
-        return bool(self.state.recordings) and not busy
-
-    def _engine(self, original: Function) -> Function:
-        state, mode = self.state, self.mode
-
-        def run_backward(*args: Any, **kwargs: Any) -> Any:
-            run = None
-            if self._is_recording():
-                with state.guarded():
-                    state.resume()
-                    named = internals.engine_arguments(args, kwargs)
-                    call = stacks.capture("backward" if named.get("accumulate_grad") else "grad")
-                    run = Run(state, call, named)
-                    run.begin()
-            if run is None:
-                return original(*args, **kwargs)
-            # PyTorch turned the mode off for this call, but hooks and custom backwards write too.
-            joined = not state.thread.compiled and mode.switch_on()
-            try:
-                results = original(*args, **kwargs)
-            except BaseException as error:
-                with state.guarded():
-                    run.fail(error)
-                raise
-            else:
-                with state.guarded():
-                    run.succeed(results)
-            finally:
-                if joined:
-                    mode.switch_off()
-                run.close()
-            if run.alarmed and not run.outer:
-                with state.guarded():
-                    state.announce_silent()
-            return results
-
-        internals.hide_from_compiler(run_backward)
-        return run_backward
-
     def _function_apply(self) -> Any:
         state, owner = self.state, internals.FUNCTION_APPLY[0]
 
         def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-            original = super(owner, cls).apply  # type: ignore[arg-type]
+            original = super(owner, cls).apply  # type: ignore[misc]
             thread = state.thread
-            if not (self._is_recording() and (thread.compiled or self.mode.is_on())):
+            if not (self.state.is_recording() and (thread.compiled or self.mode.is_on())):
                 return original(*args, **kwargs)
             op = Op(f"{cls.__name__}.apply", Kind.ENCLOSING)
             if internals.is_checkpoint_function(cls) and not thread.checkpoint:
@@ -162,7 +121,7 @@ class Patches:
         op = Op(name, Kind.ENCLOSING)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if self._is_recording() and self.mode.is_on():
+            if self.state.is_recording() and self.mode.is_on():
                 return observe(self.state, op, original, args, kwargs)
             return original(*args, **kwargs)
 
@@ -180,6 +139,7 @@ class Patches:
             if thread.compiled is None:
                 if internals.is_compiled_entry(frame) and self.mode.is_on():
                     with state.guarded():
+                        state.coasting.catch_up()
                         thread.compiled = stacks.capture(COMPILED_OP)
                         state.poller.counters(thread.compiled)
                         state.lines.stop()
@@ -216,6 +176,20 @@ class Patches:
         for module in _FAST_PATH_MODULES:
             self._traceable.wrap(module, "forward", self._fast_path)
         self._traceable.wrap(torch.Tensor, "set_", self._set_storage)
+        self._traceable.wrap(torch.optim.Optimizer, "zero_grad", self._zero_grad)
+
+    def _zero_grad(self, original: Function) -> Function:
+        """Dropping the gradients writes nothing, but passes the mode twice for each parameter."""
+
+        @functools.wraps(original)
+        def zero_grad(optimizer: Any, set_to_none: bool = True) -> Any:
+            place = self.mode.switch_off() if set_to_none else None
+            try:
+                return original(optimizer, set_to_none)
+            finally:
+                self.mode.switch_back(place)
+
+        return zero_grad
 
     def _set_storage(self, original: Function) -> Function:
         """The one in-place method that PyTorch hides from modes."""
@@ -223,8 +197,9 @@ class Patches:
 
         def set_(*args: Any, **kwargs: Any) -> Any:
             call = None
-            if state.ledger.live and self._is_recording():
+            if (state.ledger.live or state.coasting.pending) and state.is_recording():
                 with state.guarded():
+                    state.coasting.catch_up()
                     call = stacks.capture("set_")
                     state.poller.counters(call)
             result = original(*args, **kwargs)
@@ -240,7 +215,7 @@ class Patches:
         op = Op(original.__qualname__.partition(".")[0], Kind.ENCLOSING)
 
         def step_aside(module: nn.Module, args: Any, kwargs: Any) -> Any:
-            if module.training or not self._is_recording() or _needs_grad(module, args):
+            if module.training or not self.state.is_recording() or _needs_grad(module, args):
                 return original(module, *args, **kwargs)
             place = self.mode.switch_off()
             if place is None:

@@ -18,6 +18,8 @@ _patches = Patches(_mode)
 
 
 def start(recording: Recording, namespace: Namespace) -> None:
+    with state.guarded():
+        state.coasting.stop()
     recording.started = next(stacks.clock)
     recording.torch_version = str(torch.__version__)
     state.recordings.append(recording)
@@ -42,6 +44,7 @@ def stop(recording: Recording, namespace: Namespace) -> None:
         return
     try:
         with state.guarded():
+            state.coasting.stop()
             state.lines.settle()
             state.lines.stop()
             state.poller.everything(stacks.capture(UNKNOWN_OP))

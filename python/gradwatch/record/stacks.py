@@ -12,7 +12,7 @@ from torch import Tensor
 from gradwatch.record import internals, memories
 from gradwatch.record.internals import MODULE_CALL, MODULE_CALL_BODY
 from gradwatch.trace.model import Call, Frames, Module, Scope
-from gradwatch.trace.sources import is_users_file
+from gradwatch.trace.sources import is_users_file, renamed, stand_ins
 
 clock = count(1)
 _SCOPE_KEY = "__gradwatch_scope__"
@@ -33,7 +33,7 @@ def _walk(frame: FrameType | None) -> tuple[Frames, Scope | None]:
     Module calls are read off the stack because global module hooks slow every module down. The
     locals of the user's frames are never read: before Python 3.13 that keeps their tensors alive.
     """
-    frames = []
+    frames: Frames = []
     while frame is not None:
         code = frame.f_code
         if code is MODULE_CALL:
@@ -44,8 +44,12 @@ def _walk(frame: FrameType | None) -> tuple[Frames, Scope | None]:
             return frames, scope
         if code is not MODULE_CALL_BODY:
             frames.append((code, frame.f_lasti))
-            if code.co_name == "<module>" and is_users_file(code.co_filename):
-                break
+            if code.co_name == "<module>":
+                if is_users_file(code.co_filename):
+                    break
+                if filename := stand_ins.get(code.co_filename):
+                    frames[-1] = renamed(code, filename), frame.f_lasti
+                    break
         frame = frame.f_back
     return frames, None
 
@@ -57,13 +61,10 @@ def _open_scope(frame: FrameType, variables: Any) -> Scope:
     if module.first_caller is None:
         module.first_caller = frames
     time = next(clock)
+    module.calls += 1
     if parent:
         parent.latest = time
-    return Scope(module, frames, parent, addresses(variables["args"]), time)
-
-
-def addresses(arguments: tuple[Any, ...]) -> list[int]:
-    return [internals.address(item) if isinstance(item, Tensor) else 0 for item in arguments]
+    return Scope(module, frames, parent, internals.addresses(variables["args"]), time, module.calls)
 
 
 def describe_module(real: torch.nn.Module, seen: set[int] | None = None) -> Module:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import torch
+
 from gradwatch.errors import StaleWriteError
 from gradwatch.record import internals
-from gradwatch.record.graph import Graph, Span
+from gradwatch.record.coasting import Coasting
+from gradwatch.record.graph import Graph, Spans
 from gradwatch.record.ledger import Ledger
 from gradwatch.record.lines import LineTracer
 from gradwatch.record.polling import Poller
@@ -21,6 +22,7 @@ from gradwatch.trace.recording import STRICT_VARIABLE, describe_fault
 
 if TYPE_CHECKING:
     from gradwatch.record.backward import Run
+    from gradwatch.record.optimizers import Step
 
 
 @dataclass(slots=True)
@@ -40,10 +42,10 @@ class Checkpoint:
 class ThreadState(threading.local):
     def __init__(self) -> None:
         self.watches = 0
-        self.spans: deque[Span] = deque(maxlen=256)
+        self.spans = Spans()
         self.step: Call | None = None
-        self.resume: Callable[[], Callable[[], None] | None] | None = None
-        """A weak reference to what ends the step for which the mode is off."""
+        self.resume: weakref.ref[Step] | None = None
+        """The step for which the mode is off."""
         self.compiled: Call | None = None
         self.checkpoint: Checkpoint | None = None
 
@@ -53,12 +55,17 @@ class State:
         self.ledger = Ledger()
         self.recordings = self.ledger.recordings
         self.graph = Graph(self.ledger)
+        self.coasting = Coasting(self.graph)
         self.poller = Poller(self.ledger, self._accumulator)
         self.lines = LineTracer(self.poller, self.fault)
         self.thread = ThreadState()
         self.runs: list[Run] = []
         self.explained: str | None = None
         """The error last explained, which may yet pass through enclosing calls."""
+
+    def is_recording(self) -> bool:
+        busy = torch.compiler.is_compiling() or internals.is_jit_tracing()
+        return bool(self.recordings) and not busy
 
     def current_run(self) -> Run | None:
         if not self.runs or internals.running_node() is None:
@@ -69,9 +76,9 @@ class State:
 
     def resume(self) -> None:
         """End a step that raised, and whose traceback still keeps it open."""
-        close = self.thread.resume and self.thread.resume()
-        if close:
-            close()
+        step = self.thread.resume and self.thread.resume()
+        if step:
+            step.close()
             for recording in self.recordings:
                 recording.paused = True
 
@@ -113,11 +120,24 @@ class State:
         for recording in self.recordings:
             recording.faults = recording.faults or [describe_fault(error)]
 
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
+    def guarded(self) -> _Guard:
         """For gradwatch's own work: no mode sees it, and no failure escapes."""
-        try:
-            with internals.no_function_modes():
-                yield
-        except Exception as error:
-            self.fault(error)
+        return _Guard(self)
+
+
+class _Guard:
+    __slots__ = ("_modes_off", "_state")
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._modes_off = internals.no_function_modes()
+
+    def __enter__(self) -> None:
+        self._modes_off.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self._modes_off.__exit__(None, None, None)
+        if isinstance(error, Exception):
+            self._state.fault(error)
+            return True
+        return False

@@ -6,8 +6,9 @@ frees the records of a finished training step.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from enum import Enum
+from enum import Enum, StrEnum
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ class Module:
     attribute: str = ""
     variable: str | None = None
     first_caller: Frames | None = None
+    calls: int = 0
 
     @property
     def root(self) -> Module:
@@ -49,6 +51,8 @@ class Scope:
     parent: Scope | None
     arguments: list[int]
     time: int
+    number: int
+    """Which call of its module this is."""
     latest: int = 0
     """The time of the last call or scope directly within it."""
 
@@ -61,8 +65,8 @@ class Call:
     op: str
     frames: Frames
     scope: Scope | None
-    arguments: list[int] | tuple[()] = ()
-    results: list[int] | tuple[()] = ()
+    arguments: Sequence[int] = ()
+    results: Sequence[int] = ()
     is_method: bool = False
     step: Call | None = None
     """The optimizer step that this call is a part of."""
@@ -110,7 +114,7 @@ class Memory:
     """Calls that used it after it went stale, each with the tensor that it used."""
 
 
-class Verdict(Enum):
+class Verdict(StrEnum):
     """What a write met."""
 
     UNSAVED = "unsaved"
@@ -215,8 +219,8 @@ class Pass:
     call: Call
     retain_graph: bool
     create_graph: bool
-    restricted: bool
-    """It was given `inputs=`, or is `autograd.grad`."""
+    skipped: bool = False
+    """It ran in a steady loop with no record of its graph, and freed all that the step built."""
 
 
 @dataclass(slots=True, eq=False)

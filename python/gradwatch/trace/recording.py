@@ -93,6 +93,20 @@ class Recording:
         self.passes += 1
         self.loose_nodes.clear()
 
+    def count_skipped_pass(self, site: Hashable) -> None:
+        self.passes += 1
+        if recorded := self.backwards.get(site):
+            recorded.count += 1
+
+    def count_step(self, call: Call) -> bool:
+        """Count a harmless optimizer step that is like those before. False if there were none."""
+        site, known = instruction_key(call), False
+        for verdict in (Verdict.UNSAVED, Verdict.BACKWARD_DONE):
+            if operation := self.operations.get((site, call.op, verdict)):
+                operation.count += 1
+                known = True
+        return known
+
     def add_writes(self, writes: list[Write], verdict: Verdict) -> None:
         call = writes[0].call.step or writes[0].call
         key = operation_key(writes[0], verdict)

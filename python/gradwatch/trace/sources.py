@@ -35,6 +35,15 @@ cells: dict[str, Cell] = {}
 """Hosts keep this filled: each cell that has run, by the file name of its code, oldest first."""
 
 
+stand_ins: dict[str, str] = {}
+"""A cell's own file name for top-level code that is running under a name shared by many cells."""
+
+
+@lru_cache(maxsize=16)
+def renamed(code: CodeType, filename: str) -> CodeType:
+    return code.replace(co_filename=filename)
+
+
 def cell_files() -> list[str]:
     """The file names of the cells, without those that were edited and run again."""
     return list({cell.cell_id or name: name for name, cell in cells.items()}.values())
@@ -110,7 +119,7 @@ def all_frames(frames: Frames, scope: Scope | None) -> Iterator[tuple[CodeType, 
 
 def user_frame(call: Call) -> tuple[CodeType, int] | None:
     """The innermost frame of the user's own code, or else of any code outside PyTorch."""
-    for frame in all_frames(call.frames, call.scope):
+    for frame in call.frames if call.scope is None else all_frames(call.frames, call.scope):
         if is_users_file(frame[0].co_filename):
             return frame
     plumbing = (PACKAGE_FOLDER, _STANDARD_LIBRARY, _torch_folder(), "<")

@@ -1,0 +1,58 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+EXTENSION_SOURCES := $(shell find labext/src labext/schema -type f) labext/package-lock.json
+
+.PHONY: demo test lint format link notebooks screenshots bench opinfo matrix dist
+
+demo: $(INSTALLED)  ## open JupyterLab on the first notebook
+	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) notebooks/01-getting-started.ipynb
+
+test: $(INSTALLED) system-packages  ## run every test
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(INSTALLED)  ## run the linters and type checkers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	cd labext && npm run lint && npm run typecheck
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+link: $(INSTALLED)  ## serve the extension from this checkout, for the edit-and-reload loop
+	$(BIN)/python scripts/link_extension.py
+
+notebooks: $(INSTALLED) system-packages  ## run the notebooks, and store their outputs
+	$(BIN)/python scripts/refresh_notebooks.py
+
+screenshots: $(INSTALLED) system-packages
+	$(BIN)/python scripts/screenshots.py
+
+bench: $(INSTALLED) system-packages
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/report_time.py
+	$(BIN)/python benchmarks/viewer.py
+
+opinfo: $(INSTALLED)  ## sweep all of PyTorch's op database
+	GRADWATCH_STRICT=1 $(BIN)/python tests/opinfo_sweep.py
+
+dist: $(INSTALLED)
+	$(BIN)/python -m build
+
+matrix: $(INSTALLED)  ## run the Python tests on other releases of PyTorch
+	scripts/torch_matrix.sh $(BIN)/python
+
+$(INSTALLED): pyproject.toml $(EXTENSION_SOURCES)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "$(TORCH)"
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+.PHONY: system-packages
+system-packages:
+	@scripts/system_packages.sh

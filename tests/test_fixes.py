@@ -1,0 +1,289 @@
+"""Each fix is applied and run, and the explanations are held to the truth."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import programs
+from gradwatch.diagnose.causes import Cause
+from gradwatch.diagnose.wording import entry
+from programs import case, edited, gradients, parse, run
+from test_errors import PROGRAMS, RELATED
+from test_silent import WRONG
+
+ERROR_CASES = [name for name in programs.case_names("*.py") if case(name).expect == "error"]
+BROKEN = {
+    name: case(name) for name in programs.case_names("*.py") if case(name).expect != "related"
+}
+BROKEN |= {name: parse(source) for name, source in (PROGRAMS | WRONG).items()}
+# PyTorch allows no saved-tensor hooks in these, or does not send all their saves through them.
+NO_REFERENCE = ("inside torch.func.grad", "hooks_skip_check", "saved_tensor_hooks", "kept_on_ctx")
+
+
+def reference(program):
+    """The gradients if every tensor had been copied as it was saved."""
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), torch.clone):
+        return gradients(run(program, watched=False))
+
+
+def with_fix(program, outcome, index=0):
+    fix = outcome.alarms[0]["fixes"][index]
+    return edited(program, fix["edits"], outcome.reports[-1]), fix
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_every_edit_repairs_and_keeps_its_promise(name):
+    program = BROKEN[name]
+    outcome = run(program)
+    fixes = outcome.alarms[0]["fixes"]
+    assert fixes
+    for index in (index for index, fix in enumerate(fixes) if fix["edits"]):
+        repaired, fix = with_fix(program, outcome, index)
+        result = run(repaired)
+        assert (result.error, result.alarms) == (None, []), fix["title"]
+        if fix["keeps_result"] and not name.startswith(NO_REFERENCE):
+            found = gradients(result)
+            for key, expected in reference(program).items():
+                torch.testing.assert_close(found[key], expected, rtol=1e-3, atol=1e-5)
+
+
+def test_most_error_cases_get_an_edit():
+    with_edit = [name for name in ERROR_CASES if run(case(name)).alarms[0]["fixes"][0]["edits"]]
+    assert len(with_edit) >= 0.6 * len(ERROR_CASES)
+
+
+@pytest.mark.parametrize("name", [*RELATED, "chunk_output_clamped", "targets_built_with_graph"])
+def test_edit_for_a_related_error_makes_it_run(name):
+    program = parse(RELATED[name]) if name in RELATED else case(name)
+    outcome = run(program)
+    repaired, fix = with_fix(program, outcome)
+    assert not fix["keeps_result"]
+    assert (run(repaired).error is None) == bool(fix["edits"])
+
+
+START = "w = torch.randn(3, requires_grad=True)\n"
+SHARED = {
+    "another name": "y = w.exp()\nz = y\ny += 1\n(z * z).sum().backward()",
+    "a list": "y = w.exp()\nkept = [y]\ny += 1\nkept[0].square().sum().backward()",
+    "a view": "y = w.exp()\nhead = y[:2]\ny *= 3\n(head.sum() + y.sum()).backward()",
+    "an object": """
+class Box:
+    def keep(self, t):
+        self.t = t
+box = Box()
+y = w.exp()
+box.keep(y)
+y *= 3
+box.t.square().sum().backward()""",
+    "an object, from a function": """
+class Box:
+    def keep(self, t):
+        self.t = t
+def loss(box):
+    y = w.exp()
+    box.keep(y)
+    y *= 3
+    return box.t.square().sum()
+loss(Box()).backward()""",
+    "an object that is read after the function": """
+class Box:
+    def keep(self, t):
+        self.t = t
+def make(box):
+    y = w.exp()
+    box.keep(y)
+    y *= 3
+box = Box()
+make(box)
+box.t.square().sum().backward()""",
+    "the caller": "def grow(t):\n    t *= 3\ny = w.exp()\ngrow(y)\ny.square().sum().backward()",
+    "a forward hook": """
+act, seen = nn.Tanh(), []
+act.register_forward_hook(lambda m, i, out: seen.append(out))
+def loss():
+    y = act(w)
+    y *= 3
+    return seen[0].square().sum()
+loss().backward()""",
+    "an in-place module's input": """
+relu = nn.ReLU(inplace=True)
+y = w.tanh()
+z = relu(y)
+(y + z).sum().backward()""",
+    "no_grad": "y = w.exp()\nwith torch.no_grad():\n    y *= 3\ny.square().sum().backward()",
+    "a narrower dtype": "y = w.half().exp()\ny += w * 1e3\n(y @ y.new_ones(3)).backward()",
+    "precedence": "y = w.exp()\ny -= w - 2 * w\ny *= w + 1\ny.sum().backward()",
+    "text that is not ASCII": "y = w.exp()\n标签 = '←'; y /= 2  # 注释\ny.sum().backward()",
+}
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_first_fix_minds_whoever_else_sees_the_write(name):
+    program = repaired = parse(START + SHARED[name].strip())
+    repaired, fix = with_fix(repaired, run(repaired))
+    result = run(repaired)
+    if name == "a forward hook":  # no edit is sure to be right
+        assert fix["edits"] == []
+        return
+    assert fix["keeps_result"]
+    assert result.error is None
+    torch.testing.assert_close(gradients(result), reference(program))
+
+
+def first_edit(source):
+    (edit,) = run(source).alarms[0]["fixes"][0]["edits"]
+    return edit["line"], edit["new"]
+
+
+def test_module_is_edited_where_it_was_built_even_in_an_unwatched_cell():
+    assert first_edit("""
+        # %% plain
+        class Block(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.before = nn.ReLU(inplace=True)
+                self.after = nn.ReLU(True)
+            def forward(self, x):
+                x = self.before(x * 2).sigmoid()
+                x = self.after(x)
+                return x
+        # %%
+        Block()(torch.randn(3, requires_grad=True)).sum().backward()
+    """) == (6, "        self.after = nn.ReLU(False)")
+
+
+@pytest.mark.parametrize("retain", ["", "retain_graph=True"])
+def test_both_parts_of_an_lstm_state_are_detached(retain):
+    program = parse(f"""
+        lstm, hidden = nn.LSTM(2, 2), None
+        opt = torch.optim.SGD(lstm.parameters(), lr=0.1)
+        for _ in range(3):
+            out, hidden = lstm(torch.randn(4, 1, 2), hidden)
+            out.sum().backward({retain})
+            opt.step()
+    """)
+    repaired, fix = with_fix(program, run(program))
+    assert "`hidden`" in fix["title"]
+    assert run(repaired).error is None
+
+
+def test_result_whose_weights_still_train_is_not_detached_first():
+    finding = run("""
+        raw, layer = torch.randn(3, requires_grad=True), nn.Linear(3, 1)
+        opt = torch.optim.SGD([raw, *layer.parameters()], lr=0.1)
+        scale = raw.exp()
+        for _ in range(2):
+            layer(scale * 2).backward()
+            opt.step()
+    """).alarms[0]
+    assert finding["fixes"][0]["edits"] == []
+    assert "again" in finding["fixes"][0]["title"]
+
+
+def test_installed_code_is_never_edited(tmp_path, monkeypatch):
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    (folder / "spoiler.py").write_text("def f(x):\n    y = x.exp()\n    y += 1\n    return y\n")
+    monkeypatch.syspath_prepend(folder)
+    finding = run("""
+        import spoiler
+        spoiler.f(torch.randn(3, requires_grad=True)).sum().backward()
+    """).alarms[0]
+    assert finding["writes"][0]["site"]["line"] == 3
+    assert [fix["edits"] for fix in finding["fixes"]] == [[]]
+
+
+def founding(name):
+    finding = run(case(name)).alarms[0]
+    remedies = {warning["remedy"]: warning["why"] for warning in finding["warnings"]}
+    return finding, " ".join(finding["explanation"]), " ".join(finding["innocent"]), remedies
+
+
+def why_not(remedies, word):
+    return next(why for remedy, why in remedies.items() if word in remedy)
+
+
+def test_truth_of_zeros_convolved_then_filled():
+    finding, explanation, innocent, _ = founding("zeros_convolved_then_filled")
+    assert "needs no gradient" in explanation
+    assert "Both writes count: they took it from version 0 to 2" in explanation
+    assert [(write["before"], write["after"]) for write in finding["writes"]] == [(0, 1), (1, 2)]
+    assert "`odds`" in innocent
+    assert "harmless" in innocent
+
+
+def test_truth_of_meta_step_then_old_loss():
+    finding, _, innocent, remedies = founding("meta_step_then_old_loss")
+    assert finding["writes"][0]["label"] == "scaler.step(inner)"
+    assert "(LayerNorm), which anomaly mode names, is not the cause" in innocent
+    assert "no longer adds any gradient" in why_not(remedies, "detaching")
+
+
+def test_truth_of_discriminator_steps_before_generator():
+    finding, _, _, remedies = founding("discriminator_steps_before_generator")
+    assert (finding["writes"][0]["label"], finding["writes"][0]["op"]) == (
+        "judge_opt.step()",
+        "addcdiv_",
+    )
+    assert "only hid the wrong gradient" in why_not(remedies, "downgrading")
+    assert "mix" in why_not(remedies, "`inputs=`")
+    again, first = finding["fixes"]
+    assert re.search(r"judge_opt.step\(\)\n.*\nmade_score = judge\(made\)", again["sketch"])
+    assert "inputs=" in first["sketch"]
+    assert again["edits"] == first["edits"] == []
+
+
+def test_truth_of_physics_loss_after_step():
+    finding, _, innocent, _ = founding("physics_loss_after_step")
+    assert finding["headline"].startswith("`opt.step()` changed `head.weight`")
+    assert "`zero_grad` is not the cause" in innocent
+    assert "Freezing is not the cause" in innocent
+
+
+def test_truth_of_stacked_codes_keep_their_graph():
+    finding, explanation, _, remedies = founding("stacked_codes_keep_their_graph")
+    assert "`first` was computed earlier and still carries its graph" in explanation
+    assert "swaps one error for another" in why_not(remedies, "retain_graph")
+    assert "first = first.detach()" in finding["fixes"][0]["edits"][0]["new"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    {
+        "residual_add_after_relu": "activation_overwritten",
+        "inplace_dropout_after_activation": "inplace_module",
+        "coupling_other_half_shifted": "view_or_alias",
+        "visited_mask_updated": "buffer_reused",
+        "teacher_averaged_before_backward": "weights_updated",
+        "hidden_state_kept_with_graph": "graph_carried_over",
+        "cells_update_cell_run_twice": "graph_carried_over",
+        "gradient_hook_steps_tied_weight": "write_during_backward",
+        "grad_accumulated_into_saved_grad": "grad_accumulated",
+        "softmax_under_forward_mode": "inside_pytorch",
+        "fused_step_before_actor_backward": "fused_optimizer",
+        "batchnorm_stats_moved_after_eval": "running_statistics",
+    }.items(),
+)
+def test_cause(name, cause):
+    finding = run(case(name)).alarms[0]
+    assert finding["cause"] == cause
+    assert 2 <= len(finding["explanation"]) <= 3
+
+
+def test_write_to_another_view_shows_the_chain_and_that_no_value_changed():
+    finding = run(case("coupling_other_half_shifted")).alarms[0]
+    assert [link["text"].split("`")[1] for link in finding["alias_chain"]] == [
+        "state",
+        "kept",
+        "moved",
+    ]
+    assert "did not even change" in finding["explanation"][-1]
+
+
+@pytest.mark.parametrize("cause", Cause)
+def test_cause_has_wording_and_a_section_in_the_docs(cause):
+    assert entry(f"cause.{cause}.text") is not None
+    manual = (Path(__file__).parents[1] / "docs" / "causes.md").read_text(encoding="utf-8")
+    assert f"### `{cause}`" in manual

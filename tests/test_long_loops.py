@@ -1,0 +1,138 @@
+"""A steady loop is recorded lazily. Whatever happens late in it must be seen just as well."""
+
+import gc
+
+import pytest
+import torch
+
+import gradwatch
+from gradwatch.record.coasting import WARM_UP_PASSES
+from gradwatch.trace import model
+from programs import check, parse, run
+
+LOOP = """
+net = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
+opt = torch.optim.Adam(net.parameters(), fused={fused})
+x, gain, table = torch.randn(2, 3), torch.ones(3), nn.Embedding(3, 3, max_norm=0.1)
+array, state = np.ones(3, dtype=np.float32), torch.ones(2, 3)
+def spoil(grad):
+    gain.zero_(){in_hook}
+for step in range({steps}):
+    last = step == {steps} - 1
+    opt.zero_grad()
+{body}
+    loss.backward()  # @backward
+    opt.step(){in_step}
+"""
+
+LATE = {
+    "error: a write": """
+        y = net(x).sigmoid()  # @saved
+        if last:
+            y[0] = 0  # @write
+        loss = y.sum()
+    """,
+    "error: a write through a view": """
+        y = net(x).exp()  # @saved
+        part = y.t()[0]
+        if last:
+            part *= 2  # @write
+        loss = y.sum()
+    """,
+    "error: a write that its name does not announce": """
+        loss = (net(x) @ table.weight).sum()  # @saved
+        if last:
+            table(torch.tensor([0]))  # @write
+    """,
+    "error: a write in a hook": """
+        y = net(x) * gain  # @saved
+        loss = (y + 1).sum()
+        if last:
+            loss.register_hook(spoil)
+    """,
+    "error: set_": """
+        loss = (net(x) * gain).sum()  # @saved
+        if last:
+            gain.set_(torch.zeros(3))  # @write
+    """,
+    "silent: .data": """
+        loss = (net(x) * gain).sum()  # @saved
+        if last:
+            gain.data.mul_(2)  # @write
+    """,
+    "silent: NumPy": """
+        scale = torch.from_numpy(array) if last else gain
+        loss = (net(x) * scale).sum()  # @saved
+        if last:
+            array *= 2  # @write
+    """,
+    "silent: a fused step and a graph on the side": """
+        loss = net(x).sum()
+        if last:
+            loss = side
+        if step == 38:
+            side = net(x).square().sum()  # @saved
+    """,
+    "related: a graph from the step before": """
+        if last:
+            state = y
+        y = (net(x) + state).exp()  # @write
+        loss = y.sum()
+    """,
+}
+
+
+def loop(name, steps=40):
+    body = "\n".join(line[4:] for line in LATE[name].strip("\n").rstrip().split("\n"))
+    marks = {
+        "in_hook": "  # @write" * ("hook" in name),
+        "in_step": "  # @write" * ("fused" in name),
+    }
+    program = parse(LOOP.format(body=body, steps=steps, fused="fused" in name, **marks))
+    program.expect = name.partition(":")[0]
+    return program
+
+
+@pytest.mark.parametrize("name", LATE)
+def test_bug_in_the_last_step_is_exact(name):
+    assert WARM_UP_PASSES < 38
+    check(loop(name))
+
+
+def test_late_bug_gets_the_diagnosis_of_an_early_one():
+    def story(steps):
+        (finding,) = run(loop("error: a write through a view", steps)).findings
+        return [finding[key] for key in ("headline", "explanation", "alias_chain", "fixes")]
+
+    assert story(40) == story(10)
+
+
+def train(steps):
+    net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh(), torch.nn.Linear(3, 1))
+    opt = torch.optim.SGD(net.parameters(), lr=0.01)
+    with gradwatch.watch() as watcher:
+        for _ in range(steps):
+            opt.zero_grad()
+            net(torch.ones(2, 3)).square().sum().backward()
+            opt.step()
+    return watcher
+
+
+def test_counts_are_true():
+    report = train(150).report.to_dict()
+    assert [backward["count"] for backward in report["backwards"]] == [150]
+    assert {operation["count"] for operation in report["operations"]} == {150}
+    assert "150 backward passes" in report["summary"]
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_records_of_finished_steps_are_dropped(in_place):
+    def records_after(steps):
+        net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.ReLU(in_place))
+        with gradwatch.watch():
+            for _ in range(steps):
+                net(torch.ones(2, 3)).sum().backward()
+            gc.collect()
+            return sum(type(item) in (model.Node, model.Save) for item in gc.get_objects())
+
+    assert records_after(400) <= records_after(100) + 10
