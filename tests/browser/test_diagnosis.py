@@ -8,6 +8,7 @@ pytest.importorskip("jupyterlab")
 from playwright.sync_api import expect
 
 from browser.locators import SAVED, TENSOR, WRITER, button, expect_in_sight, scale_of
+from browser.pages import wait_for_graph
 from browser.programs import FOUNDING, marked_code
 from gradwatch.render.prose import plain
 
@@ -76,6 +77,18 @@ def test_next_and_previous_finding(view):
     expect(viewer.locator(SAVED)).to_contain_text("ExpBackward0")
     viewer.page.keyboard.press("p")
     expect(viewer.locator(SAVED)).to_contain_text("SigmoidBackward0")
+
+
+def test_a_quiet_finding_stays_folded_until_it_is_asked_for(view, reports):
+    viewer = view("discriminator_steps_before_generator")
+    findings = reports["discriminator_steps_before_generator"]["findings"]
+    headline = plain(next(finding for finding in findings if finding.get("quiet"))["headline"])
+    expect(button(viewer, "Next finding")).to_have_count(0)
+    expect(button(viewer, headline)).to_have_count(0)
+    viewer.locator(".gw-notes summary").click()
+    button(viewer, headline).click()
+    expect(viewer.get_by_role("heading")).to_have_text(headline)
+    expect_in_sight(wait_for_graph(viewer).locator(SAVED))
 
 
 def test_a_healthy_cell_gets_a_calm_all_clear_with_graph_and_history(view):

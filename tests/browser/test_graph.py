@@ -32,8 +32,10 @@ def test_a_large_graph_opens_folded_on_its_fault(view, reports, sample):
     expect_in_sight(viewer.locator(SAVED))
     expect_in_sight(viewer.locator(WRITER))
     assert scale_of(viewer.locator(SAVED)) >= 0.7
-    notices = viewer.locator(".gw-notice")
-    expect(notices).to_have_count(len(reports[sample]["notices"]))
+
+
+def test_a_trimmed_report_says_what_was_left_out(view):
+    expect(view("long_loop").locator(".gw-notice")).to_contain_text("6,006 nodes")
 
 
 def test_parameters_are_folded_into_their_op(view):

@@ -131,6 +131,23 @@ def test_sites_are_marked_and_jumped_to_across_cells(page, server, app):
     expect(marked_line(notebook.cell(2), 1)).to_have_count(0)
 
 
+def test_a_long_notebook_that_ran_without_cell_ids_is_linked_by_text(page, server, executed):
+    *earlier, last = executed["cells_exp_output_edited_later"]
+    stored = make_notebook([f"filler = {number}" for number in range(60)])
+    stored.cells = [*earlier, *stored.cells, last]
+    notebook = NotebookPage(page, server, stored)
+    notebook.activate(63)
+    viewer = notebook.viewer(63)
+    expect_in_sight(viewer.locator(SAVED))
+    button(viewer, "Apply to cell").first.click()
+    expect(viewer.get_by_text("Applied.")).to_be_visible()
+    assert [notebook.source(index) for index in range(3)] != [cell.source for cell in earlier]
+
+    viewer.locator(".gw-places > [data-place='2'] .gw-link").click()
+    expect(notebook.cell(2).locator(".cm-content")).to_be_focused()
+    expect(notebook.cell(2).locator(".cm-line", has_text="shown =")).to_be_in_viewport()
+
+
 def test_a_site_in_a_file_opens_its_editor(page, server, app):
     module = f"layers_{app}_层"
     (server.root / f"{module}.py").write_text(HELPER)
@@ -222,3 +239,7 @@ def test_the_widget_shares_selection_and_step_with_python(page, server):
     notebook.activate(2)
     expect(viewer.locator(".gw-step")).to_contain_text("Step 1 of")
     expect(details(viewer)).to_contain_text("add_")
+
+    notebook.command("docmanager:save")
+    page.reload()
+    expect(notebook.viewer(1).locator(SAVED)).to_contain_text("ExpBackward0")

@@ -92,6 +92,16 @@ def test_present_fills_the_screen_and_can_hide_the_diagnosis(view, reports):
     expect(button(viewer, "Present")).to_be_visible()
 
 
+def test_present_fills_the_window_where_full_screen_is_not_allowed(view, page):
+    page.add_init_script("Object.defineProperty(document, 'fullscreenEnabled', { value: false })")
+    viewer = view("tiny")
+    page.add_style_tag(content="#viewer { contain: strict; width: 60%; margin: 50px }")
+    button(viewer, "Present").click()
+    assert viewer.bounding_box() == {"x": 0, "y": 0, **page.viewport_size}
+    button(viewer, "Exit").click()
+    assert viewer.bounding_box()["x"] == 50
+
+
 def test_the_graph_works_by_keyboard(view):
     viewer = view("residual_add_after_relu")
     keyboard = viewer.page.keyboard

@@ -2,6 +2,7 @@ import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { IDocumentManager } from '@jupyterlab/docmanager';
 import { IEditorTracker } from '@jupyterlab/fileeditor';
 import { INotebookTracker, NotebookActions } from '@jupyterlab/notebook';
+import { warmUp } from '../viewer/layout/engine';
 import { commandsPlugin, isWatched } from './commands';
 import { resumeJump } from './files';
 import { shieldViewerKeys } from './keys';
@@ -25,8 +26,8 @@ const editorsPlugin: JupyterFrontEndPlugin<void> = {
     editors?.widgetAdded.connect((_, widget) => void resumeJump(widget, loadStyles));
     NotebookActions.executionScheduled.connect((_, { cell }) => {
       if (cell.editor) removeMarks(cell.editor);
-      // Fetch the viewer while the cell runs.
-      if (isWatched(cell)) void Promise.all([loadViewer(), loadEngine()]);
+      // Get the viewer ready while the cell runs.
+      if (isWatched(cell)) void Promise.all([loadViewer(), warmUp({ loadEngine })]);
     });
   },
 };

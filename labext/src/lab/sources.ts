@@ -9,7 +9,13 @@ import { forEachFileEditor, openFile } from './files';
 import { addMarks, goToSite, removeMarks, type Mark } from './marks';
 import { workbench } from './workbench';
 
+interface OpenCell {
+  panel: NotebookPanel;
+  cell: Cell;
+}
+
 export class Sources {
+  private readonly cells = new Map<Source, OpenCell | undefined>();
   private marks: Mark[] = [];
   /** Aborted to take the present marks away. */
   private marking = new AbortController();
@@ -19,8 +25,15 @@ export class Sources {
     private readonly resolver: IRenderMime.IResolver | null,
   ) {}
 
+  /** A cell that was found by its text stays found when that text is edited. */
+  findCell(source: Source): OpenCell | undefined {
+    if (this.cells.get(source)?.cell.isDisposed !== false)
+      this.cells.set(source, this.search(source));
+    return this.cells.get(source);
+  }
+
   /** By id, or by text where the cell ran without one, as under nbclient. */
-  findCell(source: Source): { panel: NotebookPanel; cell: Cell } | undefined {
+  private search(source: Source): OpenCell | undefined {
     const ancestors = new Set<Widget>();
     for (let at = this.output.parent; at; at = at.parent) ancestors.add(at);
     const open = workbench.notebooks?.filter(() => true) ?? [];

@@ -42,7 +42,7 @@ export const labels = {
   applyOutcome: {
     applied: 'Applied. Run the cell again to check it, or undo in the cell.',
     changed: 'Not applied: the cell has changed since it ran. Run it again for a fresh report.',
-    missing: 'Not applied: that cell is not in an open notebook.',
+    missing: 'Not applied: no open cell reads as that one did when it ran.',
     'read-only': 'Not applied: the cell is read-only.',
   },
   unreachable: (location: string) => `Can’t open ${location} from here.`,

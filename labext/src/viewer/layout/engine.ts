@@ -7,7 +7,11 @@ let worker: Worker | undefined;
 let queue: Promise<unknown> = Promise.resolve();
 
 /** Graphviz's JSON for `dot`. A request that is aborted while it waits is never run. */
-export function runGraphviz(host: Host, dot: string, signal: AbortSignal): Promise<string> {
+export function runGraphviz(
+  host: Pick<Host, 'loadEngine'>,
+  dot: string,
+  signal: AbortSignal,
+): Promise<string> {
   const result = queue.then(async () => {
     signal.throwIfAborted();
     worker ??= start(await host.loadEngine());
@@ -20,6 +24,11 @@ export function runGraphviz(host: Host, dot: string, signal: AbortSignal): Promi
   });
   queue = result.catch(() => undefined);
   return result;
+}
+
+/** Starts the worker ahead of need, since unpacking Graphviz takes longer than most layouts. */
+export async function warmUp(host: Pick<Host, 'loadEngine'>): Promise<void> {
+  if (!worker) await runGraphviz(host, 'digraph { a -> b }', new AbortController().signal);
 }
 
 function start(source: string): Worker {
