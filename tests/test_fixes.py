@@ -67,6 +67,15 @@ START = "w = torch.randn(3, requires_grad=True)\n"
 SHARED = {
     "another name": "y = w.exp()\nz = y\ny += 1\n(z * z).sum().backward()",
     "a list": "y = w.exp()\nkept = [y]\ny += 1\nkept[0].square().sum().backward()",
+    "a growing list": "y, all = w.exp(), []\nall += [y]\ny *= 3\n(all[0] * y).sum().backward()",
+    "an op that returns its input": "y = w.exp()\nz = y.float()\ny *= 3\n(z * y).sum().backward()",
+    "a module that is called twice": """
+relu = nn.ReLU(inplace=True)
+a = w * 2
+b = relu(a)
+y = (a + b).tanh()
+y = relu(y)
+y.sum().backward()""",
     "a view": "y = w.exp()\nhead = y[:2]\ny *= 3\n(head.sum() + y.sum()).backward()",
     "an object": """
 class Box:
@@ -180,6 +189,105 @@ def test_result_whose_weights_still_train_is_not_detached_first():
     """).alarms[0]
     assert finding["fixes"][0]["edits"] == []
     assert "again" in finding["fixes"][0]["title"]
+
+
+@pytest.mark.parametrize(
+    ("start", "collect", "name"),
+    [
+        ("[]", "terms.append(net(x).sum())\n    loss = sum(terms)", "terms"),
+        ("0", "terms += net(x).sum()\n    loss = terms", "terms"),
+    ],
+)
+def test_collected_terms_are_started_afresh_and_not_detached(start, collect, name):
+    finding = run(f"""
+net, x, terms = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)), torch.ones(2), {start}
+opt = torch.optim.SGD(net.parameters(), lr=0.1)
+for _ in range(2):
+    {collect}
+    loss.backward(retain_graph=True)
+    opt.step()
+""").alarms[0]
+    assert [fix["title"] for fix in finding["fixes"]] == [
+        f"Start `{name}` afresh after each backward"
+    ]
+
+
+def test_old_output_of_the_trained_model_is_the_users_choice():
+    finding = run("""
+        net, x = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), torch.ones(1, 2)
+        opt, action = torch.optim.SGD(net.parameters(), lr=0.1), torch.tensor([0])
+        old = torch.distributions.Categorical(logits=net(x)).log_prob(action)
+        for _ in range(2):
+            new = torch.distributions.Categorical(logits=net(x)).log_prob(action)
+            (new - old).exp().sum().backward(retain_graph=True)
+            opt.step()
+    """).alarms[0]
+    assert finding["fixes"][0]["title"] == "Detach `old`"
+    assert [fix["edits"] for fix in finding["fixes"]] == [[], []]
+
+
+def test_operand_in_the_list_of_an_einsum_is_copied():
+    assert first_edit("""
+        q, queue = torch.randn(2, requires_grad=True), torch.randn(2, 3)
+        loss = torch.einsum("c,ck->k", [q, queue.detach()]).sum()
+        queue[:, 0] = 1
+        loss.backward()
+    """) == (3, 'loss = torch.einsum("c,ck->k", [q, queue.detach().clone()]).sum()')
+
+
+def titles(source):
+    return [(fix["title"], bool(fix["edits"])) for fix in run(source).alarms[0]["fixes"]]
+
+
+def test_parameter_written_in_a_forward_is_not_updated_for_good():
+    assert first_edit("""
+        class Token(nn.Module):
+            def forward(self, shift):
+                token = self.token
+                token += shift
+                return token
+        module = Token()
+        module.token = nn.Parameter(torch.ones(2))
+        module(torch.ones(2))
+    """) == (5, "        token = token + shift")
+
+
+def test_write_that_is_made_for_others_to_see_is_not_made_out_of_place():
+    offers = titles("""
+        out = torch.randn(2, 2, requires_grad=True) * 1
+        for row in out:
+            row -= 1
+        out.sum().backward()
+    """)
+    assert [has_edit for _, has_edit in offers] == [False]
+
+
+GAN = """
+make, judge = nn.Linear(2, 2), nn.Linear(2, 1)
+opt = torch.optim.SGD(judge.parameters(), lr=0.1)
+fake = make(torch.randn(3, 2))
+"""
+
+
+def test_fake_is_detached_in_the_discriminators_loss():
+    offers = titles(
+        GAN + "judge(fake).sum().backward()\nopt.step()\n(-judge(fake)).sum().backward()"
+    )
+    assert offers[0] == ("Give the earlier loss a detached `fake`", False)
+
+
+def test_step_that_merely_came_too_early_is_moved():
+    start = GAN + "judge(fake.detach()).sum().backward()\n"
+    offers = titles(start + "loss = judge(fake).sum()\nopt.step()\nloss.backward()")
+    assert offers[0] == ("Run this backward before `opt.step()`", False)
+
+
+def test_module_from_a_factory_is_edited_if_it_is_the_only_one():
+    assert first_edit("""
+        layers = [nn.Tanh()]
+        layers.append(nn.Dropout(0.2, inplace=True))
+        nn.Sequential(*layers)(torch.ones(3, requires_grad=True)).sum().backward()
+    """) == (3, "layers.append(nn.Dropout(0.2, inplace=False))")
 
 
 def test_installed_code_is_never_edited(tmp_path, monkeypatch):

@@ -2,15 +2,11 @@
 
 import ast
 
+from gradwatch.diagnose.escapes import name_escapes
 from gradwatch.diagnose.story import Story
 from gradwatch.diagnose.syntax import Located, Tree, is_torch_alone
 from gradwatch.trace.model import Call, Memory, Write
 from gradwatch.trace.sources import all_frames
-
-_STORING_CALLS = {"append", "appendleft", "extend", "insert", "add", "put", "push", "update"}
-_STORING_CALLS |= {"setattr", "setdefault", "register_buffer", "dict", "save_for_backward"}
-_FORGETFUL = {"torch", "F", "print", "len", "float", "int"}
-_HOLDERS = (ast.Tuple, ast.List, ast.Dict, ast.Set, ast.IfExp, ast.BoolOp, ast.keyword, ast.Starred)
 
 
 def makers(story: Story) -> list[Call]:
@@ -42,8 +38,8 @@ def is_private(story: Story, write: Write, tree: Tree, target: ast.expr) -> bool
         )
         if same_scope and _binds(made_in.assigned(value), target.id):
             scopes = {(tree, home), (made_in, made_in.function(value))}
-            harmless = _calls_into_torch(story)
-            escapes = any(_name_escapes(*scope, target, harmless) for scope in scopes)
+            fresh = fresh_calls(story, write)
+            escapes = any(name_escapes(*scope, target, fresh) for scope in scopes)
             return not escapes and (home is not tree.root or _read_by_name(story, write, target.id))
     return False
 
@@ -59,48 +55,25 @@ def _binds(target: ast.expr | None, name: str) -> bool:
     return any(isinstance(part, ast.Name) and part.id == name for part in parts)
 
 
-def _is_kept(tree: Tree, node: ast.AST) -> bool:
-    """The expression's value is stored somewhere, not just computed with."""
-    parent = tree.parents.get(node)
-    if isinstance(parent, _HOLDERS):
-        return _is_kept(tree, parent)
-    if isinstance(parent, ast.Call) and node is not parent.func:
-        return getattr(parent.func, "attr", getattr(parent.func, "id", "")) in _STORING_CALLS
-    return isinstance(parent, ast.Assign | ast.AnnAssign | ast.NamedExpr | ast.Yield | ast.For)
-
-
-def _calls_into_torch(story: Story) -> set[ast.AST]:
-    """The user's calls that are known to have gone straight to PyTorch, which keeps no argument."""
-    calls = {node.call for node in story.graph} | {write.call for write in story.incident.writes}
-    straight = (call for call in (*calls, story.saving_call) if call and is_torch_alone(call))
-    return {found[1] for found in map(story.syntax.of, straight) if found}
-
-
-def _is_handed_over(tree: Tree, node: ast.AST, harmless: set[ast.AST]) -> bool:
-    """It is an argument of code that may keep it."""
-    parent = tree.parents.get(node)
-    if isinstance(parent, _HOLDERS):
-        return _is_handed_over(tree, parent, harmless)
-    if not isinstance(parent, ast.Call) or parent in harmless:
-        return False
-    return tree.text(parent.func).partition(".")[0] not in _FORGETFUL
-
-
-def _name_escapes(tree: Tree, scope: ast.AST, target: ast.Name, harmless: set[ast.AST]) -> bool:
-    """Whether the name is stored elsewhere before the write. After it, the new tensor is stored."""
-    in_scope = target in tree.parents
-    loops = tree.loops(target) if in_scope else []
-    horizon = (loops[-1].end_lineno or 0) if loops else target.lineno if in_scope else float("inf")
-    uses = (n for n in ast.walk(scope) if isinstance(n, ast.Name) and n.id == target.id)
-    reads = (use for use in uses if isinstance(use.ctx, ast.Load) and use.lineno <= horizon)
-    return any(_is_kept(tree, use) or _is_handed_over(tree, use, harmless) for use in reads)
+def fresh_calls(story: Story, write: Write) -> set[ast.AST]:
+    """The user's calls that went straight to PyTorch, and gave something other than this memory."""
+    calls = {node.call for node in story.graph} | {story.saving_call}
+    straight = sorted((c for c in calls if c and is_torch_alone(c)), key=lambda call: call.time)
+    last = {found[1]: call for call in straight if (found := story.syntax.of(call))}
+    fresh: set[ast.AST] = {
+        expression
+        for expression, call in last.items()
+        if write.memory.address not in call.arguments or write.memory.address not in call.results
+    }
+    written = story.syntax.of(write.call)
+    return fresh | ({written[1]} if written else set())
 
 
 def _other_aliases_live_on(story: Story, write: Write) -> bool:
     memory = write.memory
     for alias in memory.aliases or ():
         found = story.syntax.of(alias.call) if alias.call.time < write.call.time else None
-        if found and _is_kept(*found) and story.syntax.value_of(alias.call):
+        if found and found[0].assigned(found[1]) and story.syntax.value_of(alias.call):
             return True
     own = _descendants(memory, write)
     return any(identity not in own for _, identity in _later_readers(write))
@@ -146,6 +119,14 @@ def is_used_later(tree: Tree, call: Located, name: ast.Name) -> bool:
     if scope is statement:
         return bool(reads)
     return bool(tree.loops(call)) or any(use.lineno >= statement.lineno for use in reads)
+
+
+def only_result_is_used(tree: Tree, call: Located, target: ast.expr) -> bool:
+    if isinstance(tree.statement(call), ast.Expr):
+        return False
+    if isinstance(target, ast.Name):
+        return not is_used_later(tree, call, target)
+    return isinstance(target, ast.Call | ast.BinOp)
 
 
 def is_unshared_alias(story: Story, write: Write) -> bool:

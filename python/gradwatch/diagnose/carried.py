@@ -3,6 +3,7 @@
 import ast
 
 from gradwatch.diagnose import edits
+from gradwatch.diagnose.causes import feeds_another_model
 from gradwatch.diagnose.edits import Edit
 from gradwatch.diagnose.story import Story
 from gradwatch.diagnose.syntax import Tree
@@ -15,6 +16,31 @@ def can_detach(story: Story) -> bool:
     new = [node for node in story.graph if not story.is_old(node)]
     leaves = [source.leaf for node in new for source in node.inputs if source.leaf]
     return any(leaf.parameter or leaf.writes for leaf in leaves)
+
+
+def is_collected(story: Story) -> bool:
+    """The old graph comes from a running sum, or a list of terms, that was never started anew."""
+    made = [old for old, new in story.handovers if new]
+    return bool(made) and all(map(story.collected_in, made)) and not feeds_another_model(story)
+
+
+def step_came_between(story: Story) -> bool:
+    step = story.incident.backward.last_step if story.incident.backward else None
+    return step is not None and step.time > story.turning_point
+
+
+def was_trained_between(story: Story) -> bool:
+    """Some weight behind the old result was updated after the earlier backward."""
+    behind = graphs.reachable(old for old, _ in story.handovers)
+    writes = (node.leaf.writes for node in behind if node.leaf)
+    return any(found and found[-1].call.time > story.turning_point for found in writes)
+
+
+def shares_weights(story: Story) -> bool:
+    """The new part of the graph reaches weights that lie behind the old part too."""
+    behind = {node.leaf for node in graphs.reachable(old for old, _ in story.handovers)}
+    new = (node for node in story.graph if not story.is_old(node))
+    return any(source.leaf and source.leaf in behind for node in new for source in node.inputs)
 
 
 def is_still_trained(story: Story) -> bool:
@@ -39,7 +65,7 @@ def _top_statement(story: Story, call: Call | None) -> tuple[Tree, ast.stmt] | N
 
 
 def detach_edit(story: Story) -> Edit | None:
-    return _detach_in_loop(story) or _detach_before_use(story)
+    return _detach_in_loop(story) or _detach_before_use(story) or _detach_where_made(story)
 
 
 def _detach_in_loop(story: Story) -> Edit | None:
@@ -91,8 +117,33 @@ def _detach_before_use(story: Story) -> Edit | None:
     mentioned = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
     if len(set(users)) > 1 or users[0] in makers or not mentioned.issuperset(names):
         return None
-    if tree.function(statement) is not tree.root:
+    if tree.function(statement) is not tree.root or users[0] != _top_statement(
+        story, story.backward_call
+    ):
         return None
     return edits.insert_before(
         tree, statement, [f"{n} = {n}.detach()" for n in dict.fromkeys(names)]
+    )
+
+
+def _detach_where_made(story: Story) -> Edit | None:
+    """Detach a result that was made once, before the loop, and that only this loop has walked."""
+    old = {node for node, _ in story.handovers}
+    call = next(iter(old)).call if len(old) == 1 else None
+    found = story.syntax.value_of(call)
+    if not (call and found and len(call.results) == 1 and isinstance(found[1], ast.expr)):
+        return None
+    here = story.sites.of(story.backward_call)
+    earlier = story.incident.backward.earlier if story.incident.backward else []
+    others = (run for run in earlier if run.call.time > call.time)
+    if any(story.sites.of(run.call) is not here for run in others):
+        return None
+    if _top_statement(story, call) == _top_statement(story, story.backward_call):
+        return None
+    tree, value = found[0], found[1]
+    is_assigned = tree.assigned(value) and tree.function(value) is tree.root
+    return (
+        edits.replace(tree, [(value, f"{edits.operand(tree, value)}.detach()")])
+        if is_assigned
+        else None
     )

@@ -99,7 +99,7 @@ def _error_cause(story: Story, save: Save, write: Write) -> Cause:
         return Cause.GRAD_ACCUMULATED
     if write.call.in_backward and not (save.call and save.call.in_backward):
         return Cause.WRITE_DURING_BACKWARD
-    if _is_repeated(story) or (is_weight(save, write) and _feeds_another_model(story)):
+    if is_repeated(story) or (is_weight(save, write) and feeds_another_model(story)):
         return Cause.GRAPH_CARRIED_OVER
     if is_weight(save, write):
         return Cause.WEIGHTS_UPDATED
@@ -116,18 +116,18 @@ def is_weight(save: Save, write: Write) -> bool:
     return save.memory.parameter or bool(write.call.step or (write.target and write.target.leaf))
 
 
-def _is_repeated(story: Story) -> bool:
+def is_repeated(story: Story) -> bool:
     """This line ran backward once already since the save: in a loop, or a cell run again."""
     backward, saved = story.incident.backward, story.saving_call
     here = story.sites.of(story.backward_call)
     if not (backward and saved and here and here.code):
         return False
     passes = filter(None, (*backward.earlier, story.incident.previous_pass))
-    since = (run.call for run in passes if saved.time < run.call.time < story.turning_point)
+    since = (run.call for run in passes if saved.time < run.call.time <= story.turning_point)
     return any((site := story.sites.of(call)) and site.code == here.code for call in since)
 
 
-def _feeds_another_model(story: Story) -> bool:
+def feeds_another_model(story: Story) -> bool:
     """An old result is the input of a new forward pass, not just a term of the loss."""
     return any(not story.is_old(node) and _uses_parameter(node) for node in story.above)
 

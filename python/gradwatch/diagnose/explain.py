@@ -5,6 +5,7 @@ import re
 from gradwatch.diagnose import names
 from gradwatch.diagnose.causes import RELATED, Cause
 from gradwatch.diagnose.story import Story
+from gradwatch.diagnose.syntax import is_direct
 from gradwatch.diagnose.wording import code, entry, listing, say, sentence
 from gradwatch.trace.model import Call, Keeping, Node, Save, Trouble, Verdict
 from gradwatch.trace.recording import Recording
@@ -87,7 +88,7 @@ def _need(node: Node, save: Save) -> str:
     ):
         return stem
     is_layer = stem in ("convolution", "addmm") or (save.call and save.call.op == "linear")
-    if slot == "weight" or (is_layer and save.memory.parameter):
+    if (slot == "weight" and "loss" not in stem) or (is_layer and save.memory.parameter):
         return "weight"
     if is_layer:
         return "layer_input"
@@ -123,7 +124,7 @@ def innocent(story: Story, cause: Cause, recording: Recording) -> list[str]:
             cleared.append(say("innocent.zero_grad"))
         if _FREEZING.search(between):
             cleared.append(say("innocent.freezing"))
-    return cleared + _harmless_lookalikes(story, recording)
+    return cleared + ([] if cause in _WEIGHT_CAUSES else _harmless_lookalikes(story, recording))
 
 
 def _lines_of_story(story: Story) -> str:
@@ -148,7 +149,13 @@ def _harmless_lookalikes(story: Story, recording: Recording) -> list[str]:
         nearby = there and (there.source, there.function) == (site.source, site.function)
         if operation.verdict is not Verdict.UNSAVED:
             doubtful.add(last.memory)
-        elif there and nearby and there.line != site.line and last.op == write.op:
+        elif (
+            there
+            and nearby
+            and there.line != site.line
+            and last.op == write.op
+            and is_direct(last.call)
+        ):
             harmless[last.memory] = story.namer.tensor(last.memory, write=last).prose
     found = [name for memory, name in harmless.items() if memory not in doubtful]
     found = [name for name in dict.fromkeys(found) if name != story.tensor.prose]

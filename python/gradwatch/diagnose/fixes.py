@@ -1,10 +1,9 @@
 """Choosing and ranking the fixes for a cause."""
 
-import ast
 from dataclasses import replace
 
 from gradwatch.diagnose import carried, edits, rewrites
-from gradwatch.diagnose.causes import Cause, is_weight
+from gradwatch.diagnose.causes import Cause, is_repeated, is_weight
 from gradwatch.diagnose.edits import Edit
 from gradwatch.diagnose.rewrites import Fix
 from gradwatch.diagnose.story import Story
@@ -73,7 +72,7 @@ def _sketch(story: Story, key: str) -> str | None:
     saved, write, backward = (_outer_statement(story, call, calls) for call in calls)
     if not (saved and write and backward):
         return None
-    shares_graph = story.write and story.write.call.step and backward.endswith(".backward()")
+    shares_graph = _follows_backward(story) and backward.endswith(".backward()")
     inputs = backward[:-1] + "inputs=[...])" if shares_graph else backward
     words = {"saved_code": saved, "write_code": write, "backward_code": backward}
     return say(f"fix.{key}.sketch", **words, backward_inputs=inputs)
@@ -104,7 +103,8 @@ def _for_overwrite(story: Story, cause: Cause) -> list[Fix]:
     at_save = list(rewrites.at_the_save(story))
     ranked = at_save + at_write if cause is Cause.BUFFER_REUSED else at_write + at_save
     ranked.sort(key=lambda fix: not fix.keeps_result)
-    if cause in _FALLBACKS or not any(fix.keeps_result for fix in ranked):
+    is_enough = any(fix.keeps_result or cause is Cause.INPLACE_MODULE for fix in ranked)
+    if cause in _FALLBACKS or not is_enough:
         by_hand = "module_by_hand" if cause is Cause.INPLACE_MODULE else "copy_by_hand"
         sure = sum(fix.keeps_result for fix in ranked)
         ranked.insert(sure, _advice(story, _FALLBACKS.get(cause, by_hand)))
@@ -113,52 +113,55 @@ def _for_overwrite(story: Story, cause: Cause) -> list[Fix]:
 
 def _for_weights(story: Story) -> list[Fix]:
     """After a training update, only the user knows which weights the gradient is meant for."""
-    hooked = story.save is not None and story.save.keeping is Keeping.HOOKED
-    copies = [] if hooked else list(rewrites.at_the_save(story))
-    backward = story.incident.backward
-    saved_at = story.saving_call.time if story.saving_call else 0
-    follows_backward = backward and any(run.call.time > saved_at for run in backward.earlier)
-    if follows_backward or (story.write and story.write.call.step):
+    if _follows_backward(story):
         return [_advice(story, "forward_again"), _advice(story, "backward_first")]
-    return [*copies, _advice(story, "write_first")]
+    if story.write and story.write.call.step:
+        return [_advice(story, "backward_first"), _advice(story, "forward_again")]
+    hooked = story.save is not None and story.save.keeping is Keeping.HOOKED
+    return [*([] if hooked else rewrites.at_the_save(story)), _advice(story, "write_first")]
+
+
+def _follows_backward(story: Story) -> bool:
+    """Another backward ran since the save, so there are two losses in play."""
+    backward, saved = story.incident.backward, story.saving_call
+    earlier = backward.earlier if backward else []
+    return any(run.call.time > (saved.time if saved else 0) for run in earlier)
 
 
 def _for_old_graph(story: Story, cause: Cause) -> list[Fix]:
-    recompute = _advice(story, "recompute")
-    earlier = story.incident.previous_pass
-    sites = story.sites.of(earlier.call if earlier else None), story.sites.of(story.backward_call)
-    in_loop = sites[0] and sites[1] and sites[0].code == sites[1].code
-    others = (
-        [_advice(story, "one_backward")] if cause is Cause.BACKWARD_TWICE and not in_loop else []
-    )
+    recompute, detach = _advice(story, "recompute"), _advice(story, "detach")
+    if cause is Cause.BACKWARD_TWICE and not is_repeated(story):
+        if not carried.step_came_between(story):
+            return [_advice(story, "one_backward"), detach, recompute]
+        if not carried.was_trained_between(story):
+            return [_advice(story, "detach_earlier"), recompute]
+    if carried.is_collected(story):
+        return [_advice(story, "start_afresh")]
     if not carried.can_detach(story):
-        return [*others, recompute]
-    detach = _advice(story, "detach", carried.detach_edit(story))
-    return (
-        [*others, recompute, detach]
-        if carried.is_still_trained(story)
-        else [*others, detach, recompute]
-    )
+        return [recompute]
+    if carried.is_still_trained(story):
+        # It may be a constant, like an old policy's output, or a term that is meant to learn.
+        return [detach, recompute] if carried.shares_weights(story) else [recompute, detach]
+    if edit := carried.detach_edit(story):
+        return [replace(detach, edit=edit), recompute]
+    two_losses = cause is Cause.GRAPH_CARRIED_OVER and not is_repeated(story)
+    return [detach, recompute, *([_advice(story, "backward_first")] if two_losses else [])]
 
 
 def _for_refused_write(story: Story, cause: Cause) -> list[Fix]:
-    found = story.syntax.of(story.write.call) if story.write else None
-    statement = found[0].statement(found[1]) if found else None
-    unrecorded = _advice(
-        story, "no_grad", edits.under_no_grad(found[0], statement) if found and statement else None
-    )
-    if cause is Cause.LEAF_WRITTEN and story.save:
-        parts = ast.walk(statement) if statement else ()
-        uses_gradient = any(
-            isinstance(node, ast.Attribute) and node.attr == "grad" for node in parts
-        )
-        if story.save.memory.parameter or uses_gradient:
-            return [unrecorded]
+    write = story.write
+    found = story.syntax.of(write.call) if write else None
+    edit = edits.under_no_grad(found[0], found[0].statement(found[1])) if found else None
+    unrecorded = [_advice(story, "no_grad", edit)]
+    in_forward = write and (write.call.scope or (write.target and write.target.operands_need_grad))
+    if cause is Cause.LEAF_WRITTEN and not in_forward:
+        return unrecorded
     effect = say("effect.new_tensor")
-    rewritten = [
-        replace(fix, effect=effect, keeps_result=False) for fix in rewrites.at_the_write(story)
-    ]
-    rewritten = rewritten or [_advice(story, "copy_by_hand")]
-    return (
-        [*rewritten, unrecorded] if cause in (Cause.LEAF_WRITTEN, Cause.NO_GRAD_VIEW) else rewritten
-    )
+    rewritten = rewrites.at_the_write(story)
+    offers = [replace(fix, effect=effect, keeps_result=False) for fix in rewritten]
+    if write and story.namer.inplace_module(write.call):
+        return offers or [_advice(story, "module_by_hand")]
+    if cause is Cause.MULTI_OUTPUT_VIEW:
+        return [*offers, _advice(story, "write_to_base")]
+    offers = offers or [_advice(story, "copy_by_hand")]
+    return offers + (unrecorded if cause is Cause.NO_GRAD_VIEW else [])

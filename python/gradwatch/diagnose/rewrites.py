@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
-from gradwatch.diagnose import aliasing, edits, syntax
+from gradwatch.diagnose import aliasing, edits, inplace_modules, syntax
 from gradwatch.diagnose.edits import Edit
 from gradwatch.diagnose.story import Story
 from gradwatch.diagnose.syntax import Located, Tree
 from gradwatch.diagnose.wording import code, say, sentence, shorten
-from gradwatch.trace.model import Call, Keeping, Module, Sight, Write
-from gradwatch.trace.sources import cell_files
+from gradwatch.trace.model import Call, Keeping, Sight, Write
 
 _NO_TWIN = {"resize_", "resize_as_", "bernoulli_", "set_", "detach_"}
 """Ops whose namesake without the underscore does something else."""
@@ -46,7 +45,10 @@ def at_the_write(story: Story) -> Iterator[Fix]:
     arguments = story.syntax.arguments_on(write.call, write.memory.address)
     target = arguments[0] if arguments else None
     if module := story.namer.inplace_module(write.call):
-        yield from _module_out_of_place(story, write, module, tree, expression, target)
+        edit = inplace_modules.switch_off(story, module, tree, expression)
+        keeps = inplace_modules.keeps_result(story, write, tree, expression)
+        name = code(story.namer.module(module))
+        yield from _fix(story, "module_out_of_place", edit, keeps, module=name)
         return
     if aliasing.is_unshared_alias(story, write):
         yield from _copy_alias(story, write)
@@ -57,7 +59,10 @@ def at_the_write(story: Story) -> Iterator[Fix]:
     ):
         return
     private = aliasing.is_private(story, write, tree, target)
-    if write.memory.owners or (write.target.no_grad and not private):
+    owned = write.memory.owners and not (story.incident.refused and isinstance(target, ast.Name))
+    if owned or (
+        not private and (write.target.no_grad or _is_left_unread(tree, expression, target))
+    ):
         return
     edit = _out_of_place(write, tree, expression, target)
     yield from _fix(story, "out_of_place", edit, private)
@@ -69,6 +74,25 @@ def at_the_write(story: Story) -> Iterator[Fix]:
     if can_copy and isinstance(target, ast.Name) and _is_bound_here(tree, target):
         copy = edits.insert_before(tree, statement, [f"{target.id} = {target.id}.clone()"])
         yield from _fix(story, "copy_before_write", copy, private, name=code(target.id))
+
+
+def _is_left_unread(tree: Tree, write: Located, target: ast.expr) -> bool:
+    """Then the write was made for others to see, and a new tensor would just be dropped."""
+    statement = tree.statement(write)
+    if not (
+        isinstance(target, ast.Name)
+        and isinstance(statement, ast.AugAssign | ast.Expr | ast.Assign)
+    ):
+        return False
+    if isinstance(statement, ast.Assign) and not syntax.is_store(write):
+        return False
+    home = tree.function(statement)
+    names = [n for n in ast.walk(home) if isinstance(n, ast.Name) and n.id == target.id]
+    loops = [loop for loop in tree.loops(statement) if isinstance(loop, ast.For)]
+    is_loop_variable = any(name in ast.walk(loop.target) for loop in loops for name in names)
+    if not is_loop_variable and (home is tree.root or tree.loops(statement)):
+        return False
+    return not any(name.lineno > (statement.end_lineno or 0) for name in names)
 
 
 def _is_bound_here(tree: Tree, name: ast.Name) -> bool:
@@ -88,7 +112,10 @@ def _is_bound_here(tree: Tree, name: ast.Name) -> bool:
 def _out_of_place(write: Write, tree: Tree, expression: Located, target: ast.expr) -> Edit | None:
     has_twin = write.target and write.target.same_out_of_place and write.op not in _NO_TWIN
     if isinstance(expression, ast.AugAssign):
-        simple = has_twin and isinstance(target, ast.Name)
+        # A subscript of a tensor makes a view first, and one of a list or dict does not.
+        simple = has_twin and (
+            isinstance(target, ast.Name) or not (write.target and write.target.chain)
+        )
         return edits.spelled_out(tree, expression) if simple else None
     if not isinstance(expression, ast.Call) or (write.op.endswith("_") and not has_twin):
         return None
@@ -98,17 +125,9 @@ def _out_of_place(write: Write, tree: Tree, expression: Located, target: ast.exp
         bracketed = statement.col_offset != expression.col_offset
         if isinstance(target, ast.Name) and _is_bound_here(tree, target) and not bracketed:
             return edits.out_of_place_call(tree, expression, write.op, target.id)
-    elif _only_result_is_used(tree, expression, target):
+    elif aliasing.only_result_is_used(tree, expression, target):
         return edits.out_of_place_call(tree, expression, write.op, None)
     return None
-
-
-def _only_result_is_used(tree: Tree, call: Located, target: ast.expr) -> bool:
-    if isinstance(tree.statement(call), ast.Expr):
-        return False
-    if isinstance(target, ast.Name):
-        return not aliasing.is_used_later(tree, call, target)
-    return isinstance(target, ast.Call | ast.BinOp)
 
 
 def _copy_alias(story: Story, write: Write) -> Iterator[Fix]:
@@ -122,73 +141,6 @@ def _copy_alias(story: Story, write: Write) -> Iterator[Fix]:
     if not is_dropped and not any(map(syntax.is_store, (alias, *tree.ancestors(alias)))):
         name = code(shorten(tree.text(alias)))
         yield from _fix(story, "copy_before_write", edits.cloned(tree, [alias]), True, name=name)
-
-
-def _module_out_of_place(
-    story: Story, write: Write, module: Module, tree: Tree, call: Located, target: ast.expr | None
-) -> Iterator[Fix]:
-    scopes, origin = syntax.library_scopes(write.call), write.memory.origin
-    made_in_sequence = (
-        len(scopes) > 1
-        and scopes[1].module.class_name == "Sequential"
-        and origin is not None
-        and scopes[1] in syntax.library_scopes(origin)
-        and not aliasing.passed_hooks(origin)
-    )
-    used_by_result = target is not None and _only_result_is_used(tree, call, target)
-    if not (made_in_sequence or used_by_result):
-        return
-    keeps = made_in_sequence or bool(target and aliasing.is_private(story, write, tree, target))
-    if flag := _construction(story, module):
-        edit = edits.replace(flag[0], [(flag[1], "False")])
-        name = code(story.namer.module(module))
-        # The module may be called elsewhere for its side effect alone.
-        keeps = keeps and not _is_called_as_statement(tree, call)
-        yield from _fix(story, "module_out_of_place", edit, keeps, module=name)
-
-
-def _is_called_as_statement(tree: Tree, call: Located) -> bool:
-    callee = tree.text(call.func) if isinstance(call, ast.Call) else None
-    values = (node.value for node in tree.parents if isinstance(node, ast.Expr))
-    return any(isinstance(value, ast.Call) and tree.text(value.func) == callee for value in values)
-
-
-def _construction(story: Story, module: Module) -> tuple[Tree, ast.expr] | None:
-    """The `True` in the user's call that built this module, if only one call fits."""
-    found = list(_constructions_in_text(story, module))
-    # A cell that ran several times is there several times, and its last text counts.
-    places = {(tree.text(tree.statement(call)), call.col_offset) for tree, call in found}
-    same_cell = len({tree for tree, _ in found}) == len(found)
-    if len(places) != 1 or not same_cell:
-        return None
-    tree, call = found[-1]
-    flag = edits.inplace_flag(call)
-    return (tree, flag) if flag else None
-
-
-def _constructions_in_text(story: Story, module: Module) -> Iterator[tuple[Tree, ast.Call]]:
-    stack = story.sites.user_stack(story.write.call) if story.write else []
-    files = [site.source.filename for site in stack if not site.source.cell]
-    files = list(dict.fromkeys([*files, *cell_files()]))
-    for tree in (story.syntax.tree(story.sites.source(filename)) for filename in files):
-        for node in tree.parents:
-            if isinstance(node, ast.Call) and edits.inplace_flag(node):
-                builds = tree.text(node.func).rpartition(".")[2] == module.class_name
-                if builds and _could_be(tree, node, module):
-                    yield tree, node
-
-
-def _could_be(tree: Tree, call: ast.Call, module: Module) -> bool:
-    """Whether the place where the call's result goes fits the place where the module is."""
-    target, parent = tree.assigned(call), tree.parents[call]
-    if isinstance(target, ast.Name):
-        return target.id == module.variable
-    if isinstance(target, ast.Attribute) and module.parent:
-        classes = [up.name for up in tree.ancestors(call) if isinstance(up, ast.ClassDef)]
-        return target.attr == module.attribute and module.parent.class_name in classes
-    if isinstance(parent, ast.Call) and tree.text(parent.func).endswith("Sequential"):
-        return call in parent.args and str(parent.args.index(call)) == module.attribute
-    return False
 
 
 def at_the_save(story: Story) -> Iterator[Fix]:

@@ -23,6 +23,12 @@ def _is_stored_reference(node: ast.AST) -> TypeGuard[ast.expr]:
     return is_reference(node) and is_store(node)
 
 
+def _is_unchanged(incident: Incident) -> bool:
+    hits = incident.save.hits if incident.save else ()
+    all_seen = bool(hits) and hits[-1].write.after == incident.found_version
+    return all_seen and all(hit.changed is False for hit in hits)
+
+
 class Story:
     def __init__(self, incident: Incident, namer: Namer) -> None:
         self.incident = incident
@@ -50,11 +56,7 @@ class Story:
     @property
     def values_unchanged(self) -> bool:
         """Every write that bumped the version is known to have left the saved values alone."""
-        if not (self.save and self.save.hits) or any(
-            h.changed is not False for h in self.save.hits
-        ):
-            return False
-        return self.save.hits[-1].write.after == self.incident.found_version
+        return all(map(_is_unchanged, (self.incident, *self.incident.also)))
 
     @cached_property
     def graph(self) -> list[Node]:
@@ -86,12 +88,39 @@ class Story:
 
     @cached_property
     def carrier_names(self) -> list[str]:
-        found = (old.variable or self._handover_name(old, new) for old, new in self.handovers)
+        found = (self._handover_name(old, new) for old, new in self.handovers)
         return list(dict.fromkeys(filter(None, found)))
 
     def _handover_name(self, old: Node, new: Node | None) -> str | None:
+        collection = self.collected_in(old) if new else None
         states = self.loop_states(old, new)
-        return states[-1].names[0] if states else self.namer.label(old)
+        state = states[-1].names[0] if states else None
+        return collection or old.variable or state or self.namer.label(old) or self._target_of(old)
+
+    def _statement_of(self, node: Node) -> tuple[Tree, ast.stmt] | None:
+        """The statement that took the node's result, past any functions that just returned it."""
+        sites = self.sites.user_stack(node.call) if node.call else []
+        for tree, expression in filter(None, map(self.syntax.at, sites)):
+            if not isinstance(statement := tree.statement(expression), ast.Return):
+                return tree, statement
+        return None
+
+    def _target_of(self, node: Node) -> str | None:
+        match self._statement_of(node):
+            case tree, ast.Assign(targets=[target]) if is_reference(target):
+                return tree.text(target)
+        return None
+
+    def collected_in(self, node: Node) -> str | None:
+        """The list that the node's result was appended to, or the sum that it was added to."""
+        match self._statement_of(node):
+            case tree, ast.Expr(ast.Call(ast.Attribute(holder, "append" | "extend"))):
+                return tree.text(holder)
+            case tree, ast.AugAssign(target=total, op=ast.Add() | ast.Sub()):
+                return tree.text(total)
+            case tree, ast.Assign([total], ast.BinOp(left, ast.Add() | ast.Sub())):
+                return tree.text(total) if tree.text(total) == tree.text(left) else None
+        return None
 
     def loop_states(self, old: Node, new: Node | None) -> list[LoopState]:
         """Statements like `h = step(x, h)` that made `old` and then used it, innermost first."""
@@ -128,12 +157,13 @@ class Story:
             op = names.forward_name(self.node)
         return {
             "tensor": self.tensor.prose,
-            "view": code(view) if view else say("words.a_tensor"),
+            "view": code(view) if view else say("words.its_input"),
             "node": code(names.node_name(self.node)) if self.node else say("words.a_node"),
             "op": code(op or "?"),
             "writer": namer.writer(self.write) if self.write else say("words.unseen_writer"),
             "backward": code(namer.expression(self.backward_call) or "backward"),
-            "carrier": listing(list(map(code, self.carrier_names))) or say("words.old_result"),
+            "carrier": next(map(code, self.carrier_names), say("words.old_result")),
+            "carriers": listing(list(map(code, self.carrier_names))) or say("words.old_result"),
             "saved_line": self.line_words(self.sites.of(self.saving_call)),
             "write_line": self.line_words(self.site_of_write(self.write)),
         }

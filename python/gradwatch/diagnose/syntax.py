@@ -154,6 +154,8 @@ def _operands(node: Located, call: Call) -> list[ast.expr]:
     match node:
         case ast.Call(func=ast.Attribute(value=receiver)) if call.is_method:
             return [receiver, *node.args] if len(call.arguments) <= len(node.args) + 1 else []
+        case ast.Call(args=[equation, ast.List(listed) | ast.Tuple(listed)]) if call.op == "einsum":
+            return [equation, *listed]
         case ast.Call() if not call.is_method:
             return list(node.args)
         case ast.BinOp(left=left, right=right):

@@ -42,7 +42,9 @@ class Run:
         nodes = graphs.reachable(roots)
         if inputs:
             nodes = self._needed_for(inputs, nodes)
-        self.backward = Backward(run, roots, nodes, list(state.graph.recent_passes))
+        self.backward = Backward(
+            run, roots, nodes, list(state.graph.recent_passes), state.last_step
+        )
         self.silent = SilentReads(self)
         self._span = (internals.next_sequence_number(), sys.maxsize, call)
 

@@ -44,9 +44,10 @@ def explain_backward(run: Run, error: BaseException) -> list[Incident]:
     stale = {}
     for node, slot, refusal in refused:
         if refusal.trouble is Trouble.VERSION and not _ran_before_write(run, node):
-            if node.call is None and not internals.PEEKS_AT_SAVED:
-                run.state.graph.read_saves_late(node, run.real[node])
-            stale[run.state.graph.stale_save(node, run.real[node], slot, refusal)] = node, refusal
+            stale[run.state.graph.stale_save(node, run.real[node], slot, refusal, order)] = (
+                node,
+                refusal,
+            )
             # A custom Function reports only the first of its stale tensors.
             for save in node.saves:
                 if save.keeping is Keeping.CHECKED and save.seen_version > save.version:

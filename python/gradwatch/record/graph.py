@@ -181,19 +181,23 @@ class Graph:
         if node.call is None:
             for recording in self.ledger.recordings:
                 recording.unwatched_nodes = True
-        if internals.PEEKS_AT_SAVED:
-            self.read_saves_late(node, real)
-
-    def read_saves_late(self, node: Node, real: RealNode) -> None:
-        if not node.saves:
-            self._record_saves(node, real)
+        if not internals.PEEKS_AT_SAVED:  # unpacking might run a hook of the user's
+            return
+        self._record_saves(node, real)
         for slot, refusal in internals.refusals(real):
             if refusal.trouble is Trouble.VERSION:
                 self.stale_save(node, real, slot, refusal)
             elif refusal.trouble is Trouble.FREED:
                 node.freed_unwatched = True
 
-    def stale_save(self, node: Node, real: RealNode, slot: str, refusal: internals.Refusal) -> Save:
+    def stale_save(
+        self,
+        node: Node,
+        real: RealNode,
+        slot: str,
+        refusal: internals.Refusal,
+        graph: Iterable[Node] = (),
+    ) -> Save:
         """The save that PyTorch refuses, put right where PyTorch knows better."""
         candidates = [
             save
@@ -205,9 +209,12 @@ class Graph:
         save = next(exact, None) or next(iter(candidates), None)
         if save is None:
             save = placeholder(slot, node.call, refusal)
+            save.memory = _overwritten_result(node, slot, graph) or save.memory
             self.attach(node, real, [save])
         save.keeping = Keeping.CHECKED
-        self.ledger.correct(save, refusal.expected, refusal.found, _unexplained_write(save))
+        self.ledger.correct(
+            save, refusal.expected, refusal.found, _unexplained_write(save, refusal.found)
+        )
         return save
 
 
@@ -224,10 +231,25 @@ def placeholder(slot: str, call: Call | None, refusal: internals.Refusal) -> Sav
     return Save(slot, call, memory, region, 0, refusal.expected, refusal.found, None)
 
 
-def _unexplained_write(save: Save) -> Write:
+def _overwritten_result(node: Node, slot: str, graph: Iterable[Node]) -> Memory | None:
+    """Torch 2.8 never shows a stale tensor. An in-place op that follows its node still does."""
+    calls = (user.call for user in graph if user.inputs[:1] == [node] and slot == "result")
+    for call in filter(None, calls):
+        memory = memories.known.get(call.arguments[0]) if call.arguments else None
+        if memory and any(write.call is call for write in memory.writes or ()):
+            return memory
+    return None
+
+
+def _unexplained_write(save: Save, found: int) -> Write:
     call, memory = save.call, save.memory
     if call is None:
         return Write(stacks.capture(UNKNOWN_OP), UNKNOWN_OP, memory, 0, 0, Sight.UNWATCHED)
-    if memory.origin in (None, call) and memory.address not in call.arguments and not memory.owners:
+    if memory.address:
+        internal = not (memory.origin or memory.owners or memory.address in call.arguments)
+    else:  # it could be any tensor that has come to that version since
+        writes = (write for known in list(memories.known.values()) for write in known.writes or ())
+        internal = not any(write.call.time > call.time and write.after == found for write in writes)
+    if internal:
         return Write(call, call.op, memory, 0, 0, Sight.INSIDE)
     return Write(stacks.capture(UNKNOWN_OP), UNKNOWN_OP, memory, 0, 0, Sight.WINDOW, call)

@@ -192,6 +192,13 @@ def saved_objects(node: RealNode) -> list[tuple[str, Any]]:
 
     Without `PEEKS_AT_SAVED` this unpacks, so the caller must know that no hook packed them.
     """
+    if PEEKS_AT_SAVED or not dispatch_mode_count():
+        return _saved_objects(node)
+    with no_dispatch_modes():  # unpacking calls detach
+        return _saved_objects(node)
+
+
+def _saved_objects(node: RealNode) -> list[tuple[str, Any]]:
     found = []
     for slot, raw, unpacked in slots(node):
         try:
@@ -265,7 +272,8 @@ def refusals(node: RealNode) -> Iterator[tuple[str, Refusal]]:
             held = getattr(node, raw)
             items = held if type(held) is tuple else (held,)
             if not (PEEKS_AT_SAVED and any(item.unpack_hook for item in items)):
-                getattr(node, unpacked)
+                with no_dispatch_modes():
+                    getattr(node, unpacked)
         except RuntimeError as error:
             if refusal := read_error(error):
                 yield slot, refusal
@@ -331,5 +339,5 @@ def module_members(
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Hide gradwatch's own tensor work from the user's modes and subclasses."""
-    with no_function_modes(), no_dispatch_modes():
+    with no_function_modes(), no_dispatch_modes(), _C._DisableFuncTorch():
         yield

@@ -231,5 +231,6 @@ def describe_target(write: Write, tensor: Tensor, operands: list[Tensor]) -> Tar
         memories.alias_chain(write.memory, identity, write.call.time),
         leaf=internals.base(tensor).is_leaf and tensor.requires_grad,
         no_grad=not torch.is_grad_enabled(),
+        operands_need_grad=any(other.requires_grad for other in operands if other is not tensor),
         same_out_of_place=same_dtype and hasattr(Tensor, write.op.strip("_")),
     )

@@ -47,8 +47,10 @@ def learn_names(namespace: Namespace) -> None:
             memory = memories.known.get(internals.address(tensor))
             if memory:
                 memory.variable = name
-            if node := record_of(tensor.grad_fn):
-                node.variable = name
+        # Asking for the node of a view that has been written would rebuild it.
+        is_safe = internals.base(tensor) is tensor or internals.version(tensor) == 0
+        if is_safe and (node := record_of(tensor.grad_fn)):
+            node.variable = name
 
 
 def review_live_saves(ledger: Ledger, namespace: Namespace) -> None:

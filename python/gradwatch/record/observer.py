@@ -68,7 +68,8 @@ class Observation:
         self.args = args
         self.call = call = stacks.capture(op.name, sys._getframe(3))
         self.tensors = tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
-        call.arguments, call.is_method = internals.addresses(args), op.is_method
+        call.arguments = internals.addresses(args if op.name != "einsum" else (None, *tensors))
+        call.is_method = op.is_method
         self.versions = internals.versions(tensors)
         self.plain = op.kind is Kind.PLAIN and not (
             kwargs and (kwargs.get("inplace") or "out" in kwargs)
@@ -250,6 +251,8 @@ class Observation:
         state = self.state
         state.coasting.catch_up()
         call = state.thread.compiled or self.call
+        if call is not self.call:
+            call.results = [*call.results, *self.call.results]
         span = (self.first_node, end, call)
         made: list[tuple[Node, RealNode]] = []
         roots = [tensor.grad_fn for layers in map(internals.layers, fresh) for tensor in layers]

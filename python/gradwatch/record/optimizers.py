@@ -36,6 +36,7 @@ class Step:
         self._enclosing = state.thread.step
         self._call = stacks.capture(STEP_OP, sys._getframe(2))
         self._call.step = self._enclosing
+        state.last_step = self._call
         self._parameters: list[Tensor] = []
         self._versions: list[int] | None = None
         builtin = type(optimizer).__module__.startswith("torch.optim.")

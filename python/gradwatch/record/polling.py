@@ -16,6 +16,8 @@ from gradwatch.trace.model import (
     Write,
 )
 
+HEAD_START = 20_000
+"""The counters that a recording may poll before it has to earn more."""
 COUNTERS_PER_CALL = 12
 BYTES_PER_CALL = 1 << 15
 BYTES_PER_DIGEST = 1 << 14
@@ -32,13 +34,18 @@ class Poller:
         """Finds the running backward that adds gradients into a memory."""
         self._counters_checked: Call | None = None
         self._values_checked: Call | None = None
+        self._head_start = HEAD_START
         self._counter_credit = 0
         self._byte_credit = 0
         self._bytes_due = 0
 
+    def reset(self) -> None:
+        self._head_start = HEAD_START
+
     def tick(self, call: Call) -> None:
         self._counter_credit += COUNTERS_PER_CALL
-        if self._counter_credit >= len(self.ledger.live):
+        self._head_start -= len(self.ledger.live)
+        if self._counter_credit >= len(self.ledger.live) or self._head_start > 0:
             self.counters(call)
         if self.ledger.exposed:
             self._byte_credit += BYTES_PER_CALL

@@ -27,6 +27,7 @@ def start(recording: Recording, namespace: Namespace) -> None:
     if len(state.recordings) == 1:
         with state.guarded():
             _patches.install()
+            state.poller.reset()
             state.lines.budget, state.lines.alone = lines.BUDGET, True
             if state.ledger.live:
                 namespaces.review_live_saves(state.ledger, namespace)

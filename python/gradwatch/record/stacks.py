@@ -79,7 +79,8 @@ def describe_module(real: torch.nn.Module, seen: set[int] | None = None) -> Modu
     seen.add(key)
     children, parameters, buffers = internals.module_members(real)
     for name, tensor in (*parameters.items(), *buffers.items()):
-        if isinstance(tensor, Tensor):
+        # torch.func.functional_call puts plain tensors in the place of parameters for a while.
+        if isinstance(tensor, torch.nn.Parameter if name in parameters else Tensor):
             memory = memories.of(tensor)
             memory.parameter = name in parameters
             memory.owners = memory.owners or {}

@@ -60,6 +60,7 @@ class State:
         self.lines = LineTracer(self.poller, self.fault)
         self.thread = ThreadState()
         self.runs: list[Run] = []
+        self.last_step: Call | None = None
         self.explained: str | None = None
         """The error last explained, which may yet pass through enclosing calls."""
 

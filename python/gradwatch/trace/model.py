@@ -159,6 +159,7 @@ class Target:
     """The calls that led from the memory's first tensor to this one."""
     leaf: bool
     no_grad: bool
+    operands_need_grad: bool
     same_out_of_place: bool
     """An out-of-place twin exists, and would give the same dtype."""
 
@@ -255,6 +256,7 @@ class Backward:
     roots: list[Node]
     executing: list[Node]
     earlier: list[Pass]
+    last_step: Call | None
     failed_at: Node | None = None
     error: str | None = None
     count: int = 1

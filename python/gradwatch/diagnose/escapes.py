@@ -1,0 +1,56 @@
+"""Reading from the source whether a variable's tensor may be kept under another name.
+
+A use is harmless only if it is known to be: `x.contiguous()` may well return `x` itself.
+"""
+
+import ast
+from collections.abc import Container
+
+from gradwatch.diagnose.syntax import Tree, is_store
+
+_NO_TENSOR_KEPT = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "item", "tolist"}
+_NO_TENSOR_KEPT |= {"clone", "sum", "mean", "max", "min", "argmax", "argmin", "std", "backward"}
+_FORGETFUL_CALLS = {"print", "len", "float", "int", "bool"}
+_TORCH = {"torch", "F"}
+_HOLDERS = (ast.Tuple, ast.List, ast.Dict, ast.Set, ast.IfExp, ast.BoolOp, ast.keyword, ast.Starred)
+_DEAD_ENDS = (ast.Expr, ast.Return, ast.If, ast.While, ast.Assert, ast.Compare, ast.FormattedValue)
+
+
+def may_be_kept(tree: Tree, use: ast.Name, fresh: Container[ast.AST]) -> bool:
+    """`fresh` holds the calls that are known to have made a new tensor and kept nothing."""
+    node: ast.AST = use
+    is_held = False
+    for parent in tree.ancestors(use):
+        if parent in fresh or isinstance(parent, _DEAD_ENDS) or is_store(parent):
+            return False
+        match parent:
+            case ast.BinOp() | ast.UnaryOp() | ast.AugAssign() if not is_held:
+                return False
+            case ast.Attribute(attr=name) if name in _NO_TENSOR_KEPT:
+                return False
+            case ast.Call(func=callee) if node is not callee:
+                name = tree.text(callee)
+                if name in _FORGETFUL_CALLS or (name.endswith("_like") and "torch" in name):
+                    return False
+                if name.partition(".")[0] not in _TORCH:
+                    return True
+            case ast.Assign(targets=[ast.Name(id=name)]) if name == use.id:
+                return False
+            case ast.Attribute() | ast.Subscript() | ast.Call() | ast.BinOp():
+                pass
+            case _ if isinstance(parent, _HOLDERS):
+                is_held = True
+            case _:
+                return True
+        node = parent
+    return True
+
+
+def name_escapes(tree: Tree, scope: ast.AST, at: ast.Name, fresh: Container[ast.AST]) -> bool:
+    """Whether the name's tensor may be kept before `at`. From there on, a new tensor would be."""
+    in_tree = at in tree.parents
+    loops = tree.loops(at) if in_tree else []
+    horizon = (loops[-1].end_lineno or 0) if loops else at.lineno if in_tree else float("inf")
+    uses = (n for n in ast.walk(scope) if isinstance(n, ast.Name) and n.id == at.id)
+    reads = (use for use in uses if isinstance(use.ctx, ast.Load) and use.lineno <= horizon)
+    return any(may_be_kept(tree, use, fresh) for use in reads)
