@@ -112,11 +112,18 @@ def test_getting_started(run_all):
         assert edit["new"].strip() in run.cells["fixed"].source.splitlines()
         assert run.report("fixed")["status"] == "clean"
 
+        run.execute("head.zero_grad()")
+        with pytest.raises(nbclient.exceptions.CellExecutionError, match=IN_PLACE_ERROR):
+            run.execute(run.cells["unwatched"].source)
+        assert run.value("head.weight.grad is not None")
+        (report,) = shown(run.execute("%gradwatch"), MIME_TYPE)
+        assert report["findings"][0]["node"]["name"] == "ReluBackward0"
+
 
 def test_saved_tensors_and_versions(run_all):
     with run_all("02-saved-tensors-and-versions") as run:
         assert "same memory: True" in run.printed("saved")
-        assert run.value("list(versions.values())") == [0, 1, 2, 3, 0]
+        assert re.findall(r"(\d)\n", run.printed("versions")) == ["0", "1", "2", "3", "0"]
         assert run.story("exp-result") == ("error", "ExpBackward0", "y = x.exp()", "y += 1")
         assert run.report("sin-result")["status"] == "clean"
         assert run.story("view") == (
@@ -239,7 +246,7 @@ def test_silent_bugs(run_all):
         assert run.value("bool(data_truth.all())")
 
         kind, _, saved, write = run.story("numpy")
-        assert (kind, saved) == ("silent", "prediction = model(to_tensor(sensor.reading))")
+        assert (kind, saved) == ("silent", "prediction = model(observation)")
         assert write.startswith("self.reading[:] =")
         assert run.value("shared_loss.item() == copied_loss.item()")
         assert not run.value("torch.allclose(shared.weight.grad, copied.weight.grad, rtol=0.1)")

@@ -23,7 +23,7 @@ def _verdict(check: Callable[..., None]) -> Callable[..., None]:
             print(f"✗ Not yet. {reason}")
         except Exception as error:
             if "modified by an inplace operation" in str(error):
-                print("✗ Not yet. Backward raised the in-place error. Try %%gradwatch on line 1.")
+                print("✗ Not yet. Backward raised the in-place error. %%gradwatch shows where.")
             else:
                 print(f"✗ Not yet. Your code raised {type(error).__name__}: {error}")
         else:
