@@ -14,7 +14,8 @@ if all(importlib.util.find_spec(name) for name in ("playwright", "jupyterlab", "
     from gradwatch.trace.format import MIME_TYPE
 
 
-# Playwright's event loop must not outlive these tests: others may want to run their own.
+# Playwright's event loop shuts out any other: it starts after `executed` has run its kernel, and
+# must not outlive these tests.
 @pytest.fixture(scope="package")
 def browser(executed):
     with pages.chromium() as browser:
@@ -40,12 +41,13 @@ def page(browser):
     context.close()
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def executed(tmp_path_factory):
     """The sample programs' cells with their outputs, by name, from one real kernel."""
     cases = [*programs.FOUNDING, *programs.OTHER_CASES]
     samples = {name: programs.case_cells(name) for name in cases} | {
         "tiny": [programs.TINY],
+        "retained_graph": [programs.RETAINED_GRAPH],
         "two_bugs": [programs.TWO_BUGS],
         "awkward_text": [programs.AWKWARD_TEXT],
         "deep_model": [programs.DEEP_MODEL],
@@ -60,7 +62,7 @@ def executed(tmp_path_factory):
     return cells
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def reports(executed):
     """The report of each sample's last cell."""
     return {

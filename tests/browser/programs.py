@@ -65,6 +65,13 @@ first += 1
 second *= 2
 (first + second).sum().backward()"""
 
+RETAINED_GRAPH = """\
+%%gradwatch
+import torch
+y = torch.ones(3, requires_grad=True).exp()
+y.sum().backward(retain_graph=True)
+y += 1"""
+
 MARKUP = r"""<img src=x onerror="window.injected=1"></script> &amp; 模型 \N"""
 AWKWARD_TEXT = f"""\
 %%gradwatch

@@ -54,8 +54,11 @@ def test_fixes_are_ranked_and_shown_as_diffs(view, reports):
 
 
 def test_a_later_write_is_listed_after_the_first(view):
-    lines = view("zeros_convolved_then_filled").locator(".gw-places > [data-place='2'] .gw-code")
-    expect(lines).to_contain_text(["known[..., ::2, ::2]", "known[..., 1::2, 1::2]"])
+    viewer = view("zeros_convolved_then_filled")
+    writes = ["known[..., ::2, ::2]", "known[..., 1::2, 1::2]"]
+    expect(viewer.locator(".gw-places > [data-place='2'] .gw-code")).to_contain_text(writes)
+    viewer.get_by_role("tab", name="Source").click()
+    expect(viewer.locator(".gw-line[data-place='2']")).to_contain_text(writes)
 
 
 @pytest.mark.parametrize(
@@ -80,10 +83,9 @@ def test_next_and_previous_finding(view):
 
 
 def test_a_quiet_finding_stays_folded_until_it_is_asked_for(view, reports):
-    viewer = view("discriminator_steps_before_generator")
-    findings = reports["discriminator_steps_before_generator"]["findings"]
+    viewer, findings = view("retained_graph"), reports["retained_graph"]["findings"]
     headline = plain(next(finding for finding in findings if finding.get("quiet"))["headline"])
-    expect(button(viewer, "Next finding")).to_have_count(0)
+    expect(viewer).to_have_attribute("data-status", "clean")
     expect(button(viewer, headline)).to_have_count(0)
     viewer.locator(".gw-notes summary").click()
     button(viewer, headline).click()

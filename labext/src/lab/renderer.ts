@@ -1,6 +1,7 @@
 import type { IRenderMime } from '@jupyterlab/rendermime';
 import { Widget } from '@lumino/widgets';
 import type { Host } from '../viewer/host';
+import { markedPlaces } from '../viewer/model/places';
 import type { Mounted } from '../viewer/mount';
 import type { Finding, Report } from '../viewer/report';
 import { applyFix } from './apply';
@@ -59,6 +60,6 @@ export class ReportRenderer extends Widget implements IRenderMime.IRenderer {
     if (!this.shown || this.isMarked || !this.isAttached) return;
     this.isMarked = true;
     const { report, finding } = this.shown;
-    this.sources.mark(report, finding?.places ?? [], site => this.viewer?.state?.selectLine(site));
+    this.sources.mark(report, markedPlaces(finding), site => this.viewer?.state?.selectLine(site));
   }
 }

@@ -111,7 +111,7 @@ export const labels = {
   replayHint: (total: number) => `Replay the run in ${count(total, 'step')}`,
   historyTabs: 'History and operations',
   history: 'Version history',
-  phases: { forward: 'forward', backward: 'backward' },
+  phases: { forward: 'forward', write: 'update', backward: 'backward' },
   events: { save: 'saved', write: 'written', read: 'read by backward' },
   event: (tensor: string, what: string, by: string, version: string, step: number) =>
     `${tensor} ${what}: ${by}, ${version}, step ${step}`,

@@ -32,5 +32,6 @@ export function nameList(names: string[]): string {
 /** As many of a name's last parts as fit in `length` characters. */
 export function nameEnd(name: string, length: number): string {
   const dot = name.indexOf('.', name.length - length);
-  return name.length <= length || dot < 0 || name.includes(' ') ? name : `…${name.slice(dot + 1)}`;
+  const isExpression = /[ ([]/.test(name);
+  return name.length <= length || dot < 0 || isExpression ? name : `…${name.slice(dot + 1)}`;
 }

@@ -4,7 +4,8 @@ import type { Finding, Report } from '../report';
 const PLACE_SHARE = 0.11;
 
 export interface Phase {
-  phase: 'forward' | 'backward';
+  /** `write` if the run adds nothing to the graph, like an optimizer step on its own. */
+  phase: 'forward' | 'write' | 'backward';
   from: number;
   to: number;
 }
@@ -31,14 +32,19 @@ export class Scale {
     return (starts[step] * (1 - share) + starts[step + 1] * share) / starts[starts.length - 1];
   }
 
-  /** The runs of forward and of backward steps. */
+  /** The runs of backward steps, and of the steps between them. */
   phases(): Phase[] {
     const runs: Phase[] = [];
+    const building = new Set(this.report.nodes.map(node => node.step));
     this.report.steps.forEach(({ backward }, step) => {
-      const phase = backward === undefined ? 'forward' : 'backward';
+      const phase = backward !== undefined ? 'backward' : building.has(step) ? 'forward' : 'write';
       const last = runs.at(-1);
-      if (last?.phase === phase) last.to = this.at(step, 1);
-      else runs.push({ phase, from: this.at(step, 0), to: this.at(step, 1) });
+      if (!last || (last.phase === 'backward') !== (phase === 'backward')) {
+        runs.push({ phase, from: this.at(step, 0), to: this.at(step, 1) });
+        return;
+      }
+      last.to = this.at(step, 1);
+      if (phase === 'forward') last.phase = phase;
     });
     return runs;
   }

@@ -1,5 +1,5 @@
 import { labels } from '../labels';
-import { lineKey } from '../model/tables';
+import { laterWrites } from '../model/places';
 import type { Finding, Place, Site } from '../report';
 import { Fixes } from './Fixes';
 import { CodeLine, Icon, Location, PlaceNumber, Sentence, Values } from './parts';
@@ -16,7 +16,7 @@ export function Diagnosis({ finding, hidden }: { finding: Finding; hidden: boole
     >
       <ol class="gw-places">
         {finding.places.map(place => (
-          <PlaceItem place={place} later={place.role === 'write' ? laterLines(finding) : []} />
+          <PlaceItem place={place} later={place.role === 'write' ? laterWrites(finding) : []} />
         ))}
       </ol>
       <Values values={finding.saved.values} found_values={finding.saved.found_values} />
@@ -72,15 +72,6 @@ export function Diagnosis({ finding, hidden }: { finding: Finding; hidden: boole
       )}
     </div>
   );
-}
-
-/** The lines that wrote after the first did. */
-function laterLines({ writes }: Finding): Site[] {
-  const lines = new Map(
-    writes.flatMap(({ site }) => (site ? [[lineKey(site), site] as const] : [])),
-  );
-  if (writes[0]?.site) lines.delete(lineKey(writes[0].site));
-  return [...lines.values()];
 }
 
 function PlaceItem({ place, later }: { place: Place; later: Site[] }) {

@@ -1,5 +1,6 @@
 import { useLayoutEffect, useMemo, useRef } from 'preact/hooks';
 import { labels } from '../labels';
+import { markedPlaces } from '../model/places';
 import { lineKey, type Tables } from '../model/tables';
 import type { Site } from '../report';
 import { useViewer } from './context';
@@ -17,7 +18,7 @@ export function Source() {
   const moment = state.moment.value;
   const { lines } = state.highlight.value;
   const now = moment.step === null ? undefined : tables.site(report.steps[moment.step].site);
-  const places = (state.finding.value?.places ?? []).filter(place => moment.reached(place.step));
+  const places = markedPlaces(state.finding.value).filter(place => moment.reached(place.step));
 
   const scrollTo = (selector: string) =>
     scrollWithin(pane.current, pane.current?.querySelector(selector));

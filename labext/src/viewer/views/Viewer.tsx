@@ -13,6 +13,9 @@ import { startPresenting, usePresentation } from './present';
 import { Replay } from './Replay';
 import { Source, StepValues } from './Source';
 
+/** A graph of up to this many nodes needs less height. */
+const SMALL_GRAPH = 3;
+
 export function Viewer() {
   const state = useViewer();
   const { report, host } = state;
@@ -23,6 +26,7 @@ export function Viewer() {
   useEffect(() => host.showFinding?.(report, finding), [finding]);
 
   const hasBody = report.nodes.length + report.findings.length + report.operations.length > 0;
+  const isSmall = report.nodes.filter(node => !node.leaf).length <= SMALL_GRAPH;
   return (
     <section
       ref={root}
@@ -37,7 +41,7 @@ export function Viewer() {
       <Header onPresent={hasBody ? () => startPresenting(state, root.current!) : undefined} />
       <Notices />
       {hasBody && (
-        <div class="gw-body">
+        <div class="gw-body" data-small={isSmall || undefined}>
           <Story />
           <GraphPane />
         </div>
