@@ -47,6 +47,7 @@ def isolated_environment(home):
         **os.environ,
         **{name: str(home / name.lower()) for name in folders},
         "JUPYTER_PATH": str(home / "share"),
+        "GRADWATCH_STRICT": "1",
         "OMP_NUM_THREADS": "1",
     }
 
