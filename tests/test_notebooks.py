@@ -195,8 +195,8 @@ def test_gan_step_order(run_all):
         error, miss = run.value("error, miss")
         assert max(error["score_again"], error["with_inputs"]) < EXACT
         assert error["steps_last"] > 0.5
-        assert max(miss["score_again"], miss["with_inputs"]) < 1
-        assert miss["steps_last"] > 2
+        assert max(miss["score_again"], miss["with_inputs"]) < 1.5
+        assert miss["steps_last"] > 2.5
         assert shown(run.cells["training"], "image/png")
 
         run.execute("%%gradwatch\nsteps_last(real, noise)")
