@@ -1,0 +1,91 @@
+"""Times the viewer on four large models, each with a planted bug, in a real JupyterLab.
+
+Every run loads the page afresh, so each report is the first that its page draws.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from browser.pages import NotebookPage, chromium, make_notebook, new_context
+from browser.programs import LARGE_MODELS, LOAD
+from browser.server import jupyter_server
+
+# Starts its clock when the kernel's message reaches the page, and stops it after the first
+# frame that shows the stale node.
+PROBE = """
+const MIME_TYPE = 'application/vnd.gradwatch+json';
+const tasks = [];
+new PerformanceObserver(list => tasks.push(...list.getEntries())).observe({ type: 'longtask' });
+const frame = () => new Promise(requestAnimationFrame);
+
+window.measured = new Promise(resolve => {
+  panel.sessionContext.session.kernel.anyMessage.connect(async (_, { msg }) => {
+    if (!msg.content.data?.[MIME_TYPE]) return;
+    const arrived = performance.now();
+    while (!panel.node.querySelector('svg [data-role=saved]')) await frame();
+    await frame();
+    const drawn = performance.now();
+    await new Promise(settled => setTimeout(settled, 500));
+    const stalls = tasks.filter(task => task.startTime + task.duration > arrived);
+    resolve({
+      fault: drawn - arrived,
+      stall: Math.max(0, ...stalls.map(task => task.duration)),
+      bytes: new Blob([JSON.stringify(msg.content.data)]).size,
+      nodes: msg.content.data[MIME_TYPE].nodes.length,
+      boxes: panel.node.querySelectorAll('svg [data-node]').length,
+    });
+  });
+});
+"""
+
+
+def measure(browser: Any, server: Any, cells: list[str]) -> dict[str, float]:
+    # Tall, so that the report is on screen below the traceback.
+    with new_context(browser, height=2400) as context:
+        notebook = NotebookPage(context.new_page(), server, make_notebook([LOAD, *cells]))
+        notebook.run(*range(len(cells)))
+        notebook.evaluate(PROBE)
+        notebook.run(len(cells))
+        notebook.viewer(len(cells))
+        result: dict[str, float] = notebook.evaluate("return window.measured")
+    server.stop_kernels()
+    return result
+
+
+def row(model: str, runs: list[dict[str, float]]) -> str:
+    times = [run["fault"] for run in runs]
+    stall = max(run["stall"] for run in runs)
+    columns = [
+        model,
+        f"{runs[0]['nodes']:,}",
+        f"{runs[0]['boxes']}",
+        f"{statistics.median(times):.0f} ms (worst {max(times):.0f})",
+        f"{stall:.0f} ms" if stall else "under 50 ms",
+        f"{runs[0]['bytes'] / 1000:.0f} KB",
+    ]
+    return f"| {' | '.join(columns)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=3, help="runs of each model (default 3)")
+    runs = parser.parse_args().runs
+    print("| Model | Nodes kept | Boxes drawn | Fault on screen | Longest stall | Output |")
+    print("|---|---|---|---|---|---|")
+    with (
+        tempfile.TemporaryDirectory() as home,
+        jupyter_server(Path(home)) as server,
+        chromium() as browser,
+    ):
+        for model, cells in LARGE_MODELS.items():
+            print(row(model, [measure(browser, server, cells) for _ in range(runs)]), flush=True)
+
+
+if __name__ == "__main__":
+    main()
