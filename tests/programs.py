@@ -87,6 +87,7 @@ def run(program, options="", watched=True):
     ipython = shell()
     ipython.reset()
     gradwatch.trace.sources.cells.clear()
+    ipython.compile._filename_map.clear()
     exec(PRELUDE, ipython.user_ns)
     torch.manual_seed(0)
     outcome = Outcome(None, "", {}, [])
@@ -159,7 +160,7 @@ def check(program, options="", window=False):
         return None
     assert outcome.alarms, "no finding"
     finding = outcome.alarms[0]
-    assert finding["kind"] == program.expect
+    assert {alarm["kind"] for alarm in outcome.alarms} == {program.expect}
     assert finding["node"]["name"] == (program.node or finding["node"]["name"])
     for role in ("saved", "backward"):
         if role in program.marks:
@@ -177,9 +178,9 @@ def check(program, options="", window=False):
 def edited(program, edits, report):
     """The program with a fix's edits applied to the cells that they name."""
     cells = [list(lines) for lines in program.cells]
-    for edit in edits:
+    for edit in sorted(edits, key=lambda edit: -edit["line"]):
         shown = report["sources"][edit["source"]]["text"].split("\n")[1:]
-        lines, old = next(c for c in cells if c == shown), edit["old"].split("\n")
+        lines, old = cells[program.cells.index(shown)], edit["old"].split("\n")
         span = slice(edit["line"] - 2, edit["line"] - 2 + len(old))
         assert lines[span] == old
         lines[span] = edit["new"].split("\n")

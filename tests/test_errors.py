@@ -162,6 +162,20 @@ PROGRAMS = {
         x += 1  # @write
         y.sum().backward()  # @backward
     """,
+    "a checkpointed function writes to its input": """
+        from torch.utils.checkpoint import checkpoint
+        block = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(3, 3))
+        x = torch.randn(3, requires_grad=True) * 1
+        y = checkpoint(block, x, use_reentrant=False)  # @saved @write
+        y.sum().backward()  # @backward
+    """,
+    "a checkpoint's argument that its function never reads": """
+        from torch.utils.checkpoint import checkpoint
+        x, unused = torch.randn(3, requires_grad=True), torch.ones(2)
+        y = checkpoint(lambda x, _: x.sin(), x, unused, use_reentrant=False)  # @saved
+        unused += 1  # @write
+        y.sum().backward()  # @backward
+    """,
     "out=": """
         w, buffer = torch.randn(3, requires_grad=True), torch.ones(3)
         y = w * buffer  # @saved

@@ -290,6 +290,37 @@ def test_module_from_a_factory_is_edited_if_it_is_the_only_one():
     """) == (3, "layers.append(nn.Dropout(0.2, inplace=False))")
 
 
+def test_one_fix_mends_every_stale_tensor_on_the_graph():
+    program = parse(START + "y = w\n" + "y = y.tanh()\ny += w\n" * 5 + "y.sum().backward()")
+    repaired, fix = with_fix(program, run(program))
+    assert len(fix["edits"]) == 5
+    torch.testing.assert_close(gradients(run(repaired)), reference(program))
+
+
+@pytest.mark.parametrize(
+    ("start", "unpack", "pack", "has_edit"),
+    [
+        ("torch.zeros(1, 2)", "state", "out", True),
+        ("[torch.zeros(1, 2)]", "state[0]", "[out]", False),
+        ("{'h': torch.zeros(1, 2)}", "state['h']", "{'h': out}", False),
+    ],
+)
+def test_state_is_detached_only_if_it_is_known_to_be_a_tensor(start, unpack, pack, has_edit):
+    program = parse(f"""
+        cell, state = nn.GRUCell(2, 2), {start}
+        def advance(state):
+            out = cell(torch.ones(1, 2), {unpack})
+            return out, {pack}
+        for step in range(3):
+            out, state = advance(state)
+            out.sum().backward()
+            if step == 0:
+                continue
+    """)
+    repaired, fix = with_fix(program, run(program))
+    assert bool(fix["edits"]) == has_edit == (run(repaired).error is None)
+
+
 def test_installed_code_is_never_edited(tmp_path, monkeypatch):
     folder = tmp_path / "site-packages"
     folder.mkdir()

@@ -66,6 +66,12 @@ LATE = {
         if last:
             array *= 2  # @write
     """,
+    "silent: a NumPy index": """
+        index = np.array([0, 1])
+        loss = net(x)[index, 0].square().sum()  # @saved
+        if last:
+            index[:] = 1  # @write
+    """,
     "silent: a fused step and a graph on the side": """
         loss = net(x).sum()
         if last:

@@ -108,11 +108,11 @@ WRONG = {
         class Square(torch.autograd.Function):
             @staticmethod
             def forward(ctx, x):
-                ctx.x = x
+                ctx.kept = {"x": x}
                 return x * x
             @staticmethod
             def backward(ctx, grad):
-                return 2 * ctx.x * grad
+                return 2 * ctx.kept["x"] * grad
         h = torch.randn(3, requires_grad=True) * 1
         y = Square.apply(h)  # @saved
         h += 1  # @write
@@ -212,18 +212,20 @@ HARMLESS = {
             p.register_post_accumulate_grad_hook(lambda p: opts[p].step())
         net(torch.randn(2, 3)).sum().backward()
     """,
-    "a tensor on ctx that backward does not read": """
+    "tensors that a custom backward keeps, but does not read": """
         class Pass(torch.autograd.Function):
             @staticmethod
             def forward(ctx, x):
-                ctx.x = x
+                ctx.kept = {"x": x}
+                ctx.save_for_backward(w)
                 return x + 0
             @staticmethod
             def backward(ctx, grad):
-                return grad
-        h = torch.randn(3, requires_grad=True) * 1
+                return grad.expand_as(ctx.kept["x"]) + torch.zeros_like(ctx.kept["x"])
+        w, h = torch.ones(3), torch.randn(3, requires_grad=True) * 1
         y = Pass.apply(h)
         h += 1
+        w.data.zero_()
         y.sum().backward()
     """,
     **{
@@ -318,6 +320,16 @@ def test_numpy_bug_stays_one_finding_once_line_tracing_has_ended():
     """)
     (finding,) = outcome.findings
     assert (finding["count"], finding["writes"][0]["site"]["line"]) == (800, 5)
+
+
+def test_history_shows_no_bump_for_a_write_through_data():
+    (report,) = run(WRONG["data_write"]).reports
+    (write,) = report["writes"]
+    assert (write["before"], write["after"], report["tensors"][write["tensor"]]["version"]) == (
+        0,
+        0,
+        0,
+    )
 
 
 def test_the_gradient_that_is_called_wrong_is_wrong():

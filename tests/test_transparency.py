@@ -59,11 +59,18 @@ def frozen_transformer():
     return encoder().requires_grad_(False)(torch.randn(1, 3, 8), src_key_padding_mask=padding)
 
 
+def needs_torchscript():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no torch.jit.script")
+
+
 def scripted_transformer():
+    needs_torchscript()
     return torch.jit.script(encoder().layers[0])(torch.randn(2, 5, 8))
 
 
 def traced():
+    needs_torchscript()
     module = torch.jit.trace(nn.Sequential(nn.Linear(3, 3), nn.ReLU(True)), torch.randn(2, 3))
     return module.code, module(torch.ones(2, 3))
 

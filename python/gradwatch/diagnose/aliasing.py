@@ -2,7 +2,7 @@
 
 import ast
 
-from gradwatch.diagnose.escapes import name_escapes
+from gradwatch.diagnose.escapes import is_borrowed, name_escapes
 from gradwatch.diagnose.story import Story
 from gradwatch.diagnose.syntax import Located, Tree, is_torch_alone
 from gradwatch.trace.model import Call, Memory, Write
@@ -31,6 +31,8 @@ def is_private(story: Story, write: Write, tree: Tree, target: ast.expr) -> bool
     if any(
         isinstance(n, ast.Global | ast.Nonlocal) and target.id in n.names for n in ast.walk(home)
     ):
+        return False
+    if is_borrowed(tree, home, target):
         return False
     for made_in, value in values:
         same_scope = made_in.function(value) is home or (
@@ -136,4 +138,18 @@ def is_unshared_alias(story: Story, write: Write) -> bool:
         return False
     own = _descendants(write.memory, write)
     is_detached = target.chain[-1].op in ("detach", ".data")
-    return is_detached and all(identity in own for _, identity in _later_readers(write))
+    return (
+        is_detached
+        and not _is_read_after_backward(story)
+        and all(identity in own for _, identity in _later_readers(write))
+    )
+
+
+def _is_read_after_backward(story: Story) -> bool:
+    """The run ended at the error, so only the text can tell of what comes later."""
+    stack = story.sites.user_stack(story.backward_call) if story.backward_call else []
+    for tree, call in filter(None, map(story.syntax.at, stack)):
+        names = (node for node in ast.walk(tree.function(call)) if isinstance(node, ast.Name))
+        if any(name.id == story.base.plain and name.lineno > call.lineno for name in names):
+            return True
+    return False

@@ -6,7 +6,7 @@ from gradwatch.diagnose import edits
 from gradwatch.diagnose.causes import feeds_another_model
 from gradwatch.diagnose.edits import Edit
 from gradwatch.diagnose.story import Story
-from gradwatch.diagnose.syntax import Tree
+from gradwatch.diagnose.syntax import Tree, is_store
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Call
 
@@ -47,10 +47,20 @@ def is_still_trained(story: Story) -> bool:
     """The weights behind a result made once are updated by the very loop that reuses it."""
     loop = _top_statement(story, story.backward_call)
     old = [node for node, _ in story.handovers]
-    if loop is None or any(_top_statement(story, node.call) == loop for node in old):
+    if loop is None or any(_is_made_each_step(story, node.call) for node in old):
         return False
     writes = (node.leaf.writes for node in graphs.reachable(old) if node.leaf)
     return any(found and _top_statement(story, found[-1].call) == loop for found in writes)
+
+
+def _is_made_each_step(story: Story, call: Call | None) -> bool:
+    """It was made within the innermost loop around the backward."""
+    if not (call and story.backward_call):
+        return False
+    places = filter(None, map(story.syntax.at, story.sites.user_stack(story.backward_call)))
+    loop = next((loops[0] for tree, node in places if (loops := tree.loops(node))), None)
+    made = filter(None, map(story.syntax.at, story.sites.user_stack(call)))
+    return loop is not None and any(loop in tree.ancestors(node) for tree, node in made)
 
 
 def _top_statement(story: Story, call: Call | None) -> tuple[Tree, ast.stmt] | None:
@@ -85,25 +95,62 @@ def _detach_in_loop(story: Story) -> Edit | None:
         ]
         if here and all(here):
             names = list(dict.fromkeys(name for state in here if state for name in state.names))
-            lines = _detaching_lines(story, names)
-            block = next(b for b in _blocks(tree.parents[backward]) if backward in b)
-            leaves = isinstance(block[-1], ast.Break | ast.Continue | ast.Return)
-            return edits.insert_after(tree, block[-1], lines) if lines and not leaves else None
+            pairs = zip(story.handovers, here, strict=True)
+            lines = {
+                _detaching_line(story, old.call, new.call, state.statement, names)
+                for (old, new), state in pairs
+                if old.call and new and new.call and state
+            }
+            if None in lines or not lines or hasattr(backward, "body"):
+                return None
+            return edits.insert_after(tree, backward, sorted(filter(None, lines)))
     return None
 
 
-def _blocks(node: ast.AST) -> list[list[ast.stmt]]:
-    return [getattr(node, part, []) for part in ("body", "orelse", "finalbody")]
+def _detaching_line(
+    story: Story, made: Call, used: Call, state: ast.Assign, names: list[str]
+) -> str | None:
+    """None unless the way in which the state was used shows its type."""
+    found = story.syntax.of(used)
+    if found is None:
+        return None
+    tree, user = found
+    tensors = (a for address in made.results for a in story.syntax.arguments_on(used, address))
+    passed, is_pair = next(tensors, None), False
+    if passed is None and used.op in ("lstm", "lstm_cell") and isinstance(user, ast.Call):
+        passed, is_pair = next(iter(user.args[1:]), None), True
+    if isinstance(passed, ast.Tuple):
+        parts = [tree.text(part) for part in passed.elts]
+        line = f"{', '.join(parts)} = {', '.join(f'{part}.detach()' for part in parts)}"
+        return line if tree.statement(user) is state and set(parts) <= set(names) else None
+    name = _state_name(story, used, passed, state, names) if passed else None
+    if name is None:
+        return None
+    return (
+        f"{name} = tuple(part.detach() for part in {name})"
+        if is_pair
+        else f"{name} = {name}.detach()"
+    )
 
 
-def _detaching_lines(story: Story, names: list[str]) -> list[str]:
-    old = {node for node, _ in story.handovers}
-    ops = {node.call.op for node in old if node.call}
-    if len(names) == 1 and ops <= {"lstm", "lstm_cell"}:
-        return [f"{names[0]} = tuple(part.detach() for part in {names[0]})"]
-    if len(old) > len(names):  # some name holds several tensors, in a form that is not known
-        return []
-    return [f"{name} = {name}.detach()" for name in names]
+def _state_name(
+    story: Story, used: Call, passed: ast.expr, state: ast.Assign, names: list[str]
+) -> str | None:
+    """The loop's name for what was passed: the same name, or an argument handed straight on."""
+    frames = list(filter(None, map(story.syntax.at, story.sites.user_stack(used))))
+    tree = frames[0][0]
+    home = tree.function(passed)
+    if home is tree.function(state) and state in tree.parents:
+        return tree.text(passed) if tree.text(passed) in names else None
+    called_by_loop = len(frames) > 1 and frames[1][0].statement(frames[1][1]) is state
+    if not (called_by_loop and isinstance(passed, ast.Name) and len(names) == 1):
+        return None
+    is_parameter = any(isinstance(n, ast.arg) and n.arg == passed.id for n in ast.walk(home))
+    stores = (n for n in ast.walk(home) if isinstance(n, ast.Name) and is_store(n))
+    is_rebound = any(n.id == passed.id and n.lineno < tree.statement(passed).lineno for n in stores)
+    arguments = getattr(frames[1][1], "args", ())
+    is_whole = any(frames[1][0].text(argument) == names[0] for argument in arguments)
+    return names[0] if is_parameter and is_whole and not is_rebound else None
 
 
 def _detach_before_use(story: Story) -> Edit | None:

@@ -113,7 +113,9 @@ def _error_cause(story: Story, save: Save, write: Write) -> Cause:
 
 
 def is_weight(save: Save, write: Write) -> bool:
-    return save.memory.parameter or bool(write.call.step or (write.target and write.target.leaf))
+    return save.memory.parameter or bool(
+        write.call.step or (write.target and write.target.has_grad)
+    )
 
 
 def is_repeated(story: Story) -> bool:
@@ -130,6 +132,10 @@ def is_repeated(story: Story) -> bool:
 def feeds_another_model(story: Story) -> bool:
     """An old result is the input of a new forward pass, not just a term of the loss."""
     return any(not story.is_old(node) and _uses_parameter(node) for node in story.above)
+
+
+def has_new_forward(story: Story) -> bool:
+    return any(not story.is_old(node) and _uses_parameter(node) for node in story.graph)
 
 
 def _uses_parameter(node: Node) -> bool:

@@ -6,7 +6,7 @@ A use is harmless only if it is known to be: `x.contiguous()` may well return `x
 import ast
 from collections.abc import Container
 
-from gradwatch.diagnose.syntax import Tree, is_store
+from gradwatch.diagnose.syntax import Tree, is_reference, is_store
 
 _NO_TENSOR_KEPT = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "item", "tolist"}
 _NO_TENSOR_KEPT |= {"clone", "sum", "mean", "max", "min", "argmax", "argmin", "std", "backward"}
@@ -26,6 +26,8 @@ def may_be_kept(tree: Tree, use: ast.Name, fresh: Container[ast.AST]) -> bool:
         match parent:
             case ast.BinOp() | ast.UnaryOp() | ast.AugAssign() if not is_held:
                 return False
+            case ast.Attribute(attr="retain_grad" | "register_hook"):
+                return True
             case ast.Attribute(attr=name) if name in _NO_TENSOR_KEPT:
                 return False
             case ast.Call(func=callee) if node is not callee:
@@ -54,3 +56,23 @@ def name_escapes(tree: Tree, scope: ast.AST, at: ast.Name, fresh: Container[ast.
     uses = (n for n in ast.walk(scope) if isinstance(n, ast.Name) and n.id == at.id)
     reads = (use for use in uses if isinstance(use.ctx, ast.Load) and use.lineno <= horizon)
     return any(may_be_kept(tree, use, fresh) for use in reads)
+
+
+def is_borrowed(tree: Tree, scope: ast.AST, name: ast.Name) -> bool:
+    """Whether the name may, on another path, hold a tensor that belongs to someone else."""
+    for node in ast.walk(scope):
+        if isinstance(node, ast.Name) and node.id == name.id and is_store(node):
+            binding = tree.statement(node)
+            copies_name = isinstance(binding, ast.Assign) and is_reference(binding.value)
+            if tree.function(node) is scope and (copies_name or isinstance(binding, ast.For)):
+                return True
+    parameters = ast.walk(scope.args) if isinstance(scope, ast.FunctionDef) else ()
+    is_parameter = any(isinstance(node, ast.arg) and node.arg == name.id for node in parameters)
+    return is_parameter and not _is_always_rebound(scope, name)
+
+
+def _is_always_rebound(function: ast.AST, name: ast.Name) -> bool:
+    """An assignment at the function's top level comes before this use."""
+    before = (line for line in getattr(function, "body", ()) if line.lineno < name.lineno)
+    targets = (target for line in before if isinstance(line, ast.Assign) for target in line.targets)
+    return any(isinstance(target, ast.Name) and target.id == name.id for target in targets)

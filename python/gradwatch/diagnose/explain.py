@@ -7,7 +7,7 @@ from gradwatch.diagnose.causes import RELATED, Cause
 from gradwatch.diagnose.story import Story
 from gradwatch.diagnose.syntax import is_direct
 from gradwatch.diagnose.wording import code, entry, listing, say, sentence
-from gradwatch.trace.model import Call, Keeping, Node, Save, Trouble, Verdict
+from gradwatch.trace.model import CHECKPOINT_OP, Call, Keeping, Node, Save, Trouble, Verdict
 from gradwatch.trace.recording import Recording
 
 _WEIGHT_CAUSES = (Cause.WEIGHTS_UPDATED, Cause.GRAPH_CARRIED_OVER, Cause.FUSED_OPTIMIZER)
@@ -72,7 +72,7 @@ def _need(node: Node, save: Save) -> str:
     """The key of the sentence on why this node keeps this tensor."""
     stem, slot = names.stem(node).lower(), save.slot
     dtype = names.dtype_name(save.region.dtype)
-    if save.keeping is Keeping.REREAD:
+    if save.keeping is Keeping.REREAD or (save.call and save.call.op == CHECKPOINT_OP):
         return "reread"
     if stem == "compiledfunction":
         return "compiled"
@@ -166,4 +166,6 @@ def warnings(story: Story, cause: Cause) -> list[dict[str, str]]:
     keys: list[str] = list(entry(f"cause.{cause}.warnings") or ())
     if not (story.write and story.write.call.step):
         keys = [key for key in keys if key not in ("reorder_steps", "downgrade")]
+    if not story.has_several_optimizers:
+        keys = [key for key in keys if key != "reorder_steps"]
     return [dict(entry(f"warning.{key}")) for key in keys]

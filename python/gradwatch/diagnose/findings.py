@@ -72,6 +72,29 @@ def finding(incident: Incident, picture: Picture, recording: Recording) -> Json:
     }
 
 
+def offer_all_at_once(findings: list[Json], incidents: list[Incident]) -> None:
+    """Put the sure edits for a whole failing graph first, so that one run mends it."""
+    if not incidents or incidents[0].trouble is not Trouble.VERSION:
+        return
+    pairs = zip(findings, incidents, strict=True)
+    firsts = [
+        f["fixes"][0] for f, one in pairs if one.backward is incidents[0].backward and f["fixes"]
+    ]
+    if not firsts[0]["keeps_result"]:
+        return
+    edits: list[Json] = []
+    taken: set[int] = set()
+    for edit in (edit for fix in firsts if fix["keeps_result"] for edit in fix["edits"]):
+        lines = set(range(edit["line"], edit["line"] + edit["old"].count("\n") + 1))
+        if edit["source"] == firsts[0]["edits"][0]["source"] and not lines & taken:
+            edits.append(edit)
+            taken |= lines
+    if len(edits) > 1:
+        words = {"title": say("fix.all.title", count=len(edits)), "effect": say("fix.all.effect")}
+        edits.sort(key=lambda edit: edit["line"])
+        findings[0]["fixes"].insert(0, {**words, "keeps_result": True, "edits": edits})
+
+
 def _saved(story: Story, tables: Tables) -> Json:
     save = story.save
     fields = (
@@ -106,7 +129,7 @@ def _write(story: Story, write: Write, places: Places) -> Json:
     return {
         "op": write.op,
         "label": story.namer.write_label(write.call, write.op),
-        "site": places.tables.site(story.site_of_write(write)),
+        "site": places.tables.site(story.syntax.widened(story.site_of_write(write))),
         "between": places.between(write),
         "before": write.before,
         "after": write.after,
@@ -130,7 +153,9 @@ def _summary(story: Story) -> str:
     elif incident.count > len(alike):
         parts.append(say("summary.times", count=incident.count))
     if story.save:
-        region = story.save.memory if story.save.memory.owners else story.save.region
+        memory, saved = story.save.memory, story.save.region
+        is_whole_weight = memory.owners and sorted(memory.shape) == sorted(saved.shape)
+        region = memory if is_whole_weight else saved
         parts.append(f"{names.dtype_name(region.dtype)} {plain_shape(region.shape)}".strip())
     return " · ".join(parts)
 
@@ -152,6 +177,7 @@ def _captions(story: Story, picture: Picture) -> Json:
     seen = write.sight in (Sight.CALL, Sight.INSIDE)
     in_graph = picture.writer(write, incident.backward) is not None
     inner = write.op if seen and "(" in label and write.op.endswith("_") else None
+    outside = say("caption.outside") if seen else ""
     versions = {"version": save.version, "found": incident.found_version}
     if write.sight is Sight.LINE and (site := story.site_of_write(write)):
         label = story.namer.statement(site)
@@ -160,7 +186,7 @@ def _captions(story: Story, picture: Picture) -> Json:
             "caption.saved_result" if save.is_result else "caption.saved_slot", slot=_slot(story)
         ),
         writer=label,
-        writer_detail=_in_place(label) if in_graph else inner or say("caption.outside"),
+        writer_detail=_in_place(label) if in_graph else inner or outside,
         tensor=say("caption.versions" if counted else "caption.values", **versions),
         saves=say("caption.rereads" if save.keeping is Keeping.REREAD else "caption.saves"),
         writes=say(

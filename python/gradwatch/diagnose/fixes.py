@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gradwatch.diagnose import carried, edits, rewrites
-from gradwatch.diagnose.causes import Cause, is_repeated, is_weight
+from gradwatch.diagnose.causes import Cause, has_new_forward, is_repeated, is_weight
 from gradwatch.diagnose.edits import Edit
 from gradwatch.diagnose.rewrites import Fix
 from gradwatch.diagnose.story import Story
@@ -36,7 +36,9 @@ _REFUSED_WRITES = (
 
 def fixes(story: Story, cause: Cause) -> list[Fix]:
     """Best first, and never none."""
-    if cause in _ADVICE:
+    if cause is Cause.CHECKPOINT_RECOMPUTED and story.write and story.write.call.step:
+        found = _for_weights(story)
+    elif cause in _ADVICE:
         found = [_advice(story, key) for key in _ADVICE[cause]]
     elif cause in (Cause.GRAPH_CARRIED_OVER, Cause.BACKWARD_TWICE):
         found = _for_old_graph(story, cause)
@@ -72,10 +74,19 @@ def _sketch(story: Story, key: str) -> str | None:
     saved, write, backward = (_outer_statement(story, call, calls) for call in calls)
     if not (saved and write and backward):
         return None
-    shares_graph = _follows_backward(story) and backward.endswith(".backward()")
+    shares_graph = (
+        _follows_backward(story)
+        and story.has_several_optimizers
+        and backward.endswith(".backward()")
+    )
     inputs = backward[:-1] + "inputs=[...])" if shares_graph else backward
     words = {"saved_code": saved, "write_code": write, "backward_code": backward}
-    return say(f"fix.{key}.sketch", **words, backward_inputs=inputs)
+    return say(
+        f"fix.{key}.sketch",
+        **words,
+        backward_inputs=inputs,
+        carrier_code=", ".join(story.carrier_names[:1]),
+    )
 
 
 def _outer_statement(
@@ -101,6 +112,9 @@ def _outer_statement(
 def _for_overwrite(story: Story, cause: Cause) -> list[Fix]:
     at_write = [] if cause is Cause.WRITE_DURING_BACKWARD else list(rewrites.at_the_write(story))
     at_save = list(rewrites.at_the_save(story))
+    by_function = story.saving_call is not None and story.saving_call.op.endswith(".apply")
+    if by_function and story.write and story.write.call.in_backward:
+        return [_advice(story, "copy_by_hand")]  # its own backward may be the writer
     ranked = at_save + at_write if cause is Cause.BUFFER_REUSED else at_write + at_save
     ranked.sort(key=lambda fix: not fix.keeps_result)
     is_enough = any(fix.keeps_result or cause is Cause.INPLACE_MODULE for fix in ranked)
@@ -114,7 +128,12 @@ def _for_overwrite(story: Story, cause: Cause) -> list[Fix]:
 def _for_weights(story: Story) -> list[Fix]:
     """After a training update, only the user knows which weights the gradient is meant for."""
     if _follows_backward(story):
-        return [_advice(story, "forward_again"), _advice(story, "backward_first")]
+        # A backward that also covers a later forward pass cannot simply be moved.
+        is_mixed = story.carrier_names and has_new_forward(story)
+        return [
+            _advice(story, "forward_again"),
+            _advice(story, "gradient_first" if is_mixed else "backward_first"),
+        ]
     if story.write and story.write.call.step:
         return [_advice(story, "backward_first"), _advice(story, "forward_again")]
     hooked = story.save is not None and story.save.keeping is Keeping.HOOKED
@@ -133,7 +152,8 @@ def _for_old_graph(story: Story, cause: Cause) -> list[Fix]:
     if cause is Cause.BACKWARD_TWICE and not is_repeated(story):
         if not carried.step_came_between(story):
             return [_advice(story, "one_backward"), detach, recompute]
-        if not carried.was_trained_between(story):
+        has_new_use = any(new for _, new in story.handovers)
+        if has_new_use and not carried.was_trained_between(story):
             return [_advice(story, "detach_earlier"), recompute]
     if carried.is_collected(story):
         return [_advice(story, "start_afresh")]

@@ -26,7 +26,14 @@ def keeps_result(story: Story, write: Write, tree: Tree, call: Located) -> bool:
     if len(scopes) > 1:
         made_within = origin is not None and scopes[1] in syntax.library_scopes(origin)
         is_sequence = scopes[1].module.class_name == "Sequential"
-        return is_sequence and made_within and not (origin and aliasing.passed_hooks(origin))
+        built = _construction(story, scopes[0].module)
+        has_one_home = built is not None and not built[0].assigned(built[0].parents[built[1]])
+        return (
+            is_sequence
+            and made_within
+            and has_one_home
+            and not (origin and aliasing.passed_hooks(origin))
+        )
     inputs = story.syntax.arguments_on(write.call, write.memory.address)
     if not (inputs and aliasing.is_private(story, write, tree, inputs[0])):
         return False

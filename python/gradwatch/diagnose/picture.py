@@ -16,6 +16,7 @@ class Picture:
     def __init__(self, recording: Recording, incidents: list[Incident], tables: Tables) -> None:
         self.tables = tables
         self._incidents = incidents
+        self._versions: dict[int, int] = {}
         self.selection = select(recording, incidents)
         self.ids = {node: index for index, node in enumerate(self.selection.nodes)}
         self._history = History(recording, incidents, self.selection)
@@ -98,12 +99,16 @@ class Picture:
 
     def _write(self, write: Write, operation: int) -> Json:
         node = self._results.get(write.call) if write.sight is Sight.CALL else None
+        tensor = self.tables.tensor(write.memory, write=write)
+        if not write.own_counter:
+            self._versions[tensor] = write.after
+        version = self._versions.get(tensor, self.tables.tensors[tensor]["version"])
         return {
-            "tensor": self.tables.tensor(write.memory, write=write),
+            "tensor": tensor,
             "operation": operation,
             "step": self.replay.written[write],
-            "before": write.before,
-            "after": write.after,
+            "before": version if write.own_counter else write.before,
+            "after": version,
             **present(node=self.ids[node] if node else None),
         }
 

@@ -74,10 +74,11 @@ class Replay:
         return next((step for step in steps if self.beats[step].backward is backward), None)
 
     def _forward_beats(self) -> list[Beat]:
-        by_time: dict[int, Beat] = {}
+        by_time: dict[float, Beat] = {}
         for write in self._history.writes:
             call = write.call.step or write.call
-            by_time.setdefault(call.time, Beat(call.time, call)).writes.append(write)
+            time = self._time_of(write, call)
+            by_time.setdefault(time, Beat(time, call)).writes.append(write)
         for node in self._selection.nodes:
             time = self._selection.times[node]
             beat = by_time.setdefault(time, Beat(time, None))
@@ -96,6 +97,14 @@ class Replay:
             else:
                 merged.append(beat)
         return merged
+
+    def _time_of(self, write: Write, call: Call) -> float:
+        """An unobserved write came before the look that found it, and before its backward."""
+        if write.sight not in (Sight.WINDOW, Sight.UNWATCHED):
+            return call.time
+        incident = self._history.guilty.get(write)
+        backward = incident.backward.run.call if incident and incident.backward else call
+        return min(call.time, backward.time) - 0.75
 
     def _line(self, beat: Beat) -> object:
         site = self._namer.sites.of(beat.call)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gradwatch import __version__
 from gradwatch.diagnose.causes import RELATED
-from gradwatch.diagnose.findings import finding
+from gradwatch.diagnose.findings import finding, offer_all_at_once
 from gradwatch.diagnose.history import is_housekeeping
 from gradwatch.diagnose.names import Namer
 from gradwatch.diagnose.picture import Picture
@@ -51,15 +51,21 @@ def diagnose_safely(recording: Recording) -> Json:
 def diagnose(recording: Recording) -> Json:
     ranked = _ranked(list(recording.incidents.values()))
     loud = [incident for incident in ranked if incident.trouble is not Trouble.LATENT]
-    incidents = loud[:MOST_FINDINGS] + ranked[len(loud) :][:MOST_QUIET_FINDINGS]
+    # A note that a guilty write is fine for some other graph would read as a contradiction.
+    guilty = {write.call.step or write.call for incident in loud for write in incident.writes}
+    notes = [
+        n for n in ranked[len(loud) :] if (n.writes[0].call.step or n.writes[0].call) not in guilty
+    ]
+    incidents = loud[:MOST_FINDINGS] + notes[:MOST_QUIET_FINDINGS]
     tables = Tables(Namer())
     picture = Picture(recording, incidents, tables)
     findings = [finding(incident, picture, recording) for incident in incidents]
+    offer_all_at_once(findings, incidents)
     drawn = picture.to_json()
     gaps = _gaps(recording)
     notices = gaps + picture.selection.notices
-    if len(ranked) > len(incidents):
-        notices.append(say("notice.cut_findings", count=len(ranked) - len(incidents)))
+    if left_out := len(loud) + len(notes) - len(incidents):
+        notices.append(say("notice.cut_findings", count=left_out))
     if recording.unlisted_writes:
         notices.append(say("notice.cut_writes", count=recording.unlisted_writes))
     top = _alarm(incidents[0], findings[0]) if loud else _all_clear(recording, drawn, bool(gaps))

@@ -10,7 +10,7 @@ from gradwatch.diagnose.edits import Edit
 from gradwatch.diagnose.story import Story
 from gradwatch.diagnose.syntax import Located, Tree
 from gradwatch.diagnose.wording import code, say, sentence, shorten
-from gradwatch.trace.model import Call, Keeping, Sight, Write
+from gradwatch.trace.model import CHECKPOINT_OP, Call, Keeping, Save, Sight, Write
 
 _NO_TWIN = {"resize_", "resize_as_", "bernoulli_", "set_", "detach_"}
 """Ops whose namesake without the underscore does something else."""
@@ -64,7 +64,13 @@ def at_the_write(story: Story) -> Iterator[Fix]:
         not private and (write.target.no_grad or _is_left_unread(tree, expression, target))
     ):
         return
-    edit = _out_of_place(write, tree, expression, target)
+    alike = (other.writes[0].target for other in story.incident.also if other.writes)
+    same_dtype = all(other and other.same_out_of_place for other in alike)
+    edit = (
+        _out_of_place(write, tree, expression, target)
+        if same_dtype or not write.op.endswith("_")
+        else None
+    )
     yield from _fix(story, "out_of_place", edit, private)
     statement = tree.statement(expression)
     saved = story.syntax.of(story.saving_call)
@@ -152,7 +158,7 @@ def at_the_save(story: Story) -> Iterator[Fix]:
     tree, expression = found
     if not save.is_result:
         arguments = _saved_arguments(story)
-        if arguments and not _written_within(story.write, call):
+        if arguments and not _written_within(story, save, call):
             edit, name = edits.cloned(tree, arguments), code(shorten(tree.text(arguments[0])))
             yield from _fix(story, "copy_when_saved", edit, True, name=name)
     elif (
@@ -179,9 +185,11 @@ def _saved_arguments(story: Story) -> list[ast.expr]:
     return list(found)
 
 
-def _written_within(write: Write | None, call: Call) -> bool:
-    """The expression that saved the tensor also wrote it, so a copy would be written too."""
-    if write is None:
-        return False
-    shared = set(syntax.library_scopes(call)) & set(syntax.library_scopes(write.call))
-    return write.call is call or bool(shared)
+def _written_within(story: Story, save: Save, call: Call) -> bool:
+    """The expression that saved the tensor also writes it, and a copy would hide that write."""
+    scopes, site = set(syntax.library_scopes(call)), story.sites.of(call)
+    for write in (*story.incident.writes, *(save.memory.writes or ())):
+        in_checkpoint = call.op == CHECKPOINT_OP and site in story.sites.user_stack(write.call)
+        if write.call is call or in_checkpoint or scopes & set(syntax.library_scopes(write.call)):
+            return True
+    return False

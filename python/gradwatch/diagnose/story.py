@@ -1,6 +1,7 @@
 """An incident with its names and places worked out, for the parts that explain and fix it."""
 
 import ast
+import re
 from functools import cached_property
 from typing import NamedTuple, TypeGuard
 
@@ -9,7 +10,7 @@ from gradwatch.diagnose.names import Name, Namer
 from gradwatch.diagnose.syntax import Tree, is_reference, is_store
 from gradwatch.diagnose.wording import code, listing, say
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Call, Incident, Node, Sight, Trouble, Write
+from gradwatch.trace.model import CHECKPOINT_OP, Call, Incident, Node, Sight, Trouble, Write
 from gradwatch.trace.sources import Site
 
 
@@ -49,6 +50,13 @@ class Story:
 
     @cached_property
     def tensor(self) -> Name:
+        """The saved tensor: a view that has a name of its own, or else its base."""
+        view = self.save.chain[-1] if self.save and self.save.chain and self.save.hits else None
+        name = self.namer.assigned(view)
+        return Name.of_code(name) if name else self.base
+
+    @cached_property
+    def base(self) -> Name:
         if self.save is None:
             return Name(say("words.tensor"), say("words.a_tensor"))
         return self.namer.tensor(self.save.memory, self.save, self.write)
@@ -95,7 +103,16 @@ class Story:
         collection = self.collected_in(old) if new else None
         states = self.loop_states(old, new)
         state = states[-1].names[0] if states else None
-        return collection or old.variable or state or self.namer.label(old) or self._target_of(old)
+        named = collection or old.variable or state or self._passed_as(old, new)
+        return named or self.namer.label(old) or self._target_of(old)
+
+    def _passed_as(self, old: Node, new: Node | None) -> str | None:
+        """The name that it had when it was used. Its first name may belong to a newer tensor."""
+        if not (old.call and len(old.call.results) == 1 and new and new.call):
+            return None
+        found = self.syntax.of(new.call)
+        passed = self.syntax.arguments_on(new.call, old.call.results[0])
+        return found[0].text(passed[0]) if found and passed and is_reference(passed[0]) else None
 
     def _statement_of(self, node: Node) -> tuple[Tree, ast.stmt] | None:
         """The statement that took the node's result, past any functions that just returned it."""
@@ -107,7 +124,9 @@ class Story:
 
     def _target_of(self, node: Node) -> str | None:
         match self._statement_of(node):
-            case tree, ast.Assign(targets=[target]) if is_reference(target):
+            case tree, ast.Assign([ast.Subscript(value=holder)]) if is_reference(holder):
+                return tree.text(holder)
+            case tree, ast.Assign([target]):
                 return tree.text(target)
         return None
 
@@ -139,8 +158,20 @@ class Story:
                     found.append(LoopState(tree, statement, carried))
         return found
 
+    @property
+    def has_several_optimizers(self) -> bool:
+        """Going by the text, since the later ones have not stepped yet."""
+        site = self.sites.of(self.backward_call)
+        steps = re.findall(r"[\w.]+\.step\(\w*", site.source.compiled) if site else []
+        return len(set(steps)) > 1
+
     def line_words(self, site: Site | None) -> str:
-        return say("words.line", line=site.line) if site else say("words.unknown_line")
+        if site is None:
+            return say("words.unknown_line")
+        here = self.sites.of(self.backward_call)
+        if site.source.cell and here and here.source is not site.source:
+            return say("words.line_in", line=site.line, source=site.source.cell.label)
+        return say("words.line", line=site.line)
 
     @cached_property
     def words(self) -> dict[str, str]:
@@ -152,16 +183,21 @@ class Story:
         )
         if self.trouble is Trouble.STALE_VIEW and self.save:
             view = namer.argument(self.incident.refused, self.save.memory)
+        node = code(names.node_name(self.node)) if self.node else say("words.a_node")
+        backward = namer.expression(self.backward_call)
         op = names.op_name(self.saving_call.op) if self.saving_call else None
         if self.node and (op is None or op in ("backward", "grad")):
             op = names.forward_name(self.node)
         return {
             "tensor": self.tensor.prose,
+            "base": self.base.prose,
             "view": code(view) if view else say("words.its_input"),
-            "node": code(names.node_name(self.node)) if self.node else say("words.a_node"),
+            "node": say("words.the_checkpoint") if op == CHECKPOINT_OP else node,
             "op": code(op or "?"),
             "writer": namer.writer(self.write) if self.write else say("words.unseen_writer"),
-            "backward": code(namer.expression(self.backward_call) or "backward"),
+            "backward": code(
+                backward if backward and not backward.startswith("(…)") else "backward"
+            ),
             "carrier": next(map(code, self.carrier_names), say("words.old_result")),
             "carriers": listing(list(map(code, self.carrier_names))) or say("words.old_result"),
             "saved_line": self.line_words(self.sites.of(self.saving_call)),

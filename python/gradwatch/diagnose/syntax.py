@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TypeGuard
 
-from gradwatch.trace.model import Call, Scope
+from gradwatch.trace.model import CHECKPOINT_OP, Call, Scope
 from gradwatch.trace.sources import PACKAGE_FOLDER, Site, Sites, Source, is_torch_file, user_frame
 
 Located = ast.expr | ast.stmt
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Loop = ast.For | ast.AsyncFor | ast.While
+_CHECKPOINTS = (CHECKPOINT_OP, "CheckpointFunction.apply")
 _CALLING = (
     ast.Call,
     ast.BinOp,
@@ -141,6 +142,13 @@ class Syntax:
         node, passed = found[1], list(call.arguments)
         if is_direct(call):
             written = _operands(node, call)
+        elif (
+            call.op in _CHECKPOINTS
+            and isinstance(node, ast.Call)
+            and found[0].text(node.func).endswith("checkpoint")
+        ):
+            written = node.args[1:]
+            passed = passed[len(passed) - len(written) :]
         elif scopes and isinstance(node, ast.Call) and _is_called_by_user(scopes[-1]):
             written, passed = list(node.args), scopes[-1].arguments
         else:

@@ -126,7 +126,9 @@ class Tables:
             self._tensors[memory] = len(self.tensors)
             self.tensors.append(self._describe(memory, save, write))
         entry = self.tensors[self._tensors[memory]]
-        version = save.seen_version if save else write.after if write else 0
+        version = (
+            save.seen_version if save else write.after if write and not write.own_counter else 0
+        )
         entry["version"] = max(entry["version"], version)
         return self._tensors[memory]
 

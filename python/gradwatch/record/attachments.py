@@ -29,7 +29,9 @@ def attach_hidden(graph: Graph, made: Made, candidates: list[Tensor]) -> None:
     """Record what a custom Function keeps on `ctx`, and what an opaque node may have saved."""
     for node, real in made:
         if isinstance(real, internals.CustomNode):
-            held = [item for item in vars(real).items() if isinstance(item[1], Tensor)]
+            held = [
+                (name, t) for name, value in vars(real).items() for t in _tensors_kept(name, value)
+            ]
             keeping = Keeping.STASHED
         elif internals.hides_saves(real) and not node.hooked:
             held, keeping = [("tensor", tensor) for tensor in candidates], Keeping.GUESSED
@@ -38,6 +40,12 @@ def attach_hidden(graph: Graph, made: Made, candidates: list[Tensor]) -> None:
         saves = [graph.ledger.save(slot, tensor, node.call, keeping) for slot, tensor in held]
         if saves:
             graph.attach(node, real, saves)
+
+
+def _tensors_kept(name: str, value: Any) -> list[Tensor]:
+    if name.startswith("_") and not isinstance(value, Tensor):  # PyTorch's own bookkeeping
+        return []
+    return tensors_in(value.values() if type(value) is dict else [value])
 
 
 def possibly_saved(op: str, args: tuple[Any, ...], tensors: list[Tensor]) -> list[Tensor]:

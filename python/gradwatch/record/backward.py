@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradwatch.record import failure, internals, stacks
+from gradwatch.record import failure, internals, memories, stacks
 from gradwatch.record.graph import real_nodes, record_of
 from gradwatch.record.internals import RealNode
 from gradwatch.record.silent import SilentReads
@@ -67,9 +67,11 @@ class Run:
         state = self.state
         state.explained = None
         state.lines.settle()
-        state.poller.everything(self.call)
+        state.poller.before_pass(self.call, self.backward.executing)
         state.ledger.fresh_hits.clear()
-        self.silent.suspect(list(state.ledger.touched))
+        if state.ledger.touched:
+            saves = (save for node in self.backward.executing for save in node.saves)
+            self.silent.suspect([save for save in saves if save.hits])
         state.runs.append(self)
         if self.backward.run.create_graph:
             state.thread.spans.append(self._span)
@@ -95,7 +97,10 @@ class Run:
 
     def succeed(self, results: Any) -> None:
         self._mark_run(self.backward.executing)
-        self.state.poller.counters(stacks.capture(self.call.op))
+        if self.state.ledger.live:  # a node may have saved a .grad that this pass added to
+            held = map(memories.known.get, internals.addresses(self._gradients()))
+            saves = [save for memory in held for save in self.state.ledger.saves_on(memory)]
+            self.state.poller.check_counters(saves, self.call)
         if self.backward.run.create_graph:
             hooked = internals.active_saved_hooks(False) is not None
             for grad in (*(results or ()), *self._gradients()):

@@ -127,6 +127,11 @@ def overlap(first: Region, second: Region) -> bool:
     """Whether two regions of one memory share an element. True if that is too hard to tell."""
     if not (_is_strided(first) and _is_strided(second)):
         return True
+    if first.dtype is second.dtype and (
+        first.offset + _extent(first) <= second.offset
+        or second.offset + _extent(second) <= first.offset
+    ):
+        return False
     nowhere = 1 << 12  # only addresses are compared
     try:
         return np.shares_memory(

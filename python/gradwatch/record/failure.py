@@ -95,11 +95,11 @@ def _version_incident(
         saves = (save for save, holder in fitting if holder is node)
         return ledger.incident(Trouble.VERSION, min(saves, key=lambda s: s.slot == "bias"), node)
     # No visible slot is at fault: the node hides its saves, or a checkpoint checked its inputs.
-    for node in order:
-        for save in node.saves:
-            fits = tuple(save.region.shape) == raised.shape and graph.matches(save, raised)
-            if fits and save.version == raised.expected and save.hits:
-                return ledger.incident(Trouble.VERSION, save, node)
+    guesses = ((node, s) for node in order for s in node.saves if s.keeping is Keeping.GUESSED)
+    for node, save in guesses:
+        fits = tuple(save.region.shape) == raised.shape and graph.matches(save, raised)
+        if fits and save.version == raised.expected and save.hits:
+            return ledger.incident(Trouble.VERSION, save, node)
     return ledger.incident(Trouble.VERSION, graph.placeholder("tensor", None, raised))
 
 

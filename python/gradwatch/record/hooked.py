@@ -4,14 +4,15 @@ gradwatch never installs such hooks of its own, since they erase the error. It o
 user's, for the length of one call, to learn what is packed and what backward gets back.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from gradwatch.record import internals, memories
+from gradwatch.record import internals, memories, stacks
 from gradwatch.record.state import Checkpoint, State
-from gradwatch.trace.model import Call, Keeping, Save, Verdict
+from gradwatch.trace.model import CHECKPOINT_OP, Call, Keeping, Save, Verdict
 
 Hook = Callable[[Any], Any]
 _CHECKPOINT_KEY = "gradwatch_checkpoint"
@@ -36,7 +37,7 @@ class Packer:
     """The user's hooks, wrapped for one call."""
 
     def __init__(self, state: State, call: Call, hooks: tuple[Hook, Hook]) -> None:
-        if isinstance(enclosing := getattr(hooks[0], "__self__", None), Packer):
+        if isinstance(enclosing := hooks[0], Packer):
             hooks = enclosing.hooks
         self.hooks: tuple[Hook, Hook] = hooks
         self.state = state
@@ -49,11 +50,27 @@ class Packer:
         if not internals.is_checkpoint_pack(pack):
             return None
         if _CHECKPOINT_KEY not in vars(pack):
-            vars(pack)[_CHECKPOINT_KEY] = Checkpoint(self.state.ledger, self.call.time)
+            vars(pack)[_CHECKPOINT_KEY] = self._open_checkpoint()
         found: Checkpoint = vars(pack)[_CHECKPOINT_KEY]
         return found
 
-    def pack(self, tensor: Tensor) -> Packed:
+    def _open_checkpoint(self) -> Checkpoint:
+        """A non-reentrant checkpoint has no node, yet checks the versions of its arguments."""
+        checkpoint = Checkpoint(self.state.ledger, self.call.time)
+        if found := internals.enclosing_checkpoint(sys._getframe(1)):
+            call = stacks.capture(CHECKPOINT_OP, found[0])
+            call.time, call.arguments = self.call.time - 1, internals.addresses(found[1])
+            for tensor in (value for value in found[1] if isinstance(value, Tensor)):
+                save = self.state.ledger.save("input", tensor, call, Keeping.GUESSED)
+                save.unread = True
+                checkpoint.unattached.append(save)
+        return checkpoint
+
+    def __getattr__(self, name: str) -> Any:
+        """It stands in for the pack hook, on which checkpointing keeps marks of its own."""
+        return getattr(self.hooks[0], name)
+
+    def __call__(self, tensor: Tensor) -> Packed:
         state, save = self.state, None
         run = state.current_run()
         recomputing = run is not None and internals.is_recomputation_pack(self.hooks[0])

@@ -1,11 +1,12 @@
 """Every private or version-dependent part of PyTorch that gradwatch uses."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from operator import attrgetter
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -53,9 +54,17 @@ MODULE_CALL_BODY = torch.nn.Module._call_impl.__code__
 PEEKS_AT_SAVED = hasattr(_C._autograd.SavedTensor, "data")
 """Whether a saved tensor can be had with no version check and no unpack hook. Not so in 2.8."""
 
+NATIVE_APPLY = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+"""If so, as in 2.16, an `apply` that was bound before the watch began passes no wrapper."""
+node_creation_hook = getattr(torch.autograd.graph, "node_creation_hook", None)
+
 # The calls that a function mode does not see, each as its owner and attribute.
 ENGINE = (torch.autograd, "_engine_run_backward")
-FUNCTION_APPLY = (torch.autograd.function._SingleLevelFunction, "apply")
+FUNCTION_APPLY = (
+    torch.autograd.Function if NATIVE_APPLY else torch.autograd.function._SingleLevelFunction,
+    "apply",
+)
+native_apply = vars(_C._FunctionBase)["apply"]
 COMPILED_SWITCH = (torch._dynamo.eval_frame, "_maybe_set_eval_frame")
 SCRIPT_CALLS = [(_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")]
 DDP_BROADCAST = (torch.distributed, "_broadcast_coalesced")
@@ -213,6 +222,13 @@ def _saved_objects(node: RealNode) -> list[tuple[str, Any]]:
     return found
 
 
+def custom_backward_code(node: RealNode) -> CodeType | None:
+    function = getattr(node, "_forward_cls", None)
+    if function is None or function.__name__ == "CompiledFunction":
+        return None
+    return getattr(inspect.unwrap(function.backward), "__code__", None)
+
+
 def hides_saves(node: RealNode) -> bool:
     return type(node).__name__ in ("CopySlices", "CppFunction")
 
@@ -302,6 +318,16 @@ def engine_arguments_in(frame: FrameType) -> dict[str, Any]:
 
 def is_checkpoint_pack(pack: Callable[..., Any]) -> bool:
     return getattr(pack, "__qualname__", "").startswith("_checkpoint_hook.")
+
+
+def enclosing_checkpoint(frame: FrameType | None) -> tuple[FrameType, tuple[Any, ...]] | None:
+    """The innermost running `checkpoint(...)`, and the arguments for its function."""
+    while frame:
+        module = frame.f_globals.get("__name__")
+        if module == "torch.utils.checkpoint" and frame.f_code.co_name == "checkpoint":
+            return frame, frame.f_locals["args"]
+        frame = frame.f_back
+    return None
 
 
 def is_recomputation_pack(pack: Callable[..., Any]) -> bool:

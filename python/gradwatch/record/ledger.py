@@ -101,9 +101,17 @@ class Ledger:
             if contents.overlap(save.region, region):
                 save.digest = contents.digest(save)
 
-    def write(self, write: Write, tensor: Tensor, operands: list[Tensor]) -> Verdict:
-        """Apply an observed write to the saves on its memory."""
+    def write(
+        self, write: Write, tensor: Tensor, operands: list[Tensor], counted_only: bool = False
+    ) -> Verdict:
+        """Apply an observed write to the saves on its memory.
+
+        `counted_only` says that some were recorded after it, so a missing bump proves nothing.
+        """
         memory = write.memory
+        if memory.aliases:
+            chain = memories.alias_chain(memory, internals.identity(tensor), write.call.time)
+            write.own_counter = any(call.op == ".data" for call in chain)
         if memory.writes is None:
             memory.writes = [write]
         else:
@@ -118,6 +126,10 @@ class Ledger:
             bumped = self._take_bump(save, write)
             if save.call is write.call and not bumped:
                 continue
+            if not bumped and (counted_only or len(save.hits) >= MOST_HITS):
+                verdict = Verdict.SAVED if save.hits else verdict
+                continue
+            write.own_counter = write.after > write.before and not bumped
             reached = save.memory is memory and contents.overlap(save.region, region)
             changed = contents.has_changed(save) if reached else False
             if bumped or (changed is not False and not save.unread):
@@ -212,7 +224,11 @@ class Ledger:
         chain: list[Write] = []
         reached = found
         for write in reversed(save.memory.writes or ()):
-            if reached > expected and write.before < write.after == reached:
+            if (
+                reached > expected
+                and write.before < write.after == reached
+                and not write.own_counter
+            ):
                 chain.insert(0, write)
                 reached = write.before
         if reached > expected:
@@ -230,6 +246,7 @@ def describe_target(write: Write, tensor: Tensor, operands: list[Tensor]) -> Tar
         identity,
         memories.alias_chain(write.memory, identity, write.call.time),
         leaf=internals.base(tensor).is_leaf and tensor.requires_grad,
+        has_grad=internals.base(tensor).is_leaf and internals.base(tensor).grad is not None,
         no_grad=not torch.is_grad_enabled(),
         operands_need_grad=any(other.requires_grad for other in operands if other is not tensor),
         same_out_of_place=same_dtype and hasattr(Tensor, write.op.strip("_")),

@@ -23,7 +23,7 @@ known: dict[int, Memory] = {}
 
 def _forget(handle: _Handle) -> None:
     memory = known.pop(handle.address, None)
-    if memory:
+    if memory and memory.readers is None:  # a stale one's history is still of use to its report
         memory.writes = None  # they point back at it
 
 

@@ -10,7 +10,7 @@ from gradwatch.record import attachments, failure, internals, memories, stacks
 from gradwatch.record.graph import newest_node
 from gradwatch.record.hooked import Packer
 from gradwatch.record.internals import RealNode
-from gradwatch.record.ops import Kind, Op, expected_targets, tensors_in
+from gradwatch.record.ops import Kind, Op, expected_targets, has_array, tensors_in, values_read
 from gradwatch.record.state import Checkpoint, State
 from gradwatch.trace.model import Keeping, Node, Save, Sight, Verdict, Write
 from gradwatch.trace.sources import user_frame
@@ -39,7 +39,7 @@ def observe(
         if packer is None:
             result = function(*args, **kwargs)
         else:
-            internals.push_saved_hooks(packer.pack, packer.unpack)
+            internals.push_saved_hooks(packer, packer.unpack)
             try:
                 result = function(*args, **kwargs)
             finally:
@@ -82,7 +82,7 @@ class Observation:
         if run:
             call.in_backward = True
             if run.silent.tainted:
-                run.silent.before_call(tensors, memories.known)
+                run.silent.before_call(values_read(op, tensors))
         if state.ledger.live:
             state.poller.tick(call)
             if self.targets or op.kind in (Kind.REBIND, Kind.EXPORT, Kind.DETACH):
@@ -92,6 +92,8 @@ class Observation:
         hooks = internals.active_saved_hooks(False)
         self.packer = packer = Packer(state, call, hooks) if hooks else None
         self.checkpoint = state.thread.checkpoint or (packer.checkpoint() if packer else None)
+        if self.checkpoint:
+            self._note_rereads(self.checkpoint)
         self.first_node = internals.next_sequence_number()
 
     def _prepare(self) -> None:
@@ -135,8 +137,6 @@ class Observation:
             results = tensors_in(result) if isinstance(result, tuple | list) else []
         if ledger.touched and not self.run:
             self._note_readers()
-        if self.checkpoint:
-            self._note_rereads(self.checkpoint)
         unchanged = self.plain and internals.versions(self.tensors) == self.versions
         self.call.results = internals.addresses(results)
         if unchanged and state.coasting.thread and self._defer(results, end):
@@ -162,6 +162,8 @@ class Observation:
     def _defer(self, results: list[Tensor], end: int) -> bool:
         if end == self.first_node or len(results) != 1 or self.packer or self.run:
             return False
+        if self.op.name == "__getitem__" and has_array(self.args[1]):
+            return False
         if not self.state.coasting.defer(
             (self.first_node, end, self.call), results[0], self.tensors
         ):
@@ -184,6 +186,7 @@ class Observation:
         ]
         if not changes and not expected:
             return []
+        late = bool(self.state.coasting.pending)
         self.state.coasting.catch_up()
         # An operand that is a view of the target changes version along with it.
         intended = set(map(id, self.targets))
@@ -209,7 +212,7 @@ class Observation:
                 if before >= after:
                     continue
             write = Write(call, call.op, memory, before, after)
-            verdict = ledger.write(write, tensor, self.tensors)
+            verdict = ledger.write(write, tensor, self.tensors, counted_only=late)
             if verdict is Verdict.SAVED or memory.parameter or not call.step:
                 by_verdict.setdefault(verdict, []).append(write)
         for verdict, writes in by_verdict.items():

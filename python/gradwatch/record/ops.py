@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from gradwatch.trace.model import REBIND_OP
@@ -106,6 +107,19 @@ def _is_plain_data(values: list[Any] | tuple[Any, ...]) -> bool:
     while isinstance(first, list | tuple) and first:
         first = first[0]
     return isinstance(first, int | float)
+
+
+def has_array(index: Any) -> bool:
+    """PyTorch saves a NumPy index without copying it."""
+    parts = index if type(index) is tuple else (index,)
+    return any(isinstance(part, np.ndarray) for part in parts)
+
+
+def values_read(op: Op, tensors: list[Tensor]) -> list[Tensor]:
+    """The arguments without those that give only a shape or a dtype."""
+    if op.name.endswith("_like") or op.name.startswith("new_"):
+        return []
+    return tensors[:1] if op.name.endswith("_as") or op.name == "to" else tensors
 
 
 def expected_targets(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -83,7 +83,7 @@ class Step:
                 by_verdict.setdefault(ledger.write(write, parameter, []), []).append(write)
             for verdict, writes in by_verdict.items():
                 ledger.log(writes, verdict)
-        elif state.ledger.touched and not self._enclosing:
+        elif state.ledger.options.break_on_write and not self._enclosing:
             touched = list(state.ledger.touched)
             state.stop_at_write([s for s in touched if s.hits[-1].write.call.step is self._call])
 

@@ -82,10 +82,10 @@ class Patches:
             self._handles.pop().remove()
 
     def _function_apply(self) -> Any:
-        state, owner = self.state, internals.FUNCTION_APPLY[0]
+        state = self.state
 
         def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-            original = super(owner, cls).apply  # type: ignore[misc]
+            original = internals.native_apply.__get__(None, cls)
             thread = state.thread
             if not (self.state.is_recording() and (thread.compiled or self.mode.is_on())):
                 return original(*args, **kwargs)

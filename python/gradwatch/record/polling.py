@@ -10,6 +10,7 @@ from gradwatch.trace.model import (
     Call,
     Hit,
     Memory,
+    Node,
     Save,
     Sight,
     Verdict,
@@ -19,6 +20,8 @@ from gradwatch.trace.model import (
 HEAD_START = 20_000
 """The counters that a recording may poll before it has to earn more."""
 COUNTERS_PER_CALL = 12
+POLLED_PER_NODE = 4
+POLLED_PER_PASS = 200
 BYTES_PER_CALL = 1 << 15
 BYTES_PER_DIGEST = 1 << 14
 """The fixed cost of one fingerprint, in bytes that could be hashed in that time."""
@@ -57,6 +60,15 @@ class Poller:
         if self.ledger.exposed:
             self.values(call, sight)
 
+    def before_pass(self, call: Call, nodes: list[Node]) -> None:
+        """With many old graphs still alive, polling them all would make a loop quadratic."""
+        if len(self.ledger.live) <= POLLED_PER_NODE * len(nodes) + POLLED_PER_PASS:
+            self.everything(call)
+        else:
+            saves = [save for node in nodes for save in node.saves]
+            self.check_counters(saves, call)
+            self._check_values([save for save in saves if save in self.ledger.exposed], call)
+
     def counters(self, call: Call, sight: Sight = Sight.WINDOW) -> None:
         self._counter_credit = 0
         self.check_counters(list(self.ledger.live), call, sight)
@@ -80,16 +92,19 @@ class Poller:
 
     def values(self, call: Call, sight: Sight = Sight.WINDOW) -> int:
         """Compare fingerprints, and return what that cost."""
-        cost = 0
-        for save in list(self.ledger.exposed):
-            cost += BYTES_PER_DIGEST + contents.byte_count(save.region)
+        saves = list(self.ledger.exposed)
+        self._check_values(saves, call, sight)
+        cost = sum(BYTES_PER_DIGEST + contents.byte_count(save.region) for save in saves)
+        self._values_checked = call
+        self._byte_credit, self._bytes_due = 0, cost
+        return cost
+
+    def _check_values(self, saves: list[Save], call: Call, sight: Sight = Sight.WINDOW) -> None:
+        for save in saves:
             if contents.has_changed(save):
                 write = self._unseen(save, call, sight, self._values_checked)
                 self.ledger.hit(save, Hit(write, False, True))
                 self.ledger.log([write], Verdict.SAVED)
-        self._values_checked = call
-        self._byte_credit, self._bytes_due = 0, cost
-        return cost
 
     @staticmethod
     def _unseen(save: Save, call: Call, sight: Sight, checked: Call | None) -> Write:

@@ -36,6 +36,12 @@ class _Disturb(internals.DispatchMode):
         return torch.empty_like(value).copy_(noise - 1.5 * value - 0.25)
 
 
+def asks_for_saved_tensors(real: RealNode) -> bool:
+    """False for a custom backward whose code never mentions them, as in a straight-through one."""
+    code = internals.custom_backward_code(real)
+    return code is None or any(name.startswith("saved_") for name in code.co_names)
+
+
 def depends_on(real: RealNode, grads: tuple[Tensor | None, ...], save: Save) -> bool:
     """Call it just before the engine runs the node. True wherever the trial cannot be made."""
     dtype = save.region.dtype

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from gradwatch.record import lines, namespaces, stacks
+from gradwatch.record import custom_nodes, lines, namespaces, stacks
 from gradwatch.record.mode import Mode
 from gradwatch.record.namespaces import Namespace
 from gradwatch.record.patches import Patches
@@ -36,6 +36,7 @@ def start(recording: Recording, namespace: Namespace) -> None:
     state.thread.watches += 1
     if state.thread.watches == 1:
         _mode.switch_on()
+        state.thread.hooks.enter_context(custom_nodes.watching_creation(state))
     if state.ledger.exposed:
         state.lines.start()
 
@@ -69,12 +70,14 @@ def learn_names(namespace: Namespace) -> None:
 def _leave_thread() -> None:
     thread = state.thread
     thread.watches, thread.step, thread.resume, thread.compiled = 0, None, None, None
+    thread.hooks.close()
     _mode.switch_off()
 
 
 def _merge_options() -> None:
     wanted = [recording.options for recording in state.recordings]
     state.ledger.options = Options(
+        break_on_write=any(options.break_on_write for options in wanted),
         deep=any(options.deep for options in wanted),
         values=any(options.values for options in wanted),
     )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from gradwatch.record import contents, internals, reads, stacks
+from gradwatch.record import contents, internals, memories, reads, stacks
 from gradwatch.record.graph import record_of
 from gradwatch.trace.model import Keeping, Memory, Node, Save, Trouble, Verdict
 from gradwatch.trace.sources import instruction_key, line_key
@@ -71,7 +71,11 @@ class SilentReads:
                 return
             guessed = [save for save in node.saves if save.keeping is Keeping.GUESSED]
             for save in checked + [save for save in guessed if not _is_refused(save)]:
-                if _is_changed(save) and reads.depends_on(self.run.real[node], grads, save):
+                if not _is_changed(save):
+                    continue
+                if not reads.asks_for_saved_tensors(self.run.real[node]):
+                    self.tainted[save.memory] = save  # code that it calls may yet use it
+                elif reads.depends_on(self.run.real[node], grads, save):
                     self._report(save, node)
 
     def unpacked(self, save: Save, memory: Memory | None) -> None:
@@ -85,11 +89,11 @@ class SilentReads:
                 twin.slot = save.slot
                 self._report(twin, self.ledger.live.get(save))
 
-    def before_call(self, tensors: list[Tensor], known: dict[int, Memory]) -> None:
-        memories = (known.get(internals.address(tensor)) for tensor in tensors)
-        found = (self.tainted.get(memory) for memory in memories if memory)
+    def before_call(self, tensors: list[Tensor]) -> None:
+        held = map(memories.known.get, internals.addresses(tensors))
+        found = (self.tainted.get(memory) for memory in held if memory)
         self.call_taint = save = next(filter(None, found), None)
-        if save and save.keeping is Keeping.STASHED:
+        if save and save.keeping is not Keeping.REREAD:
             self.call_taint = None
             node = record_of(internals.running_node())
             if node and save in node.saves:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -42,6 +43,7 @@ class Checkpoint:
 class ThreadState(threading.local):
     def __init__(self) -> None:
         self.watches = 0
+        self.hooks = ExitStack()
         self.spans = Spans()
         self.step: Call | None = None
         self.resume: weakref.ref[Step] | None = None

@@ -12,11 +12,12 @@ from enum import Enum, StrEnum
 from types import CodeType
 from typing import Any, NamedTuple
 
-# The names of writes that are no call of a PyTorch function.
+# The names of calls and writes that are no tensor op.
 UNKNOWN_OP = "unknown"
 ACCUMULATE_OP = ".grad +="
 REBIND_OP = ".data ="
 STEP_OP = "step"
+CHECKPOINT_OP = "checkpoint"
 COMPILED_OP = "compiled region"
 
 Frames = list[tuple[CodeType, int]]
@@ -148,6 +149,8 @@ class Write:
     sight: Sight = Sight.CALL
     since: Call | None = None
     target: Target | None = None
+    own_counter: bool = False
+    """It went through `.data`, so its versions are not those of the memory's other tensors."""
 
 
 @dataclass(slots=True, eq=False)
@@ -158,6 +161,7 @@ class Target:
     chain: list[Call]
     """The calls that led from the memory's first tensor to this one."""
     leaf: bool
+    has_grad: bool
     no_grad: bool
     operands_need_grad: bool
     same_out_of_place: bool
@@ -210,7 +214,8 @@ class Save:
 
     @property
     def is_result(self) -> bool:
-        return self.call is not None and self.memory.address in self.call.results
+        returned = self.call is not None and self.memory.address in self.call.results
+        return returned or (self.call is None and self.slot.startswith("result"))
 
 
 @dataclass(slots=True, eq=False)
