@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -11,3 +12,10 @@ def _one_thread():
     import torch
 
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _no_watch_is_left_running():
+    yield
+    recorder = sys.modules.get("gradwatch.record.recorder")
+    assert not (recorder and recorder.state.recordings)

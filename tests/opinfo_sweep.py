@@ -1,4 +1,4 @@
-"""Watch every differentiable op of PyTorch's OpInfo database. `make opinfo` runs all of it.
+"""Watch every op of PyTorch's OpInfo database. `make opinfo` runs all of it.
 
 For each sample: watching must change no result or gradient. Then each input and result is written
 to in turn, and gradwatch must name that write exactly when PyTorch raises.
@@ -9,6 +9,7 @@ import warnings
 from collections import Counter
 from contextlib import nullcontext
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -19,10 +20,18 @@ SAMPLES_PER_OP = 3
 UNINITIALISED = ("empty", "new_empty")
 
 
+class Outcome(NamedTuple):
+    results: str
+    grads: str
+    victims: int
+    error: str | None
+
+
 def ops():
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]
+    on_cpu = (op for op in op_db if not op.name.startswith("jiterator"))
+    return [op for op in on_cpu if torch.float32 in op.supported_dtypes("cpu")]
 
 
 def tensors(tree):
@@ -40,7 +49,6 @@ def spoil(tensor):
 
 
 def run(op, sample, context, victim=None):
-    """Returns the values that came out, how many tensors there are to write to, and the error."""
     arguments = tree_map(copied, (sample.input, sample.args, sample.kwargs))
     torch.manual_seed(0)
     results, grads, error = [], [], None
@@ -56,8 +64,12 @@ def run(op, sample, context, victim=None):
                 grads = tensors(torch.autograd.grad(loss, leaves, allow_unused=True))
         except (RuntimeError, IndexError) as caught:
             error = str(caught)
-    values = repr([tensor.to_dense().clone().tolist() for tensor in results + grads])
-    return values, len(tensors(arguments) + results) if grads else 0, error
+    count = len(tensors(arguments) + results) if grads else 0
+    return Outcome(printed(results), printed(grads), count, error)
+
+
+def printed(values):
+    return repr([tensor.detach().to_dense().clone().tolist() for tensor in values])
 
 
 def sweep(op):
@@ -73,24 +85,28 @@ def sweep(op):
             counts["samples that differ between plain runs"] += 1
         elif watched != plain or watcher.alarmed:
             failures.append("watching changed the outcome, or raised an alarm")
-        for victim in range(plain[1]):
-            error, watcher = run(op, sample, nullcontext(), victim)[2], gradwatch.watch()
-            raised = "modified by an inplace operation" in (error or "")
+        for victim in range(plain.victims):
+            spoiled, watcher = run(op, sample, nullcontext(), victim), gradwatch.watch()
+            watched = run(op, sample, watcher, victim)
             counts["writes"] += 1
-            counts["writes that PyTorch refuses"] += raised
-            if run(op, sample, watcher, victim)[2] != error:
-                failures.append(f"watching changed the error of write {victim}")
-            elif raised and not names_the_write(watcher.report):
-                failures.append(f"write {victim} was not named")
-            elif not raised and watcher.alarmed:
-                counts["silent alarms"] += 1
-                failures.append(f"write {victim}: {watcher.report.headline}")
+            if (watched.error, watched.grads) != (spoiled.error, spoiled.grads):
+                failures.append(f"watching changed the outcome of write {victim}")
+            elif "modified" in (spoiled.error or ""):
+                counts["writes that PyTorch refuses"] += 1
+                if not names_the_write(watcher.report):
+                    failures.append(f"write {victim} was not named")
+            elif spoiled.grads != plain.grads and not spoiled.error:
+                counts[f"writes that silently change the gradient of {op.name}"] += 1
+                if not names_the_write(watcher.report):
+                    failures.append(f"silent write {victim} was not named")
+            elif watcher.alarmed:
+                failures.append(f"false alarm for write {victim}")
     return counts, failures
 
 
 def names_the_write(report):
     finding = report.alarms[0] if report.alarms else None
-    site = finding and finding.kind == "error" and finding["writes"][0]["site"]
+    site = finding and finding["writes"][0]["site"]
     return bool(site) and site.get("function") == "spoil" and finding["node"]["id"] is not None
 
 

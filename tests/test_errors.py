@@ -492,6 +492,13 @@ RELATED = {
         x.mul_(2)  # @write
         left.sum()
     """,
+    "stale_view that was saved": """
+        x = torch.randn(4, requires_grad=True) * 1
+        left, right = x.chunk(2)
+        y = left.sin()  # @saved
+        x.mul_(2)  # @write
+        y.sum().backward()  # @backward
+    """,
     "backward_twice": """
         x = torch.randn(3, requires_grad=True)
         shared = x.exp()  # @write

@@ -42,7 +42,11 @@ class Watcher:
             self._namespace = _callers_globals()
         if self._on_alarm:
             self._recording.on_silent = self._announce
-        recorder.start(self._recording, self._namespace)
+        try:
+            recorder.start(self._recording, self._namespace)
+        except BaseException:  # an interrupt, say
+            self.stop()
+            raise
         return self
 
     def stop(self, *, remember_empty: bool = True) -> None:

@@ -197,7 +197,7 @@ def _captions(story: Story, picture: Picture) -> Json:
     )
     if story.trouble is Trouble.DETACHED:
         captions.update(tensor="", writes=say("caption.detaches"))
-    elif story.trouble in RELATED:
+    elif story.trouble in RELATED and incident.refused:
         captions.update(node=say("caption.made_view"), saves=say("caption.makes"), tensor="")
         if story.trouble is not Trouble.STALE_VIEW:
             captions.update(writer_detail=say("caption.refused"), writes=say("caption.would_write"))

@@ -11,13 +11,16 @@ from gradwatch.diagnose.syntax import Located, Tree
 from gradwatch.trace.model import Module, Write
 from gradwatch.trace.sources import cell_files
 
+_PASS_INPUT_ON = ("Identity", "Flatten", "Unflatten", "Dropout")
+
 
 def switch_off(story: Story, module: Module, tree: Tree, call: Located) -> Edit | None:
     """None if it is unclear where it was built, or if it is called for its write alone."""
-    flag = _construction(story, module)
-    if flag is None or any(isinstance(tree.parents[use], ast.Expr) for use in _uses(tree, call)):
+    built = _construction(story, module)
+    flag = edits.inplace_flag(built[1]) if built else None
+    if any(isinstance(tree.parents[use], ast.Expr) for use in _uses(tree, call)):
         return None
-    return edits.replace(flag[0], [(flag[1], "False")])
+    return edits.replace(built[0], [(flag, "False")]) if built and flag else None
 
 
 def keeps_result(story: Story, write: Write, tree: Tree, call: Located) -> bool:
@@ -25,21 +28,28 @@ def keeps_result(story: Story, write: Write, tree: Tree, call: Located) -> bool:
     scopes, origin = syntax.library_scopes(write.call), write.memory.origin
     if len(scopes) > 1:
         made_within = origin is not None and scopes[1] in syntax.library_scopes(origin)
-        is_sequence = scopes[1].module.class_name == "Sequential"
+        if scopes[1].module.class_name != "Sequential" or not (origin and made_within):
+            return False
         built = _construction(story, scopes[0].module)
-        has_one_home = built is not None and not built[0].assigned(built[0].parents[built[1]])
-        return (
-            is_sequence
-            and made_within
-            and has_one_home
-            and not (origin and aliasing.passed_hooks(origin))
-        )
+        return bool(built and _follows_a_layer(*built)) and not aliasing.passed_hooks(origin)
     inputs = story.syntax.arguments_on(write.call, write.memory.address)
     if not (inputs and aliasing.is_private(story, write, tree, inputs[0])):
         return False
     uses = _uses(tree, call)
     fresh = aliasing.fresh_calls(story, write) | set(uses)
     return all(_owns_its_input(tree, use, fresh) for use in uses)
+
+
+def _follows_a_layer(tree: Tree, built: ast.Call) -> bool:
+    """Whether every module that this call builds gets an input that only its sequence holds."""
+    if tree.assigned(built):
+        return False  # it may be used in other places too
+    if tree.function(built) is tree.root and not tree.loops(built):
+        return True
+    holder = tree.parents[built]
+    items = getattr(holder, "args", None) or getattr(holder, "elts", [])
+    before = items[items.index(built) - 1] if built in items[1:] else None
+    return isinstance(before, ast.Call) and not tree.text(before.func).endswith(_PASS_INPUT_ON)
 
 
 def _uses(tree: Tree, call: Located) -> list[ast.Call]:
@@ -58,8 +68,8 @@ def _owns_its_input(tree: Tree, call: ast.Call, fresh: set[ast.AST]) -> bool:
     return is_made_here and not name_escapes(tree, home, name, fresh)
 
 
-def _construction(story: Story, module: Module) -> tuple[Tree, ast.expr] | None:
-    """The `True` in the user's call that built this module, if only one call fits."""
+def _construction(story: Story, module: Module) -> tuple[Tree, ast.Call] | None:
+    """The user's call that built this module, if only one call fits."""
     candidates = list(_constructions_in_text(story, module))
     fits = [_fits(*candidate, module) for candidate in candidates]
     found = [candidate for candidate, fit in zip(candidates, fits, strict=True) if fit]
@@ -68,11 +78,7 @@ def _construction(story: Story, module: Module) -> tuple[Tree, ast.expr] | None:
     # A cell that ran several times is there several times, and its last text counts.
     places = {(tree.text(tree.statement(call)), call.col_offset) for tree, call in found}
     same_cell = len({tree for tree, _ in found}) == len(found)
-    if len(places) != 1 or not same_cell:
-        return None
-    tree, call = found[-1]
-    flag = edits.inplace_flag(call)
-    return (tree, flag) if flag else None
+    return found[-1] if len(places) == 1 and same_cell else None
 
 
 def _constructions_in_text(story: Story, module: Module) -> Iterator[tuple[Tree, ast.Call]]:

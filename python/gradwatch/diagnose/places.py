@@ -29,7 +29,9 @@ class Places:
         if story.write:
             places.append(self._written(story.write))
         if story.trouble is Trouble.STALE_VIEW:
-            places.append(self._place(3, "refused", "", story.incident.refused))
+            places.append(
+                self._place(3, "refused", "", story.incident.refused or story.backward_call)
+            )
         elif story.backward_call:
             places.append(self._needed(story.save))
         return places
@@ -57,7 +59,9 @@ class Places:
             made = save.memory.made_leaf or save.memory.origin
             return self._place(1, "made", say("place.made_leaf"), made)
         if story.trouble in RELATED and story.trouble is not Trouble.DETACHED:
-            return self._place(1, "made", say("place.made_view"), save.call)
+            return self._place(
+                1, "made", say("place.made_view"), save.chain[-1] if save.chain else save.call
+            )
         if save.keeping is Keeping.REREAD:
             return self._place(1, "read", say("place.by_checkpoint"), save.call, step)
         key = "place.at_version" if save.call else "place.at_version_unwatched"

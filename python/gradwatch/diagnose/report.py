@@ -127,7 +127,9 @@ def _alarm(incident: Incident, first: Json) -> Json:
 
 def _all_clear(recording: Recording, drawn: Json, has_gaps: bool) -> Json:
     errors = [backward.error for backward in recording.backwards.values() if backward.error]
-    if errors:
+    if errors and recording.faults:
+        headline = say("report.unexplained", error=code(errors[-1]))
+    elif errors:
         headline = say("report.other_error", error=code(errors[-1]))
     elif has_gaps:
         headline = say("report.incomplete")

@@ -182,7 +182,7 @@ class Story:
             self.write and self.save and namer.argument(self.write.call, self.save.memory)
         )
         if self.trouble is Trouble.STALE_VIEW and self.save:
-            view = namer.argument(self.incident.refused, self.save.memory)
+            view = namer.argument(self.incident.refused or self.saving_call, self.save.memory)
         node = code(names.node_name(self.node)) if self.node else say("words.a_node")
         backward = namer.expression(self.backward_call)
         op = names.op_name(self.saving_call.op) if self.saving_call else None

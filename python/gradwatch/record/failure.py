@@ -61,7 +61,8 @@ def explain_backward(run: Run, error: BaseException) -> list[Incident]:
     elif raised.trouble is Trouble.DETACHED:
         first = _detached_incident(order)
     else:
-        first = Incident(raised.trouble)
+        nodes = [node for node, _, refusal in refused if refusal.trouble is raised.trouble]
+        first = _stale_view_incident(run, raised.trouble, nodes)
     first.message = str(error)
     run.backward.failed_at = first.node
     incidents = [first] + [
@@ -107,6 +108,15 @@ def _freed_incident(run: Run, freed: list[Node]) -> Incident:
     # Unless it retains its graph, this pass has freed the nodes that it ran, too.
     node = next((n for n in freed if run.backward.run.retain_graph or _was_freed(n, run)), None)
     return Incident(Trouble.FREED, node, previous_pass=node.last_pass if node else None)
+
+
+def _stale_view_incident(run: Run, trouble: Trouble, nodes: list[Node]) -> Incident:
+    """A saved view went stale, and PyTorch met the view's error while wording the version's."""
+    for node in nodes:
+        for save in node.saves:
+            if any(hit.bumped for hit in save.hits):
+                return run.state.ledger.incident(trouble, save, node)
+    return Incident(trouble)
 
 
 def _detached_incident(order: list[Node]) -> Incident:

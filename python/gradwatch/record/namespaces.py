@@ -57,7 +57,7 @@ def review_live_saves(ledger: Ledger, namespace: Namespace) -> None:
     """A backward that ran unwatched freed saves without our knowing."""
     tensors = [value for _, value in _variables(namespace) if isinstance(value, Tensor)]
     reachable = real_nodes(map(newest_node, tensors))
-    for save, node in list(ledger.live.items()):
+    for save, node in ledger.live.copy().items():
         if node not in reachable:
             ledger.unconfirmed.add(save)
         elif node and save.keeping is Keeping.CHECKED:
