@@ -20,12 +20,14 @@ VARIANTS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "anomaly, no NaN check": lambda: torch.autograd.detect_anomaly(check_nan=False),
     "anomaly": torch.autograd.detect_anomaly,
 }
-STEPS_PER_TURN = {"mlp": 100, "conv_net": 1, "transformer": 1}
+STEPS = {"mlp": (20, 256), "conv_net": (4, 4), "transformer": (2, 2)}
+"""For each turn: the steps that warm it up, and the steps that are timed."""
 
 
-def timed(step: Step, variant: str, steps: int) -> float:
+def timed(step: Step, variant: str, warm_up: int, steps: int) -> float:
     with VARIANTS[variant]():
-        step()  # so that entering the block, and its first step, are not in the figure
+        for _ in range(warm_up if variant == "watched" else 1):
+            step()
         start = time.process_time()
         for _ in range(steps):
             step()
@@ -35,16 +37,17 @@ def timed(step: Step, variant: str, steps: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--cold", action="store_true", help="time steps that are recorded in full")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     order = random.Random(0)
     for name in options.workloads:
-        step, steps = WORKLOADS[name](), STEPS_PER_TURN[name]
-        timed(step, "watched", steps)
+        step, steps = WORKLOADS[name](), (1, 1) if options.cold else STEPS[name]
+        timed(step, "watched", *steps)
         rounds = [
-            {variant: timed(step, variant, steps) for variant in order.sample(list(VARIANTS), 4)}
+            {variant: timed(step, variant, *steps) for variant in order.sample(list(VARIANTS), 4)}
             for _ in range(options.rounds)
         ]
         print(f"{name}: plain step {statistics.median(r['plain'] for r in rounds) * 1000:.2f} ms")

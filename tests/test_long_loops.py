@@ -6,15 +6,16 @@ import pytest
 import torch
 
 import gradwatch
-from gradwatch.record.coasting import WARM_UP_PASSES
 from gradwatch.trace import model
 from programs import check, parse, run
+from reporting import run_python
 
 LOOP = """
 net = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
 opt = torch.optim.Adam(net.parameters(), fused={fused})
 x, gain, table = torch.randn(2, 3), torch.ones(3), nn.Embedding(3, 3, max_norm=0.1)
 array, state = np.ones(3, dtype=np.float32), torch.ones(2, 3)
+norm = nn.BatchNorm1d(3)
 def spoil(grad):
     gain.zero_(){in_hook}
 for step in range({steps}):
@@ -25,6 +26,7 @@ for step in range({steps}):
     opt.step(){in_step}
 """
 
+STEADY = {"steps": 39, "fused": False, "in_hook": "", "in_step": ""}
 LATE = {
     "error: a write": """
         y = net(x).sigmoid()  # @saved
@@ -66,6 +68,32 @@ LATE = {
         if last:
             array *= 2  # @write
     """,
+    "silent: statistics that moved harmlessly until then": """
+        norm.train(not last)
+        loss = norm(net(x)).square().sum()  # @saved
+        if last:
+            norm.train()(x)  # @write
+    """,
+    "clean: a norm layer that is called twice": """
+        loss = norm(net(x)).square().sum()
+        if last:
+            loss = loss + norm(net(2 * x)).sum()
+    """,
+    "error: a buffer that is refilled too early": """
+        gain.fill_(step)
+        loss = (net(x) * gain).sum()  # @saved
+        for _ in range(last):
+            gain.fill_(0)  # @write
+    """,
+    "silent: a graph from before the loop": """
+        if step == 0:
+            old = (table.weight * gain).sum()  # @saved
+        loss = net(x).sum()
+        if step == 30:
+            gain.data.mul_(2)  # @write
+        if last:
+            loss = loss + old
+    """,
     "silent: a NumPy index": """
         index = np.array([0, 1])
         loss = net(x)[index, 0].square().sum()  # @saved
@@ -101,7 +129,6 @@ def loop(name, steps=40):
 
 @pytest.mark.parametrize("name", LATE)
 def test_bug_in_the_last_step_is_exact(name):
-    assert WARM_UP_PASSES < 38
     check(loop(name))
 
 
@@ -110,7 +137,7 @@ def test_late_bug_gets_the_diagnosis_of_an_early_one():
         (finding,) = run(loop("error: a write through a view", steps)).findings
         return [finding[key] for key in ("headline", "explanation", "alias_chain", "fixes")]
 
-    assert story(40) == story(10)
+    assert story(40) == story(3)
 
 
 def train(steps):
@@ -129,6 +156,30 @@ def test_counts_are_true():
     assert [backward["count"] for backward in report["backwards"]] == [150]
     assert {operation["count"] for operation in report["operations"]} == {150}
     assert "150 backward passes" in report["summary"]
+    assert "pass 129 of 150" in report["notices"][0]
+
+
+def test_the_loop_above_is_long_enough_to_be_recorded_lazily():
+    (report,) = run(LOOP.format(body="    loss = net(x).sum()", **STEADY)).reports
+    assert "were checked, but not kept" in report["notices"][0]
+
+
+def test_very_deep_graph_is_freed_without_a_crash(tmp_path):
+    code = """
+import threading, torch, gradwatch
+def grow():
+    total = torch.ones(1, requires_grad=True)
+    with gradwatch.watch():
+        for _ in range(20_000):
+            total = total.neg()
+threading.stack_size(1 << 20)
+thread = threading.Thread(target=grow)
+thread.start()
+thread.join()
+gradwatch.watch().start().stop()
+"""
+    result = run_python("-c", code, cwd=tmp_path)
+    assert (result.returncode, "Error" in result.stderr) == (0, False)
 
 
 @pytest.mark.parametrize("in_place", [False, True])

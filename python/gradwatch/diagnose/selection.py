@@ -52,6 +52,9 @@ def select(recording: Recording, incidents: list[Incident]) -> Selection:
         selection.backwards.append(backward)
     if dropped:
         selection.notices.append(say("notice.cut_passes", count=dropped))
+    if (drawn := selection.opening) and drawn.skipped_since:
+        number = drawn.count - drawn.skipped_since
+        selection.notices.append(say("notice.earlier_pass", number=number, total=drawn.count))
     selection.backwards.sort(key=lambda backward: backward.run.call.time)
     _put_in_order(selection, kept)
     return selection

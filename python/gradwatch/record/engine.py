@@ -50,8 +50,10 @@ class _Entry:
         run.succeed(results)
         if not run.outer:
             options = state.ledger.options
-            steady = not (run.alarmed or state.ledger.live or options.deep or options.values)
-            state.coasting.count_pass(self.site, steady, state.thread.spans)
+            steady = not (run.alarmed or options.deep or options.values)
+            state.coasting.count_pass(
+                self.site, steady, len(run.backward.executing), state.thread.spans
+            )
 
     def fail(self, error: BaseException) -> None:
         self.state.coasting.stop()

@@ -26,6 +26,7 @@ from gradwatch.trace.model import (
 
 KEY = "gradwatch"
 _LIFE_KEY = "gradwatch.life"
+_EDGES_KEY = "gradwatch.edges"
 _serials = count()
 
 Span = tuple[int, int, Call]
@@ -111,7 +112,8 @@ class Graph:
                 continue
             inputs = []
             waiting = False
-            for source, _ in real.next_functions:
+            edges = real.next_functions
+            for source, _ in edges:
                 if source is not None:
                     known = source.metadata.get(KEY)
                     if known:
@@ -122,6 +124,9 @@ class Graph:
             if waiting:
                 continue
             pending.pop()
+            # Once Python has seen a chain of nodes, PyTorch frees it recursively, and a long one
+            # overflows the C stack. Held from here too, it is freed by Python, which unwinds.
+            metadata[_EDGES_KEY] = edges
             priority = internals.sequence_number(real)
             node = metadata[KEY] = Node(real.name(), next(_serials), priority, None, inputs)
             if type(real) is internals.AccumulateGrad:

@@ -58,6 +58,7 @@ class Ledger:
             keeping,
             tensor.requires_grad,
         )
+        save.unread = call is not None and memory.address in call.statistics
         self.live[save] = None
         self._list_on(memory, save)
         if self.options.deep or contents.is_exposed(memory):

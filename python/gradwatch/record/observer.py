@@ -12,7 +12,7 @@ from gradwatch.record.hooked import Packer
 from gradwatch.record.internals import RealNode
 from gradwatch.record.ops import Kind, Op, expected_targets, has_array, tensors_in, values_read
 from gradwatch.record.state import Checkpoint, State
-from gradwatch.trace.model import Keeping, Node, Save, Sight, Verdict, Write
+from gradwatch.trace.model import Keeping, Node, Sight, Verdict, Write
 from gradwatch.trace.sources import user_frame
 
 MOST_READERS = 40
@@ -58,7 +58,17 @@ def observe(
 
 class Observation:
     __slots__ = (
-        *("args", "call", "checkpoint", "first_node", "op", "packer", "plain", "rebound"),
+        *(
+            "args",
+            "call",
+            "checkpoint",
+            "first_node",
+            "only_counted",
+            "op",
+            "packer",
+            "plain",
+            "rebound",
+        ),
         *("run", "state", "targets", "tensors", "versions"),
     )
 
@@ -76,8 +86,12 @@ class Observation:
         )
         self.targets = [] if self.plain else expected_targets(op, args, kwargs)
         self.plain = self.plain or (op.kind in (Kind.PLAIN, Kind.NORM) and not self.targets)
-        if not self.plain or state.coasting.unrecorded_pass:
-            state.coasting.catch_up()
+        if op.kind is Kind.NORM:
+            call.statistics = internals.addresses(self.targets)
+        coasting = state.coasting
+        self.only_counted = coasting.is_harmless(self.targets) and state.count_again(call)
+        if not (self.plain or self.only_counted) or coasting.unrecorded_pass:
+            coasting.catch_up()
         self.run = run = state.current_run() if state.runs else None
         if run:
             call.in_backward = True
@@ -138,6 +152,8 @@ class Observation:
         if ledger.touched and not self.run:
             self._note_readers()
         unchanged = self.plain and internals.versions(self.tensors) == self.versions
+        if self.only_counted:  # unless it drew its target into a graph
+            unchanged = end == self.first_node or self.op.kind is Kind.NORM
         self.call.results = internals.addresses(results)
         if unchanged and state.coasting.thread and self._defer(results, end):
             return
@@ -279,17 +295,10 @@ class Observation:
         if self.checkpoint and self.checkpoint.unattached and not state.thread.checkpoint:
             state.graph.attach(*made[-1], self.checkpoint.unattached)
             self.checkpoint.unattached = []
-        if self.op.kind is Kind.NORM or (self.run and self.run.silent.tainted):
-            self._review_saves([save for node, _ in made for save in node.saves])
-
-    def _review_saves(self, saves: list[Save]) -> None:
-        moving = {internals.address(tensor) for tensor in self.targets if self.op.kind is Kind.NORM}
-        for save in saves:
-            if save.memory.address in moving:
-                save.unread = True
-                self.state.ledger.exposed.pop(save, None)
-            elif self.run and save.keeping is Keeping.CHECKED:
-                self.run.silent.saved_again(save)
+        if self.run and self.run.silent.tainted:
+            for save in (save for node, _ in made for save in node.saves):
+                if save.keeping is Keeping.CHECKED and not save.unread:
+                    self.run.silent.saved_again(save)
 
     def _note_readers(self) -> None:
         """Who uses a tensor after the write decides whether the write can be made out of place."""

@@ -56,7 +56,7 @@ class Step:
         state = self._mode.state
         if not state.coasting.skipped_last or state.ledger.live:
             return False
-        return all([recording.count_step(self._call) for recording in state.recordings])  # noqa: C419
+        return state.count_again(self._call)
 
     def _list_parameters(self, optimizer: Optimizer) -> bool:
         """Note the parameters to update. Returns whether a live node holds one, or its grad."""

@@ -92,6 +92,11 @@ class State:
         for recording in self.recordings:
             recording.add_incident(incident if len(self.recordings) == 1 else incident.copy())
 
+    def count_again(self, call: Call) -> bool:
+        """Count a harmless write without recording it. False if it has never been recorded."""
+        counted = [recording.count_again(call) for recording in self.recordings]
+        return all(counted)
+
     def announce_silent(self) -> None:
         for recording in self.recordings:
             announce, recording.on_silent = recording.on_silent, None

@@ -68,6 +68,8 @@ class Call:
     scope: Scope | None
     arguments: Sequence[int] = ()
     results: Sequence[int] = ()
+    statistics: Sequence[int] = ()
+    """The running statistics that it moves. Its node saves them, but never reads them."""
     is_method: bool = False
     step: Call | None = None
     """The optimizer step that this call is a part of."""
@@ -265,6 +267,8 @@ class Backward:
     failed_at: Node | None = None
     error: str | None = None
     count: int = 1
+    skipped_since: int = 0
+    """The later passes from its line that were only counted."""
 
 
 class Trouble(Enum):

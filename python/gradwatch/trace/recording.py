@@ -97,9 +97,10 @@ class Recording:
         self.passes += 1
         if recorded := self.backwards.get(site):
             recorded.count += 1
+            recorded.skipped_since += 1
 
-    def count_step(self, call: Call) -> bool:
-        """Count a harmless optimizer step that is like those before. False if there were none."""
+    def count_again(self, call: Call) -> bool:
+        """Count a harmless write that is like those before. False if there were none."""
         site, known = instruction_key(call), False
         for verdict in (Verdict.UNSAVED, Verdict.BACKWARD_DONE):
             if operation := self.operations.get((site, call.op, verdict)):
