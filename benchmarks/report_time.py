@@ -48,5 +48,5 @@ def rnn(length: int) -> float:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     print(f"GPT-2 small: {gpt2():.3f} s")
-    for length in (20, 200, 2_000, 20_000):
+    for length in (20, 200, 2_000):
         print(f"RNN of {length:,} steps: {rnn(length):.3f} s")

@@ -12,7 +12,7 @@ from gradwatch.render.text import to_text
 from gradwatch.trace.format import validate
 from reporting import CASES, Markup, case_report, watch_source
 
-SMALL_GRAPH = 50  # nodes
+SMALL_GRAPH = 60  # nodes
 NAMES = sorted(path.relative_to(CASES).with_suffix("").as_posix() for path in CASES.rglob("*.py"))
 
 

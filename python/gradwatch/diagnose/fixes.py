@@ -118,7 +118,7 @@ def _for_overwrite(story: Story, cause: Cause) -> list[Fix]:
     ranked = at_save + at_write if cause is Cause.BUFFER_REUSED else at_write + at_save
     ranked.sort(key=lambda fix: not fix.keeps_result)
     is_enough = any(fix.keeps_result or cause is Cause.INPLACE_MODULE for fix in ranked)
-    if cause in _FALLBACKS or not is_enough:
+    if not is_enough or (cause in _FALLBACKS and len(ranked) < 2):
         by_hand = "module_by_hand" if cause is Cause.INPLACE_MODULE else "copy_by_hand"
         sure = sum(fix.keeps_result for fix in ranked)
         ranked.insert(sure, _advice(story, _FALLBACKS.get(cause, by_hand)))

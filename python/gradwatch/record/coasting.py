@@ -124,6 +124,7 @@ class Coasting:
     def stop(self) -> None:
         self.catch_up()
         self.thread, self._streak, self.skipped_last = None, 0, False
+        self._last_pass = next(stacks.clock)
 
 
 def _under(root: RealNode) -> set[RealNode]:
