@@ -151,6 +151,11 @@ def inference():
     return x + leaf(3)
 
 
+def einsum_that_returns_a_view():
+    x = leaf(2, 3)
+    return grad_of(torch.einsum("ij->ji", [x]).exp(), x)
+
+
 def complex_numbers():
     z = leaf(3, dtype=torch.cfloat)
     return grad_of((z.conj() * z.exp()).imag.clone().mul_(2), z)
@@ -351,7 +356,7 @@ SCENARIOS = {
             *(inference, complex_numbers, quantized_and_mkldnn, subclass, wrapper_subclass),
             *(transforms, gradient_check, gradient_edges, workers, anomaly_mode, default_device),
             *(saved_hooks, checkpoints, selective_checkpoint, serialisation, swapped_and_resized),
-            *(stale_views_keep_their_order, numpy_interplay),
+            *(stale_views_keep_their_order, numpy_interplay, einsum_that_returns_a_view),
         )
     },
     "nested strided": lambda: nested(torch.strided),

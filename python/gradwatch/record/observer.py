@@ -57,20 +57,7 @@ def observe(
 
 
 class Observation:
-    __slots__ = (
-        *(
-            "args",
-            "call",
-            "checkpoint",
-            "first_node",
-            "only_counted",
-            "op",
-            "packer",
-            "plain",
-            "rebound",
-        ),
-        *("run", "state", "targets", "tensors", "versions"),
-    )
+    """One call, looked at before it runs and after."""
 
     def __init__(self, state: State, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.state = state
@@ -180,9 +167,8 @@ class Observation:
             return False
         if self.op.name == "__getitem__" and has_array(self.args[1]):
             return False
-        if not self.state.coasting.defer(
-            (self.first_node, end, self.call), results[0], self.tensors
-        ):
+        span = (self.first_node, end, self.call)
+        if not self.state.coasting.defer(span, results[0], self.tensors):
             return False
         if self.call.results[0] in self.call.arguments:
             self._record_results(results)
@@ -258,7 +244,7 @@ class Observation:
                 fresh.append(tensor)
                 memory = memories.known.get(address)
                 if address and address in call.arguments:
-                    parent = self.args[call.arguments.index(address)]
+                    parent = self.tensors[internals.addresses(self.tensors).index(address)]
                     memories.add_alias(memory or memories.of(parent), tensor, parent, call)
                 elif memory is None:
                     memories.create(tensor, address).origin = call
