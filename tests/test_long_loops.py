@@ -34,6 +34,44 @@ LATE = {
             y[0] = 0  # @write
         loss = y.sum()
     """,
+    "error: a write after one that is harmless in every step": """
+        y = net(x)
+        y += 1
+        y = y.relu_()  # @saved
+        if last:
+            y *= 2  # @write
+        loss = y.sum()
+    """,
+    "error: a write to an activation that another op has taken": """
+        y = net(x).relu() + 1
+        side = y.sin() if last else 0  # @saved
+        y += 1  # @write
+        loss = (y + side).sum()
+    """,
+    "error: a write to one of several results": """
+        top, where = net(x).max(1)  # @saved
+        left, right = net(x).chunk(2)
+        if last:
+            where.zero_()  # @write
+        loss = (top.sum() + left * right).sum()
+    """,
+    "silent: .data of an activation that was written harmlessly": """
+        y = net(x).tanh_()  # @saved
+        if last:
+            y.data.mul_(2)  # @write
+        loss = y.sum()
+    """,
+    "error: the second of two networks": """
+        norm(x).square().sum().backward()
+        loss = net(x).square().sum()  # @saved
+        if last:
+            net[2].weight.detach().mul_(2)  # @write
+    """,
+    "related: a graph that another line's backward freed": """
+        y = net(x).exp()  # @write
+        y.sum().backward()
+        loss = y.mean() if last else net(x).sum()
+    """,
     "error: a write through a view": """
         y = net(x).exp()  # @saved
         part = y.t()[0]
@@ -132,16 +170,17 @@ def test_bug_in_the_last_step_is_exact(name):
     check(loop(name))
 
 
-def test_late_bug_gets_the_diagnosis_of_an_early_one():
+@pytest.mark.parametrize("name", [name for name in LATE if name.startswith("error")])
+def test_late_bug_gets_the_diagnosis_of_an_early_one(name):
     def story(steps):
-        (finding,) = run(loop("error: a write through a view", steps)).findings
+        finding = run(loop(name, steps)).findings[0]
         return [finding[key] for key in ("headline", "explanation", "alias_chain", "fixes")]
 
     assert story(40) == story(3)
 
 
 def train(steps):
-    net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh(), torch.nn.Linear(3, 1))
+    net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.ReLU(True), torch.nn.Linear(3, 1))
     opt = torch.optim.SGD(net.parameters(), lr=0.01)
     with gradwatch.watch() as watcher:
         for _ in range(steps):
@@ -159,9 +198,19 @@ def test_counts_are_true():
     assert "pass 129 of 150" in report["notices"][0]
 
 
-def test_the_loop_above_is_long_enough_to_be_recorded_lazily():
-    (report,) = run(LOOP.format(body="    loss = net(x).sum()", **STEADY)).reports
+@pytest.mark.parametrize(
+    "value", ["net(x)", "net(x).add_(gain).relu_()", "net(x).chunk(2)[0]", "net(x).max(1)[0]"]
+)
+def test_the_loop_above_is_recorded_lazily(value):
+    (report,) = run(LOOP.format(body=f"    loss = {value}.sum()", **STEADY)).reports
     assert "were checked, but not kept" in report["notices"][0]
+
+
+def test_two_backward_lines_are_recorded_lazily_and_counted_apart():
+    body = "    norm(x).square().sum().backward()\n    loss = net(x).sum()"
+    (report,) = run(LOOP.format(body=body, **STEADY)).reports
+    assert "were checked, but not kept" in report["notices"][0]
+    assert [backward["count"] for backward in report["backwards"]] == [39, 39]
 
 
 def test_very_deep_graph_is_freed_without_a_crash(tmp_path):
@@ -192,4 +241,5 @@ def test_records_of_finished_steps_are_dropped(in_place):
             gc.collect()
             return sum(type(item) in (model.Node, model.Save) for item in gc.get_objects())
 
+    records_after(100)  # `last()` still holds the recording of an earlier test
     assert records_after(400) <= records_after(100) + 10

@@ -3,11 +3,13 @@
 import re
 from contextlib import nullcontext
 
+import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import gradwatch
+from gradwatch.record import coasting
 from gradwatch.trace.format import validate
 
 SETUP = [
@@ -15,8 +17,11 @@ SETUP = [
     "opt = torch.optim.SGD([w], lr=0.1)",
     "t = [w * 1, w + 1, torch.rand(2, 2), w.exp()]",
 ]
+STEADY_LOOP = "for _ in range(3): w.sum().backward()"
 OPS = ["t[{a}].exp()", "t[{a}].tanh()", "t[{a}].sin()", "t[{a}] * t[{b}]", "t[{a}] + t[{b}]"]
 OPS += ["t[{a}] @ w", "t[{a}].clone()", "t[{a}].softmax(0)", "t[{a}] * w"]
+OPS += ["t[{a}].sort().values", "(t[{a}] + w).relu_()", "t[{a}].exp().add_(t[{b}])"]
+OPS += ["(t[{a}] * w).add_(t[{b}]).tanh_()", "(t[{a}] - w).sigmoid_().mul_(t[{b}])"]
 VIEWS = ["t[{a}].t()", "t[{a}].view(2, 2)", "t[{a}].detach()", "t[{a}][:]"]
 WRITES = ["t[{a}] += t[{b}]", "t[{a}].mul_(t[{b}])", "t[{a}][0] = 0.5", "t[{a}].sigmoid_()"]
 WRITES += ["t[{a}][:, 1].mul_(t[{b}][0])", "t[{a}].detach().add_(1)", "t[{a}].t_()", "opt.step()"]
@@ -82,6 +87,7 @@ def first_write(program, message):
     return stale[0]["saved"], stale[0]["written"]
 
 
+@pytest.mark.parametrize("after_a_steady_loop", [False, True])
 @settings(
     max_examples=400,
     derandomize=True,
@@ -90,7 +96,10 @@ def first_write(program, message):
     suppress_health_check=list(HealthCheck),
 )
 @given(programs)
-def test_gradwatch_agrees_with_pytorch(program):
+def test_gradwatch_agrees_with_pytorch(monkeypatch, after_a_steady_loop, program):
+    if after_a_steady_loop:
+        monkeypatch.setattr(coasting, "WARM_UP_NODES", 0)
+        program = [*program[:2], STEADY_LOOP, *program[2:]]
     watcher = gradwatch.watch()
     plain = execute(program, nullcontext())
     assert execute(program, watcher) == plain

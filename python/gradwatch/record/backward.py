@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from gradwatch.record import failure, internals, memories, stacks
-from gradwatch.record.graph import real_nodes, record_of
+from gradwatch.record.graph import node_of, real_nodes, record_of
 from gradwatch.record.internals import RealNode
 from gradwatch.record.silent import SilentReads
 from gradwatch.record.state import State
@@ -17,10 +17,7 @@ from gradwatch.trace.model import Backward, Call, Keeping, Memory, Node, Pass, S
 
 
 def _edge_node(end: Any) -> RealNode:
-    try:
-        return end.grad_fn if isinstance(end, Tensor) else end.node
-    except RuntimeError:  # a forbidden stale view; the engine is about to say so itself
-        return None
+    return node_of(end) if isinstance(end, Tensor) else end.node
 
 
 class Run:

@@ -42,7 +42,7 @@ class _Entry:
     def succeed(self, results: Any) -> None:
         state, run = self.state, self.run
         if run is None:
-            state.coasting.pass_skipped()
+            state.coasting.pass_skipped(self.site)
             state.graph.recent_passes.append(Pass(self.call, False, False, skipped=True))
             for recording in state.recordings:
                 recording.count_skipped_pass(self.site)

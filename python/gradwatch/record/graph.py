@@ -57,6 +57,14 @@ def record_of(real: RealNode) -> Node | None:
     return None if real is None else real.metadata.get(KEY)
 
 
+def node_of(tensor: Tensor) -> RealNode:
+    """None for a forbidden stale view, which is for PyTorch to complain of when it is used."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def newest_node(tensor: Tensor) -> RealNode:
     """The node behind a tensor or its base. A stale view's own would be rebuilt by asking."""
     return internals.base(tensor).grad_fn
@@ -86,7 +94,7 @@ class Graph:
         self._deferred = {number: span for span in spans for number in range(span[0], span[1])}
         try:
             root: RealNode
-            for root in filter(None, (result.grad_fn for result in results)):
+            for root in filter(None, map(node_of, results)):
                 self.record(root, None, earlier)
                 for recording in self.ledger.recordings:
                     recording.loose_nodes.append(root.metadata[KEY])
@@ -214,7 +222,8 @@ class Graph:
         save = next(exact, None) or next(iter(candidates), None)
         if save is None:
             save = placeholder(slot, node.call, refusal)
-            save.memory = _overwritten_result(node, slot, graph) or save.memory
+            known = _overwritten_result(node, slot, graph) or _overwritten_argument(node, refusal)
+            save.memory = known or save.memory
             self.attach(node, real, [save])
         save.keeping = Keeping.CHECKED
         self.ledger.correct(
@@ -244,6 +253,20 @@ def _overwritten_result(node: Node, slot: str, graph: Iterable[Node]) -> Memory 
         if memory and any(write.call is call for write in memory.writes or ()):
             return memory
     return None
+
+
+def _overwritten_argument(node: Node, refusal: internals.Refusal) -> Memory | None:
+    """The one argument of the node's call that has since gone through just those versions."""
+    if (call := node.call) is None:
+        return None
+    fitting = set()
+    for memory in filter(None, map(memories.known.get, call.arguments)):
+        later = [write for write in memory.writes or () if write.call.time > call.time]
+        is_older = memory.origin is None or memory.origin.time < call.time  # addresses get reused
+        versions = (later[0].before, later[-1].after) if later else None
+        if is_older and versions == (refusal.expected, refusal.found):
+            fitting.add(memory)
+    return fitting.pop() if len(fitting) == 1 else None
 
 
 def _unexplained_write(save: Save, found: int) -> Write:

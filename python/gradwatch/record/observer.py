@@ -76,8 +76,14 @@ class Observation:
         if op.kind is Kind.NORM:
             call.statistics = internals.addresses(self.targets)
         coasting = state.coasting
-        self.only_counted = coasting.is_harmless(self.targets) and state.count_again(call)
-        if not (self.plain or self.only_counted) or coasting.unrecorded_pass:
+        if coasting.unrecorded_pass:
+            coasting.catch_up()
+        hooks = internals.active_saved_hooks(False)
+        self.only_counted = self.spares_saves = False
+        if coasting.thread and self.targets:
+            self.only_counted = coasting.is_harmless(self.targets) and state.count_again(call)
+            self.spares_saves = not (hooks or state.runs) and self._writes_unsaved_result()
+        if not (self.plain or self.only_counted or self.spares_saves):
             coasting.catch_up()
         self.run = run = state.current_run() if state.runs else None
         if run:
@@ -90,12 +96,18 @@ class Observation:
                 self._prepare()
         if op.kind is Kind.REBIND:
             self.rebound = memories.of(args[0]), memories.region_of(args[0])
-        hooks = internals.active_saved_hooks(False)
         self.packer = packer = Packer(state, call, hooks) if hooks else None
         self.checkpoint = state.thread.checkpoint or (packer.checkpoint() if packer else None)
         if self.checkpoint:
             self._note_rereads(self.checkpoint)
         self.first_node = internals.next_sequence_number()
+
+    def _writes_unsaved_result(self) -> bool:
+        # A slice assignment writes to a view, and so gets a node that hides what it saved.
+        is_simple = self.op.kind in (Kind.IN_PLACE, Kind.PLAIN) and self.op.name != "__setitem__"
+        if not is_simple or len(self.targets) > 1 or self.targets[0] is not self.tensors[0]:
+            return False
+        return self.state.coasting.is_unsaved_result(self.targets[0], self.tensors)
 
     def _prepare(self) -> None:
         """Look at the saves that the call is about to affect."""
@@ -144,6 +156,10 @@ class Observation:
         self.call.results = internals.addresses(results)
         if unchanged and state.coasting.thread and self._defer(results, end):
             return
+        if self.spares_saves and end != self.first_node:
+            span = (self.first_node, end, self.call)
+            state.coasting.defer_write(span, self.targets[0], self.tensors, self.versions[0])
+            return
         written = [] if unchanged else self._record_writes(self.targets)
         fresh = self._record_results(results)
         if end != self.first_node:
@@ -163,14 +179,14 @@ class Observation:
                 state.stop_at_write(hits)
 
     def _defer(self, results: list[Tensor], end: int) -> bool:
-        if end == self.first_node or len(results) != 1 or self.packer or self.run:
+        if end == self.first_node or not results or self.packer or self.run:
             return False
         if self.op.name == "__getitem__" and has_array(self.args[1]):
             return False
-        span = (self.first_node, end, self.call)
-        if not self.state.coasting.defer(span, results[0], self.tensors):
+        if not self.state.coasting.can_defer(self.tensors):
             return False
-        if self.call.results[0] in self.call.arguments:
+        self.state.coasting.defer((self.first_node, end, self.call), results, self.tensors)
+        if len(results) > 1 or self.call.results[0] in self.call.arguments:
             self._record_results(results)
         return True
 
