@@ -219,9 +219,9 @@ import threading, torch, gradwatch
 def grow():
     total = torch.ones(1, requires_grad=True)
     with gradwatch.watch():
-        for _ in range(20_000):
+        for _ in range(40_000):
             total = total.neg()
-threading.stack_size(1 << 20)
+threading.stack_size(2 << 20)
 thread = threading.Thread(target=grow)
 thread.start()
 thread.join()

@@ -15,6 +15,27 @@ WRONG = {
         alias[1] = 7  # @write
         y.sum().backward()  # @backward
     """,
+    **{
+        f"shared_memory moves the input of {op} to where the slope is flat": f"""
+        h = torch.full((2,), {start}, requires_grad=True) * 1
+        y = {op}  # @saved
+        picture = h.detach().numpy()
+        picture *= 255  # @write
+        y.sum().backward()  # @backward
+        """
+        for op, start in [("h.clamp(0, 1)", 0.5), ("F.relu6(h)", 3.0), ("h.clamp(20, 21)", 20.5)]
+    },
+    "shared_memory turns a dead ReLU's result into NaN": """
+        y = (torch.rand(3, requires_grad=True) - 9).relu()  # @saved
+        heat = y.detach().numpy()
+        heat /= heat.max()  # @write
+        y.sum().backward()  # @backward
+    """,
+    "data_write to the signs of a ReLU's result": """
+        y = torch.tensor([1.0, -1.0], requires_grad=True).relu()  # @saved
+        y.data.add_(1)  # @write
+        y.sum().backward()  # @backward
+    """,
     "data_write by an old optimizer": """
         class Old(torch.optim.Optimizer):
             def step(self):
@@ -173,6 +194,29 @@ HARMLESS = {
         h.data.zero_()
         y.sum().backward()
     """,
+    "a ReLU's result that keeps its signs": """
+        y = torch.randn(4, 6, requires_grad=True).relu()
+        heat = y.detach().numpy()
+        heat /= heat.max()
+        y.data.mul_(3)
+        y.sum().backward()
+    """,
+    "a memory bank that a custom backward reads and then updates": """
+        class Bank(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, bank):
+                ctx.bank = bank
+                return x @ bank
+            @staticmethod
+            def backward(ctx, grad):
+                result = grad @ ctx.bank.t()
+                for row in range(2):
+                    ctx.bank[row] = 0.5 * ctx.bank[row]
+                return result, None
+        x, bank = torch.randn(2, requires_grad=True), torch.randn(2, 3)
+        for _ in range(2):
+            Bank.apply(x, bank).sum().backward()
+    """,
     "a first layer's weight": """
         layer = nn.Conv1d(1, 1, 2)
         y = layer(torch.randn(1, 1, 4))
@@ -320,6 +364,18 @@ def test_numpy_bug_stays_one_finding_once_line_tracing_has_ended():
     """)
     (finding,) = outcome.findings
     assert (finding["count"], finding["writes"][0]["site"]["line"]) == (800, 5)
+
+
+def test_weights_in_one_storage_are_told_apart():
+    outcome = run("""
+        from torch.nn.utils import vector_to_parameters
+        norm = nn.LayerNorm(3)
+        y = norm(torch.randn(2, 3, requires_grad=True))
+        vector_to_parameters(torch.randn(6), norm.parameters())
+        y.sum().backward()
+    """)
+    (finding,) = outcome.alarms
+    assert ("`norm.weight`" in finding["headline"], finding["count"]) == (True, 1)
 
 
 def test_history_shows_no_bump_for_a_write_through_data():

@@ -197,6 +197,8 @@ export interface Finding {
   kind: FindingKind;
   /** A note to keep folded away. All other findings are shown in full. */
   quiet?: boolean;
+  /** `--break` raised at its write. */
+  stopped?: boolean;
   /** The word for its kind: `Error`, `Silent wrong gradient`, `Next error`. */
   kind_label: string;
   /** The key of its section in docs/causes.md. */

@@ -109,6 +109,8 @@ class Run:
     def fail(self, error: BaseException) -> None:
         self.state.poller.counters(stacks.capture(self.call.op))
         self.backward.error = type(error).__name__
+        groups = (group for one in self.state.zeroed.values() for group in one.param_groups)
+        self.backward.trained = {memories.of(p) for group in groups for p in group["params"]}
         if self.state.explained != str(error):
             for incident in failure.explain_backward(self, error):
                 self.state.report(incident)

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +15,15 @@ from gradwatch.trace.model import Memory, Region, Save
 MOST_PRINTED_VALUES = 16
 _GATHER_BYTES = 1 << 16
 _MOST_OVERLAP_WORK: Any = 1000
+_NUMPY_FLOATS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
 
 
 class Digest(NamedTuple):
     order: list[int]
     """The order in which dimensions were read, so that a new layout can be compared."""
     value: int
+    signs: int | None = None
+    """Of which entries are positive, for a node that reads nothing else."""
 
 
 def byte_count(region: Region) -> int:
@@ -90,7 +94,9 @@ def digest(save: Save, any_device: bool = False) -> Digest | None:
     if len(order) != len(region.shape):
         return Digest(order, 0)
     if storage.device.type == "cpu":
-        return Digest(order, _hash(storage.data_ptr(), region, order))
+        pointer = storage.data_ptr()
+        signs = _hash_signs(pointer, region, order) if save.signs_only and not save.digest else None
+        return Digest(order, _hash(pointer, region, order), signs)
     if not any_device:
         return None
     with internals.unobserved():
@@ -109,18 +115,40 @@ def _hash(pointer: int, region: Region, order: list[int]) -> int:
         size = region.dtype.itemsize
         block = (ctypes.c_char * (count * size)).from_address(pointer + region.offset * size)
         return xxhash.xxh3_64_intdigest(block)
-    hasher = xxhash.xxh3_64()
+    return _hash_pieces(_pieces(pointer, region, order))
+
+
+def _hash_signs(pointer: int, region: Region, order: list[int]) -> int | None:
+    kind = _NUMPY_FLOATS.get(region.dtype)
+    pieces = _pieces(pointer, region, order)
+    return _hash_pieces(piece.view(kind) <= 0 for piece in pieces) if kind else None
+
+
+def _pieces(pointer: int, region: Region, order: list[int]) -> Iterator[np.ndarray[Any, Any]]:
     array = _as_array(pointer, region).transpose(order)
     flags: Any = ["external_loop", "buffered"]
-    for piece in np.nditer(array, flags, order="C", buffersize=_GATHER_BYTES):
-        hasher.update(np.asarray(piece).tobytes())
+    return map(np.asarray, np.nditer(array, flags, order="C", buffersize=_GATHER_BYTES))
+
+
+def _hash_pieces(pieces: Iterator[np.ndarray[Any, Any]]) -> int:
+    hasher = xxhash.xxh3_64()
+    for piece in pieces:
+        hasher.update(piece.tobytes())
     return hasher.intdigest()
 
 
 def has_changed(save: Save) -> bool | None:
     """Whether the values differ from those saved, or None if that cannot be told."""
     now = digest(save) if save.digest else None
-    return None if now is None else bool(now != save.digest)
+    return None if now is None else bool(now.value != save.digest.value)
+
+
+def has_same_signs(save: Save) -> bool:
+    then = save.digest
+    storage = _storage(save.memory, save.region) if then and then.signs is not None else None
+    if storage is None or storage.device.type != "cpu" or len(then.order) != len(save.region.shape):
+        return False
+    return bool(_hash_signs(storage.data_ptr(), save.region, then.order) == then.signs)
 
 
 def overlap(first: Region, second: Region) -> bool:

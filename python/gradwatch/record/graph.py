@@ -1,6 +1,6 @@
 """Recording autograd nodes, each once, in the node's own metadata."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from itertools import count
 
@@ -70,6 +70,15 @@ def newest_node(tensor: Tensor) -> RealNode:
     return internals.base(tensor).grad_fn
 
 
+def tell_results_apart(results: list[Tensor]) -> None:
+    """Note which node stands for which result of a call, as for an LSTM's `h` and `c`."""
+    nodes = [record_of(node_of(result)) for result in results]
+    counts = Counter(nodes)
+    for node, result in zip(nodes, results, strict=True):
+        if node and node.call and len(node.call.results) > 1 and counts[node] == 1:
+            node.result_address = internals.address(result)
+
+
 def real_nodes(roots: Iterable[RealNode]) -> dict[Node, RealNode]:
     """The real node for each record under the roots. Keep this only while the roots are in use."""
     found: dict[Node, RealNode] = {}
@@ -98,6 +107,7 @@ class Graph:
                 self.record(root, None, earlier)
                 for recording in self.ledger.recordings:
                     recording.loose_nodes.append(root.metadata[KEY])
+            tell_results_apart(results)
         finally:
             self._deferred = {}
             earlier.extend(spans)

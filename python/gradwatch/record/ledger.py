@@ -188,7 +188,7 @@ class Ledger:
         for save in self.saves_on(old):
             self._list_on(new, save)  # views of the old memory still share its counter
             if save.identity == internals.identity(tensor) and not save.unread:
-                save.memory, save.region = new, region
+                save.rebound_from, save.memory, save.region = save.address, new, region
                 if new is not old and old.saves:
                     old.saves.pop(save, None)
                 write.target = write.target or describe_target(write, tensor, [])

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from gradwatch.record import attachments, failure, internals, memories, stacks
-from gradwatch.record.graph import newest_node
+from gradwatch.record.graph import newest_node, tell_results_apart
 from gradwatch.record.hooked import Packer
 from gradwatch.record.internals import RealNode
 from gradwatch.record.ops import Kind, Op, expected_targets, has_array, tensors_in, values_read
@@ -124,6 +124,7 @@ class Observation:
             saves = state.ledger.saves_on(memory)
             state.poller.check_counters(saves, self.call)
             if kind is Kind.EXPORT:
+                memory.exported = self.call
                 for save in saves:
                     state.ledger.expose(save)
             elif kind is Kind.DETACH:
@@ -283,6 +284,8 @@ class Observation:
                 if new:
                     new[-1][0].is_result = True
                     made += new
+        if len(fresh) > 1:
+            tell_results_apart(fresh)
         if len(made) < end - self.first_node:
             state.thread.spans.append(span)
         if not made:

@@ -37,6 +37,7 @@ class Step:
         self._call = stacks.capture(STEP_OP, sys._getframe(2))
         self._call.step = self._enclosing
         state.last_step = self._call
+        state.zeroed.pop(id(optimizer), None)
         self._parameters: list[Tensor] = []
         self._versions: list[int] | None = None
         builtin = type(optimizer).__module__.startswith("torch.optim.")

@@ -183,6 +183,7 @@ class Patches:
 
         @functools.wraps(original)
         def zero_grad(optimizer: Any, set_to_none: bool = True) -> Any:
+            self.state.zeroed[id(optimizer)] = optimizer
             place = self.mode.switch_off() if set_to_none else None
             try:
                 return original(optimizer, set_to_none)

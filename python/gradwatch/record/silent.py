@@ -31,6 +31,10 @@ def _is_refused(save: Save) -> bool:
     return internals.version(save.counter) != save.version
 
 
+def _running() -> Node | None:
+    return record_of(internals.running_node())
+
+
 class SilentReads:
     """Only nodes that a write has reached get a hook, so a healthy pass runs with none."""
 
@@ -52,7 +56,9 @@ class SilentReads:
             if node is None or node not in self.run.executing:
                 continue
             if save.keeping in (Keeping.REREAD, Keeping.STASHED):
-                if _is_changed(save):
+                # A custom backward that updates what it keeps, such as a memory bank, means to.
+                is_own = save.keeping is Keeping.STASHED and node is _running()
+                if not is_own and _is_changed(save):
                     self.tainted[save.memory] = save
             elif node not in self._hooks:
                 hook = partial(self._reach, node)
@@ -95,7 +101,7 @@ class SilentReads:
         self.call_taint = save = next(filter(None, found), None)
         if save and save.keeping is not Keeping.REREAD:
             self.call_taint = None
-            node = record_of(internals.running_node())
+            node = _running()
             if node and save in node.saves:
                 self._report(save, node)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
+from torch.optim import Optimizer
 
 from gradwatch.errors import StaleWriteError
 from gradwatch.record import internals
@@ -63,6 +64,8 @@ class State:
         self.thread = ThreadState()
         self.runs: list[Run] = []
         self.last_step: Call | None = None
+        self.zeroed: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        """The optimizers whose `zero_grad` has run since their last step, by identity."""
         self.explained: str | None = None
         """The error last explained, which may yet pass through enclosing calls."""
 

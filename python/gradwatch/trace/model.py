@@ -104,6 +104,8 @@ class Memory:
     handle: Any = None
     origin: Call | None = None
     made_leaf: Call | None = None
+    exported: Call | None = None
+    """The last call that shared it with NumPy or DLPack while a node had saved it."""
     variable: str | None = None
     owners: dict[int, tuple[Module, str]] | None = None
     """The parameters and buffers in it, by offset."""
@@ -210,9 +212,22 @@ class Save:
     unread: bool = False
     """Backward ignores its values, as with running statistics in training mode."""
     digest: Any = None
+    rebound_from: int = 0
+    """The address that it had until `.data =` gave it other memory."""
     detached_by: Call | None = None
     values: str | None = None
     found_values: str | None = None
+
+    @property
+    def address(self) -> int:
+        """That of its memory when it was saved."""
+        return self.rebound_from or self.memory.address
+
+    @property
+    def signs_only(self) -> bool:
+        """A ReLU's node reads only which entries are positive."""
+        is_relu = self.call is not None and self.call.op in ("relu", "relu_")
+        return is_relu and self.slot == "result"
 
     @property
     def is_result(self) -> bool:
@@ -245,6 +260,8 @@ class Node:
     dtype: Any = None
     is_result: bool = False
     """Its call returned it, as opposed to making it along the way."""
+    result_address: int = 0
+    """Which result of its call it stands for, if there were several and it stands for one."""
     leaf: Memory | None = None
     leaf_offset: int = 0
     identity: int = 0
@@ -266,6 +283,8 @@ class Backward:
     last_step: Call | None
     failed_at: Node | None = None
     error: str | None = None
+    trained: set[Memory] = field(default_factory=set)
+    """If it failed: the parameters of the optimizers that were zeroed and have yet to step."""
     count: int = 1
     skipped_since: int = 0
     """The later passes from its line that were only counted."""
