@@ -282,6 +282,152 @@ def test_step_that_merely_came_too_early_is_moved():
     assert offers[0] == ("Run this backward before `opt.step()`", False)
 
 
+TWO_NETWORKS = """
+make = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+judge, x = nn.Linear(2, 1), torch.randn(3, 2)
+make_opt, judge_opt = (torch.optim.SGD(net.parameters(), lr=0.1) for net in (make, judge))
+fake = make(x)
+make_opt.zero_grad()
+judge(fake).sum().backward({retain})
+make_opt.step()
+loss = judge(fake.tanh() - 1).square().sum()
+judge_opt.zero_grad()
+loss.backward()
+judge_opt.step()
+"""
+
+
+@pytest.mark.parametrize("retain", ["", "retain_graph=True"])
+def test_branch_that_the_loss_does_not_train_is_detached_in_that_loss_alone(retain):
+    program = parse(TWO_NETWORKS.format(retain=retain))
+    outcome = run(program)
+    repaired, fix = with_fix(program, outcome)
+    assert "loss = judge(fake.detach().tanh() - 1).square().sum()" in repaired.cells[0]
+    assert not any("detaching" in warning["remedy"] for warning in outcome.alarms[0]["warnings"])
+    found = gradients(run(repaired))
+    expected = reference(parse(TWO_NETWORKS.format(retain="retain_graph=True")))
+    torch.testing.assert_close(found["judge.weight"], expected["judge.weight"])
+    assert found["make.0.weight"].any()
+    assert not fix["keeps_result"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("judge_opt.zero_grad()", "judge_opt.zero_grad(); make_opt.zero_grad()"),
+        ("judge_opt.zero_grad()", "judge.zero_grad()"),
+        ("judge_opt.step()", "judge_opt.step(); make_opt.step()"),
+    ],
+)
+def test_branch_that_the_loss_may_train_is_not_cut(change):
+    offers = titles(TWO_NETWORKS.format(retain="retain_graph=True").replace(*change))
+    assert not any("in this loss" in title for title, _ in offers)
+
+
+@pytest.mark.parametrize("steps", [2, 40])
+def test_the_half_of_an_lstm_state_that_was_forgotten_is_named(steps):
+    program = parse(f"""
+        lstm, h, c = nn.LSTM(2, 2), torch.zeros(1, 1, 2), torch.zeros(1, 1, 2)
+        opt = torch.optim.SGD(lstm.parameters(), lr=0.1)
+        for step in range({steps}):
+            c = c.detach() if step < {steps} - 1 else c
+            out, (h, c) = lstm(torch.randn(4, 1, 2), (h.detach(), c))
+            out.sum().backward()
+            opt.step()
+    """)
+    repaired, fix = with_fix(program, run(program))
+    assert fix["title"] == "Detach `c`"
+    assert run(repaired).error is None
+
+
+def test_learned_scale_with_a_second_path_to_the_loss_is_computed_again():
+    offers = titles("""
+        log_sigma = torch.zeros(1, requires_grad=True)
+        opt, sigma = torch.optim.Adam([log_sigma]), log_sigma.exp()
+        for _ in range(2):
+            (torch.ones(1) / sigma + log_sigma).backward()
+            opt.step()
+    """)
+    assert offers[0] == ("Compute `sigma` again before each backward", False)
+
+
+def test_terms_that_wait_for_their_own_steps_are_added_up():
+    finding = run("""
+        net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+        opt, terms = torch.optim.SGD(net.parameters(), lr=0.1), []
+        for _ in range(2):
+            terms.append(net(torch.randn(2)).sum())
+        for term in terms:
+            (2 * term).backward()
+            opt.step()
+    """).alarms[0]
+    assert finding["fixes"][0]["title"].startswith("Add up the terms of `terms`")
+    assert not any("swaps" in warning["why"] for warning in finding["warnings"])
+
+
+@pytest.mark.parametrize("arguments", ["", ", create_graph=False", ",\n"])
+def test_gradient_in_a_loss_gets_create_graph(arguments):
+    source = START + "u = w.sin().sum()\n(slope,) = torch.autograd.grad(u, w{})\n"
+    source += "(slope - u).square().sum().backward()"
+    program = parse(source.format(arguments))
+    repaired, _ = with_fix(program, run(program))
+    found = gradients(run(repaired))
+    torch.testing.assert_close(found, gradients(run(source.format(", create_graph=True"))))
+
+
+def test_blank_tensor_that_is_filled_with_results_needs_no_requires_grad():
+    source = START + "out = torch.zeros(2, 3, requires_grad=True)\nout[0] = w * 2"
+    assert first_edit(source) == (3, "out = torch.zeros(2, 3)")
+
+
+def test_update_of_a_lists_items_is_not_sent_to_a_copy():
+    offers = titles("""
+        fast = [torch.randn(2, requires_grad=True) * 1]
+        grads = torch.autograd.grad(fast[0].pow(3).sum(), fast, create_graph=True)
+        for weight, grad in zip(fast, grads):
+            weight -= 0.1 * grad
+        fast[0].sum().backward()
+    """)
+    assert offers == [("Make new tensors, and put them in the place of the old", False)]
+
+
+def test_array_that_was_made_for_a_plot_is_copied():
+    program = parse(START + "y = w.exp()\nplot = y.detach().numpy()\nplot *= 9\ny.sum().backward()")
+    outcome = run(program)
+    repaired, _ = with_fix(program, outcome)
+    assert "plot = y.detach().numpy().copy()" in repaired.cells[0]
+    assert outcome.alarms[0]["alias_chain"][-1]["site"]["line"] == 4
+    torch.testing.assert_close(gradients(run(repaired)), reference(program))
+
+
+def test_write_from_a_second_call_is_told_as_such():
+    program = parse("""
+        u, v, w = torch.rand(2), torch.rand(2), torch.randn(2, 2, requires_grad=True)
+        def norm():
+            v.data = F.normalize(w.data.t() @ u, dim=0)
+            u.data = F.normalize(w.data @ v, dim=0)
+            return u.dot(w.mv(v))
+        (norm() + norm()).backward()
+    """)
+    outcome = run(program)
+    finding = outcome.alarms[0]
+    assert "when it ran again" in finding["explanation"][-1]
+    assert finding["innocent"] == []
+    assert finding["fixes"][0]["edits"][0]["new"] == "    return u.clone().dot(w.mv(v))"
+    assert finding["fixes"][1]["title"].startswith("Do the write once")
+
+
+def test_detach_whose_result_is_dropped_is_pointed_out():
+    finding = run("""
+        cell, state = nn.GRUCell(2, 2), torch.zeros(1, 2)
+        for _ in range(2):
+            state = cell(torch.ones(1, 2), state)
+            state.detach()
+            state.sum().backward()
+    """).alarms[0]
+    assert finding["warnings"][0]["remedy"] == "`state.detach()`"
+
+
 def test_module_from_a_factory_is_edited_if_it_is_the_only_one():
     assert first_edit("""
         layers = [nn.Tanh()]

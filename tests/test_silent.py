@@ -36,6 +36,19 @@ WRONG = {
         y.data.add_(1)  # @write
         y.sum().backward()  # @backward
     """,
+    "kept_on_ctx as scratch by two backwards": """
+        class Scale(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, scale):
+                ctx.scale = scale
+                return x * scale
+            @staticmethod
+            def backward(ctx, grad):
+                return ctx.scale.mul_(grad), None  # @write
+        x, scale = torch.randn(2, requires_grad=True), torch.full((2,), 3.0)
+        first = Scale.apply(x, scale)  # @saved
+        (2 * (first + Scale.apply(x, scale))).sum().backward()  # @backward
+    """,
     "data_write by an old optimizer": """
         class Old(torch.optim.Optimizer):
             def step(self):
@@ -216,6 +229,19 @@ HARMLESS = {
         x, bank = torch.randn(2, requires_grad=True), torch.randn(2, 3)
         for _ in range(2):
             Bank.apply(x, bank).sum().backward()
+    """,
+    "a count that two custom backwards add to": """
+        class Count(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.total = total
+                return x * 1
+            @staticmethod
+            def backward(ctx, grad):
+                ctx.total.add_(grad.sum())
+                return grad
+        total, x = torch.zeros(1), torch.randn(2, requires_grad=True)
+        Count.apply(Count.apply(x)).sum().backward()
     """,
     "a first layer's weight": """
         layer = nn.Conv1d(1, 1, 2)

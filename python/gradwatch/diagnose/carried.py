@@ -1,14 +1,15 @@
 """Fixes for a graph that is carried from one step, stage or cell into the next."""
 
 import ast
+from collections.abc import Iterable
 
 from gradwatch.diagnose import edits
-from gradwatch.diagnose.causes import feeds_another_model
+from gradwatch.diagnose.causes import feeds_another_model, has_new_forward
 from gradwatch.diagnose.edits import Edit
 from gradwatch.diagnose.story import Story
 from gradwatch.diagnose.syntax import Tree, is_store
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Call
+from gradwatch.trace.model import Call, Module, Node, Trouble
 
 
 def can_detach(story: Story) -> bool:
@@ -24,6 +25,11 @@ def is_collected(story: Story) -> bool:
     return bool(made) and all(map(story.collected_in, made)) and not feeds_another_model(story)
 
 
+def is_taken_one_by_one(story: Story) -> bool:
+    """The loss has no new forward pass, so the terms were all computed before the first step."""
+    return story.trouble is not Trouble.FREED and not has_new_forward(story)
+
+
 def step_came_between(story: Story) -> bool:
     step = story.incident.backward.last_step if story.incident.backward else None
     return step is not None and step.time > story.turning_point
@@ -36,11 +42,17 @@ def was_trained_between(story: Story) -> bool:
     return any(found and found[-1].call.time > story.turning_point for found in writes)
 
 
-def shares_weights(story: Story) -> bool:
-    """The new part of the graph reaches weights that lie behind the old part too."""
-    behind = {node.leaf for node in graphs.reachable(old for old, _ in story.handovers)}
-    new = (node for node in story.graph if not story.is_old(node))
-    return any(source.leaf and source.leaf in behind for node in new for source in node.inputs)
+def is_old_output(story: Story) -> bool:
+    """The old part of the graph came from a module that the new part calls again."""
+    old = graphs.reachable(node for node, _ in story.handovers)
+    return not _weighted_modules(old).isdisjoint(
+        _weighted_modules(node for node in story.graph if not story.is_old(node))
+    )
+
+
+def _weighted_modules(nodes: Iterable[Node]) -> set[Module]:
+    weighted = (node.call for node in nodes if any(source.leaf for source in node.inputs))
+    return {call.scope.module for call in weighted if call and call.scope}
 
 
 def is_still_trained(story: Story) -> bool:
@@ -120,9 +132,9 @@ def _detaching_line(
     if passed is None and used.op in ("lstm", "lstm_cell") and isinstance(user, ast.Call):
         passed, is_pair = next(iter(user.args[1:]), None), True
     if isinstance(passed, ast.Tuple):
-        parts = [tree.text(part) for part in passed.elts]
+        parts = [text for text in map(tree.text, passed.elts) if not text.endswith(".detach()")]
         line = f"{', '.join(parts)} = {', '.join(f'{part}.detach()' for part in parts)}"
-        return line if tree.statement(user) is state and set(parts) <= set(names) else None
+        return line if tree.statement(user) is state and set() < set(parts) <= set(names) else None
     name = _state_name(story, used, passed, state, names) if passed else None
     if name is None:
         return None

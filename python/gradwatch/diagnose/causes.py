@@ -6,6 +6,7 @@ from gradwatch.diagnose.story import Story
 from gradwatch.trace.model import (
     ACCUMULATE_OP,
     REBIND_OP,
+    Call,
     Keeping,
     Node,
     Save,
@@ -113,9 +114,9 @@ def _error_cause(story: Story, save: Save, write: Write) -> Cause:
 
 
 def is_weight(save: Save, write: Write) -> bool:
-    return save.memory.parameter or bool(
-        write.call.step or (write.target and write.target.has_grad)
-    )
+    """A plain leaf counts if it has a gradient and is updated as a whole, unlike sample points."""
+    is_update = write.target and write.target.has_grad and write.op != "__setitem__"
+    return save.memory.parameter or bool(write.call.step or is_update)
 
 
 def is_repeated(story: Story) -> bool:
@@ -127,6 +128,29 @@ def is_repeated(story: Story) -> bool:
     passes = filter(None, (*backward.earlier, story.incident.previous_pass))
     since = (run.call for run in passes if saved.time < run.call.time <= story.turning_point)
     return any((site := story.sites.of(call)) and site.code == here.code for call in since)
+
+
+def follows_backward(story: Story) -> bool:
+    """Another backward ran since the save, so there are two losses in play."""
+    backward, saved = story.incident.backward, story.saving_call
+    earlier = backward.earlier if backward else []
+    return any(run.call.time > (saved.time if saved else 0) for run in earlier)
+
+
+def is_freed_by_grad(story: Story) -> bool:
+    """`autograd.grad` freed the graph in this very step, as it does without `create_graph`."""
+    earlier = story.incident.previous_pass
+    by_grad = story.trouble is Trouble.FREED and earlier is not None and earlier.call.op == "grad"
+    return by_grad and not is_repeated(story)
+
+
+def exporting_call(story: Story) -> Call | None:
+    """The call that handed the saved memory to NumPy, between the save and an unseen write."""
+    call = story.save.memory.exported if story.save else None
+    if not (call and story.write and story.saving_call) or story.write.after > story.write.before:
+        return None
+    is_between = story.saving_call.time < call.time and story.write.sight is not Sight.CALL
+    return call if is_between else None
 
 
 def feeds_another_model(story: Story) -> bool:

@@ -1,6 +1,7 @@
 """Edits to the user's source, as whole lines. Each function gives None where it cannot be sure."""
 
 import ast
+import re
 from typing import NamedTuple
 
 from gradwatch.diagnose.syntax import Located, Tree
@@ -116,6 +117,25 @@ def spelled_out(tree: Tree, statement: ast.AugAssign) -> Edit | None:
         else operand(tree, value)
     )
     return replace(tree, [(statement, f"{name} = {name} {symbol} {right}")])
+
+
+def with_keyword(tree: Tree, call: Located, name: str) -> Edit | None:
+    """The call with `name=True`."""
+    if not isinstance(call, ast.Call):
+        return None
+    if given := next((keyword for keyword in call.keywords if keyword.arg == name), None):
+        return replace(tree, [(given.value, "True")])
+    text = tree.text(call)[:-1]
+    body = text.rstrip()
+    if "#" in body.rpartition("\n")[2]:
+        return None
+    return replace(tree, [(call, f"{body.removesuffix(',')}, {name}=True{text[len(body) :]})")])
+
+
+def without_keyword(tree: Tree, call: Located, name: str) -> Edit | None:
+    """The call without `name=True`."""
+    text, count = re.subn(rf",\s*{name}\s*=\s*True\b", "", tree.text(call))
+    return replace(tree, [(call, text)]) if count == 1 else None
 
 
 def inplace_flag(call: ast.Call) -> ast.expr | None:

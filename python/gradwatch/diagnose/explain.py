@@ -1,11 +1,19 @@
 """The prose of a finding: why it happened, what is innocent, and which remedies do harm."""
 
+import ast
 import re
 
 from gradwatch.diagnose import names
-from gradwatch.diagnose.causes import RELATED, Cause
+from gradwatch.diagnose.causes import (
+    RELATED,
+    Cause,
+    exporting_call,
+    follows_backward,
+    is_freed_by_grad,
+)
 from gradwatch.diagnose.story import Story
 from gradwatch.diagnose.syntax import is_direct
+from gradwatch.diagnose.untrained import find_cut
 from gradwatch.diagnose.wording import code, entry, listing, say, sentence
 from gradwatch.trace.model import CHECKPOINT_OP, Call, Keeping, Node, Save, Trouble, Verdict
 from gradwatch.trace.recording import Recording
@@ -59,6 +67,8 @@ def _detail(story: Story, cause: Cause) -> list[str]:
         return [say("explain.unchanged")]
     if story.write and story.write.op.startswith("embedding"):
         return [say("explain.max_norm")]
+    if story.is_write_repeated and story.trouble not in RELATED:
+        return [say("explain.repeated")]
     if cause is Cause.WEIGHTS_UPDATED and story.carrier_names:
         return [say("explain.fresh_forward", **story.words)]
     if len(writes) > 1 and writes[-1].after == story.incident.found_version != writes[0].after:
@@ -102,14 +112,18 @@ def alias_chain(story: Story) -> list[tuple[str, Call | None]]:
     calls = dict.fromkeys(
         [*(story.save.chain if story.save else ()), *(target.chain if target else ())]
     )
-    if not (calls and story.save):
+    exported = exporting_call(story)
+    if not ((calls or exported) and story.save):
         return []
-    chain = [(sentence("alias.base", **story.words), story.save.memory.origin)]
+    links: dict[str, Call | None] = {
+        sentence("alias.base", **story.words): story.save.memory.origin
+    }
     for call in calls:
         kind = {"detach": "detach", ".data": "data"}.get(call.op, "view")
-        alias = story.namer.assigned(call) or story.namer.expression(call) or call.op
-        chain.append((say(f"alias.{kind}", alias=code(alias)), call))
-    return chain
+        links[sentence(f"alias.{kind}", alias=story.namer.alias(call).prose)] = call
+    if exported:
+        links[say("alias.array", alias=code(story.namer.expression(exported) or "?"))] = exported
+    return list(links.items())
 
 
 def innocent(story: Story, cause: Cause, recording: Recording) -> list[str]:
@@ -146,26 +160,51 @@ def _harmless_lookalikes(story: Story, recording: Recording) -> list[str]:
     doubtful = {write.memory}
     for operation in recording.operations.values():
         last, there = operation.writes[-1], story.sites.of(operation.call)
-        nearby = there and (there.source, there.function) == (site.source, site.function)
         if operation.verdict is not Verdict.UNSAVED:
             doubtful.add(last.memory)
         elif (
             there
-            and nearby
+            and there.is_beside(site)
             and there.line != site.line
             and last.op == write.op
             and is_direct(last.call)
         ):
             harmless[last.memory] = story.namer.tensor(last.memory, write=last).prose
+    if not harmless:
+        return []
+    # `.data =` gives one name several memories.
+    stale = (one.save for one in recording.incidents.values() if one.save)
+    blamed = {story.tensor.prose, *(story.namer.tensor(save.memory, save).prose for save in stale)}
     found = [name for memory, name in harmless.items() if memory not in doubtful]
-    found = [name for name in dict.fromkeys(found) if name != story.tensor.prose]
+    found = [name for name in dict.fromkeys(found) if name not in blamed]
     return [say("innocent.other_writes", tensors=listing(found))] if found else []
 
 
 def warnings(story: Story, cause: Cause) -> list[dict[str, str]]:
-    keys: list[str] = list(entry(f"cause.{cause}.warnings") or ())
-    if not (story.write and story.write.call.step):
-        keys = [key for key in keys if key not in ("reorder_steps", "downgrade")]
-    if not story.has_several_optimizers:
-        keys = [key for key in keys if key != "reorder_steps"]
-    return [dict(entry(f"warning.{key}")) for key in keys]
+    by_step = bool(story.write and story.write.call.step)
+    run = story.incident.backward.run if story.incident.backward else None
+    applies = {
+        "downgrade": by_step,
+        "reorder_steps": by_step and story.has_several_optimizers,
+        "data": not story.values_unchanged,
+        "detach_loss": bool(story.carrier_names or follows_backward(story)) and not find_cut(story),
+        "retain_graph_carried": bool(story.incident.previous_pass or (run and run.retain_graph)),
+        "retain_graph_hint": not is_freed_by_grad(story),
+    }
+    keys = [key for key in entry(f"cause.{cause}.warnings") or () if applies.get(key, True)]
+    found = [dict(entry(f"warning.{key}")) for key in keys]
+    if dropped := _dropped_detach(story, cause):
+        found.insert(0, {"remedy": code(dropped), "why": say("warning.dropped_detach.why")})
+    return found
+
+
+def _dropped_detach(story: Story, cause: Cause) -> str | None:
+    """A statement that detaches the carrier, and does nothing with the result."""
+    end = story.sites.of(story.backward_call)
+    if end is None or cause not in (Cause.GRAPH_CARRIED_OVER, Cause.BACKWARD_TWICE):
+        return None
+    tree = story.syntax.tree(end.source)
+    statements = {tree.text(node) for node in tree.parents if isinstance(node, ast.Expr)}
+    return next(
+        (t for name in story.carrier_names if (t := f"{name}.detach()") in statements), None
+    )

@@ -1,11 +1,11 @@
 """An incident as a finding of the report format."""
 
 from gradwatch.diagnose import explain, names
+from gradwatch.diagnose.advice import Fix
 from gradwatch.diagnose.causes import RELATED, classify
 from gradwatch.diagnose.fixes import fixes
 from gradwatch.diagnose.picture import Picture
 from gradwatch.diagnose.places import Places
-from gradwatch.diagnose.rewrites import Fix
 from gradwatch.diagnose.story import Story
 from gradwatch.diagnose.tables import Tables, plain_shape, present
 from gradwatch.diagnose.wording import code, listing, say

@@ -2,13 +2,22 @@
 
 from dataclasses import replace
 
-from gradwatch.diagnose import carried, edits, rewrites
-from gradwatch.diagnose.causes import Cause, has_new_forward, is_repeated, is_weight
-from gradwatch.diagnose.edits import Edit
-from gradwatch.diagnose.rewrites import Fix
+from gradwatch.diagnose import carried, edits, rewrites, syntax
+from gradwatch.diagnose.advice import Fix, advice
+from gradwatch.diagnose.causes import (
+    Cause,
+    exporting_call,
+    follows_backward,
+    has_new_forward,
+    is_freed_by_grad,
+    is_repeated,
+    is_weight,
+)
+from gradwatch.diagnose.refused import for_refused_write
 from gradwatch.diagnose.story import Story
-from gradwatch.diagnose.wording import entry, say, sentence
-from gradwatch.trace.model import Call, Keeping, Sight
+from gradwatch.diagnose.untrained import find_cut
+from gradwatch.diagnose.wording import code, listing
+from gradwatch.trace.model import Keeping, Sight
 
 MOST_FIXES = 3
 _ADVICE = {
@@ -39,16 +48,16 @@ def fixes(story: Story, cause: Cause) -> list[Fix]:
     if cause is Cause.CHECKPOINT_RECOMPUTED and story.write and story.write.call.step:
         found = _for_weights(story)
     elif cause in _ADVICE:
-        found = [_advice(story, key) for key in _ADVICE[cause]]
+        found = [advice(story, key) for key in _ADVICE[cause]]
     elif cause in (Cause.GRAPH_CARRIED_OVER, Cause.BACKWARD_TWICE):
         found = _for_old_graph(story, cause)
     elif cause in _REFUSED_WRITES:
-        found = _for_refused_write(story, cause)
+        found = for_refused_write(story, cause)
     elif cause is Cause.UNKNOWN:
         unwatched = story.write is None or story.write.sight is Sight.UNWATCHED
         found = [
             *rewrites.at_the_save(story),
-            _advice(story, "watch_more" if unwatched else "write_first"),
+            advice(story, "watch_more" if unwatched else "write_first"),
         ]
     elif (
         story.save
@@ -56,57 +65,10 @@ def fixes(story: Story, cause: Cause) -> list[Fix]:
         and is_weight(story.save, story.write)
         and cause not in _FALLBACKS
     ):
-        found = _for_weights(story)
+        found = [*_detach_untrained(story), *_for_weights(story)]
     else:
         found = _for_overwrite(story, cause)
     return found[:MOST_FIXES]
-
-
-def _advice(story: Story, key: str, edit: Edit | None = None) -> Fix:
-    title = sentence(f"fix.{key}.title", **story.words)
-    sketch = _sketch(story, key) if entry(f"fix.{key}.sketch") else None
-    return Fix(title, say(f"fix.{key}.effect"), edit=edit, sketch=sketch)
-
-
-def _sketch(story: Story, key: str) -> str | None:
-    """The user's own lines in the order that the choice needs."""
-    calls = (story.saving_call, story.write.call if story.write else None, story.backward_call)
-    saved, write, backward = (_outer_statement(story, call, calls) for call in calls)
-    if not (saved and write and backward):
-        return None
-    shares_graph = (
-        _follows_backward(story)
-        and story.has_several_optimizers
-        and backward.endswith(".backward()")
-    )
-    inputs = backward[:-1] + "inputs=[...])" if shares_graph else backward
-    words = {"saved_code": saved, "write_code": write, "backward_code": backward}
-    return say(
-        f"fix.{key}.sketch",
-        **words,
-        backward_inputs=inputs,
-        carrier_code=", ".join(story.carrier_names[:1]),
-    )
-
-
-def _outer_statement(
-    story: Story, call: Call | None, together: tuple[Call | None, ...]
-) -> str | None:
-    """The call's one-line statement in the innermost function that all the calls went through."""
-    stacks = [story.sites.user_stack(other) for other in together if other]
-    shared = (
-        set.intersection(*({site.function for site in stack} for stack in stacks))
-        if stacks
-        else set()
-    )
-    sites = (
-        site for site in (story.sites.user_stack(call) if call else ()) if site.function in shared
-    )
-    found = story.syntax.at(next(sites, None))
-    statement = found[0].statement(found[1]) if found else None
-    if found and statement and statement.lineno == statement.end_lineno:
-        return found[0].text(statement)
-    return None
 
 
 def _for_overwrite(story: Story, cause: Cause) -> list[Fix]:
@@ -114,74 +76,93 @@ def _for_overwrite(story: Story, cause: Cause) -> list[Fix]:
     at_save = list(rewrites.at_the_save(story))
     by_function = story.saving_call is not None and story.saving_call.op.endswith(".apply")
     if by_function and story.write and story.write.call.in_backward:
-        return [_advice(story, "copy_by_hand")]  # its own backward may be the writer
+        return [advice(story, "copy_by_hand")]  # its own backward may be the writer
     ranked = at_save + at_write if cause is Cause.BUFFER_REUSED else at_write + at_save
     ranked.sort(key=lambda fix: not fix.keeps_result)
-    is_enough = any(fix.keeps_result or cause is Cause.INPLACE_MODULE for fix in ranked)
-    if not is_enough or (cause in _FALLBACKS and len(ranked) < 2):
-        by_hand = "module_by_hand" if cause is Cause.INPLACE_MODULE else "copy_by_hand"
-        sure = sum(fix.keeps_result for fix in ranked)
-        ranked.insert(sure, _advice(story, _FALLBACKS.get(cause, by_hand)))
-    return ranked
+    is_likely = cause is Cause.INPLACE_MODULE or rewrites.is_handed_back(story)
+    is_enough = any(fix.keeps_result or is_likely for fix in ranked)
+    if cause is Cause.KEPT_ON_CTX:
+        ranked.insert(int(is_enough), advice(story, _FALLBACKS[cause]))
+    elif not is_enough or (cause in _FALLBACKS and len(ranked) < 2):
+        sure = len(ranked) if is_enough else sum(fix.keeps_result for fix in ranked)
+        ranked.insert(sure, advice(story, _FALLBACKS.get(cause) or _by_hand(story, cause)))
+    return [*_copy_array(story), *ranked]
+
+
+def _by_hand(story: Story, cause: Cause) -> str:
+    if cause is Cause.INPLACE_MODULE:
+        return "module_by_hand"
+    return "rebuild" if rewrites.is_for_others(story) else "copy_by_hand"
+
+
+def _copy_array(story: Story) -> list[Fix]:
+    call = exporting_call(story)
+    found = (
+        story.syntax.of(call) if call and call.op == "numpy" and syntax.is_direct(call) else None
+    )
+    if found is None or any(map(syntax.is_store, found[0].ancestors(found[1]))):
+        return []
+    tree, array = found
+    return [
+        advice(story, "copy_array", edits.replace(tree, [(array, f"{tree.text(array)}.copy()")]))
+    ]
+
+
+def _detach_untrained(story: Story) -> list[Fix]:
+    cut = find_cut(story)
+    names = listing(list(map(code, cut.names))) if cut else ""
+    return [advice(story, "detach_here", cut.edit, carriers=names)] if cut else []
 
 
 def _for_weights(story: Story) -> list[Fix]:
     """After a training update, only the user knows which weights the gradient is meant for."""
-    if _follows_backward(story):
+    if follows_backward(story) and story.is_write_repeated:
+        return [advice(story, "backward_each"), advice(story, "forward_again")]
+    if follows_backward(story):
         # A backward that also covers a later forward pass cannot simply be moved.
         is_mixed = story.carrier_names and has_new_forward(story)
         return [
-            _advice(story, "forward_again"),
-            _advice(story, "gradient_first" if is_mixed else "backward_first"),
+            advice(story, "forward_again"),
+            advice(story, "gradient_first" if is_mixed else "backward_first"),
         ]
     if story.write and story.write.call.step:
-        return [_advice(story, "backward_first"), _advice(story, "forward_again")]
+        return [advice(story, "backward_first"), advice(story, "forward_again")]
     hooked = story.save is not None and story.save.keeping is Keeping.HOOKED
-    return [*([] if hooked else rewrites.at_the_save(story)), _advice(story, "write_first")]
-
-
-def _follows_backward(story: Story) -> bool:
-    """Another backward ran since the save, so there are two losses in play."""
-    backward, saved = story.incident.backward, story.saving_call
-    earlier = backward.earlier if backward else []
-    return any(run.call.time > (saved.time if saved else 0) for run in earlier)
+    return [*([] if hooked else rewrites.at_the_save(story)), advice(story, "write_first")]
 
 
 def _for_old_graph(story: Story, cause: Cause) -> list[Fix]:
-    recompute, detach = _advice(story, "recompute"), _advice(story, "detach")
+    in_list = any(story.is_appended(old) for old, new in story.handovers if new)
+    detach = advice(story, "detach_items" if in_list else "detach")
+    recompute = advice(story, "recompute")
+    if is_freed_by_grad(story) and not carried.step_came_between(story):
+        return [_keep_graph(story, "create_graph"), _keep_graph(story, "retain_graph")]
     if cause is Cause.BACKWARD_TWICE and not is_repeated(story):
         if not carried.step_came_between(story):
-            return [_advice(story, "one_backward"), detach, recompute]
+            return [advice(story, "one_backward"), detach, recompute]
         has_new_use = any(new for _, new in story.handovers)
         if has_new_use and not carried.was_trained_between(story):
-            return [_advice(story, "detach_earlier"), recompute]
+            return [advice(story, "detach_earlier"), recompute]
     if carried.is_collected(story):
-        return [_advice(story, "start_afresh")]
+        return [advice(story, "one_step" if carried.is_taken_one_by_one(story) else "start_afresh")]
     if not carried.can_detach(story):
         return [recompute]
-    if carried.is_still_trained(story):
-        # It may be a constant, like an old policy's output, or a term that is meant to learn.
-        return [detach, recompute] if carried.shares_weights(story) else [recompute, detach]
-    if edit := carried.detach_edit(story):
+    is_still_trained = carried.is_still_trained(story)
+    if not is_still_trained and (edit := carried.detach_edit(story)):
         return [replace(detach, edit=edit), recompute]
+    if in_this_loss := _detach_untrained(story):
+        return [*in_this_loss, recompute]
+    if is_still_trained:
+        # It may be a constant, like an old policy's output, or a term that is meant to learn.
+        return [detach, recompute] if carried.is_old_output(story) else [recompute, detach]
     two_losses = cause is Cause.GRAPH_CARRIED_OVER and not is_repeated(story)
-    return [detach, recompute, *([_advice(story, "backward_first")] if two_losses else [])]
+    return [detach, recompute, *([advice(story, "backward_first")] if two_losses else [])]
 
 
-def _for_refused_write(story: Story, cause: Cause) -> list[Fix]:
-    write = story.write
-    found = story.syntax.of(write.call) if write else None
-    edit = edits.under_no_grad(found[0], found[0].statement(found[1])) if found else None
-    unrecorded = [_advice(story, "no_grad", edit)]
-    in_forward = write and (write.call.scope or (write.target and write.target.operands_need_grad))
-    if cause is Cause.LEAF_WRITTEN and not in_forward:
-        return unrecorded
-    effect = say("effect.new_tensor")
-    rewritten = rewrites.at_the_write(story)
-    offers = [replace(fix, effect=effect, keeps_result=False) for fix in rewritten]
-    if write and story.namer.inplace_module(write.call):
-        return offers or [_advice(story, "module_by_hand")]
-    if cause is Cause.MULTI_OUTPUT_VIEW:
-        return [*offers, _advice(story, "write_to_base")]
-    offers = offers or [_advice(story, "copy_by_hand")]
-    return offers + (unrecorded if cause is Cause.NO_GRAD_VIEW else [])
+def _keep_graph(story: Story, keyword: str) -> Fix:
+    earlier = story.incident.previous_pass
+    found = story.syntax.of(earlier.call) if earlier else None
+    is_own_call = found and found[0].text(found[1]).partition("(")[0].endswith("grad")
+    return advice(
+        story, keyword, edits.with_keyword(*found, keyword) if found and is_own_call else None
+    )

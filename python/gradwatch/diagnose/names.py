@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from gradwatch.diagnose import syntax
-from gradwatch.diagnose.syntax import Syntax
+from gradwatch.diagnose.syntax import Syntax, Tree
 from gradwatch.diagnose.wording import code, say, shorten
 from gradwatch.trace.model import (
     REBIND_OP,
@@ -57,6 +57,19 @@ def dtype_name(dtype: object) -> str:
     return str(dtype or "").removeprefix("torch.")
 
 
+def _brief(tree: Tree, target: ast.expr) -> str:
+    if isinstance(target, ast.Subscript) and len(tree.text(target)) > 40:
+        return shorten(tree.text(target.value)) + "[…]"
+    return shorten(tree.text(target))
+
+
+def _flattened(target: ast.expr) -> list[ast.expr]:
+    """`out, (h, c)` as `out, h, c`."""
+    if isinstance(target, ast.Tuple):
+        return [part for element in target.elts for part in _flattened(element)]
+    return [target]
+
+
 class Namer:
     def __init__(self) -> None:
         self.sites = Sites()
@@ -100,9 +113,10 @@ class Namer:
         )
         if isinstance(target, ast.Tuple):
             index = call.results.index(address) if address in call.results else None
-            same_layout = syntax.is_direct(call) and len(target.elts) == len(call.results)
-            known = index is not None and (index == 0 or same_layout)
-            target = target.elts[index or 0] if known and len(set(call.results)) > 1 else None
+            parts = _flattened(target)
+            if len(parts) != len(call.results):  # then only the first is sure to be in its place
+                parts, index = target.elts, None if index else index
+            target = parts[index] if index is not None and len(set(call.results)) > 1 else None
         if target is None or not syntax.is_reference(target):
             return None
         return tree.text(target).removesuffix(".data")
@@ -122,14 +136,18 @@ class Namer:
 
     def tensor(self, memory: Memory, save: Save | None = None, write: Write | None = None) -> Name:
         write = write or (save.hits[0].write if save and save.hits else None)
-        through_alias = bool(write and write.target and write.target.chain)
+        at_write = self._name_at_write(write, memory) if write else None
+        site = self.sites.of(write.call) if write and memory.origin else None
+        # A global may have got the tensor only after a function wrote to it.
+        local = at_write if site and site.function != "<module>" else None
         known = (
             self.owned(memory, save.region.offset if save else 0)
             or self.assigned(memory.origin, memory.address)
             or (save and save.is_result and self.assigned(save.call, memory.address))
             or self.assigned(memory.made_leaf, memory.address)
+            or local
             or memory.variable
-            or (write and not through_alias and self._reference(write.call, memory))
+            or at_write
             or (save and not memory.origin and self.argument(save.call, memory))
         )
         if known:
@@ -146,8 +164,11 @@ class Namer:
             )
         return Name(say("words.tensor"), say("words.a_tensor"))
 
-    def _reference(self, call: Call, memory: Memory) -> str | None:
-        text = self.argument(call, memory)
+    def _name_at_write(self, write: Write, memory: Memory) -> str | None:
+        chain = write.target.chain if write.target else []
+        if chain and memory.origin and memory.origin.scope:
+            return None  # the module that made it says more
+        text = self.argument(chain[0] if chain else write.call, memory)
         return text if text and re.fullmatch(r"[\w.]+", text) else None
 
     @staticmethod
@@ -161,7 +182,9 @@ class Namer:
             leaf = node.leaf
             named = self.owned(leaf, node.leaf_offset) or leaf.variable
             return named or self.assigned(leaf.made_leaf) or self.assigned(leaf.origin)
-        return (self.assigned(node.call) if node.is_result else None) or node.variable
+        is_returned = node.is_result or node.result_address
+        named = self.assigned(node.call, node.result_address or None) if is_returned else None
+        return named or node.variable
 
     def expression(self, call: Call | None) -> str | None:
         """The user's code that made the call, short enough for a sentence."""
@@ -182,8 +205,19 @@ class Namer:
                 else f"(…).{callee.rpartition('.')[2]}{arguments}"
             )
         if len(text) > 48 and isinstance(node, ast.Assign):
-            return shorten(tree.text(node.targets[0])) + " = …"
+            return f"{_brief(tree, node.targets[0])} = …"
+        if len(text) > 48 and isinstance(node, ast.AugAssign):
+            operator = text.removeprefix(shorten(tree.text(node.target), 1000)).partition("=")[0]
+            return f"{_brief(tree, node.target)}{operator}= …"
         return shorten(text)
+
+    def alias(self, call: Call) -> Name:
+        """The tensor that a call made on the memory of another."""
+        name, found = self.assigned(call), self.syntax.value_of(call)
+        if not name and found and isinstance(found[1], ast.expr):
+            is_call = isinstance(found[1], ast.Call)
+            name = self.expression(call) if is_call else shorten(found[0].text(found[1]))
+        return Name.of_code(name) if name else self._result_of(op_name(call.op), self.within(call))
 
     def statement(self, site: Site) -> str:
         tree = self.syntax.tree(site.source)

@@ -2,27 +2,18 @@
 
 import ast
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import takewhile
 
 from gradwatch.diagnose import aliasing, edits, inplace_modules, syntax
+from gradwatch.diagnose.advice import Fix
 from gradwatch.diagnose.edits import Edit
 from gradwatch.diagnose.story import Story
 from gradwatch.diagnose.syntax import Located, Tree
-from gradwatch.diagnose.wording import code, say, sentence, shorten
+from gradwatch.diagnose.wording import code, listing, say, sentence, shorten
 from gradwatch.trace.model import CHECKPOINT_OP, Call, Keeping, Save, Sight, Write
 
 _NO_TWIN = {"resize_", "resize_as_", "bernoulli_", "set_", "detach_"}
 """Ops whose namesake without the underscore does something else."""
-
-
-@dataclass(frozen=True)
-class Fix:
-    title: str
-    effect: str
-    keeps_result: bool = False
-    edit: Edit | None = None
-    sketch: str | None = None
 
 
 def _fix(story: Story, key: str, edit: Edit | None, keeps: bool, **words: str) -> Iterator[Fix]:
@@ -80,6 +71,38 @@ def at_the_write(story: Story) -> Iterator[Fix]:
     if can_copy and isinstance(target, ast.Name) and _is_bound_here(tree, target):
         copy = edits.insert_before(tree, statement, [f"{target.id} = {target.id}.clone()"])
         yield from _fix(story, "copy_before_write", copy, private, name=code(target.id))
+
+
+def is_for_others(story: Story) -> bool:
+    """The written name is a loop's variable that is not read again, so a copy would be lost."""
+    found = _written_name(story)
+    if found is None:
+        return False
+    tree, write, name = found
+    targets = (loop.target for loop in tree.loops(write) if isinstance(loop, ast.For))
+    bound = {getattr(node, "id", None) for target in targets for node in ast.walk(target)}
+    return name.id in bound and _is_left_unread(tree, write, name)
+
+
+def is_handed_back(story: Story) -> bool:
+    """The written name is returned afterwards, so the caller would get a new tensor too."""
+    found = _written_name(story)
+    if found is None:
+        return False
+    tree, write, name = found
+    match getattr(tree.function(write), "body", None):
+        case [*_, ast.Return(value)] if value:
+            return any(getattr(node, "id", None) == name.id for node in ast.walk(value))
+    return False
+
+
+def _written_name(story: Story) -> tuple[Tree, Located, ast.Name] | None:
+    write = story.write
+    found = story.syntax.of(write.call) if write else None
+    match story.syntax.arguments_on(write.call, write.memory.address) if write else []:
+        case [ast.Name() as name, *_] if found:
+            return *found, name
+    return None
 
 
 def _is_left_unread(tree: Tree, write: Located, target: ast.expr) -> bool:
@@ -159,8 +182,9 @@ def at_the_save(story: Story) -> Iterator[Fix]:
     if not save.is_result:
         arguments = _saved_arguments(story)
         if arguments and not _written_within(story, save, call):
-            edit, name = edits.cloned(tree, arguments), code(shorten(tree.text(arguments[0])))
-            yield from _fix(story, "copy_when_saved", edit, True, name=name)
+            texts = dict.fromkeys(code(shorten(tree.text(node))) for node in arguments)
+            edit = edits.cloned(tree, arguments)
+            yield from _fix(story, "copy_when_saved", edit, True, name=listing(list(texts)))
     elif (
         story.syntax.value_of(call) and len(call.results) == 1 and isinstance(expression, ast.expr)
     ):
@@ -176,9 +200,7 @@ def _saved_arguments(story: Story) -> list[ast.expr]:
     found: dict[ast.expr, None] = {}
     for incident in (story.incident, *story.incident.also):
         save = incident.save
-        arguments = (
-            story.syntax.arguments_on(save.call, save.memory.address) if save and save.call else []
-        )
+        arguments = story.syntax.arguments_on(save.call, save.address) if save and save.call else []
         if not arguments or syntax.is_store(arguments[0]):
             return []
         found.update(dict.fromkeys(arguments))

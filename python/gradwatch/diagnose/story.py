@@ -102,9 +102,10 @@ class Story:
     def _handover_name(self, old: Node, new: Node | None) -> str | None:
         collection = self.collected_in(old) if new else None
         states = self.loop_states(old, new)
-        state = states[-1].names[0] if states else None
+        carried, label = states[-1].names if states else [], self.namer.label(old)
+        state = label if label in carried else ", ".join(carried)
         named = collection or old.variable or state or self._passed_as(old, new)
-        return named or self.namer.label(old) or self._target_of(old)
+        return named or label or self._target_of(old)
 
     def _passed_as(self, old: Node, new: Node | None) -> str | None:
         """The name that it had when it was used. Its first name may belong to a newer tensor."""
@@ -141,6 +142,10 @@ class Story:
                 return tree.text(total) if tree.text(total) == tree.text(left) else None
         return None
 
+    def is_appended(self, node: Node) -> bool:
+        found = self._statement_of(node)
+        return bool(found and isinstance(found[1], ast.Expr) and self.collected_in(node))
+
     def loop_states(self, old: Node, new: Node | None) -> list[LoopState]:
         """Statements like `h = step(x, h)` that made `old` and then used it, innermost first."""
         if not (old.call and new and new.call):
@@ -157,6 +162,14 @@ class Story:
                 if carried := [tree.text(n) for n in stored if tree.text(n) in used]:
                     found.append(LoopState(tree, statement, carried))
         return found
+
+    @cached_property
+    def is_write_repeated(self) -> bool:
+        """The writing line stands above the saving line, so the write is from a later run of it."""
+        site = self.site_of_write(self.write)
+        stack = self.sites.user_stack(self.saving_call) if self.saving_call else []
+        saved = next((other for other in stack if site and other.is_beside(site)), None)
+        return bool(site and saved and site.span[1] < saved.span[0])
 
     @property
     def has_several_optimizers(self) -> bool:

@@ -89,7 +89,7 @@ class Observation:
         if run:
             call.in_backward = True
             if run.silent.tainted:
-                run.silent.before_call(values_read(op, tensors))
+                run.silent.before_call(values_read(op, tensors), self.targets)
         if state.ledger.live:
             state.poller.tick(call)
             if self.targets or op.kind in (Kind.REBIND, Kind.EXPORT, Kind.DETACH):

@@ -16,7 +16,6 @@ from gradwatch.record.internals import RealNode
 from gradwatch.record.ops import tensors_in
 from gradwatch.trace.model import Save
 
-
 Probe = Callable[[Tensor, Tensor], Tensor]
 """Makes other values from the present ones, and from noise between 0 and 1."""
 MOST_THRESHOLDS = 4

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
@@ -47,7 +47,8 @@ class SilentReads:
         """Changed memory that Python code may read again in this pass, and all made from it."""
         self.call_taint: Save | None = None
         self.recomputed: list[Save] = []
-        self._hooks: dict[Node, RemovableHandle] = {}
+        self._changed: set[Save] = set()
+        self._hooks: dict[Node | Save, RemovableHandle] = {}
         self._reported: set[object] = set()
 
     def suspect(self, saves: list[Save]) -> None:
@@ -59,7 +60,7 @@ class SilentReads:
                 # A custom backward that updates what it keeps, such as a memory bank, means to.
                 is_own = save.keeping is Keeping.STASHED and node is _running()
                 if not is_own and _is_changed(save):
-                    self.tainted[save.memory] = save
+                    self._taint(save)
             elif node not in self._hooks:
                 hook = partial(self._reach, node)
                 self._hooks[node] = self.run.real[node].register_prehook(hook)
@@ -80,7 +81,7 @@ class SilentReads:
                 if not _is_changed(save):
                     continue
                 if not reads.asks_for_saved_tensors(self.run.real[node]):
-                    self.tainted[save.memory] = save  # code that it calls may yet use it
+                    self._taint(save)  # code that it calls may yet use it
                 elif reads.depends_on(self.run.real[node], grads, save):
                     self._report(save, node)
 
@@ -95,15 +96,32 @@ class SilentReads:
                 twin.slot = save.slot
                 self._report(twin, self.ledger.live.get(save))
 
-    def before_call(self, tensors: list[Tensor]) -> None:
+    def before_call(self, tensors: list[Tensor], targets: list[Tensor]) -> None:
         held = map(memories.known.get, internals.addresses(tensors))
         found = (self.tainted.get(memory) for memory in held if memory)
-        self.call_taint = save = next(filter(None, found), None)
-        if save and save.keeping is not Keeping.REREAD:
-            self.call_taint = None
-            node = _running()
-            if node and save in node.saves:
+        self.call_taint = taint = next(filter(None, found), None)
+        if taint is None or taint.keeping is Keeping.REREAD:
+            return
+        self.call_taint = None
+        node = _running()
+        for save in node.saves if node else ():
+            if save.memory is not taint.memory or save not in self._changed:
+                continue
+            if save.memory.address not in internals.addresses(targets):
                 self._report(save, node)
+            elif save not in self._hooks:  # an update, as of a count, matters only if returned
+                self._hooks[save] = internals.running_node().register_hook(
+                    partial(self._returned, save, node)
+                )
+
+    def _returned(self, save: Save, node: Node | None, grads: tuple[Any, ...], _: Any) -> None:
+        with self.run.state.guarded():
+            if save.memory.address in internals.addresses(grads):
+                self._report(save, node)
+
+    def _taint(self, save: Save) -> None:
+        self.tainted[save.memory] = save
+        self._changed.add(save)
 
     def saved_again(self, save: Save) -> None:
         """A recomputation saved a tensor. It is wrong if it was made from changed values."""

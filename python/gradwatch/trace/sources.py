@@ -87,6 +87,10 @@ class Site:
     def code(self) -> str:
         return self.source.text_at(self.span[0])
 
+    def is_beside(self, other: "Site") -> bool:
+        """Whether both are in one function."""
+        return (self.source, self.function) == (other.source, other.function)
+
     @property
     def is_users(self) -> bool:
         return is_users_file(self.source.filename)

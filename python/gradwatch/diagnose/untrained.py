@@ -1,0 +1,84 @@
+"""A stale branch that leads only to weights which the failing loss is not meant to train.
+
+That is a generator under a discriminator's loss, a critic under an actor's, or a target network.
+"""
+
+import ast
+from typing import NamedTuple
+
+from gradwatch.diagnose import edits
+from gradwatch.diagnose.edits import Edit
+from gradwatch.diagnose.story import Story
+from gradwatch.diagnose.syntax import Tree, is_reference
+from gradwatch.trace import graphs
+from gradwatch.trace.model import Node
+
+
+class Cut(NamedTuple):
+    """The tensors to detach, so that backward never enters the branch."""
+
+    names: list[str]
+    edit: Edit | None
+
+
+def find_cut(story: Story) -> Cut | None:
+    backward = story.incident.backward
+    leaves = {node for node in story.graph if backward and node.leaf in backward.trained}
+    training = graphs.leading_to(story.graph, leaves) if leaves else set()
+    if not training or story.node is None or story.node in training:
+        return None
+    branch = story.above - training
+    edges = [
+        (n, user) for user in story.graph if user in training for n in user.inputs if n in branch
+    ]
+    if not (edges and _is_updated_elsewhere(story, [source for source, _ in edges])):
+        return None
+    names = [_name(story, source, branch) for source, _ in edges]
+    if None in names:
+        return None
+    uses = [(name, user) for name, (_, user) in zip(names, edges, strict=True) if name]
+    return Cut(sorted({name for name, _ in uses}), _detach_at(story, uses))
+
+
+def _is_updated_elsewhere(story: Story, tops: list[Node]) -> bool:
+    """Each weight of the branch has a writer of its own, which does not follow this backward."""
+    end = story.sites.of(story.backward_call)
+    weights = [node.leaf for node in graphs.reachable(tops) if node.leaf]
+    since = story.saving_call.time if story.saving_call else 0
+    writes = [leaf.writes[-1].call for leaf in weights if leaf.writes]
+    if end is None or len(writes) < len(weights) or any(call.time < since for call in writes):
+        return False
+    rest = "\n".join(end.source.lines[end.line - 1 :]).partition(".backward(")[2]
+    until_next = rest.partition(".backward(")[0]
+    writers = {story.namer.expression(call) or "" for call in writes}
+    return not any(writer.partition("…")[0] in until_next for writer in writers)
+
+
+def _name(story: Story, node: Node, branch: set[Node]) -> str | None:
+    """The nearest variable through which all of the node's way to the fault runs."""
+    while not (name := story.namer.label(node)):
+        onward = branch.intersection(node.inputs)
+        if len(onward) != 1:
+            return None
+        (node,) = onward
+    return name
+
+
+def _detach_at(story: Story, uses: list[tuple[str, Node]]) -> Edit | None:
+    """Edit only this loss's own expressions: another loss may need the variable's graph."""
+    end = story.sites.of(story.backward_call)
+    changes: dict[ast.expr, str] = {}
+    tree: Tree | None = None
+    for name, user in uses:
+        stack = story.sites.user_stack(user.call) if user.call else []
+        found = story.syntax.at(next((site for site in stack if end and site.is_beside(end)), None))
+        if found is None or (user.last_pass and user.last_pass.call is not story.backward_call):
+            return None
+        tree, expression = found
+        mentions = [n for n in ast.walk(expression) if is_reference(n) and tree.text(n) == name]
+        if not mentions or (
+            isinstance(expression, ast.AugAssign) and expression.target in mentions
+        ):
+            return None
+        changes.update(dict.fromkeys(mentions, f"{name}.detach()"))
+    return edits.replace(tree, list(changes.items())) if tree else None
