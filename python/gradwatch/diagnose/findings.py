@@ -128,7 +128,7 @@ def _write(story: Story, write: Write, places: Places) -> Json:
     node = places.picture.writer(write, story.incident.backward)
     return {
         "op": write.op,
-        "label": story.namer.write_label(write.call, write.op),
+        "label": story.namer.write_label(write),
         "site": places.tables.site(story.syntax.widened(story.site_of_write(write))),
         "between": places.between(write),
         "before": write.before,
@@ -173,14 +173,12 @@ def _captions(story: Story, picture: Picture) -> Json:
     if save is None or write is None:
         return captions
     counted = any(hit.bumped for hit in save.hits)
-    label = story.namer.write_label(write.call, write.op)
+    label = story.namer.write_label(write)
     seen = write.sight in (Sight.CALL, Sight.INSIDE)
     in_graph = picture.writer(write, incident.backward) is not None
     inner = write.op if seen and "(" in label and write.op.endswith("_") else None
     outside = say("caption.outside") if seen else ""
     versions = {"version": save.version, "found": incident.found_version}
-    if write.sight is Sight.LINE and (site := story.site_of_write(write)):
-        label = story.namer.statement(site)
     captions.update(
         node=say(
             "caption.saved_result" if save.is_result else "caption.saved_slot", slot=_slot(story)

@@ -82,7 +82,7 @@ def _describe(operation: Operation, incident: Incident | None, tables: Tables) -
         verdict = say("verdict.refused" if harmful else f"verdict.{operation.verdict.value}")
     located = write.sight not in (Sight.WINDOW, Sight.UNWATCHED)
     return {
-        "label": tables.namer.write_label(write.call, write.op),
+        "label": tables.namer.write_label(write),
         "op": write.op,
         **(tables.location(write.call) if located else {}),
         "count": operation.count,

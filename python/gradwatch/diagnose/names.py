@@ -228,8 +228,11 @@ class Namer:
         scopes = syntax.library_scopes(call)
         return scopes[0].module if scopes and scopes[0].module.inplace else None
 
-    def write_label(self, call: Call, op: str) -> str:
+    def write_label(self, write: Write) -> str:
         """The write in a word or two: the user's own call comes before the op inside it."""
+        call, op = write.call, write.op
+        if write.sight is Sight.LINE and (site := self.sites.of(call)):
+            return self.statement(site)
         if op == UNKNOWN_OP:
             return say("words.unobserved")
         if module := self.inplace_module(call):

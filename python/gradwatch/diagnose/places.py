@@ -87,7 +87,7 @@ class Places:
             return {**place, **present(between=self.between(write))}
         if write.sight is Sight.LINE:
             return self._place(2, title, say("place.line_versions"), write.call, step)
-        label = story.namer.write_label(write.call, write.op)
+        label = story.namer.write_label(write)
         writer = label if label == say("words.slice_assignment") else code(label)
         if write.op != STEP_OP and write.op.endswith("_") and "(" in label:
             writer = say("place.with_op", label=writer, op=code(write.op))

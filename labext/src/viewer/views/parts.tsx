@@ -18,11 +18,18 @@ export function Sentence({ text }: { text: Prose }) {
             {part.text}
           </code>
         ) : (
-          part.text
+          withUnbrokenVersions(part.text)
         ),
       )}
     </>
   );
+}
+
+/** Keeps `0 → 1` on one line. */
+function withUnbrokenVersions(text: string) {
+  return text
+    .split(/(\d+ → \d+)/)
+    .map((piece, index) => (index % 2 ? <span class="gw-unbroken">{piece}</span> : piece));
 }
 
 export function PlaceNumber({ number }: Pick<Place, 'number'>) {
