@@ -5,13 +5,12 @@ import type { Size } from './geometry';
 
 export const FONT_FAMILY = 'system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-serif';
 export const FONTS = {
-  title: { size: 13, weight: 400 },
-  strong: { size: 13, weight: 600 },
-  note: { size: 11.5, weight: 400 },
+  title: { size: 13, weight: 400, maxWidth: 220 },
+  strong: { size: 13, weight: 600, maxWidth: 260 },
+  note: { size: 11.5, weight: 400, maxWidth: 220 },
 };
 export type Font = keyof typeof FONTS;
 
-const MAX_TEXT = 220;
 const MIN_WIDTH = 110;
 
 let context: CanvasRenderingContext2D | undefined;
@@ -29,17 +28,19 @@ export function textWidth(text: string, font: Font): number {
 /** Shortens text in the middle, since the end of a dotted name says the most. */
 export function clip(text: string, font: Font): string {
   const characters = [...text];
+  const { maxWidth } = FONTS[font];
   let clipped = text;
   let kept = characters.length;
-  for (let width; (width = textWidth(clipped, font)) > MAX_TEXT && kept > 2;) {
-    kept = Math.min(kept - 1, Math.ceil((kept * MAX_TEXT) / width));
+  for (let width; (width = textWidth(clipped, font)) > maxWidth && kept > 2;) {
+    kept = Math.min(kept - 1, Math.ceil((kept * maxWidth) / width));
     const head = Math.floor(kept * 0.4);
     clipped = `${characters.slice(0, head).join('')}…${characters.slice(head - kept).join('')}`;
   }
   return clipped;
 }
 
-const clippedWidth = (text: string, font: Font) => Math.min(MAX_TEXT, textWidth(text, font));
+const clippedWidth = (text: string, font: Font) =>
+  Math.min(FONTS[font].maxWidth, textWidth(text, font));
 
 export const titleFont = (box: Box): Font =>
   box.kind === 'node' && !box.role ? 'title' : 'strong';
