@@ -19,7 +19,13 @@ BROKEN = {
 }
 BROKEN |= {name: parse(source) for name, source in (PROGRAMS | WRONG).items()}
 # PyTorch allows no saved-tensor hooks in these, or does not send all their saves through them.
-NO_REFERENCE = ("inside torch.func.grad", "hooks_skip_check", "saved_tensor_hooks", "kept_on_ctx")
+NO_REFERENCE = (
+    "inside torch.func.grad",
+    "uncounted_write before the pullback",
+    "hooks_skip_check",
+    "saved_tensor_hooks",
+    "kept_on_ctx",
+)
 
 
 def reference(program):
@@ -317,11 +323,59 @@ def test_branch_that_the_loss_does_not_train_is_detached_in_that_loss_alone(reta
         ("judge_opt.zero_grad()", "judge_opt.zero_grad(); make_opt.zero_grad()"),
         ("judge_opt.zero_grad()", "judge.zero_grad()"),
         ("judge_opt.step()", "judge_opt.step(); make_opt.step()"),
+        ("judge_opt.step()", "for opt in (judge_opt, make_opt): opt.step()"),
     ],
 )
 def test_branch_that_the_loss_may_train_is_not_cut(change):
     offers = titles(TWO_NETWORKS.format(retain="retain_graph=True").replace(*change))
     assert not any("in this loss" in title for title, _ in offers)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("loss.backward()", "if x is not None:\n    loss.backward()"),
+        (
+            "judge_opt.zero_grad()",
+            "loss = loss + torch.autograd.grad(loss, fake, create_graph=True)[0].sum()\n"
+            "judge_opt.zero_grad()",
+        ),
+    ],
+)
+def test_branch_is_not_edited_where_other_code_may_need_its_graph(change):
+    offers = titles(TWO_NETWORKS.format(retain="retain_graph=True").replace(*change))
+    assert not any(has_edit for _, has_edit in offers)
+
+
+@pytest.mark.parametrize("steps", [2, 90])
+def test_result_of_a_finished_stage_is_detached_however_long_that_ran(steps):
+    assert first_edit(f"""
+        net, probe = nn.Linear(2, 2), nn.Linear(2, 1)
+        opt = torch.optim.SGD(net.parameters(), lr=0.01)
+        for _ in range({steps}):
+            codes = net(torch.ones(1, 2)).tanh()
+            codes.sum().backward()
+            opt.step()
+        probe(codes).backward()
+    """) == (8, "codes = codes.detach()\nprobe(codes).backward()")
+
+
+@pytest.mark.parametrize(
+    ("use", "keep", "name"),
+    [
+        ("center", "center = 0.9 * center + 0.1 * h.mean()", "center"),
+        ("memory[-1].sum()", "memory.insert(0, h); memory = memory[:1] * 40", "memory"),
+    ],
+)
+def test_carrier_is_not_the_name_that_has_gone_to_a_newer_tensor(use, keep, name):
+    finding = run(f"""
+        net, center, memory = nn.Linear(2, 2), torch.zeros(()), [torch.zeros(2)]
+        for _ in range(2):
+            h = net(torch.ones(2))
+            (h * {use}).sum().backward()
+            {keep}
+    """).alarms[0]
+    assert f"the graph of `{name}" in finding["headline"]
 
 
 @pytest.mark.parametrize("steps", [2, 40])
@@ -365,7 +419,7 @@ def test_terms_that_wait_for_their_own_steps_are_added_up():
     assert not any("swaps" in warning["why"] for warning in finding["warnings"])
 
 
-@pytest.mark.parametrize("arguments", ["", ", create_graph=False", ",\n"])
+@pytest.mark.parametrize("arguments", ["", ", create_graph=False", ",\n", ", retain_graph=False"])
 def test_gradient_in_a_loss_gets_create_graph(arguments):
     source = START + "u = w.sin().sum()\n(slope,) = torch.autograd.grad(u, w{})\n"
     source += "(slope - u).square().sum().backward()"
@@ -373,6 +427,46 @@ def test_gradient_in_a_loss_gets_create_graph(arguments):
     repaired, _ = with_fix(program, run(program))
     found = gradients(run(repaired))
     torch.testing.assert_close(found, gradients(run(source.format(", create_graph=True"))))
+
+
+@pytest.mark.parametrize(
+    "uses",
+    [
+        "torch.autograd.grad(y[0], w)[0].numpy()\ny.backward(torch.ones(3))",
+        "for row in range(3):\n    torch.autograd.grad(y[row], w)[0].numpy()",
+    ],
+)
+def test_gradient_that_is_no_part_of_the_loss_gets_retain_graph(uses):
+    program = parse(START + "y = w.sin()\n" + uses)
+    repaired, fix = with_fix(program, run(program))
+    assert "retain_graph=True" in fix["edits"][0]["new"]
+    assert run(repaired).error is None
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "(z - 1).square().sum().backward()\nz -= 0.1 * (z.grad + 0.01 * z)",
+        "(g,) = torch.autograd.grad(z.exp().sum(), z, create_graph=True)\nz -= g",
+        "z[:] = w\nopt = torch.optim.Adam([z])",
+        "z = nn.Parameter(z)\nz.copy_(w)",
+    ],
+)
+def test_leaf_that_is_trained_is_written_under_no_grad(write):
+    program = parse(START + "z = torch.zeros(3, requires_grad=True)\n" + write)
+    repaired, fix = with_fix(program, run(program))
+    assert fix["title"] == "Write under `no_grad`"
+    assert run(repaired).error is None
+
+
+def test_update_that_takes_its_own_gradient_is_not_put_under_no_grad():
+    offers = titles(START + "w -= torch.autograd.grad(w.exp().sum(), w)[0]")
+    assert offers == [("Write under `no_grad`", False)]
+
+
+def test_array_that_is_written_for_the_tensors_sake_is_not_copied():
+    source = START + "x = torch.ones(3)\ny = w * x\nnp.copyto(x.numpy(), 2)\ny.sum().backward()"
+    assert first_edit(source) == (4, "y = w * x.clone()")
 
 
 def test_blank_tensor_that_is_filled_with_results_needs_no_requires_grad():

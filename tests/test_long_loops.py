@@ -198,6 +198,26 @@ def test_counts_are_true():
     assert "pass 129 of 150" in report["notices"][0]
 
 
+def test_each_call_counts_as_one_write():
+    body = "    x.copy_(gain)\n    loss = net(x).sum()"
+    (report,) = run(LOOP.format(body=body, **STEADY)).reports
+    assert f"{2 * 39} in-place writes" in report["summary"]
+    assert sum(row["count"] for row in report["operations"] if row["op"] == "copy_") == 39
+
+
+def test_graph_that_is_kept_over_many_steps_gets_their_versions_and_no_phantom_write():
+    outcome = run("""
+        w = torch.randn(3, requires_grad=True)
+        opt, kept = torch.optim.SGD([w], lr=0.1), w.sin().sum()
+        for _ in range(20):
+            w.cos().sum().backward()
+            opt.step()
+        kept.backward()
+    """)
+    assert "version 0 → 20, in more than 8 writes" in outcome.alarms[0]["places"][1]["text"]
+    assert {row["label"] for row in outcome.reports[0]["operations"]} == {"opt.step()"}
+
+
 @pytest.mark.parametrize(
     "value", ["net(x)", "net(x).add_(gain).relu_()", "net(x).chunk(2)[0]", "net(x).max(1)[0]"]
 )

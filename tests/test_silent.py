@@ -49,6 +49,17 @@ WRONG = {
         first = Scale.apply(x, scale)  # @saved
         (2 * (first + Scale.apply(x, scale))).sum().backward()  # @backward
     """,
+    "data_write to a product, whose formula changes under a mode": """
+        product = torch.rand(3, requires_grad=True).prod()  # @saved
+        product.data.add_(1)  # @write
+        product.backward()  # @backward
+    """,
+    "uncounted_write before the pullback of torch.func.vjp": """
+        w = torch.randn(3)
+        _, pull = torch.func.vjp(lambda x: (x * w).sin(), torch.ones(3))  # @saved
+        w.mul_(2)  # @write
+        pull(torch.ones(3))  # @backward
+    """,
     "data_write by an old optimizer": """
         class Old(torch.optim.Optimizer):
             def step(self):

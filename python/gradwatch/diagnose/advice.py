@@ -19,8 +19,6 @@ class Fix:
 
 
 def advice(story: Story, key: str, edit: Edit | None = None, **words: str) -> Fix:
-    if key == "write_first" and story.is_write_repeated:
-        key = "write_once"
     title = sentence(f"fix.{key}.title", **{**story.words, **words})
     sketch = _sketch(story, key) if entry(f"fix.{key}.sketch") else None
     return Fix(title, say(f"fix.{key}.effect"), edit=edit, sketch=sketch)

@@ -1,10 +1,10 @@
 """Fixes for a graph that is carried from one step, stage or cell into the next."""
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from gradwatch.diagnose import edits
-from gradwatch.diagnose.causes import feeds_another_model, has_new_forward
+from gradwatch.diagnose.causes import feeds_another_model
 from gradwatch.diagnose.edits import Edit
 from gradwatch.diagnose.story import Story
 from gradwatch.diagnose.syntax import Tree, is_store
@@ -25,9 +25,16 @@ def is_collected(story: Story) -> bool:
     return bool(made) and all(map(story.collected_in, made)) and not feeds_another_model(story)
 
 
+def has_new_term(story: Story) -> bool:
+    """A line that made an old term has run again for this loss."""
+    lines = {story.sites.of(old.call) for old, _ in story.handovers}
+    return any(story.sites.of(node.call) in lines for node in story.graph if not story.is_old(node))
+
+
 def is_taken_one_by_one(story: Story) -> bool:
-    """The loss has no new forward pass, so the terms were all computed before the first step."""
-    return story.trouble is not Trouble.FREED and not has_new_forward(story)
+    """The loss is one item of a list that was filled before the first step."""
+    items = {old for old, _ in story.handovers}
+    return len(items) == 1 and story.is_appended(items.pop()) and story.trouble is not Trouble.FREED
 
 
 def step_came_between(story: Story) -> bool:
@@ -37,9 +44,12 @@ def step_came_between(story: Story) -> bool:
 
 def was_trained_between(story: Story) -> bool:
     """Some weight behind the old result was updated after the earlier backward."""
+    return any(call.time > story.turning_point for call in _updates_behind(story))
+
+
+def _updates_behind(story: Story) -> Iterator[Call]:
     behind = graphs.reachable(old for old, _ in story.handovers)
-    writes = (node.leaf.writes for node in behind if node.leaf)
-    return any(found and found[-1].call.time > story.turning_point for found in writes)
+    return filter(None, (story.last_update(node.leaf) for node in behind if node.leaf))
 
 
 def is_old_output(story: Story) -> bool:
@@ -61,8 +71,7 @@ def is_still_trained(story: Story) -> bool:
     old = [node for node, _ in story.handovers]
     if loop is None or any(_is_made_each_step(story, node.call) for node in old):
         return False
-    writes = (node.leaf.writes for node in graphs.reachable(old) if node.leaf)
-    return any(found and _top_statement(story, found[-1].call) == loop for found in writes)
+    return any(_top_statement(story, call) == loop for call in _updates_behind(story))
 
 
 def _is_made_each_step(story: Story, call: Call | None) -> bool:

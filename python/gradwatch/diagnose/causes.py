@@ -6,7 +6,6 @@ from gradwatch.diagnose.story import Story
 from gradwatch.trace.model import (
     ACCUMULATE_OP,
     REBIND_OP,
-    Call,
     Keeping,
     Node,
     Save,
@@ -138,19 +137,11 @@ def follows_backward(story: Story) -> bool:
 
 
 def is_freed_by_grad(story: Story) -> bool:
-    """`autograd.grad` freed the graph in this very step, as it does without `create_graph`."""
+    """`autograd.grad` freed the graph, in this very step or for another row of a Jacobian."""
     earlier = story.incident.previous_pass
     by_grad = story.trouble is Trouble.FREED and earlier is not None and earlier.call.op == "grad"
-    return by_grad and not is_repeated(story)
-
-
-def exporting_call(story: Story) -> Call | None:
-    """The call that handed the saved memory to NumPy, between the save and an unseen write."""
-    call = story.save.memory.exported if story.save else None
-    if not (call and story.write and story.saving_call) or story.write.after > story.write.before:
-        return None
-    is_between = story.saving_call.time < call.time and story.write.sight is not Sight.CALL
-    return call if is_between else None
+    needed_by_grad = story.backward_call is not None and story.backward_call.op == "grad"
+    return by_grad and (needed_by_grad or not is_repeated(story))
 
 
 def feeds_another_model(story: Story) -> bool:

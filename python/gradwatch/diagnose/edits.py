@@ -87,6 +87,8 @@ def under_no_grad(tree: Tree, statement: ast.stmt) -> Edit | None:
     indent = _indent(tree, statement)
     if lines is None or indent is None or hasattr(statement, "body"):
         return None
+    if re.search(r"\b(grad|backward)\(", tree.text(statement)):
+        return None  # it may build the graph that it differentiates
     unit = "\t" if "\t" in indent else "    "
     text = "\n".join([f"{indent}with torch.no_grad():", *(unit + line for line in lines)])
     return Edit(tree.source, statement.lineno + tree.source.shift, "\n".join(lines), text)
@@ -119,12 +121,19 @@ def spelled_out(tree: Tree, statement: ast.AugAssign) -> Edit | None:
     return replace(tree, [(statement, f"{name} = {name} {symbol} {right}")])
 
 
-def with_keyword(tree: Tree, call: Located, name: str) -> Edit | None:
-    """The call with `name=True`."""
-    if not isinstance(call, ast.Call):
+def with_graph_kept(tree: Tree, call: Located, name: str) -> Edit | None:
+    """A call of `autograd.grad` with `create_graph=True` or `retain_graph=True`."""
+    if not isinstance(call, ast.Call) or len(call.args) > 3:
         return None
-    if given := next((keyword for keyword in call.keywords if keyword.arg == name), None):
-        return replace(tree, [(given.value, "True")])
+    given = {keyword.arg: keyword.value for keyword in call.keywords}
+    flags = [given[flag] for flag in ("create_graph", "retain_graph") if flag in given]
+    if None in given or not all(isinstance(flag, ast.Constant) for flag in flags):
+        return None
+    if name in given:
+        needed = flags if name == "create_graph" else [given[name]]
+        return replace(tree, [(flag, "True") for flag in needed])
+    if "retain_graph" in given:
+        return replace(tree, [(given["retain_graph"], f"True, {name}=True")])
     text = tree.text(call)[:-1]
     body = text.rstrip()
     if "#" in body.rpartition("\n")[2]:

@@ -4,10 +4,10 @@ import ast
 import re
 
 from gradwatch.diagnose import names
+from gradwatch.diagnose.arrays import exporting_call
 from gradwatch.diagnose.causes import (
     RELATED,
     Cause,
-    exporting_call,
     follows_backward,
     is_freed_by_grad,
 )

@@ -190,7 +190,7 @@ def _captions(story: Story, picture: Picture) -> Json:
         writes=say(
             "caption.writes" if counted else "caption.writes_uncounted",
             before=write.before,
-            after=incident.writes[-1].after,
+            after=story.last_version,
         ),
     )
     if story.trouble is Trouble.DETACHED:

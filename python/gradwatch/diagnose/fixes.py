@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from gradwatch.diagnose import carried, edits, rewrites, syntax
+from gradwatch.diagnose import carried, edits, rewrites
 from gradwatch.diagnose.advice import Fix, advice
+from gradwatch.diagnose.arrays import copy_array
 from gradwatch.diagnose.causes import (
     Cause,
-    exporting_call,
     follows_backward,
     has_new_forward,
     is_freed_by_grad,
@@ -48,7 +48,9 @@ def fixes(story: Story, cause: Cause) -> list[Fix]:
     if cause is Cause.CHECKPOINT_RECOMPUTED and story.write and story.write.call.step:
         found = _for_weights(story)
     elif cause in _ADVICE:
-        found = [advice(story, key) for key in _ADVICE[cause]]
+        # It is no use to move a write up if it stands above the save already.
+        keys = sorted(_ADVICE[cause], key=lambda k: k == "write_first" and story.is_write_repeated)
+        found = [advice(story, key) for key in keys]
     elif cause in (Cause.GRAPH_CARRIED_OVER, Cause.BACKWARD_TWICE):
         found = _for_old_graph(story, cause)
     elif cause in _REFUSED_WRITES:
@@ -85,27 +87,20 @@ def _for_overwrite(story: Story, cause: Cause) -> list[Fix]:
         ranked.insert(int(is_enough), advice(story, _FALLBACKS[cause]))
     elif not is_enough or (cause in _FALLBACKS and len(ranked) < 2):
         sure = len(ranked) if is_enough else sum(fix.keeps_result for fix in ranked)
-        ranked.insert(sure, advice(story, _FALLBACKS.get(cause) or _by_hand(story, cause)))
-    return [*_copy_array(story), *ranked]
+        ranked.insert(sure, advice(story, _by_hand(story, cause)))
+    return [*copy_array(story), *ranked]
+
+
+def _moving_the_write(story: Story) -> str:
+    return "write_once" if story.is_write_repeated else "write_first"
 
 
 def _by_hand(story: Story, cause: Cause) -> str:
+    if cause in _FALLBACKS:
+        return _moving_the_write(story) if _FALLBACKS[cause] == "write_first" else _FALLBACKS[cause]
     if cause is Cause.INPLACE_MODULE:
         return "module_by_hand"
     return "rebuild" if rewrites.is_for_others(story) else "copy_by_hand"
-
-
-def _copy_array(story: Story) -> list[Fix]:
-    call = exporting_call(story)
-    found = (
-        story.syntax.of(call) if call and call.op == "numpy" and syntax.is_direct(call) else None
-    )
-    if found is None or any(map(syntax.is_store, found[0].ancestors(found[1]))):
-        return []
-    tree, array = found
-    return [
-        advice(story, "copy_array", edits.replace(tree, [(array, f"{tree.text(array)}.copy()")]))
-    ]
 
 
 def _detach_untrained(story: Story) -> list[Fix]:
@@ -128,15 +123,18 @@ def _for_weights(story: Story) -> list[Fix]:
     if story.write and story.write.call.step:
         return [advice(story, "backward_first"), advice(story, "forward_again")]
     hooked = story.save is not None and story.save.keeping is Keeping.HOOKED
-    return [*([] if hooked else rewrites.at_the_save(story)), advice(story, "write_first")]
+    return [
+        *([] if hooked else rewrites.at_the_save(story)),
+        advice(story, _moving_the_write(story)),
+    ]
 
 
 def _for_old_graph(story: Story, cause: Cause) -> list[Fix]:
     in_list = any(story.is_appended(old) for old, new in story.handovers if new)
     detach = advice(story, "detach_items" if in_list else "detach")
     recompute = advice(story, "recompute")
-    if is_freed_by_grad(story) and not carried.step_came_between(story):
-        return [_keep_graph(story, "create_graph"), _keep_graph(story, "retain_graph")]
+    if is_freed_by_grad(story) and not carried.was_trained_between(story):
+        return _keep_graph(story)
     if cause is Cause.BACKWARD_TWICE and not is_repeated(story):
         if not carried.step_came_between(story):
             return [advice(story, "one_backward"), detach, recompute]
@@ -144,7 +142,10 @@ def _for_old_graph(story: Story, cause: Cause) -> list[Fix]:
         if has_new_use and not carried.was_trained_between(story):
             return [advice(story, "detach_earlier"), recompute]
     if carried.is_collected(story):
-        return [advice(story, "one_step" if carried.is_taken_one_by_one(story) else "start_afresh")]
+        if has_new_forward(story) or carried.has_new_term(story):
+            return [advice(story, "start_afresh")]
+        is_one_job = carried.is_taken_one_by_one(story) and not story.has_several_optimizers
+        return [advice(story, "one_step"), recompute] if is_one_job else [recompute]
     if not carried.can_detach(story):
         return [recompute]
     is_still_trained = carried.is_still_trained(story)
@@ -159,10 +160,15 @@ def _for_old_graph(story: Story, cause: Cause) -> list[Fix]:
     return [detach, recompute, *([advice(story, "backward_first")] if two_losses else [])]
 
 
-def _keep_graph(story: Story, keyword: str) -> Fix:
+def _keep_graph(story: Story) -> list[Fix]:
     earlier = story.incident.previous_pass
     found = story.syntax.of(earlier.call) if earlier else None
     is_own_call = found and found[0].text(found[1]).partition("(")[0].endswith("grad")
-    return advice(
-        story, keyword, edits.with_keyword(*found, keyword) if found and is_own_call else None
+    create, retain = (
+        advice(story, name, edits.with_graph_kept(*found, name) if found and is_own_call else None)
+        for name in ("create_graph", "retain_graph")
     )
+    by_backward = story.backward_call is not None and story.backward_call.op == "backward"
+    # A loss that went on from the old graph with no new forward pass took that gradient in.
+    is_in_loss = any(new for _, new in story.handovers) and not has_new_forward(story)
+    return [create, retain] if by_backward and is_in_loss else [retain, replace(create, edit=None)]

@@ -72,8 +72,7 @@ class Places:
         counted = story.trouble not in RELATED and any(
             hit.bumped for hit in (story.save.hits if story.save else ()) if hit.write is write
         )
-        last = story.incident.writes[-1]
-        versions = {"before": write.before, "after": last.after}
+        versions = {"before": write.before, "after": story.last_version}
         title = (
             "overwritten"
             if counted and not story.values_unchanged
@@ -104,7 +103,12 @@ class Places:
             "place.by_versions" if counted else "place.by_uncounted", writer=writer, **versions
         )
         if counted and len(story.incident.writes) > 1:
-            text = say("place.several", text=text, count=len(story.incident.writes))
+            all_kept = story.last_version == story.incident.writes[-1].after
+            text = say(
+                "place.several" if all_kept else "place.many",
+                text=text,
+                count=len(story.incident.writes),
+            )
         return self._place(2, title, text, write.call, step)
 
     def _needed(self, save: Save) -> Json:

@@ -137,10 +137,11 @@ def _all_clear(recording: Recording, drawn: Json, has_gaps: bool) -> Json:
         headline = say("report.clean")
     else:
         headline = say("report.clean_forward" if drawn["nodes"] else "report.clean_empty")
+    told = (op for op in recording.operations.values() if not is_housekeeping(op))
     counts = {
         "nodes": sum(not node.get("leaf") for node in drawn["nodes"]),
         "saves": sum(len(node.get("saved", ())) for node in drawn["nodes"]),
-        "writes": sum(op.count for op in recording.operations.values() if not is_housekeeping(op)),
+        "writes": sum(op.count - op.shared for op in told),
         "passes": recording.passes,
     }
     summary = " · ".join(say(f"words.{name}", count=n) for name, n in counts.items() if n)

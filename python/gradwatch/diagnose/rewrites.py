@@ -75,7 +75,7 @@ def at_the_write(story: Story) -> Iterator[Fix]:
 
 def is_for_others(story: Story) -> bool:
     """The written name is a loop's variable that is not read again, so a copy would be lost."""
-    found = _written_name(story)
+    found = written_name(story)
     if found is None:
         return False
     tree, write, name = found
@@ -86,7 +86,7 @@ def is_for_others(story: Story) -> bool:
 
 def is_handed_back(story: Story) -> bool:
     """The written name is returned afterwards, so the caller would get a new tensor too."""
-    found = _written_name(story)
+    found = written_name(story)
     if found is None:
         return False
     tree, write, name = found
@@ -96,7 +96,7 @@ def is_handed_back(story: Story) -> bool:
     return False
 
 
-def _written_name(story: Story) -> tuple[Tree, Located, ast.Name] | None:
+def written_name(story: Story) -> tuple[Tree, Located, ast.Name] | None:
     write = story.write
     found = story.syntax.of(write.call) if write else None
     match story.syntax.arguments_on(write.call, write.memory.address) if write else []:

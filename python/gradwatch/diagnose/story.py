@@ -10,7 +10,7 @@ from gradwatch.diagnose.names import Name, Namer
 from gradwatch.diagnose.syntax import Tree, is_reference, is_store
 from gradwatch.diagnose.wording import code, listing, say
 from gradwatch.trace import graphs
-from gradwatch.trace.model import CHECKPOINT_OP, Call, Incident, Node, Sight, Trouble, Write
+from gradwatch.trace.model import CHECKPOINT_OP, Call, Incident, Memory, Node, Sight, Trouble, Write
 from gradwatch.trace.sources import Site
 
 
@@ -66,6 +66,17 @@ class Story:
         """Every write that bumped the version is known to have left the saved values alone."""
         return all(map(_is_unchanged, (self.incident, *self.incident.also)))
 
+    @property
+    def last_version(self) -> int:
+        """The version after the last write, which in a long loop is not among those kept."""
+        found, last = self.incident.found_version, self.incident.writes[-1].after
+        return found if found and self.save and self.save.is_full else last
+
+    def last_update(self, leaf: Memory) -> Call | None:
+        counted = self.incident.backward.counted_steps if self.incident.backward else {}
+        calls = (counted.get(leaf), leaf.writes[-1].call if leaf.writes else None)
+        return max(filter(None, calls), key=lambda call: call.time, default=None)
+
     @cached_property
     def graph(self) -> list[Node]:
         return graphs.reachable(self.incident.backward.roots) if self.incident.backward else []
@@ -104,8 +115,26 @@ class Story:
         states = self.loop_states(old, new)
         carried, label = states[-1].names if states else [], self.namer.label(old)
         state = label if label in carried else ", ".join(carried)
-        named = collection or old.variable or state or self._passed_as(old, new)
-        return named or label or self._target_of(old)
+        if named := collection or old.variable or state:
+            return named
+        passed = self._passed_as(old, new)
+        kept = self._kept_in(old, new) if new and passed in (None, label) else None
+        return kept or passed or label or self._target_of(old)
+
+    def _kept_in(self, old: Node, new: Node) -> str | None:
+        """The variable that took the old result in, before its own name went to a newer one."""
+        site = self.sites.of(old.call)
+        later = (node.call for node in self.graph if node.call and not self.is_old(node))
+        if not any(
+            self.sites.of(call) is site and call.time > new.call.time for call in later if new.call
+        ):
+            return None
+        while not (name := self.namer.label(new)):
+            users = [node for node in self.above if new in node.inputs]
+            if len(users) != 1:
+                return None
+            (new,) = users
+        return name
 
     def _passed_as(self, old: Node, new: Node | None) -> str | None:
         """The name that it had when it was used. Its first name may belong to a newer tensor."""

@@ -226,6 +226,8 @@ def is_store(node: ast.AST) -> bool:
 def is_reference(node: ast.AST) -> TypeGuard[ast.expr]:
     """A name, or a path of attributes and constant subscripts from one."""
     match node:
-        case ast.Attribute(value=value) | ast.Subscript(value=value, slice=ast.Constant()):
+        case ast.Attribute(value) | ast.Subscript(
+            value, ast.Constant() | ast.UnaryOp(_, ast.Constant())
+        ):
             return is_reference(value)
     return isinstance(node, ast.Name)

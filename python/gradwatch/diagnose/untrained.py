@@ -4,14 +4,19 @@ That is a generator under a discriminator's loss, a critic under an actor's, or 
 """
 
 import ast
+import re
 from typing import NamedTuple
 
 from gradwatch.diagnose import edits
 from gradwatch.diagnose.edits import Edit
 from gradwatch.diagnose.story import Story
-from gradwatch.diagnose.syntax import Tree, is_reference
+from gradwatch.diagnose.syntax import Located, Tree, is_reference
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Node
+
+_STEP = re.compile(r"([\w.]+)\.step\(([\w.]*)")
+"""The optimizer is the argument for a `GradScaler`."""
+_ZERO_GRAD = re.compile(r"([\w.]+)\.zero_grad\(")
 
 
 class Cut(NamedTuple):
@@ -45,13 +50,17 @@ def _is_updated_elsewhere(story: Story, tops: list[Node]) -> bool:
     end = story.sites.of(story.backward_call)
     weights = [node.leaf for node in graphs.reachable(tops) if node.leaf]
     since = story.saving_call.time if story.saving_call else 0
-    writes = [leaf.writes[-1].call for leaf in weights if leaf.writes]
+    writes = list(filter(None, map(story.last_update, weights)))
     if end is None or len(writes) < len(weights) or any(call.time < since for call in writes):
         return False
     rest = "\n".join(end.source.lines[end.line - 1 :]).partition(".backward(")[2]
     until_next = rest.partition(".backward(")[0]
     writers = {story.namer.expression(call) or "" for call in writes}
-    return not any(writer.partition("…")[0] in until_next for writer in writers)
+    if any(writer.partition("…")[0] in until_next for writer in writers):
+        return False
+    # A step in a helper, or in a loop over optimizers, could be anyone's.
+    stepped = {name for call in _STEP.findall(until_next) for name in call}
+    return not stepped.isdisjoint(_ZERO_GRAD.findall(end.source.compiled))
 
 
 def _name(story: Story, node: Node, branch: set[Node]) -> str | None:
@@ -69,12 +78,16 @@ def _detach_at(story: Story, uses: list[tuple[str, Node]]) -> Edit | None:
     end = story.sites.of(story.backward_call)
     changes: dict[ast.expr, str] = {}
     tree: Tree | None = None
+    if any(node.call and node.call.op == "grad" for node in story.graph):
+        return None  # a gradient penalty needs its input to require grad
     for name, user in uses:
         stack = story.sites.user_stack(user.call) if user.call else []
         found = story.syntax.at(next((site for site in stack if end and site.is_beside(end)), None))
         if found is None or (user.last_pass and user.last_pass.call is not story.backward_call):
             return None
         tree, expression = found
+        if _branches(tree, story.syntax.at(end)) - _branches(tree, found):
+            return None  # the other branch may take it for another loss
         mentions = [n for n in ast.walk(expression) if is_reference(n) and tree.text(n) == name]
         if not mentions or (
             isinstance(expression, ast.AugAssign) and expression.target in mentions
@@ -82,3 +95,8 @@ def _detach_at(story: Story, uses: list[tuple[str, Node]]) -> Edit | None:
             return None
         changes.update(dict.fromkeys(mentions, f"{name}.detach()"))
     return edits.replace(tree, list(changes.items())) if tree else None
+
+
+def _branches(tree: Tree, place: tuple[Tree, Located] | None) -> set[ast.AST]:
+    around = tree.ancestors(place[1]) if place else ()
+    return {node for node in around if isinstance(node, ast.If | ast.Match)}

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from gradwatch.record import failure, internals, memories, stacks
 from gradwatch.record.graph import node_of, real_nodes, record_of
@@ -18,6 +19,10 @@ from gradwatch.trace.model import Backward, Call, Keeping, Memory, Node, Pass, S
 
 def _edge_node(end: Any) -> RealNode:
     return node_of(end) if isinstance(end, Tensor) else end.node
+
+
+def _weights_of(optimizer: Optimizer) -> list[Memory]:
+    return [memories.of(weight) for group in optimizer.param_groups for weight in group["params"]]
 
 
 class Run:
@@ -109,8 +114,10 @@ class Run:
     def fail(self, error: BaseException) -> None:
         self.state.poller.counters(stacks.capture(self.call.op))
         self.backward.error = type(error).__name__
-        groups = (group for one in self.state.zeroed.values() for group in one.param_groups)
-        self.backward.trained = {memories.of(p) for group in groups for p in group["params"]}
+        for optimizer in self.state.zeroed.values():
+            self.backward.trained.update(_weights_of(optimizer))
+        for optimizer, step in self.state.counted_steps.items():
+            self.backward.counted_steps.update(dict.fromkeys(_weights_of(optimizer), step))
         if self.state.explained != str(error):
             for incident in failure.explain_backward(self, error):
                 self.state.report(incident)

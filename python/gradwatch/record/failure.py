@@ -166,6 +166,11 @@ def explain_call(
     else:
         write = Write(call, call.op, memory, version, version)
         write.target = describe_target(write, tensor, tensors)
+        sources = (
+            graph.record_of(graph.node_of(other)) for other in tensors if other is not tensor
+        )
+        behind = graphs.reachable(filter(None, sources))
+        write.target.from_itself = any(node.leaf is memory for node in behind)
         incident.writes = [write]
         if refusal.trouble in (Trouble.MULTI_VIEW, Trouble.FUNCTION_VIEW):
             incident.node = graph.record_of(tensor.grad_fn)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from gradwatch.record import contents, internals, memories
 from gradwatch.trace.model import (
+    MOST_HITS,
     Call,
     Hit,
     Incident,
@@ -21,7 +22,6 @@ from gradwatch.trace.model import (
 )
 from gradwatch.trace.recording import Options, Recording
 
-MOST_HITS = 8
 MOST_WRITES_PER_MEMORY = 16
 
 
@@ -249,6 +249,7 @@ def describe_target(write: Write, tensor: Tensor, operands: list[Tensor]) -> Tar
         leaf=internals.base(tensor).is_leaf and tensor.requires_grad,
         has_grad=internals.base(tensor).is_leaf and internals.base(tensor).grad is not None,
         no_grad=not torch.is_grad_enabled(),
+        parameter=isinstance(internals.base(tensor), torch.nn.Parameter),
         operands_need_grad=any(other.requires_grad for other in operands if other is not tensor),
         same_out_of_place=same_dtype and hasattr(Tensor, write.op.strip("_")),
     )

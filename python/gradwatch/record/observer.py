@@ -16,6 +16,7 @@ from gradwatch.trace.model import Keeping, Node, Sight, Verdict, Write
 from gradwatch.trace.sources import user_frame
 
 MOST_READERS = 40
+MOST_EXPORTS = 4
 
 
 def observe(
@@ -124,7 +125,7 @@ class Observation:
             saves = state.ledger.saves_on(memory)
             state.poller.check_counters(saves, self.call)
             if kind is Kind.EXPORT:
-                memory.exported = self.call
+                memory.exports = (*memory.exports, self.call)[-MOST_EXPORTS:]
                 for save in saves:
                     state.ledger.expose(save)
             elif kind is Kind.DETACH:

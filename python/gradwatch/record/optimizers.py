@@ -43,6 +43,7 @@ class Step:
         builtin = type(optimizer).__module__.startswith("torch.optim.")
         custom = has_closure or not builtin or internals.has_step_hooks(optimizer)
         if not custom and self._only_counted():
+            state.counted_steps[optimizer] = self._call
             self._place = mode.switch_off()
         elif self._list_parameters(optimizer) or custom:
             self._joined = mode.switch_on()

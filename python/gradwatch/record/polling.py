@@ -80,7 +80,7 @@ class Poller:
             counter = save.counter
             if counter is not None and (now := internals.version(counter)) != save.seen_version:
                 before, save.seen_version = save.seen_version, now
-                if now > before:
+                if now > before and not save.is_full:
                     write = self._unseen(save, call, sight, self._counters_checked)
                     write.before, write.after = before, now
                     if backward := self._accumulator(save.memory):

@@ -5,6 +5,7 @@ So the node is run on the side, as it is and with other values in the tensor's p
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -87,18 +88,21 @@ def depends_on(real: RealNode, grads: tuple[Tensor | None, ...], save: Save) -> 
         with torch.no_grad(), internals.without_dispatch_modes():
             looking = _Disturb(save, None)
             plain = _run(real, grads, looking)
+            # Some formulas, such as that of prod, read other tensors when a mode is on.
+            if _differ(plain, _run(real, grads, nullcontext()), torch.allclose):
+                return True
             probes = _probes(looking.thresholds) if looking.is_passed else ()
             return any(_differ(plain, _run(real, grads, _Disturb(save, one))) for one in probes)
     except RuntimeError:
         return True
 
 
-def _run(real: RealNode, grads: tuple[Tensor | None, ...], mode: _Disturb) -> tuple[Any, ...]:
+def _run(real: RealNode, grads: tuple[Tensor | None, ...], mode: Any) -> tuple[Any, ...]:
     with mode:
         results = real(*grads)
     return results if isinstance(results, tuple) else (results,)
 
 
-def _differ(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
+def _differ(first: tuple[Any, ...], second: tuple[Any, ...], same: Any = torch.equal) -> bool:
     pairs = zip(first, second, strict=True)
-    return any(one is not None and not torch.equal(one, other) for one, other in pairs)
+    return any(one is not None and not same(one, other) for one, other in pairs)

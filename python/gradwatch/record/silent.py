@@ -74,7 +74,7 @@ class SilentReads:
         with self.run.state.guarded():
             self.reached[node] = next(stacks.clock)
             checked = [save for save in node.saves if save.keeping is Keeping.CHECKED]
-            if all(grad is None for grad in grads) or any(map(_is_refused, checked)):
+            if all(grad is None for grad in grads) or self._will_raise(node, checked):
                 return
             guessed = [save for save in node.saves if save.keeping is Keeping.GUESSED]
             for save in checked + [save for save in guessed if not _is_refused(save)]:
@@ -84,6 +84,13 @@ class SilentReads:
                     self._taint(save)  # code that it calls may yet use it
                 elif reads.depends_on(self.run.real[node], grads, save):
                     self._report(save, node)
+
+    def _will_raise(self, node: Node, checked: list[Save]) -> bool:
+        """A bump is only inferred where there is no counter, and `torch.func` does not check it."""
+        refused = list(filter(_is_refused, checked))
+        if not refused or any(save.counter is not None for save in refused):
+            return bool(refused)
+        return any(internals.refusals(self.run.real[node]))
 
     def unpacked(self, save: Save, memory: Memory | None) -> None:
         """The user's unpack hook gave backward a tensor on `memory`."""

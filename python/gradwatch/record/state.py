@@ -66,6 +66,8 @@ class State:
         self.last_step: Call | None = None
         self.zeroed: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         """The optimizers whose `zero_grad` has run since their last step, by identity."""
+        self.counted_steps: weakref.WeakKeyDictionary[Optimizer, Call] = weakref.WeakKeyDictionary()
+        """The last step of each optimizer that was counted with no record of its writes."""
         self.explained: str | None = None
         """The error last explained, which may yet pass through enclosing calls."""
 

@@ -20,6 +20,9 @@ STEP_OP = "step"
 CHECKPOINT_OP = "checkpoint"
 COMPILED_OP = "compiled region"
 
+MOST_HITS = 8
+"""The writes that a save keeps. Once it is stale, later ones are not followed."""
+
 Frames = list[tuple[CodeType, int]]
 """Code objects and instruction offsets, innermost first. Source lookup waits for a report."""
 
@@ -104,8 +107,8 @@ class Memory:
     handle: Any = None
     origin: Call | None = None
     made_leaf: Call | None = None
-    exported: Call | None = None
-    """The last call that shared it with NumPy or DLPack while a node had saved it."""
+    exports: tuple[Call, ...] = ()
+    """The last calls that shared it with NumPy or DLPack while a node had saved it."""
     variable: str | None = None
     owners: dict[int, tuple[Module, str]] | None = None
     """The parameters and buffers in it, by offset."""
@@ -167,9 +170,12 @@ class Target:
     leaf: bool
     has_grad: bool
     no_grad: bool
+    parameter: bool
     operands_need_grad: bool
     same_out_of_place: bool
     """An out-of-place twin exists, and would give the same dtype."""
+    from_itself: bool = False
+    """For a refused write to a leaf: the new values were computed from that leaf."""
 
 
 class Hit(NamedTuple):
@@ -222,6 +228,10 @@ class Save:
     def address(self) -> int:
         """That of its memory when it was saved."""
         return self.rebound_from or self.memory.address
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.hits) >= MOST_HITS and any(hit.bumped for hit in self.hits)
 
     @property
     def signs_only(self) -> bool:
@@ -285,6 +295,8 @@ class Backward:
     error: str | None = None
     trained: set[Memory] = field(default_factory=set)
     """If it failed: the parameters of the optimizers that were zeroed and have yet to step."""
+    counted_steps: dict[Memory, Call] = field(default_factory=dict)
+    """If it failed: each parameter's last step, where a steady loop only counted that."""
     count: int = 1
     skipped_since: int = 0
     """The later passes from its line that were only counted."""

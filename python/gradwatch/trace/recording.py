@@ -17,6 +17,7 @@ MOST_OPERATIONS = 400
 MOST_LOOSE_NODES = 2000
 MOST_ALIKE = 200
 WRITES_PER_OPERATION = 400
+_HARMLESS = (Verdict.UNSAVED, Verdict.BACKWARD_DONE, Verdict.GRAPH_DROPPED)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Operation:
     call: Call
     verdict: Verdict
     count: int = 1
+    shared: int = 0
+    """How many of those calls another operation counts too, as a step's weights and biases do."""
     writes: deque[Write] = field(default_factory=lambda: deque(maxlen=WRITES_PER_OPERATION))
 
 
@@ -73,6 +76,7 @@ class Recording:
     """Some calls were missed after an optimizer step raised."""
     faults: list[str] = field(default_factory=list)
     """gradwatch's own failures."""
+    _last_writer: Call | None = None
 
     @property
     def alarmed(self) -> bool:
@@ -101,12 +105,15 @@ class Recording:
 
     def count_again(self, call: Call) -> bool:
         """Count a harmless write that is like those before. False if there were none."""
-        site, known = instruction_key(call), False
-        for verdict in (Verdict.UNSAVED, Verdict.BACKWARD_DONE):
-            if operation := self.operations.get((site, call.op, verdict)):
-                operation.count += 1
-                known = True
-        return known
+        site = instruction_key(call)
+        keys = ((site, call.op, verdict) for verdict in _HARMLESS)
+        known = list(filter(None, map(self.operations.get, keys)))
+        latest = max((operation.call.time for operation in known), default=0)
+        alike = (operation for operation in known if operation.call.time == latest)
+        for index, operation in enumerate(alike):
+            operation.count += 1
+            operation.shared += index > 0
+        return bool(known)
 
     def add_writes(self, writes: list[Write], verdict: Verdict) -> None:
         call = writes[0].call.step or writes[0].call
@@ -117,9 +124,12 @@ class Recording:
                 self.unlisted_writes += len(writes)
                 return
             operation = self.operations[key] = Operation(call, verdict)
+            operation.shared += call is self._last_writer
         elif operation.call is not call:
             operation.call = call
             operation.count += 1
+            operation.shared += call is self._last_writer
+        self._last_writer = call
         operation.writes.extend(writes)
 
     def add_incident(self, incident: Incident) -> None:
