@@ -329,6 +329,8 @@ def test_branch_that_the_loss_does_not_train_is_detached_in_that_loss_alone(reta
 def test_branch_that_the_loss_may_train_is_not_cut(change):
     offers = titles(TWO_NETWORKS.format(retain="retain_graph=True").replace(*change))
     assert not any("in this loss" in title for title, _ in offers)
+    if "step" in change[0]:
+        assert offers[0] == ("Compute `fake` again before each backward", False)
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from gradwatch.diagnose import carried, edits, rewrites
+from gradwatch.diagnose import edits, old_graphs, rewrites
 from gradwatch.diagnose.advice import Fix, advice
 from gradwatch.diagnose.arrays import copy_array
+from gradwatch.diagnose.carriers import is_appended
 from gradwatch.diagnose.causes import (
     Cause,
     follows_backward,
@@ -130,33 +131,35 @@ def _for_weights(story: Story) -> list[Fix]:
 
 
 def _for_old_graph(story: Story, cause: Cause) -> list[Fix]:
-    in_list = any(story.is_appended(old) for old, new in story.handovers if new)
+    in_list = any(is_appended(story, old) for old, new in story.handovers if new)
     detach = advice(story, "detach_items" if in_list else "detach")
     recompute = advice(story, "recompute")
-    if is_freed_by_grad(story) and not carried.was_trained_between(story):
+    if is_freed_by_grad(story) and not old_graphs.was_trained_between(story):
         return _keep_graph(story)
     if cause is Cause.BACKWARD_TWICE and not is_repeated(story):
-        if not carried.step_came_between(story):
+        if not old_graphs.step_came_between(story):
             return [advice(story, "one_backward"), detach, recompute]
         has_new_use = any(new for _, new in story.handovers)
-        if has_new_use and not carried.was_trained_between(story):
+        if has_new_use and not old_graphs.was_trained_between(story):
             return [advice(story, "detach_earlier"), recompute]
-    if carried.is_collected(story):
-        if has_new_forward(story) or carried.has_new_term(story):
+    if old_graphs.is_collected(story):
+        if has_new_forward(story) or old_graphs.has_new_term(story):
             return [advice(story, "start_afresh")]
-        is_one_job = carried.is_taken_one_by_one(story) and not story.has_several_optimizers
+        is_one_job = old_graphs.is_taken_one_by_one(story) and not story.has_several_optimizers
         return [advice(story, "one_step"), recompute] if is_one_job else [recompute]
-    if not carried.can_detach(story):
+    if not old_graphs.can_detach(story):
         return [recompute]
-    is_still_trained = carried.is_still_trained(story)
-    if not is_still_trained and (edit := carried.detach_edit(story)):
+    is_still_trained = old_graphs.is_still_trained(story)
+    if not is_still_trained and (edit := old_graphs.detach_edit(story)):
         return [replace(detach, edit=edit), recompute]
     if in_this_loss := _detach_untrained(story):
         return [*in_this_loss, recompute]
     if is_still_trained:
         # It may be a constant, like an old policy's output, or a term that is meant to learn.
-        return [detach, recompute] if carried.is_old_output(story) else [recompute, detach]
+        return [detach, recompute] if old_graphs.is_old_output(story) else [recompute, detach]
     two_losses = cause is Cause.GRAPH_CARRIED_OVER and not is_repeated(story)
+    if two_losses and old_graphs.is_updated_next(story):
+        return [recompute, advice(story, "backward_first"), detach]
     return [detach, recompute, *([advice(story, "backward_first")] if two_losses else [])]
 
 

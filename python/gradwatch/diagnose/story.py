@@ -1,27 +1,15 @@
 """An incident with its names and places worked out, for the parts that explain and fix it."""
 
-import ast
 import re
 from functools import cached_property
-from typing import NamedTuple, TypeGuard
 
 from gradwatch.diagnose import names
+from gradwatch.diagnose.carriers import carrier_name
 from gradwatch.diagnose.names import Name, Namer
-from gradwatch.diagnose.syntax import Tree, is_reference, is_store
 from gradwatch.diagnose.wording import code, listing, say
 from gradwatch.trace import graphs
 from gradwatch.trace.model import CHECKPOINT_OP, Call, Incident, Memory, Node, Sight, Trouble, Write
 from gradwatch.trace.sources import Site
-
-
-class LoopState(NamedTuple):
-    tree: Tree
-    statement: ast.Assign
-    names: list[str]
-
-
-def _is_stored_reference(node: ast.AST) -> TypeGuard[ast.expr]:
-    return is_reference(node) and is_store(node)
 
 
 def _is_unchanged(incident: Incident) -> bool:
@@ -107,90 +95,8 @@ class Story:
 
     @cached_property
     def carrier_names(self) -> list[str]:
-        found = (self._handover_name(old, new) for old, new in self.handovers)
+        found = (carrier_name(self, old, new) for old, new in self.handovers)
         return list(dict.fromkeys(filter(None, found)))
-
-    def _handover_name(self, old: Node, new: Node | None) -> str | None:
-        collection = self.collected_in(old) if new else None
-        states = self.loop_states(old, new)
-        carried, label = states[-1].names if states else [], self.namer.label(old)
-        state = label if label in carried else ", ".join(carried)
-        if named := collection or old.variable or state:
-            return named
-        passed = self._passed_as(old, new)
-        kept = self._kept_in(old, new) if new and passed in (None, label) else None
-        return kept or passed or label or self._target_of(old)
-
-    def _kept_in(self, old: Node, new: Node) -> str | None:
-        """The variable that took the old result in, before its own name went to a newer one."""
-        site = self.sites.of(old.call)
-        later = (node.call for node in self.graph if node.call and not self.is_old(node))
-        if not any(
-            self.sites.of(call) is site and call.time > new.call.time for call in later if new.call
-        ):
-            return None
-        while not (name := self.namer.label(new)):
-            users = [node for node in self.above if new in node.inputs]
-            if len(users) != 1:
-                return None
-            (new,) = users
-        return name
-
-    def _passed_as(self, old: Node, new: Node | None) -> str | None:
-        """The name that it had when it was used. Its first name may belong to a newer tensor."""
-        if not (old.call and len(old.call.results) == 1 and new and new.call):
-            return None
-        found = self.syntax.of(new.call)
-        passed = self.syntax.arguments_on(new.call, old.call.results[0])
-        return found[0].text(passed[0]) if found and passed and is_reference(passed[0]) else None
-
-    def _statement_of(self, node: Node) -> tuple[Tree, ast.stmt] | None:
-        """The statement that took the node's result, past any functions that just returned it."""
-        sites = self.sites.user_stack(node.call) if node.call else []
-        for tree, expression in filter(None, map(self.syntax.at, sites)):
-            if not isinstance(statement := tree.statement(expression), ast.Return):
-                return tree, statement
-        return None
-
-    def _target_of(self, node: Node) -> str | None:
-        match self._statement_of(node):
-            case tree, ast.Assign([ast.Subscript(value=holder)]) if is_reference(holder):
-                return tree.text(holder)
-            case tree, ast.Assign([target]):
-                return tree.text(target)
-        return None
-
-    def collected_in(self, node: Node) -> str | None:
-        """The list that the node's result was appended to, or the sum that it was added to."""
-        match self._statement_of(node):
-            case tree, ast.Expr(ast.Call(ast.Attribute(holder, "append" | "extend"))):
-                return tree.text(holder)
-            case tree, ast.AugAssign(target=total, op=ast.Add() | ast.Sub()):
-                return tree.text(total)
-            case tree, ast.Assign([total], ast.BinOp(left, ast.Add() | ast.Sub())):
-                return tree.text(total) if tree.text(total) == tree.text(left) else None
-        return None
-
-    def is_appended(self, node: Node) -> bool:
-        found = self._statement_of(node)
-        return bool(found and isinstance(found[1], ast.Expr) and self.collected_in(node))
-
-    def loop_states(self, old: Node, new: Node | None) -> list[LoopState]:
-        """Statements like `h = step(x, h)` that made `old` and then used it, innermost first."""
-        if not (old.call and new and new.call):
-            return []
-        found = []
-        again = {(site.source, site.span) for site in self.sites.user_stack(new.call)}
-        for site in self.sites.user_stack(old.call):
-            located = self.syntax.at(site) if (site.source, site.span) in again else None
-            statement = located[0].statement(located[1]) if located else None
-            if located and isinstance(statement, ast.Assign):
-                tree = located[0]
-                used = {tree.text(n) for n in ast.walk(statement.value) if is_reference(n)}
-                stored = (n for n in ast.walk(statement.targets[0]) if _is_stored_reference(n))
-                if carried := [tree.text(n) for n in stored if tree.text(n) in used]:
-                    found.append(LoopState(tree, statement, carried))
-        return found
 
     @cached_property
     def is_write_repeated(self) -> bool:
@@ -199,6 +105,13 @@ class Story:
         stack = self.sites.user_stack(self.saving_call) if self.saving_call else []
         saved = next((other for other in stack if site and other.is_beside(site)), None)
         return bool(site and saved and site.span[1] < saved.span[0])
+
+    @property
+    def text_after_backward(self) -> str:
+        """The source from this backward to the next, where its own steps would stand."""
+        end = self.sites.of(self.backward_call)
+        rest = "\n".join(end.source.lines[end.line - 1 :]) if end else ""
+        return rest.partition(".backward(")[2].partition(".backward(")[0]
 
     @property
     def has_several_optimizers(self) -> bool:

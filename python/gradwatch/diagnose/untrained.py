@@ -53,8 +53,7 @@ def _is_updated_elsewhere(story: Story, tops: list[Node]) -> bool:
     writes = list(filter(None, map(story.last_update, weights)))
     if end is None or len(writes) < len(weights) or any(call.time < since for call in writes):
         return False
-    rest = "\n".join(end.source.lines[end.line - 1 :]).partition(".backward(")[2]
-    until_next = rest.partition(".backward(")[0]
+    until_next = story.text_after_backward
     writers = {story.namer.expression(call) or "" for call in writes}
     if any(writer.partition("…")[0] in until_next for writer in writers):
         return False

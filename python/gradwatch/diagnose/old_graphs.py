@@ -1,9 +1,11 @@
 """Fixes for a graph that is carried from one step, stage or cell into the next."""
 
 import ast
+import re
 from collections.abc import Iterable, Iterator
 
 from gradwatch.diagnose import edits
+from gradwatch.diagnose.carriers import collected_in, is_appended, loop_states
 from gradwatch.diagnose.causes import feeds_another_model
 from gradwatch.diagnose.edits import Edit
 from gradwatch.diagnose.story import Story
@@ -22,7 +24,22 @@ def can_detach(story: Story) -> bool:
 def is_collected(story: Story) -> bool:
     """The old graph comes from a running sum, or a list of terms, that was never started anew."""
     made = [old for old, new in story.handovers if new]
-    return bool(made) and all(map(story.collected_in, made)) and not feeds_another_model(story)
+    return (
+        bool(made)
+        and all(collected_in(story, old) for old in made)
+        and not feeds_another_model(story)
+    )
+
+
+def is_updated_next(story: Story) -> bool:
+    """The optimizer or helper that made the write is named again right after this backward."""
+    end = story.sites.of(story.backward_call)
+    stack = story.sites.user_stack(story.write.call) if story.write else []
+    match story.syntax.at(next((site for site in stack if end and site.is_beside(end)), None)):
+        case tree, ast.Call(callee):
+            name = re.escape(tree.text(callee).removesuffix(".step"))
+            return re.search(rf"\b{name}\b(?!\.zero_grad)", story.text_after_backward) is not None
+    return False
 
 
 def has_new_term(story: Story) -> bool:
@@ -33,8 +50,11 @@ def has_new_term(story: Story) -> bool:
 
 def is_taken_one_by_one(story: Story) -> bool:
     """The loss is one item of a list that was filled before the first step."""
-    items = {old for old, _ in story.handovers}
-    return len(items) == 1 and story.is_appended(items.pop()) and story.trouble is not Trouble.FREED
+    users = (new.inputs if new else [old] for old, new in story.handovers)
+    items = {node for inputs in users for node in inputs if not node.leaf and story.is_old(node)}
+    return (
+        len(items) == 1 and is_appended(story, items.pop()) and story.trouble is not Trouble.FREED
+    )
 
 
 def step_came_between(story: Story) -> bool:
@@ -103,7 +123,7 @@ def _detach_in_loop(story: Story) -> Edit | None:
     """Detach a recurrent state at the end of the block that runs backward."""
     if not (story.handovers and story.backward_call):
         return None
-    states = [story.loop_states(old, new) for old, new in story.handovers]
+    states = [loop_states(story, old, new) for old, new in story.handovers]
     for site in story.sites.user_stack(story.backward_call):
         found = story.syntax.at(site)
         if found is None:
