@@ -75,7 +75,7 @@ class Coasting:
 
     def defer(self, span: Span, results: list[Tensor], arguments: list[Tensor]) -> None:
         used = self._used
-        taken = internals.addresses(arguments)
+        taken = internals.tensor_addresses(arguments)
         for address in taken:
             used[address] = False
         for address in span[2].results:

@@ -131,6 +131,14 @@ def addresses(values: Sequence[Any]) -> list[int]:
         return [address(value) if isinstance(value, Tensor) else 0 for value in values]
 
 
+def tensor_addresses(tensors: list[Tensor]) -> list[int]:
+    """The same for tensors alone, at half the cost."""
+    try:
+        return list(map(_storage_address, tensors))
+    except RuntimeError:
+        return list(map(address, tensors))
+
+
 def counter_of(tensor: Tensor) -> Tensor | None:
     """A tensor that shares this one's version counter but keeps none of its memory alive."""
     if _transforms_active():

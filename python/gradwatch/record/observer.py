@@ -72,10 +72,9 @@ class Observation:
         self.plain = op.kind is Kind.PLAIN and not (
             kwargs and (kwargs.get("inplace") or "out" in kwargs)
         )
-        self.targets = [] if self.plain else expected_targets(op, args, kwargs)
-        self.plain = self.plain or (op.kind in (Kind.PLAIN, Kind.NORM) and not self.targets)
-        if op.kind is Kind.NORM:
-            call.statistics = internals.addresses(self.targets)
+        self.targets: list[Tensor] = []
+        if not self.plain:
+            self._expect_writes(kwargs)
         coasting = state.coasting
         if coasting.unrecorded_pass:
             coasting.catch_up()
@@ -95,13 +94,20 @@ class Observation:
             state.poller.tick(call)
             if self.targets or op.kind in (Kind.REBIND, Kind.EXPORT, Kind.DETACH):
                 self._prepare()
-        if op.kind is Kind.REBIND:
-            self.rebound = memories.of(args[0]), memories.region_of(args[0])
         self.packer = packer = Packer(state, call, hooks) if hooks else None
         self.checkpoint = state.thread.checkpoint or (packer.checkpoint() if packer else None)
         if self.checkpoint:
             self._note_rereads(self.checkpoint)
         self.first_node = internals.next_sequence_number()
+
+    def _expect_writes(self, kwargs: dict[str, Any]) -> None:
+        op, args = self.op, self.args
+        self.targets = expected_targets(op, args, kwargs)
+        self.plain = op.kind in (Kind.PLAIN, Kind.NORM) and not self.targets
+        if op.kind is Kind.NORM:
+            self.call.statistics = internals.addresses(self.targets)
+        elif op.kind is Kind.REBIND:
+            self.rebound = memories.of(args[0]), memories.region_of(args[0])
 
     def _writes_unsaved_result(self) -> bool:
         # A slice assignment writes to a view, and so gets a node that hides what it saved.
@@ -155,7 +161,7 @@ class Observation:
         unchanged = self.plain and internals.versions(self.tensors) == self.versions
         if self.only_counted:  # unless it drew its target into a graph
             unchanged = end == self.first_node or self.op.kind is Kind.NORM
-        self.call.results = internals.addresses(results)
+        self.call.results = internals.tensor_addresses(results)
         if unchanged and state.coasting.thread and self._defer(results, end):
             return
         if self.spares_saves and end != self.first_node:

@@ -106,14 +106,17 @@ class Recording:
     def count_again(self, call: Call) -> bool:
         """Count a harmless write that is like those before. False if there were none."""
         site = instruction_key(call)
-        keys = ((site, call.op, verdict) for verdict in _HARMLESS)
-        known = list(filter(None, map(self.operations.get, keys)))
-        latest = max((operation.call.time for operation in known), default=0)
-        alike = (operation for operation in known if operation.call.time == latest)
-        for index, operation in enumerate(alike):
+        latest: list[Operation] = []
+        for verdict in _HARMLESS:
+            if operation := self.operations.get((site, call.op, verdict)):
+                if not latest or operation.call.time > latest[0].call.time:
+                    latest = [operation]
+                elif operation.call is latest[0].call:
+                    latest.append(operation)
+        for operation in latest:
             operation.count += 1
-            operation.shared += index > 0
-        return bool(known)
+            operation.shared += operation is not latest[0]
+        return bool(latest)
 
     def add_writes(self, writes: list[Write], verdict: Verdict) -> None:
         call = writes[0].call.step or writes[0].call
