@@ -271,10 +271,10 @@ def _overwritten_argument(node: Node, refusal: internals.Refusal) -> Memory | No
         return None
     fitting = set()
     for memory in filter(None, map(memories.known.get, call.arguments)):
-        later = [write for write in memory.writes or () if write.call.time > call.time]
+        later = [write for write in memory.writes or () if write.call.time >= call.time]
         is_older = memory.origin is None or memory.origin.time < call.time  # addresses get reused
-        versions = (later[0].before, later[-1].after) if later else None
-        if is_older and versions == (refusal.expected, refusal.found):
+        left_expected = any(write.before == refusal.expected for write in later)
+        if is_older and left_expected and later[-1].after == refusal.found:
             fitting.add(memory)
     return fitting.pop() if len(fitting) == 1 else None
 
