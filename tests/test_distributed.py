@@ -15,7 +15,7 @@ from reporting import run_python, write_program
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="no torch.distributed")
 
 TRAINING = """
-import json, sys
+import json, sys, time
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -42,6 +42,7 @@ with open(f"{out}{rank}.json", "w") as file:
     json.dump({"collectives": collectives, "state": state}, file)
 dist.barrier()
 dist.destroy_process_group()
+time.sleep(1)  # a gloo thread that frees its last tensor as Python exits can abort the process
 """
 
 
