@@ -4,7 +4,7 @@ import ast
 
 from gradwatch.diagnose.escapes import is_borrowed, name_escapes
 from gradwatch.diagnose.story import Story
-from gradwatch.diagnose.syntax import Located, Tree, is_torch_alone
+from gradwatch.diagnose.syntax import Located, Tree, is_torch_alone, names_in
 from gradwatch.trace.model import Call, Memory, Write
 from gradwatch.trace.sources import all_frames
 
@@ -102,10 +102,9 @@ def _read_by_name(story: Story, write: Write, name: str) -> bool:
     for call, identity in _later_readers(write):
         stack = story.sites.user_stack(call)
         found = story.syntax.at(stack[-1]) if stack else None
-        if write.target and identity == write.target.identity and found:
-            mentioned = ast.walk(found[0].statement(found[1]))
-            if not any(isinstance(node, ast.Name) and node.id in allowed for node in mentioned):
-                return False
+        is_same_tensor = write.target and identity == write.target.identity
+        if is_same_tensor and found and allowed.isdisjoint(names_in(found[0].statement(found[1]))):
+            return False
     return True
 
 

@@ -14,7 +14,7 @@ def exporting_call(story: Story) -> Call | None:
     if not (write and saved and site) or write.sight is not Sight.LINE:
         return None
     statement = story.syntax.tree(site.source).statement_on(site.span[0])
-    named = {getattr(node, "id", "") for node in ast.walk(statement)} if statement else set()
+    named = syntax.names_in(statement) if statement else set()
     for call in reversed(write.memory.exports):
         there = story.sites.of(call)
         is_own = call.op == "numpy" and call.time > saved.time and syntax.is_direct(call)

@@ -42,12 +42,7 @@ def _kept_in(story: Story, old: Node, new: Node) -> str | None:
         story.sites.of(call) is site and call.time > new.call.time for call in later if new.call
     ):
         return None
-    while not (name := story.namer.label(new)):
-        users = [node for node in story.above if new in node.inputs]
-        if len(users) != 1:
-            return None
-        (new,) = users
-    return name
+    return story.namer.nearest_label(new, lambda n: [up for up in story.above if n in up.inputs])
 
 
 def _passed_as(story: Story, old: Node, new: Node | None) -> str | None:

@@ -121,7 +121,7 @@ def is_weight(save: Save, write: Write) -> bool:
 def is_repeated(story: Story) -> bool:
     """This line ran backward once already since the save: in a loop, or a cell run again."""
     backward, saved = story.incident.backward, story.saving_call
-    here = story.sites.of(story.backward_call)
+    here = story.backward_site
     if not (backward and saved and here and here.code):
         return False
     passes = filter(None, (*backward.earlier, story.incident.previous_pass))

@@ -143,7 +143,7 @@ def innocent(story: Story, cause: Cause, recording: Recording) -> list[str]:
 
 def _lines_of_story(story: Story) -> str:
     """The source text from the story's first line to its last, in the backward's file."""
-    end = story.sites.of(story.backward_call)
+    end = story.backward_site
     if end is None:
         return ""
     places = (story.sites.of(story.saving_call), story.site_of_write(story.write), end)
@@ -181,26 +181,35 @@ def _harmless_lookalikes(story: Story, recording: Recording) -> list[str]:
 
 
 def warnings(story: Story, cause: Cause) -> list[dict[str, str]]:
-    by_step = bool(story.write and story.write.call.step)
-    run = story.incident.backward.run if story.incident.backward else None
-    applies = {
-        "downgrade": by_step,
-        "reorder_steps": by_step and story.has_several_optimizers,
-        "data": not story.values_unchanged,
-        "detach_loss": bool(story.carrier_names or follows_backward(story)) and not find_cut(story),
-        "retain_graph_carried": bool(story.incident.previous_pass or (run and run.retain_graph)),
-        "retain_graph_hint": not is_freed_by_grad(story),
-    }
-    keys = [key for key in entry(f"cause.{cause}.warnings") or () if applies.get(key, True)]
+    keys = [key for key in entry(f"cause.{cause}.warnings") or () if _applies(story, key)]
     found = [dict(entry(f"warning.{key}")) for key in keys]
     if dropped := _dropped_detach(story, cause):
         found.insert(0, {"remedy": code(dropped), "why": say("warning.dropped_detach.why")})
     return found
 
 
+def _applies(story: Story, warning: str) -> bool:
+    by_step = bool(story.write and story.write.call.step)
+    backward = story.incident.backward
+    match warning:
+        case "downgrade":
+            return by_step
+        case "reorder_steps":
+            return by_step and story.has_several_optimizers
+        case "data":
+            return not story.values_unchanged
+        case "detach_loss":
+            return bool(story.carrier_names or follows_backward(story)) and not find_cut(story)
+        case "retain_graph_carried":
+            return bool(story.incident.previous_pass or (backward and backward.run.retain_graph))
+        case "retain_graph_hint":
+            return not is_freed_by_grad(story)
+    return True
+
+
 def _dropped_detach(story: Story, cause: Cause) -> str | None:
     """A statement that detaches the carrier, and does nothing with the result."""
-    end = story.sites.of(story.backward_call)
+    end = story.backward_site
     if end is None or cause not in (Cause.GRAPH_CARRIED_OVER, Cause.BACKWARD_TWICE):
         return None
     tree = story.syntax.tree(end.source)

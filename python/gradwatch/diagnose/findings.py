@@ -48,7 +48,7 @@ def finding(incident: Incident, picture: Picture, recording: Recording) -> Json:
         "saved": _saved(story, tables),
         "writes": _writes(story, places),
         "backward": {
-            "site": tables.site(story.sites.of(story.backward_call)),
+            "site": tables.site(story.backward_site),
             "id": picture.backward_id(incident.backward),
         },
         "tensor": tables.tensor(save.memory, save) if save else None,

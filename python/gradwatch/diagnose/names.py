@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from gradwatch.diagnose import syntax
@@ -185,6 +186,14 @@ class Namer:
         is_returned = node.is_result or node.result_address
         named = self.assigned(node.call, node.result_address or None) if is_returned else None
         return named or node.variable
+
+    def nearest_label(self, node: Node, onward: Callable[[Node], Collection[Node]]) -> str | None:
+        """The first name on the way from a node, unless that way forks or ends before one."""
+        while not (name := self.label(node)):
+            if len(following := onward(node)) != 1:
+                return None
+            (node,) = following
+        return name
 
     def expression(self, call: Call | None) -> str | None:
         """The user's code that made the call, short enough for a sentence."""

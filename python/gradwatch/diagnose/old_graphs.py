@@ -9,7 +9,7 @@ from gradwatch.diagnose.carriers import collected_in, is_appended, loop_states
 from gradwatch.diagnose.causes import feeds_another_model
 from gradwatch.diagnose.edits import Edit
 from gradwatch.diagnose.story import Story
-from gradwatch.diagnose.syntax import Tree, is_store
+from gradwatch.diagnose.syntax import Tree, is_store, names_in
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Call, Module, Node, Trouble
 
@@ -33,9 +33,8 @@ def is_collected(story: Story) -> bool:
 
 def is_updated_next(story: Story) -> bool:
     """The optimizer or helper that made the write is named again right after this backward."""
-    end = story.sites.of(story.backward_call)
-    stack = story.sites.user_stack(story.write.call) if story.write else []
-    match story.syntax.at(next((site for site in stack if end and site.is_beside(end)), None)):
+    writing = story.write.call if story.write else None
+    match story.syntax.at(story.sites.beside(writing, story.backward_site)):
         case tree, ast.Call(callee):
             name = re.escape(tree.text(callee).removesuffix(".step"))
             return re.search(rf"\b{name}\b(?!\.zero_grad)", story.text_after_backward) is not None
@@ -202,7 +201,7 @@ def _detach_before_use(story: Story) -> Edit | None:
     if not (users and users[0] and all(name.isidentifier() for name in names)):
         return None
     tree, statement = users[0]
-    mentioned = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
+    mentioned = names_in(statement)
     if len(set(users)) > 1 or users[0] in makers or not mentioned.issuperset(names):
         return None
     if tree.function(statement) is not tree.root or users[0] != _top_statement(
@@ -221,7 +220,7 @@ def _detach_where_made(story: Story) -> Edit | None:
     found = story.syntax.value_of(call)
     if not (call and found and len(call.results) == 1 and isinstance(found[1], ast.expr)):
         return None
-    here = story.sites.of(story.backward_call)
+    here = story.backward_site
     earlier = story.incident.backward.earlier if story.incident.backward else []
     others = (run for run in earlier if run.call.time > call.time)
     if any(story.sites.of(run.call) is not here for run in others):

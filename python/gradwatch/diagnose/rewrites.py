@@ -76,12 +76,12 @@ def at_the_write(story: Story) -> Iterator[Fix]:
 def is_for_others(story: Story) -> bool:
     """The written name is a loop's variable that is not read again, so a copy would be lost."""
     found = written_name(story)
-    if found is None:
-        return False
-    tree, write, name = found
-    targets = (loop.target for loop in tree.loops(write) if isinstance(loop, ast.For))
-    bound = {getattr(node, "id", None) for target in targets for node in ast.walk(target)}
-    return name.id in bound and _is_left_unread(tree, write, name)
+    return found is not None and _is_loop_variable(*found) and _is_left_unread(*found)
+
+
+def _is_loop_variable(tree: Tree, write: Located, name: ast.Name) -> bool:
+    loops = (loop for loop in tree.loops(write) if isinstance(loop, ast.For))
+    return any(name.id in syntax.names_in(loop.target) for loop in loops)
 
 
 def is_handed_back(story: Story) -> bool:
@@ -92,7 +92,7 @@ def is_handed_back(story: Story) -> bool:
     tree, write, name = found
     match getattr(tree.function(write), "body", None):
         case [*_, ast.Return(value)] if value:
-            return any(getattr(node, "id", None) == name.id for node in ast.walk(value))
+            return name.id in syntax.names_in(value)
     return False
 
 
@@ -117,8 +117,7 @@ def _is_left_unread(tree: Tree, write: Located, target: ast.expr) -> bool:
         return False
     home = tree.function(statement)
     names = [n for n in ast.walk(home) if isinstance(n, ast.Name) and n.id == target.id]
-    loops = [loop for loop in tree.loops(statement) if isinstance(loop, ast.For)]
-    is_loop_variable = any(name in ast.walk(loop.target) for loop in loops for name in names)
+    is_loop_variable = _is_loop_variable(tree, statement, target)
     if not is_loop_variable and (home is tree.root or tree.loops(statement)):
         return False
     return not any(name.lineno > (statement.end_lineno or 0) for name in names)

@@ -31,6 +31,7 @@ class Story:
         source = incident.save or incident.node
         self.saving_call: Call | None = source.call if source else None
         self.backward_call = incident.backward.run.call if incident.backward else None
+        self.backward_site = self.sites.of(self.backward_call)
 
     def site_of_write(self, write: Write | None) -> Site | None:
         seen = write is not None and write.sight not in (Sight.WINDOW, Sight.UNWATCHED)
@@ -102,28 +103,27 @@ class Story:
     def is_write_repeated(self) -> bool:
         """The writing line stands above the saving line, so the write is from a later run of it."""
         site = self.site_of_write(self.write)
-        stack = self.sites.user_stack(self.saving_call) if self.saving_call else []
-        saved = next((other for other in stack if site and other.is_beside(site)), None)
+        saved = self.sites.beside(self.saving_call, site)
         return bool(site and saved and site.span[1] < saved.span[0])
 
     @property
     def text_after_backward(self) -> str:
         """The source from this backward to the next, where its own steps would stand."""
-        end = self.sites.of(self.backward_call)
+        end = self.backward_site
         rest = "\n".join(end.source.lines[end.line - 1 :]) if end else ""
         return rest.partition(".backward(")[2].partition(".backward(")[0]
 
     @property
     def has_several_optimizers(self) -> bool:
         """Going by the text, since the later ones have not stepped yet."""
-        site = self.sites.of(self.backward_call)
+        site = self.backward_site
         steps = re.findall(r"[\w.]+\.step\(\w*", site.source.compiled) if site else []
         return len(set(steps)) > 1
 
     def line_words(self, site: Site | None) -> str:
         if site is None:
             return say("words.unknown_line")
-        here = self.sites.of(self.backward_call)
+        here = self.backward_site
         if site.source.cell and here and here.source is not site.source:
             return say("words.line_in", line=site.line, source=site.source.cell.label)
         return say("words.line", line=site.line)

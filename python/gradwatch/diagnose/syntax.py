@@ -219,6 +219,10 @@ def is_final(call: Call) -> bool:
     return bool(scopes) and _is_called_by_user(scopes[-1])
 
 
+def names_in(node: ast.AST) -> set[str]:
+    return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+
+
 def is_store(node: ast.AST) -> bool:
     return isinstance(getattr(node, "ctx", None), ast.Store)
 

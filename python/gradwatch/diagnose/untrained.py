@@ -38,7 +38,7 @@ def find_cut(story: Story) -> Cut | None:
     ]
     if not (edges and _is_updated_elsewhere(story, [source for source, _ in edges])):
         return None
-    names = [_name(story, source, branch) for source, _ in edges]
+    names = [story.namer.nearest_label(n, lambda at: branch & {*at.inputs}) for n, _ in edges]
     if None in names:
         return None
     uses = [(name, user) for name, (_, user) in zip(names, edges, strict=True) if name]
@@ -47,7 +47,7 @@ def find_cut(story: Story) -> Cut | None:
 
 def _is_updated_elsewhere(story: Story, tops: list[Node]) -> bool:
     """Each weight of the branch has a writer of its own, which does not follow this backward."""
-    end = story.sites.of(story.backward_call)
+    end = story.backward_site
     weights = [node.leaf for node in graphs.reachable(tops) if node.leaf]
     since = story.saving_call.time if story.saving_call else 0
     writes = list(filter(None, map(story.last_update, weights)))
@@ -62,30 +62,19 @@ def _is_updated_elsewhere(story: Story, tops: list[Node]) -> bool:
     return not stepped.isdisjoint(_ZERO_GRAD.findall(end.source.compiled))
 
 
-def _name(story: Story, node: Node, branch: set[Node]) -> str | None:
-    """The nearest variable through which all of the node's way to the fault runs."""
-    while not (name := story.namer.label(node)):
-        onward = branch.intersection(node.inputs)
-        if len(onward) != 1:
-            return None
-        (node,) = onward
-    return name
-
-
 def _detach_at(story: Story, uses: list[tuple[str, Node]]) -> Edit | None:
     """Edit only this loss's own expressions: another loss may need the variable's graph."""
-    end = story.sites.of(story.backward_call)
+    end = story.backward_site
     changes: dict[ast.expr, str] = {}
     tree: Tree | None = None
     if any(node.call and node.call.op == "grad" for node in story.graph):
         return None  # a gradient penalty needs its input to require grad
     for name, user in uses:
-        stack = story.sites.user_stack(user.call) if user.call else []
-        found = story.syntax.at(next((site for site in stack if end and site.is_beside(end)), None))
+        found = story.syntax.at(story.sites.beside(user.call, end))
         if found is None or (user.last_pass and user.last_pass.call is not story.backward_call):
             return None
         tree, expression = found
-        if _branches(tree, story.syntax.at(end)) - _branches(tree, found):
+        if _branches(story.syntax.at(end)) - _branches(found):
             return None  # the other branch may take it for another loss
         mentions = [n for n in ast.walk(expression) if is_reference(n) and tree.text(n) == name]
         if not mentions or (
@@ -96,6 +85,6 @@ def _detach_at(story: Story, uses: list[tuple[str, Node]]) -> Edit | None:
     return edits.replace(tree, list(changes.items())) if tree else None
 
 
-def _branches(tree: Tree, place: tuple[Tree, Located] | None) -> set[ast.AST]:
-    around = tree.ancestors(place[1]) if place else ()
+def _branches(place: tuple[Tree, Located] | None) -> set[ast.AST]:
+    around = place[0].ancestors(place[1]) if place else ()
     return {node for node in around if isinstance(node, ast.If | ast.Match)}
