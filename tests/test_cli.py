@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import gradwatch
-from gradwatch.hosts.cli import main
+from gradwatch.hosts.cli.run import main
 from gradwatch.hosts.console import Console
 from reporting import BROKEN, HEALTHY, SAVED_REPORT, SILENT, run_python, write_program
 

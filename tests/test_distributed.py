@@ -9,7 +9,7 @@ import pytest
 import torch.distributed
 
 import gradwatch
-from gradwatch.hosts.ranks import path_for_rank
+from gradwatch.hosts.cli.ranks import path_for_rank
 from reporting import run_python, write_program
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="no torch.distributed")
@@ -103,7 +103,7 @@ def test_file_names(name, rank, expected):
 def test_termination_waits_for_the_report_and_then_happens(tmp_path):
     source = """
         import signal
-        from gradwatch.hosts.ranks import TerminationDelay
+        from gradwatch.hosts.cli.ranks import TerminationDelay
         delay = TerminationDelay()
         delay.hold()
         signal.raise_signal(signal.SIGTERM)

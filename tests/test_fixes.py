@@ -8,7 +8,7 @@ import torch
 
 import programs
 from gradwatch.diagnose.causes import Cause
-from gradwatch.diagnose.wording import entry
+from gradwatch.wording import entry
 from programs import case, edited, gradients, parse, run
 from test_errors import PROGRAMS, RELATED
 from test_silent import WRONG

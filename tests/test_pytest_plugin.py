@@ -88,7 +88,7 @@ class Legacy(unittest.TestCase):
 
 
 def run_pytest(folder, *options):
-    plugin = ["-p", "gradwatch.hosts.pytest_plugin", "--strict-markers"]
+    plugin = ["-p", "gradwatch.hosts.pytest.plugin", "--strict-markers"]
     return run_python(
         "-m", "pytest", *plugin, *options, cwd=folder, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"
     )
@@ -154,7 +154,7 @@ def test_without_the_flag_nothing_heavy_is_imported(tmp_path):
         import sys, pytest
         @pytest.mark.no_gradwatch
         def test_imports():
-            assert "gradwatch.hosts.pytest_plugin" in sys.modules
+            assert "gradwatch.hosts.pytest.plugin" in sys.modules
             assert not {"torch", "numpy", "IPython", "graphviz", "jsonschema"} & set(sys.modules)
         """
     write_program(tmp_path, source, "test_light.py")

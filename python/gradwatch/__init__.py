@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from gradwatch.errors import GradwatchError, ReportError, StaleWriteError, UnsupportedTorchError
 
 if TYPE_CHECKING:
-    from gradwatch.hosts.ipython import load_ipython_extension, unload_ipython_extension
+    from gradwatch.hosts.ipython.magics import load_ipython_extension, unload_ipython_extension
     from gradwatch.render.torchviz import make_dot
     from gradwatch.report import Report, load
     from gradwatch.watcher import Watcher, last, watch
@@ -39,8 +39,8 @@ _HOMES = {
     "last": "watcher",
     "watch": "watcher",
     "make_dot": "render.torchviz",
-    "load_ipython_extension": "hosts.ipython",
-    "unload_ipython_extension": "hosts.ipython",
+    "load_ipython_extension": "hosts.ipython.magics",
+    "unload_ipython_extension": "hosts.ipython.magics",
 }
 
 

@@ -9,8 +9,8 @@ from typing import Any, Self
 from gradwatch.diagnose.report import diagnose_safely
 from gradwatch.errors import GradwatchError
 from gradwatch.report import Report
+from gradwatch.trace.frames import PACKAGE_FOLDER
 from gradwatch.trace.recording import Options, Recording
-from gradwatch.trace.sources import PACKAGE_FOLDER
 
 _last: "Watcher | Report | None" = None
 

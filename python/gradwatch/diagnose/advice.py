@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from gradwatch.diagnose.causes import follows_backward
-from gradwatch.diagnose.edits import Edit
+from gradwatch.diagnose.source.edits import Edit
 from gradwatch.diagnose.story import Story
-from gradwatch.diagnose.wording import entry, say, sentence
 from gradwatch.trace.model import Call
+from gradwatch.wording import entry, say, sentence
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 import ast
 
-from gradwatch.diagnose.escapes import is_borrowed, name_escapes
+from gradwatch.diagnose.source.escapes import is_borrowed, name_escapes
+from gradwatch.diagnose.source.syntax import Located, Tree, is_torch_alone, names_in
 from gradwatch.diagnose.story import Story
-from gradwatch.diagnose.syntax import Located, Tree, is_torch_alone, names_in
+from gradwatch.trace.frames import all_frames
 from gradwatch.trace.model import Call, Memory, Write
-from gradwatch.trace.sources import all_frames
 
 
 def makers(story: Story) -> list[Call]:

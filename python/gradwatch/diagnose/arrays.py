@@ -2,8 +2,8 @@
 
 import ast
 
-from gradwatch.diagnose import edits, syntax
 from gradwatch.diagnose.advice import Fix, advice
+from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.story import Story
 from gradwatch.trace.model import Call, Sight
 

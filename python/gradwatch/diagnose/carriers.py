@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
-from gradwatch.diagnose.syntax import Tree, is_reference, is_store
+from gradwatch.diagnose.source.syntax import Tree, is_reference, is_store
 from gradwatch.trace.model import Node
 
 if TYPE_CHECKING:

@@ -3,7 +3,6 @@
 import ast
 import re
 
-from gradwatch.diagnose import names
 from gradwatch.diagnose.arrays import exporting_call
 from gradwatch.diagnose.causes import (
     RELATED,
@@ -11,12 +10,13 @@ from gradwatch.diagnose.causes import (
     follows_backward,
     is_freed_by_grad,
 )
+from gradwatch.diagnose.source import names
+from gradwatch.diagnose.source.syntax import is_direct
 from gradwatch.diagnose.story import Story
-from gradwatch.diagnose.syntax import is_direct
 from gradwatch.diagnose.untrained import find_cut
-from gradwatch.diagnose.wording import code, entry, listing, say, sentence
 from gradwatch.trace.model import CHECKPOINT_OP, Call, Keeping, Node, Save, Trouble, Verdict
 from gradwatch.trace.recording import Recording
+from gradwatch.wording import code, entry, listing, say, sentence
 
 _WEIGHT_CAUSES = (Cause.WEIGHTS_UPDATED, Cause.GRAPH_CARRIED_OVER, Cause.FUSED_OPTIMIZER)
 _RELATED_HEADLINES = {

@@ -1,17 +1,18 @@
 """An incident as a finding of the report format."""
 
-from gradwatch.diagnose import explain, names
+from gradwatch.diagnose import explain
 from gradwatch.diagnose.advice import Fix
 from gradwatch.diagnose.causes import RELATED, classify
 from gradwatch.diagnose.fixes import fixes
-from gradwatch.diagnose.picture import Picture
+from gradwatch.diagnose.picture.picture import Picture
+from gradwatch.diagnose.picture.tables import Tables, plain_shape, present
 from gradwatch.diagnose.places import Places
+from gradwatch.diagnose.source import names
 from gradwatch.diagnose.story import Story
-from gradwatch.diagnose.tables import Tables, plain_shape, present
-from gradwatch.diagnose.wording import code, listing, say
 from gradwatch.trace.format import Json
 from gradwatch.trace.model import Incident, Keeping, Sight, Trouble, Write
 from gradwatch.trace.recording import Recording
+from gradwatch.wording import code, listing, say
 
 _KINDS = {
     Trouble.VERSION: ("error", "error"),

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gradwatch.diagnose import edits, old_graphs, rewrites
+from gradwatch.diagnose import old_graphs, rewrites
 from gradwatch.diagnose.advice import Fix, advice
 from gradwatch.diagnose.arrays import copy_array
 from gradwatch.diagnose.carriers import is_appended
@@ -15,10 +15,11 @@ from gradwatch.diagnose.causes import (
     is_weight,
 )
 from gradwatch.diagnose.refused import for_refused_write
+from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.story import Story
 from gradwatch.diagnose.untrained import find_cut
-from gradwatch.diagnose.wording import code, listing
 from gradwatch.trace.model import Keeping, Sight
+from gradwatch.wording import code, listing
 
 MOST_FIXES = 3
 _ADVICE = {

@@ -3,11 +3,12 @@
 import ast
 from collections.abc import Iterator
 
-from gradwatch.diagnose import aliasing, edits, syntax
-from gradwatch.diagnose.edits import Edit
-from gradwatch.diagnose.escapes import name_escapes
+from gradwatch.diagnose import aliasing
+from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source.edits import Edit
+from gradwatch.diagnose.source.escapes import name_escapes
+from gradwatch.diagnose.source.syntax import Located, Tree
 from gradwatch.diagnose.story import Story
-from gradwatch.diagnose.syntax import Located, Tree
 from gradwatch.trace.model import Module, Write
 from gradwatch.trace.sources import cell_files
 

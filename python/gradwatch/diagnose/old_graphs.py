@@ -4,12 +4,12 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 
-from gradwatch.diagnose import edits
 from gradwatch.diagnose.carriers import collected_in, is_appended, loop_states
 from gradwatch.diagnose.causes import feeds_another_model
-from gradwatch.diagnose.edits import Edit
+from gradwatch.diagnose.source import edits
+from gradwatch.diagnose.source.edits import Edit
+from gradwatch.diagnose.source.syntax import Tree, is_store, names_in
 from gradwatch.diagnose.story import Story
-from gradwatch.diagnose.syntax import Tree, is_store, names_in
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Call, Module, Node, Trouble
 

@@ -1,13 +1,13 @@
 """The numbered places of a finding: saved here, overwritten here, needed here."""
 
-from gradwatch.diagnose import windows
 from gradwatch.diagnose.causes import RELATED
-from gradwatch.diagnose.picture import Picture
+from gradwatch.diagnose.picture.picture import Picture
+from gradwatch.diagnose.picture.tables import present
+from gradwatch.diagnose.source import windows
 from gradwatch.diagnose.story import Story
-from gradwatch.diagnose.tables import present
-from gradwatch.diagnose.wording import code, say
 from gradwatch.trace.format import Json
 from gradwatch.trace.model import STEP_OP, Call, Keeping, Save, Sight, Trouble, Write
+from gradwatch.wording import code, say
 
 _ROLES = {1: "saved", 2: "write", 3: "backward"}
 

@@ -4,11 +4,12 @@ import ast
 import re
 from dataclasses import replace
 
-from gradwatch.diagnose import edits, rewrites, syntax
+from gradwatch.diagnose import rewrites
 from gradwatch.diagnose.advice import Fix, advice
 from gradwatch.diagnose.causes import Cause
+from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.story import Story
-from gradwatch.diagnose.wording import say
+from gradwatch.wording import say
 
 _BLANK = re.compile(r"[\w.]*(zeros|empty)(_like)?\(|torch\.tensor\(\[?0\.?0*\]?,")
 

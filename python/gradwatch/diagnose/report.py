@@ -7,15 +7,15 @@ from dataclasses import replace
 from gradwatch import __version__
 from gradwatch.diagnose.causes import RELATED
 from gradwatch.diagnose.findings import finding, offer_all_at_once
-from gradwatch.diagnose.history import is_housekeeping
-from gradwatch.diagnose.names import Namer
-from gradwatch.diagnose.picture import Picture
-from gradwatch.diagnose.tables import Tables
-from gradwatch.diagnose.wording import code, say
+from gradwatch.diagnose.picture.history import is_housekeeping
+from gradwatch.diagnose.picture.picture import Picture
+from gradwatch.diagnose.picture.tables import Tables
+from gradwatch.diagnose.source.names import Namer
 from gradwatch.trace.format import SCHEMA_VERSION, Json
+from gradwatch.trace.frames import line_key
 from gradwatch.trace.model import Incident, Sight, Trouble
 from gradwatch.trace.recording import STRICT_VARIABLE, Recording, describe_fault
-from gradwatch.trace.sources import line_key
+from gradwatch.wording import code, say
 
 MOST_FINDINGS = 25
 MOST_QUIET_FINDINGS = 5

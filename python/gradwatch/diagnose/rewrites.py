@@ -4,13 +4,14 @@ import ast
 from collections.abc import Iterator
 from itertools import takewhile
 
-from gradwatch.diagnose import aliasing, edits, inplace_modules, syntax
+from gradwatch.diagnose import aliasing, inplace_modules
 from gradwatch.diagnose.advice import Fix
-from gradwatch.diagnose.edits import Edit
+from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source.edits import Edit
+from gradwatch.diagnose.source.syntax import Located, Tree
 from gradwatch.diagnose.story import Story
-from gradwatch.diagnose.syntax import Located, Tree
-from gradwatch.diagnose.wording import code, listing, say, sentence, shorten
 from gradwatch.trace.model import CHECKPOINT_OP, Call, Keeping, Save, Sight, Write
+from gradwatch.wording import code, listing, say, sentence, shorten
 
 _NO_TWIN = {"resize_", "resize_as_", "bernoulli_", "set_", "detach_"}
 """Ops whose namesake without the underscore does something else."""

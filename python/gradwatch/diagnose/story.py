@@ -3,13 +3,13 @@
 import re
 from functools import cached_property
 
-from gradwatch.diagnose import names
 from gradwatch.diagnose.carriers import carrier_name
-from gradwatch.diagnose.names import Name, Namer
-from gradwatch.diagnose.wording import code, listing, say
+from gradwatch.diagnose.source import names
+from gradwatch.diagnose.source.names import Name, Namer
 from gradwatch.trace import graphs
 from gradwatch.trace.model import CHECKPOINT_OP, Call, Incident, Memory, Node, Sight, Trouble, Write
 from gradwatch.trace.sources import Site
+from gradwatch.wording import code, listing, say
 
 
 def _is_unchanged(incident: Incident) -> bool:

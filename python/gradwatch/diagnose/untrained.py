@@ -7,10 +7,10 @@ import ast
 import re
 from typing import NamedTuple
 
-from gradwatch.diagnose import edits
-from gradwatch.diagnose.edits import Edit
+from gradwatch.diagnose.source import edits
+from gradwatch.diagnose.source.edits import Edit
+from gradwatch.diagnose.source.syntax import Located, Tree, is_reference
 from gradwatch.diagnose.story import Story
-from gradwatch.diagnose.syntax import Located, Tree, is_reference
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Node
 

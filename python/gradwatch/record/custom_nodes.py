@@ -7,7 +7,7 @@ from typing import Any
 from gradwatch.record import attachments, internals, stacks
 from gradwatch.record.internals import RealNode
 from gradwatch.record.state import State
-from gradwatch.trace.sources import PACKAGE_FOLDER
+from gradwatch.trace.frames import PACKAGE_FOLDER
 
 
 def watching_creation(state: State) -> AbstractContextManager[Any]:

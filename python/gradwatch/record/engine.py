@@ -8,8 +8,8 @@ from gradwatch.record import internals, stacks
 from gradwatch.record.backward import Run
 from gradwatch.record.mode import Mode
 from gradwatch.record.state import State
+from gradwatch.trace.frames import instruction_key
 from gradwatch.trace.model import Pass
-from gradwatch.trace.sources import instruction_key
 
 
 class _Entry:

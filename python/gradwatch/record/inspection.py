@@ -14,9 +14,9 @@ from gradwatch.record.backward import Run
 from gradwatch.record.graph import real_nodes
 from gradwatch.record.internals import RealNode
 from gradwatch.record.recorder import state
+from gradwatch.trace.frames import is_users_file, line_key
 from gradwatch.trace.model import Call, Incident, Sight, Trouble, Write
 from gradwatch.trace.recording import Recording
-from gradwatch.trace.sources import is_users_file, line_key
 
 
 @dataclass(frozen=True)

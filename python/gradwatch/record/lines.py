@@ -8,8 +8,8 @@ from typing import Any
 
 from gradwatch.record import internals, stacks
 from gradwatch.record.polling import Poller
+from gradwatch.trace.frames import is_users_file
 from gradwatch.trace.model import UNKNOWN_OP, Call, Sight
-from gradwatch.trace.sources import is_users_file
 
 BUDGET = 1 << 27
 """Bytes to hash in one recording. Tracing is too slow to keep up, so later writes get a window."""

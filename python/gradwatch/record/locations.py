@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from types import CodeType, FrameType, TracebackType
 
-from gradwatch.trace.sources import PACKAGE_FOLDER
+from gradwatch.trace.frames import PACKAGE_FOLDER
 
 _RECORDER_FOLDER = os.path.join(PACKAGE_FOLDER, "record", "")
 

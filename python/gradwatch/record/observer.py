@@ -12,8 +12,8 @@ from gradwatch.record.hooked import Packer
 from gradwatch.record.internals import RealNode
 from gradwatch.record.ops import Kind, Op, expected_targets, has_array, tensors_in, values_read
 from gradwatch.record.state import Checkpoint, State
+from gradwatch.trace.frames import user_frame
 from gradwatch.trace.model import Keeping, Node, Sight, Verdict, Write
-from gradwatch.trace.sources import user_frame
 
 MOST_READERS = 40
 MOST_EXPORTS = 4

@@ -10,8 +10,8 @@ from torch.utils.hooks import RemovableHandle
 
 from gradwatch.record import contents, internals, memories, reads, stacks
 from gradwatch.record.graph import record_of
+from gradwatch.trace.frames import instruction_key, line_key
 from gradwatch.trace.model import Keeping, Memory, Node, Save, Trouble, Verdict
-from gradwatch.trace.sources import instruction_key, line_key
 
 if TYPE_CHECKING:
     from gradwatch.record.backward import Run

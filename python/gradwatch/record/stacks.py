@@ -11,8 +11,8 @@ from torch import Tensor
 
 from gradwatch.record import internals, memories
 from gradwatch.record.internals import MODULE_CALL, MODULE_CALL_BODY
+from gradwatch.trace.frames import is_users_file, renamed, stand_ins
 from gradwatch.trace.model import Call, Frames, Module, Scope
-from gradwatch.trace.sources import is_users_file, renamed, stand_ins
 
 clock = count(1)
 _SCOPE_KEY = "__gradwatch_scope__"

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
+from gradwatch.trace.frames import instruction_key, line_key
 from gradwatch.trace.model import Backward, Call, Incident, Node, Trouble, Verdict, Write
-from gradwatch.trace.sources import instruction_key, line_key
 
 STRICT_VARIABLE = "GRADWATCH_STRICT"
 """Set it to have gradwatch's own faults raised, as its tests do."""

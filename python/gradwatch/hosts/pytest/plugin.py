@@ -27,7 +27,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{OPT_OUT_MARKER}: run this test unwatched by --gradwatch")
     deep = config.getoption("gradwatch_deep")
     if deep or config.getoption("gradwatch"):
-        from gradwatch.hosts.pytest_watching import WatchedTests
+        from gradwatch.hosts.pytest.watching import WatchedTests
 
         try:
             plugin = WatchedTests(deep=deep, opt_out_marker=OPT_OUT_MARKER)

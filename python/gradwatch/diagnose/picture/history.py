@@ -1,12 +1,12 @@
 """The version history: the in-place operations, and the writes that a report keeps of them."""
 
-from gradwatch.diagnose import names, syntax
-from gradwatch.diagnose.selection import Selection
-from gradwatch.diagnose.tables import Tables
-from gradwatch.diagnose.wording import code, say
+from gradwatch.diagnose.picture.selection import Selection
+from gradwatch.diagnose.picture.tables import Tables
+from gradwatch.diagnose.source import names, syntax
 from gradwatch.trace.format import Json
 from gradwatch.trace.model import STEP_OP, Incident, Sight, Trouble, Verdict, Write
 from gradwatch.trace.recording import Operation, Recording, operation_key
+from gradwatch.wording import code, say
 
 MOST_WRITES = 400
 

@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gradwatch.trace.sources import Cell, cells, stand_ins
+from gradwatch.trace.frames import stand_ins
+from gradwatch.trace.sources import Cell, cells
 
 START_MAGIC = "_gradwatch_start"
 _TIMED_HEADER = re.compile(r"\s*(%%gradwatch.*\n\s*)?%%time\b.*\n")

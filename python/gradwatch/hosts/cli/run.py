@@ -6,10 +6,10 @@ from pathlib import Path
 from types import ModuleType
 
 from gradwatch.errors import GradwatchError, ReportError
-from gradwatch.hosts.cli_options import SILENT_FAILURE_STATUS, Options, parse
+from gradwatch.hosts.cli.options import SILENT_FAILURE_STATUS, Options, parse
+from gradwatch.hosts.cli.program import LaunchError, without_launch_frames
+from gradwatch.hosts.cli.ranks import TerminationDelay, current_rank, path_for_rank
 from gradwatch.hosts.console import Console
-from gradwatch.hosts.program import LaunchError, without_launch_frames
-from gradwatch.hosts.ranks import TerminationDelay, current_rank, path_for_rank
 from gradwatch.report import Report, check_save_path, load
 from gradwatch.trace import recording
 from gradwatch.watcher import Watcher

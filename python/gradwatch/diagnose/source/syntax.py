@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TypeGuard
 
+from gradwatch.trace.frames import PACKAGE_FOLDER, is_torch_file, user_frame
 from gradwatch.trace.model import CHECKPOINT_OP, Call, Scope
-from gradwatch.trace.sources import PACKAGE_FOLDER, Site, Sites, Source, is_torch_file, user_frame
+from gradwatch.trace.sources import Site, Sites, Source
 
 Located = ast.expr | ast.stmt
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from gradwatch.diagnose import syntax
-from gradwatch.diagnose.syntax import Syntax, Tree
-from gradwatch.diagnose.wording import code, say, shorten
+from gradwatch.diagnose.source import syntax
+from gradwatch.diagnose.source.syntax import Syntax, Tree
+from gradwatch.trace.frames import is_users_file
 from gradwatch.trace.model import (
     REBIND_OP,
     UNKNOWN_OP,
@@ -19,7 +19,8 @@ from gradwatch.trace.model import (
     Sight,
     Write,
 )
-from gradwatch.trace.sources import Site, Sites, is_users_file
+from gradwatch.trace.sources import Site, Sites
+from gradwatch.wording import code, say, shorten
 
 _OPERATORS = {"__getitem__": "index", "__setitem__": "setitem"}
 

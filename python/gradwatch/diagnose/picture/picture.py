@@ -1,11 +1,11 @@
 """The part of a report that is drawn: nodes, groups, writes, backward passes and steps."""
 
-from gradwatch.diagnose import names
-from gradwatch.diagnose.folding import Folder
-from gradwatch.diagnose.history import History
-from gradwatch.diagnose.replay import Replay, shown_saves
-from gradwatch.diagnose.selection import select
-from gradwatch.diagnose.tables import Tables, plain_shape, present
+from gradwatch.diagnose.picture.folding import Folder
+from gradwatch.diagnose.picture.history import History
+from gradwatch.diagnose.picture.replay import Replay, shown_saves
+from gradwatch.diagnose.picture.selection import select
+from gradwatch.diagnose.picture.tables import Tables, plain_shape, present
+from gradwatch.diagnose.source import names
 from gradwatch.trace import graphs
 from gradwatch.trace.format import Json
 from gradwatch.trace.model import Backward, Incident, Node, Save, Sight, Trouble, Write

@@ -7,12 +7,12 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from gradwatch.diagnose import names
-from gradwatch.diagnose.names import Namer
-from gradwatch.diagnose.tables import present
-from gradwatch.diagnose.wording import say
+from gradwatch.diagnose.picture.tables import present
+from gradwatch.diagnose.source import names
+from gradwatch.diagnose.source.names import Namer
 from gradwatch.trace.format import Json
 from gradwatch.trace.model import Module, Node, Scope
+from gradwatch.wording import say
 
 FEWEST_REPEATS = 3
 LONGEST_PERIOD = 200

@@ -6,7 +6,7 @@ A use is harmless only if it is known to be: `x.contiguous()` may well return `x
 import ast
 from collections.abc import Container
 
-from gradwatch.diagnose.syntax import Tree, is_reference, is_store
+from gradwatch.diagnose.source.syntax import Tree, is_reference, is_store
 
 _NO_TENSOR_KEPT = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "item", "tolist"}
 _NO_TENSOR_KEPT |= {"clone", "sum", "mean", "max", "min", "argmax", "argmin", "std", "backward"}

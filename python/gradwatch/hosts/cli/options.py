@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gradwatch.errors import GradwatchError
-from gradwatch.hosts.program import Program
+from gradwatch.hosts.cli.program import Program
 
 SILENT_FAILURE_STATUS = 3
 

@@ -12,9 +12,9 @@ from IPython.core.error import UsageError
 from gradwatch import watcher as watching
 from gradwatch.diagnose.report import diagnose_safely
 from gradwatch.errors import ReportError, UnsupportedTorchError
-from gradwatch.hosts import ipython_options
-from gradwatch.hosts.ipython_cells import START_MAGIC, CellRegister, unwrap_cell_magic
-from gradwatch.hosts.ipython_display import EarlyAlarm, has_rich_output, show
+from gradwatch.hosts.ipython import options as ipython_options
+from gradwatch.hosts.ipython.cells import START_MAGIC, CellRegister, unwrap_cell_magic
+from gradwatch.hosts.ipython.display import EarlyAlarm, has_rich_output, show
 from gradwatch.report import Report
 from gradwatch.trace.recording import Options
 

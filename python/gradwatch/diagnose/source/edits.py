@@ -4,8 +4,9 @@ import ast
 import re
 from typing import NamedTuple
 
-from gradwatch.diagnose.syntax import Located, Tree
-from gradwatch.trace.sources import Source, is_users_file
+from gradwatch.diagnose.source.syntax import Located, Tree
+from gradwatch.trace.frames import is_users_file
+from gradwatch.trace.sources import Source
 
 _OPERATORS = {
     ast.Add: "+",

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from gradwatch.diagnose.wording import say
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Backward, Incident, Node
 from gradwatch.trace.recording import Recording
+from gradwatch.wording import say
 
 MOST_NODES = 1500
 NODES_NEAR_ROOT = 40

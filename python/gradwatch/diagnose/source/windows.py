@@ -2,7 +2,7 @@
 
 import ast
 
-from gradwatch.diagnose.syntax import Syntax
+from gradwatch.diagnose.source.syntax import Syntax
 from gradwatch.trace.model import Sight, Write
 from gradwatch.trace.sources import Site
 

@@ -4,18 +4,12 @@ import os
 from types import CodeType
 from typing import Any
 
-from gradwatch.diagnose import names, syntax
-from gradwatch.diagnose.names import Namer
+from gradwatch.diagnose.source import names, syntax
+from gradwatch.diagnose.source.names import Namer
 from gradwatch.trace.format import Json
+from gradwatch.trace.frames import PACKAGE_FOLDER, all_frames, is_torch_file, is_users_file
 from gradwatch.trace.model import Call, Memory, Save, Write
-from gradwatch.trace.sources import (
-    PACKAGE_FOLDER,
-    Site,
-    Source,
-    all_frames,
-    is_torch_file,
-    is_users_file,
-)
+from gradwatch.trace.sources import Site, Source
 
 MOST_ALIASES = 6
 MOST_LINE_CHARACTERS = 2000

@@ -4,11 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from math import ceil
 
-from gradwatch.diagnose import names, syntax
-from gradwatch.diagnose.history import History
-from gradwatch.diagnose.selection import Selection
-from gradwatch.diagnose.tables import Tables, present
-from gradwatch.diagnose.wording import code, listing, say, shorten
+from gradwatch.diagnose.picture.history import History
+from gradwatch.diagnose.picture.selection import Selection
+from gradwatch.diagnose.picture.tables import Tables, present
+from gradwatch.diagnose.source import names, syntax
 from gradwatch.trace import graphs
 from gradwatch.trace.format import Json
 from gradwatch.trace.model import (
@@ -22,6 +21,7 @@ from gradwatch.trace.model import (
     Trouble,
     Write,
 )
+from gradwatch.wording import code, listing, say, shorten
 
 MOST_STEPS_PER_PASS = 40
 MOST_FORWARD_STEPS = 200

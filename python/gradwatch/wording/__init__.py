@@ -1,4 +1,4 @@
-"""Looking up sentences in `wording.toml`, which holds all of them."""
+"""Looking up sentences in the catalogue, which has a folder for each language."""
 
 import re
 import tomllib
@@ -11,7 +11,8 @@ MOST_CHARACTERS = 48
 
 @cache
 def _catalogue() -> dict[str, Any]:
-    return tomllib.loads(resources.files(__package__).joinpath("wording.toml").read_text("utf-8"))
+    files = resources.files(__package__).joinpath("en").iterdir()
+    return tomllib.loads("\n".join(file.read_text("utf-8") for file in files))
 
 
 def entry(key: str) -> Any:

@@ -1,0 +1,1 @@
+"""The graph, the version history and the replay of a report."""

@@ -1,0 +1,1 @@
+"""The user's source: its expressions, its names, and edits to it."""
