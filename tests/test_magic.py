@@ -9,7 +9,7 @@ import pytest
 from jupyter_client.manager import start_new_kernel
 
 import gradwatch
-from gradwatch.trace.format import MIME_TYPE
+from gradwatch.format.types import MIME_TYPE
 
 BROKEN = "y = torch.ones(3, requires_grad=True).exp()\ny += 1\ny.sum().backward()"
 HEALTHY = BROKEN.replace(".exp()", " * 2")

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from gradwatch.trace.format import MIME_TYPE, validate
+from gradwatch.format.files import validate
+from gradwatch.format.types import MIME_TYPE
 
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")

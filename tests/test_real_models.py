@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import gradwatch
-from gradwatch.trace.format import validate
+from gradwatch.format.files import validate
 
 transformers = pytest.importorskip("transformers")
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}

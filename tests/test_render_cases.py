@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 
+from gradwatch.format.files import validate
 from gradwatch.render.bundle import to_bundle
 from gradwatch.render.prose import plain
 from gradwatch.render.text import to_text
-from gradwatch.trace.format import validate
 from reporting import CASES, Markup, case_report, watch_source
 
 SMALL_GRAPH = 60  # nodes

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
+from gradwatch.format.types import MIME_TYPE
 from gradwatch.render import html, svg
 from gradwatch.render.bundle import to_bundle
-from gradwatch.trace.format import MIME_TYPE
 from reporting import BROKEN, HEALTHY, Markup, needs_dot, watch_source
 
 AWKWARD = r"""<script>alert("信号")</script> &amp; \N \" ' $x$"""

@@ -9,8 +9,8 @@ import torch
 
 import gradwatch
 from gradwatch.errors import ReportError
+from gradwatch.format.types import MIME_TYPE
 from gradwatch.report import Report, check_save_path
-from gradwatch.trace.format import MIME_TYPE
 from reporting import BROKEN, HEALTHY, SILENT, Markup, needs_dot, watch_source
 
 

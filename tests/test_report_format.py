@@ -1,14 +1,16 @@
 """Reading reports: the first release's file, files as Windows saves them, and damaged ones."""
 
 import json
+import runpy
+from pathlib import Path
 
 import jsonschema
 import pytest
 
 import gradwatch
 from gradwatch.errors import ReportError
+from gradwatch.format.files import schema
 from gradwatch.render.bundle import to_bundle
-from gradwatch.trace.format import schema
 from reporting import SAVED_REPORT
 
 
@@ -35,6 +37,16 @@ def test_a_version_1_report_still_opens():
     assert finding.writes[0].site.code.strip().startswith("mixed += signal")
     assert all("mixed += signal" in str(form) for form in to_bundle(report.to_dict()).values())
     assert "ReluBackward0" in report.to_graphviz().source
+
+
+def test_the_generated_files_are_current():
+    root = Path(__file__).parents[1]
+    pytest.importorskip("pydantic")
+    if not (root / "labext/node_modules").exists():
+        pytest.skip("the viewer's packages are not installed")
+    generated = runpy.run_path(str(root / "scripts/generate_format.py"))["generated_files"]()
+    stale = [path.name for path, text in generated.items() if path.read_text("utf-8") != text]
+    assert generated and not stale, "Run python scripts/generate_format.py"
 
 
 def test_the_schema_works_in_any_validator(data):

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from gradwatch.errors import ReportError
 from gradwatch.finding import Finding
+from gradwatch.format.files import read_report, to_json, write_atomically
+from gradwatch.format.types import Json
 from gradwatch.render.prose import plain
-from gradwatch.trace.format import Json, read_report, to_json, write_atomically
 
 if TYPE_CHECKING:
     import graphviz

@@ -10,8 +10,8 @@ if all(importlib.util.find_spec(name) for name in ("playwright", "jupyterlab", "
 
     from browser import pages, programs
     from browser.server import isolated_environment, jupyter_server
+    from gradwatch.format.types import MIME_TYPE
     from gradwatch.render.page import to_page
-    from gradwatch.trace.format import MIME_TYPE
 
 
 # Playwright's event loop shuts out any other: it starts after `executed` has run its kernel, and

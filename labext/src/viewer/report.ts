@@ -1,237 +1,366 @@
-/**
- * The report format, version 1. Python decides everything in it; the viewer only draws it.
- *
- * Tables refer to each other by index. A field marked `?` is left out when it is empty or false.
- */
+// Generated from python/gradwatch/format/types.py by scripts/generate_format.py.
 
-/** A sentence with CommonMark code spans (any run of backticks as the fence) and no other markup. */
+/**
+ * A sentence with CommonMark code spans and no other markup.
+ */
 export type Prose = string;
 
-export type FindingKind = 'error' | 'silent' | 'related' | 'latent';
-
+/**
+ * A gradwatch report. Any object in it may gain fields.
+ *
+ * The schema's keyword `indexInto` names the table that an integer points into.
+ */
 export interface Report {
-  schema: 1;
-  versions: { gradwatch: string; torch: string; python: string };
-  /** `stopped`: `--break` raised at a write. `incomplete`: no alarm, but the recording has a hole. */
   status: 'error' | 'silent' | 'related' | 'stopped' | 'incomplete' | 'clean';
   headline: Prose;
   summary: Prose;
-  /** What was not recorded or was left out. */
-  notices: Prose[];
-  findings: Finding[];
-  sources: Source[];
-  sites: Site[];
-  /** Each stack is a list of sites, outermost first. */
-  stacks: number[][];
-  /** In the order of creation, so a node's inputs come before it. */
   nodes: GraphNode[];
-  /** A group comes after its parent. */
   groups: Group[];
-  tensors: Tensor[];
   writes: Write[];
   operations: Operation[];
   backwards: Backward[];
   steps: Step[];
-  /** The backward pass to open on. With none, all nodes are drawn. */
   opening_backward?: number;
+  schema: 1;
+  versions: Versions;
+  /**
+   * What was not recorded or was left out.
+   */
+  notices: Prose[];
+  /**
+   * The one that PyTorch raised comes first.
+   */
+  findings: Finding[];
+  sources: Source[];
+  sites: Site[];
+  /**
+   * Each stack is a list of sites, outermost first.
+   */
+  stacks: number[][];
+  tensors: Tensor[];
 }
-
-export interface Source {
-  kind: 'cell' | 'file';
-  /** `In [3]`, or a short path. */
-  label: string;
-  /** Files only: absolute. */
-  path?: string;
-  cell_id?: string;
-  /** Cells only: the whole text as the editor showed it when it ran. */
-  text?: string;
-}
-
-export interface Site {
-  /** As the editor numbers it, from 1. */
-  line: number;
-  /** That line's text, with its indentation. */
-  code: string;
-  source: number;
-  function?: string;
-  /** The expression within `code`: start and end, counted in code points. */
-  span?: [number, number];
-  /** Installed code, not the user's own. */
-  library?: boolean;
-}
-
+/**
+ * An autograd node.
+ */
 export interface GraphNode {
-  /** `ReluBackward0` */
+  /**
+   * `ReluBackward0`
+   */
   name: string;
-  /** The forward name: `relu`. */
+  /**
+   * The forward name: `relu`.
+   */
   op: string;
-  /** The nodes that made its inputs. */
+  /**
+   * The step that made it.
+   */
+  step: number;
+  /**
+   * The nodes that made its inputs.
+   */
   inputs?: number[];
-  /** How many more inputs were left out of a large report. */
+  /**
+   * How many more inputs were left out of a large report.
+   */
   cut_inputs?: number;
-  /** The user's name for its result, or for the leaf. */
+  /**
+   * The user's name for its result, or for the leaf.
+   */
   label?: string;
-  /** An `AccumulateGrad` node. It is folded into each op that uses it. */
+  /**
+   * An `AccumulateGrad` node.
+   */
   leaf?: boolean;
   site?: number;
   stack?: number;
-  /** The innermost group that holds it. */
+  /**
+   * The innermost group that holds it.
+   */
   group?: number;
   shape?: number[];
   dtype?: string;
   saved?: Saved[];
-  /** The step that made it. */
-  step: number;
 }
-
+/**
+ * A tensor that a node keeps for backward.
+ */
 export interface Saved {
-  /** PyTorch's name for it within the node: `result`, `weight`. */
+  /**
+   * PyTorch's name for it within the node: `result`, `weight`.
+   */
   slot: string;
   tensor: number;
   version: number;
-  /** The step whose write made it stale. */
+  /**
+   * The step whose write made it stale.
+   */
   stale_at?: number;
-  /** The steps at which a backward pass asked for it. */
+  /**
+   * The steps at which a backward pass asked for it.
+   */
   read_at?: number[];
-  /** With `--values`: the tensor as saved, and as last found if that differs. Printed text. */
+  /**
+   * With `--values`: the tensor as saved, printed.
+   */
   values?: string;
+  /**
+   * With `--values`: the tensor as it was found later, if that differs.
+   */
   found_values?: string;
 }
-
+/**
+ * Nodes that fold into one box.
+ */
 export interface Group {
-  /** `module`: one call of a module. `repeat`: like blocks or loop steps. `run`: adjacent nodes. */
+  /**
+   * `module`: one call of a module. `repeat`: like blocks or turns. `run`: adjacent nodes.
+   */
   kind: 'module' | 'repeat' | 'run';
-  /** `net.1` */
+  /**
+   * `net.1`
+   */
   label: string;
-  /** `Block · 3 nodes`, `12 × Block · 480 nodes` */
+  /**
+   * `Block · 3 nodes`, `12 × Block · 480 nodes`
+   */
   detail: string;
   parent?: number;
-  /** Unfolded when the viewer opens. */
+  /**
+   * Unfolded when the viewer opens.
+   */
   open?: boolean;
 }
-
-/** A block of memory with every alias of it: one lane of the version history. */
-export interface Tensor {
-  /** Plain text: `known`, `judge.2.weight`, `result of relu`. */
-  name: string;
-  /** The module call that made it: `net.1`. */
-  within?: string;
-  shape: number[];
-  dtype: string;
-  device: string;
-  /** The last version seen. */
-  version: number;
-  aliases?: { name: string; op: string; site?: number }[];
-}
-
+/**
+ * One write to one tensor. Equal versions mean that it went past the counter.
+ */
 export interface Write {
   tensor: number;
   operation: number;
   step: number;
-  /** Equal when the write went past the version counter. */
   before: number;
   after: number;
-  /** The node that the write added to the graph. */
+  /**
+   * The node that the write added to the graph.
+   */
   node?: number;
 }
-
-/** One in-place operation in the source, with every time that it ran to the same effect. */
+/**
+ * One in-place operation in the source, with every time that it ran to the same effect.
+ */
 export interface Operation {
-  /** As the user would name it: `opt.step()`, `add_`. */
+  /**
+   * As the user would name it: `opt.step()`, `add_`.
+   */
   label: string;
-  /** PyTorch's name for what wrote: `addcdiv_`. */
+  /**
+   * PyTorch's name for what wrote: `addcdiv_`.
+   */
   op: string;
   site?: number;
   stack?: number;
-  /** The true number of runs; `writes` keeps only the recent ones. */
+  /**
+   * The true number of runs; `writes` keeps only the recent ones.
+   */
   count: number;
   harmless: boolean;
-  /** `nothing had saved it` */
+  /**
+   * `nothing had saved it`
+   */
   verdict: Prose;
 }
-
+/**
+ * The backward passes that started from one line.
+ */
 export interface Backward {
-  /** `loss.backward()` */
+  /**
+   * `loss.backward()`
+   */
   label: string;
   site?: number;
   stack?: number;
-  /** How many passes started from this line. The report keeps the last, and those with a finding. */
+  /**
+   * How many there were. The report keeps the last, and those with a finding.
+   */
   count: number;
-  /** Its graph is all that these reach through `inputs`. */
+  /**
+   * Its graph is all that these reach through `inputs`.
+   */
   roots: number[];
-  /** The node that raised. */
+  /**
+   * The node that raised.
+   */
   failed_at?: number;
 }
-
-/** One beat of the replay: a source line going forward, a write, or a part of a backward pass. */
+/**
+ * One beat of the replay: a source line going forward, a write, or part of a backward pass.
+ */
 export interface Step {
   phase: 'forward' | 'write' | 'backward';
   text: Prose;
-  /** The text without the diagnosis, where `text` gives it away. */
+  /**
+   * The text without the diagnosis, where `text` gives it away.
+   */
   neutral_text?: Prose;
   site?: number;
   backward?: number;
-  /** The nodes that backward runs in this step. */
+  /**
+   * The nodes that backward runs in this step.
+   */
   visits?: number[];
-  /** Backward stops here, at the last of `visits`. */
+  /**
+   * Backward stops here, at the last of `visits`.
+   */
   fails?: boolean;
 }
-
-/** One of the numbered places in a finding's story. */
+/**
+ * What made the report.
+ */
+export interface Versions {
+  gradwatch: string;
+  torch: string;
+  python: string;
+}
+/**
+ * A stale tensor, or a neighbouring autograd error.
+ */
+export interface Finding {
+  kind: 'error' | 'silent' | 'related' | 'latent';
+  /**
+   * A note to keep folded away. All other findings are shown in full.
+   */
+  quiet?: boolean;
+  /**
+   * `--break` raised at its write.
+   */
+  stopped?: boolean;
+  /**
+   * The word for its kind: `Error`, `Silent wrong gradient`, `Next error`.
+   */
+  kind_label: string;
+  /**
+   * The key of its section in docs/causes.md.
+   */
+  cause: string;
+  /**
+   * How many findings with the same saving and writing lines it stands for.
+   */
+  count: number;
+  headline: Prose;
+  /**
+   * What follows `kind_label` under the headline.
+   */
+  summary: Prose;
+  /**
+   * PyTorch's own message.
+   */
+  message?: string;
+  /**
+   * In the order to show. A related error may have fewer than three.
+   */
+  places: Place[];
+  node: FindingNode;
+  saved: FindingSave;
+  writes: FindingWrite[];
+  backward: FindingBackward;
+  tensor: number | null;
+  also: AlsoStale[];
+  captions: Captions;
+  explanation: Prose[];
+  /**
+   * How the written tensor comes to share memory with the saved one, base first.
+   */
+  alias_chain: AliasLink[];
+  /**
+   * What looks guilty and is not.
+   */
+  innocent: Prose[];
+  warnings: FalseRemedy[];
+  /**
+   * Best first.
+   */
+  fixes: Fix[];
+}
+/**
+ * One of the numbered places in a finding's story.
+ */
 export interface Place {
-  /** 1 is blue, 2 is red and 3 is purple, everywhere. */
+  /**
+   * 1 is blue, 2 is red and 3 is purple, everywhere.
+   */
   number: 1 | 2 | 3;
   role: 'saved' | 'write' | 'backward';
-  /** `Saved`, shown in bold before `text`. */
+  /**
+   * `Saved`, shown in bold before `text`.
+   */
   title: string;
-  /** `at version 0` */
+  /**
+   * `at version 0`
+   */
   text: Prose;
   site: Site | null;
-  /** For a write that was not observed: the first and last line of its window. */
+  /**
+   * Innermost first, from the caller of the site's function out to where the places meet.
+   */
+  callers?: Site[];
+  /**
+   * For a write that was not observed: the first and last line of its window.
+   *
+   * @minItems 2
+   * @maxItems 2
+   */
   between?: [Site, Site];
   stack?: number;
   step?: number;
 }
-
-export interface Finding {
-  kind: FindingKind;
-  /** A note to keep folded away. All other findings are shown in full. */
-  quiet?: boolean;
-  /** `--break` raised at its write. */
-  stopped?: boolean;
-  /** The word for its kind: `Error`, `Silent wrong gradient`, `Next error`. */
-  kind_label: string;
-  /** The key of its section in docs/causes.md. */
-  cause: string;
-  count: number;
-  headline: Prose;
-  /** What follows `kind_label` under the headline. */
-  summary: Prose;
-  /** PyTorch's own message. */
-  message?: string;
-  /** Draw these, in order. A related error may have fewer than three. */
-  places: Place[];
-  /** `id` is null when no node is involved, as for an in-place op on a leaf. */
-  node: { name: string; id: number | null };
-  saved: { site: Site | null; version: number | null; slot?: string; values?: string; found_values?: string };
-  writes: FindingWrite[];
-  backward: { site: Site | null; id: number | null };
-  tensor: number | null;
-  /** The other stale nodes and tensors that the same lines account for. */
-  also: { node: number; tensor: number }[];
-  /** The words on the fault's part of the graph. */
-  captions: { node: string; writer: string; writer_detail: string; tensor: string; saves: string; writes: string };
-  explanation: Prose[];
-  /** How the written tensor comes to share memory with the saved one, base first. */
-  alias_chain: { text: Prose; site: Site | null }[];
-  /** What looks guilty and is not. */
-  innocent: Prose[];
-  /** Popular remedies, and why each fails here. */
-  warnings: { remedy: Prose; why: Prose }[];
-  /** Best first. */
-  fixes: Fix[];
+/**
+ * A line of source.
+ */
+export interface Site {
+  /**
+   * As the editor numbers it, from 1.
+   */
+  line: number;
+  /**
+   * That line's text, with its indentation.
+   */
+  code: string;
+  source: number;
+  function?: string;
+  /**
+   * The expression within `code`: start and end, counted in code points.
+   *
+   * @minItems 2
+   * @maxItems 2
+   */
+  span?: [number, number];
+  /**
+   * Installed code, not the user's own.
+   */
+  library?: boolean;
 }
-
+/**
+ * The node that saved the tensor.
+ */
+export interface FindingNode {
+  name: string;
+  /**
+   * Null when no node is involved, as for an in-place op on a leaf.
+   */
+  id: number | null;
+}
+/**
+ * Where the tensor was saved, and as what.
+ */
+export interface FindingSave {
+  site: Site | null;
+  version: number | null;
+  slot?: string;
+  values?: string;
+  found_values?: string;
+}
+/**
+ * A write after the save. One that was not observed has a window in place of a site.
+ */
 export interface FindingWrite {
   op: string;
   label: string;
@@ -239,17 +368,129 @@ export interface FindingWrite {
   between: [Site, Site] | null;
   before: number | null;
   after: number | null;
-  /** Null for a writer outside the graph, which the picture draws as a box of its own. */
+  /**
+   * Null for a writer outside the graph.
+   */
   node: number | null;
 }
-
+/**
+ * The backward pass that needed the tensor.
+ */
+export interface FindingBackward {
+  site: Site | null;
+  id: number | null;
+}
+/**
+ * Another stale node and tensor that the same lines account for.
+ */
+export interface AlsoStale {
+  node: number;
+  tensor: number;
+}
+/**
+ * The words on the fault's part of the graph.
+ */
+export interface Captions {
+  node: string;
+  writer: string;
+  writer_detail: string;
+  tensor: string;
+  saves: string;
+  writes: string;
+}
+/**
+ * One step by which two tensors come to share memory.
+ */
+export interface AliasLink {
+  text: Prose;
+  site: Site | null;
+}
+/**
+ * A popular remedy, and why it fails here.
+ */
+export interface FalseRemedy {
+  remedy: Prose;
+  why: Prose;
+}
+/**
+ * A remedy, with edits where the change is mechanical.
+ */
 export interface Fix {
   title: Prose;
-  /** What it does to the result. */
+  /**
+   * What it does to the result.
+   */
   effect: Prose;
   keeps_result: boolean;
-  /** Whole lines, all in one source. `old` may span lines, and has no final newline. */
-  edits: { source: number; line: number; old: string; new: string }[];
-  /** Code that illustrates a fix which has no edits. */
+  /**
+   * They don't overlap, and may be in several sources.
+   */
+  edits: Edit[];
+  /**
+   * Code that illustrates a fix which has no edits.
+   */
   sketch?: string;
+}
+/**
+ * Replaces whole lines. Neither text has a final newline.
+ */
+export interface Edit {
+  source: number;
+  /**
+   * Where `old` starts, in the source as it ran.
+   */
+  line: number;
+  old: string;
+  /**
+   * Empty if the lines are deleted.
+   */
+  new: string;
+}
+/**
+ * A notebook cell or a file.
+ */
+export interface Source {
+  kind: 'cell' | 'file';
+  /**
+   * `In [3]`, or a short path.
+   */
+  label: string;
+  /**
+   * Files only: absolute.
+   */
+  path?: string;
+  cell_id?: string;
+  /**
+   * Cells only: the whole text as the editor showed it when it ran.
+   */
+  text?: string;
+}
+/**
+ * A block of memory with every alias of it: one lane of the version history.
+ */
+export interface Tensor {
+  /**
+   * Plain text: `known`, `judge.2.weight`, `result of relu`.
+   */
+  name: string;
+  /**
+   * The module call that made it: `net.1`.
+   */
+  within?: string;
+  shape: number[];
+  dtype: string;
+  device: string;
+  /**
+   * The last version seen.
+   */
+  version: number;
+  aliases?: Alias[];
+}
+/**
+ * Another name for some of a tensor's memory.
+ */
+export interface Alias {
+  name: string;
+  op: string;
+  site?: number;
 }

@@ -9,7 +9,7 @@ from gradwatch.diagnose.picture.tables import Tables, plain_shape, present
 from gradwatch.diagnose.places import Places
 from gradwatch.diagnose.source import names
 from gradwatch.diagnose.story import Story
-from gradwatch.trace.format import Json
+from gradwatch.format.types import Json
 from gradwatch.trace.model import Incident, Keeping, Sight, Trouble, Write
 from gradwatch.trace.recording import Recording
 from gradwatch.wording import code, listing, say

@@ -5,7 +5,7 @@ from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.picture.tables import present
 from gradwatch.diagnose.source import windows
 from gradwatch.diagnose.story import Story
-from gradwatch.trace.format import Json
+from gradwatch.format.types import Json, Site
 from gradwatch.trace.model import STEP_OP, Call, Keeping, Save, Sight, Trouble, Write
 from gradwatch.wording import code, say
 
@@ -36,7 +36,7 @@ class Places:
             places.append(self._needed(story.save))
         return places
 
-    def between(self, write: Write) -> list[Json | None] | None:
+    def between(self, write: Write) -> list[Site | None] | None:
         window = windows.window(write, self.story.syntax)
         return list(map(self.tables.site, window)) if window else None
 

@@ -11,7 +11,7 @@ from gradwatch.diagnose.picture.history import is_housekeeping
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.picture.tables import Tables
 from gradwatch.diagnose.source.names import Namer
-from gradwatch.trace.format import SCHEMA_VERSION, Json
+from gradwatch.format.types import SCHEMA_VERSION, Json
 from gradwatch.trace.frames import line_key
 from gradwatch.trace.model import Incident, Sight, Trouble
 from gradwatch.trace.recording import STRICT_VARIABLE, Recording, describe_fault

@@ -4,8 +4,8 @@ import contextlib
 import os
 import sys
 
+from gradwatch.format.types import Json
 from gradwatch.render.text import to_text
-from gradwatch.trace.format import Json
 
 
 def text_for(stream: object, report: Json, *, colour: bool = False) -> str:

@@ -3,9 +3,9 @@
 import json
 from typing import Literal
 
+from gradwatch.format.types import MIME_TYPE, Json
 from gradwatch.render.html import MAX_PICTURE_BYTES, to_html
 from gradwatch.render.text import to_text
-from gradwatch.trace.format import MIME_TYPE, Json
 
 View = Literal["auto", "static", "text"]
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import graphviz
 
+from gradwatch.format.types import Json
 from gradwatch.render import labels, story
 from gradwatch.render.folding import Box, enclosing_groups, fold
 from gradwatch.render.palette import BLUE, BLUE_TINT, GREY, PLACE_COLOURS, RED, RED_TINT
 from gradwatch.render.prose import plain, printable
-from gradwatch.trace.format import Json
 
 FONT = "Helvetica,Arial,sans-serif"
 _INK, _LINE, _FOLDED_FILL, _OPEN_FILL = "#1f2328", "#9aa3ae", "#eceff4", "#f8f9fb"

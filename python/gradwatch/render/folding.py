@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from gradwatch.trace.format import Json
+from gradwatch.format.types import Json
 
 
 class Box(NamedTuple):

@@ -8,11 +8,11 @@ import base64
 import html
 
 from gradwatch.errors import ReportError
+from gradwatch.format.types import Json
 from gradwatch.render import labels, story
 from gradwatch.render.palette import AMBER, GREEN, PLACE_COLOURS, RED
 from gradwatch.render.prose import pieces, plain, printable
 from gradwatch.render.svg import find_dot, to_svg
-from gradwatch.trace.format import Json
 
 MAX_PICTURE_BYTES = 200_000
 DOT_SECONDS = 3.0

@@ -3,10 +3,10 @@
 import html
 import json
 
+from gradwatch.format.types import Json
 from gradwatch.render.assets import read_asset
 from gradwatch.render.prose import plain
 from gradwatch.render.text import to_text
-from gradwatch.trace.format import Json
 
 _PAGE = """\
 <!doctype html>

@@ -4,8 +4,8 @@ import difflib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gradwatch.format.types import Json
 from gradwatch.render import labels
-from gradwatch.trace.format import Json
 
 MAX_FINDINGS = 10
 MAX_LATER_WRITES = 3

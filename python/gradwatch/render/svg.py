@@ -5,8 +5,8 @@ import shutil
 import subprocess
 
 from gradwatch.errors import ReportError
+from gradwatch.format.types import Json
 from gradwatch.render.dot import FONT, to_graphviz
-from gradwatch.trace.format import Json
 
 # Left out to keep notebooks small. The titles are internal names, which would be tooltips.
 _CLUTTER = re.compile(

@@ -1,5 +1,6 @@
 """A report as plain text, in the manner of a compiler's diagnostic."""
 
+from gradwatch.format.types import Json
 from gradwatch.render import labels, story
 from gradwatch.render.terminal import (
     BLUE,
@@ -12,7 +13,6 @@ from gradwatch.render.terminal import (
     Terminal,
     cells,
 )
-from gradwatch.trace.format import Json
 
 _PLACE_COLOURS = {1: BLUE, 2: RED, 3: PURPLE}
 _STATUS_COLOURS = {"clean": GREEN, "incomplete": YELLOW}

@@ -6,9 +6,9 @@ import anywidget
 import ipywidgets
 import traitlets
 
+from gradwatch.format.types import Json
 from gradwatch.render.assets import read_asset
 from gradwatch.render.text import to_text
-from gradwatch.trace.format import Json
 
 _TABLE_OF_KIND = {"node": "nodes", "tensor": "tensors", "operation": "operations", "site": "sites"}
 

@@ -10,7 +10,7 @@ from itertools import groupby
 from gradwatch.diagnose.picture.tables import present
 from gradwatch.diagnose.source import names
 from gradwatch.diagnose.source.names import Namer
-from gradwatch.trace.format import Json
+from gradwatch.format.types import Json
 from gradwatch.trace.model import Module, Node, Scope
 from gradwatch.wording import say
 

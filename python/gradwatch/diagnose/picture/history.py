@@ -3,7 +3,7 @@
 from gradwatch.diagnose.picture.selection import Selection
 from gradwatch.diagnose.picture.tables import Tables
 from gradwatch.diagnose.source import names, syntax
-from gradwatch.trace.format import Json
+from gradwatch.format.types import Json
 from gradwatch.trace.model import STEP_OP, Incident, Sight, Trouble, Verdict, Write
 from gradwatch.trace.recording import Operation, Recording, operation_key
 from gradwatch.wording import code, say

@@ -6,8 +6,8 @@ from gradwatch.diagnose.picture.replay import Replay, shown_saves
 from gradwatch.diagnose.picture.selection import select
 from gradwatch.diagnose.picture.tables import Tables, plain_shape, present
 from gradwatch.diagnose.source import names
+from gradwatch.format.types import Json
 from gradwatch.trace import graphs
-from gradwatch.trace.format import Json
 from gradwatch.trace.model import Backward, Incident, Node, Save, Sight, Trouble, Write
 from gradwatch.trace.recording import Recording
 

@@ -8,8 +8,8 @@ from gradwatch.diagnose.picture.history import History
 from gradwatch.diagnose.picture.selection import Selection
 from gradwatch.diagnose.picture.tables import Tables, present
 from gradwatch.diagnose.source import names, syntax
+from gradwatch.format.types import Json
 from gradwatch.trace import graphs
-from gradwatch.trace.format import Json
 from gradwatch.trace.model import (
     Backward,
     Call,

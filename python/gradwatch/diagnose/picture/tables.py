@@ -6,18 +6,14 @@ from typing import Any
 
 from gradwatch.diagnose.source import names, syntax
 from gradwatch.diagnose.source.names import Namer
-from gradwatch.trace.format import Json
+from gradwatch.format import types as fmt
+from gradwatch.format.types import present as present
 from gradwatch.trace.frames import PACKAGE_FOLDER, all_frames, is_torch_file, is_users_file
 from gradwatch.trace.model import Call, Memory, Save, Write
 from gradwatch.trace.sources import Site, Source
 
 MOST_ALIASES = 6
 MOST_LINE_CHARACTERS = 2000
-
-
-def present(**fields: Any) -> Json:
-    """The fields that have something to say."""
-    return {name: value for name, value in fields.items() if value or type(value) is int}
 
 
 def short_path(filename: str) -> str:
@@ -31,32 +27,26 @@ def short_path(filename: str) -> str:
 class Tables:
     def __init__(self, namer: Namer) -> None:
         self.namer = namer
-        self.sources: list[Json] = []
-        self.sites: list[Json] = []
+        self.sources: list[fmt.Source] = []
+        self.sites: list[fmt.Site] = []
         self.stacks: list[list[int]] = []
-        self.tensors: list[Json] = []
+        self.tensors: list[fmt.Tensor] = []
         self._sources: dict[Source, int] = {}
         self._sites: dict[object, int] = {}
         self._stacks: dict[tuple[int, ...], int] = {}
-        self._calls: dict[Call, Json] = {}
+        self._calls: dict[Call, dict[Any, Any]] = {}
         self._tensors: dict[Memory, int] = {}
 
     def source(self, source: Source) -> int:
         if source not in self._sources:
             self._sources[source] = len(self.sources)
-            if cell := source.cell:
-                entry = present(kind="cell", label=cell.label, cell_id=cell.cell_id, text=cell.text)
-            else:
-                # A library's path would only put this machine's layout into a shared notebook.
-                is_file = is_users_file(source.filename) and os.path.exists(source.filename)
-                path = os.path.abspath(source.filename) if is_file else None
-                entry = present(kind="file", label=short_path(source.filename), path=path)
-            self.sources.append(entry)
+            self.sources.append(_describe_source(source))
         return self._sources[source]
 
-    def site(self, site: Site | None) -> Json | None:
-        if site is None:
-            return None
+    def site(self, site: Site | None) -> fmt.Site | None:
+        return self.describe_site(site) if site else None
+
+    def describe_site(self, site: Site) -> fmt.Site:
         return {
             "line": site.line,
             "code": site.code[:MOST_LINE_CHARACTERS],
@@ -86,10 +76,10 @@ class Tables:
         key = (site.source, site.span)
         if key not in self._sites:
             self._sites[key] = len(self.sites)
-            self.sites.append(self.site(site) or {})
+            self.sites.append(self.describe_site(site))
         return self._sites[key]
 
-    def location(self, call: Call | None) -> Json:
+    def location(self, call: Call | None) -> dict[Any, Any]:
         """The `site` and `stack` fields for a call."""
         if call is None:
             return {}
@@ -126,16 +116,16 @@ class Tables:
         entry["version"] = max(entry["version"], version)
         return self._tensors[memory]
 
-    def _describe(self, memory: Memory, save: Save | None, write: Write | None) -> Json:
+    def _describe(self, memory: Memory, save: Save | None, write: Write | None) -> fmt.Tensor:
         namer = self.namer
-        aliases = {}
+        aliases: dict[str, fmt.Alias] = {}
         for alias in memory.aliases or ():
             site = self.site_index(namer.sites.of(alias.call))
             op = names.op_name(alias.call.op)
             if syntax.is_direct(alias.call) and (
                 name := namer.assigned(alias.call) or namer.expression(alias.call)
             ):
-                aliases[name] = present(name=name, op=op, site=site)
+                aliases[name] = {"name": name, "op": op, **present(site=site)}
         return {
             "name": namer.tensor(memory, save, write).plain,
             "shape": plain_shape(memory.shape),
@@ -146,6 +136,19 @@ class Tables:
                 within=namer.within(memory.origin), aliases=list(aliases.values())[:MOST_ALIASES]
             ),
         }
+
+
+def _describe_source(source: Source) -> fmt.Source:
+    if cell := source.cell:
+        return {
+            "kind": "cell",
+            "label": cell.label,
+            **present(cell_id=cell.cell_id, text=cell.text),
+        }
+    # A library's path would only put this machine's layout into a shared notebook.
+    is_file = is_users_file(source.filename) and os.path.exists(source.filename)
+    path = os.path.abspath(source.filename) if is_file else None
+    return {"kind": "file", "label": short_path(source.filename), **present(path=path)}
 
 
 def plain_shape(shape: tuple[Any, ...]) -> list[int]:

@@ -11,12 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gradwatch.errors import ReportError
-
-SCHEMA_VERSION = 1
-MIME_TYPE = "application/vnd.gradwatch+json"
-
-Json = dict[str, Any]
-"""A report, or one of the objects in it."""
+from gradwatch.format.types import SCHEMA_VERSION, Json
 
 # What is left where the parser stops, if the text ends inside a literal, number or escape.
 _UNFINISHED_TOKEN = re.compile(r"(t|tr|tru|f|fa|fal|fals|n|nu|nul|-|\.|\\?u[0-9a-fA-F]{0,4})?\s*")
@@ -137,6 +132,8 @@ def _flaws(report: Json) -> Iterator[str]:
         jsonschema.Draft202012Validator, {"indexInto": index_into}
     )
     for error in checker(schema()).iter_errors(report):
+        while error.context:  # of the types that it may have, null is the last
+            error = error.context[0]
         # The message starts with the offending value, which may be a whole table.
         message = error.message if len(error.message) < 120 else f"...{error.message[-100:]}"
         yield f"at {error.json_path.removeprefix('$').lstrip('.') or 'the top'}, {message}"

@@ -1,0 +1,1 @@
+"""The report's format: its types, and reading and writing it."""

@@ -1,0 +1,136 @@
+"""The types of a finding's attributes.
+
+Generated from python/gradwatch/format/types.py by scripts/generate_format.py.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from gradwatch.format.fields import Fields
+
+
+class Finding(Fields):
+    __slots__ = ()
+    kind: Literal["error", "silent", "related", "latent"]
+    quiet: bool  # may be absent
+    stopped: bool  # may be absent
+    kind_label: str
+    cause: str
+    count: int
+    headline: str
+    summary: str
+    message: str  # may be absent
+    places: list[Place]
+    node: FindingNode
+    saved: FindingSave
+    writes: list[FindingWrite]
+    backward: FindingBackward
+    tensor: int | None
+    also: list[AlsoStale]
+    captions: Captions
+    explanation: list[str]
+    alias_chain: list[AliasLink]
+    innocent: list[str]
+    warnings: list[FalseRemedy]
+    fixes: list[Fix]
+
+
+class Place(Fields):
+    __slots__ = ()
+    number: Literal[1, 2, 3]
+    role: Literal["saved", "write", "backward"]
+    title: str
+    text: str
+    site: Site | None
+    callers: list[Site]  # may be absent
+    between: list[Site]  # may be absent
+    stack: int  # may be absent
+    step: int  # may be absent
+
+
+class FindingNode(Fields):
+    __slots__ = ()
+    name: str
+    id: int | None
+
+
+class FindingSave(Fields):
+    __slots__ = ()
+    site: Site | None
+    version: int | None
+    slot: str  # may be absent
+    values: str  # may be absent
+    found_values: str  # may be absent
+
+
+class FindingWrite(Fields):
+    __slots__ = ()
+    op: str
+    label: str
+    site: Site | None
+    between: list[Site] | None
+    before: int | None
+    after: int | None
+    node: int | None
+
+
+class FindingBackward(Fields):
+    __slots__ = ()
+    site: Site | None
+    id: int | None
+
+
+class AlsoStale(Fields):
+    __slots__ = ()
+    node: int
+    tensor: int
+
+
+class Captions(Fields):
+    __slots__ = ()
+    node: str
+    writer: str
+    writer_detail: str
+    tensor: str
+    saves: str
+    writes: str
+
+
+class AliasLink(Fields):
+    __slots__ = ()
+    text: str
+    site: Site | None
+
+
+class FalseRemedy(Fields):
+    __slots__ = ()
+    remedy: str
+    why: str
+
+
+class Fix(Fields):
+    __slots__ = ()
+    title: str
+    effect: str
+    keeps_result: bool
+    edits: list[Edit]
+    sketch: str  # may be absent
+
+
+class Site(Fields):
+    __slots__ = ()
+    line: int
+    code: str
+    source: int
+    function: str  # may be absent
+    span: list[int]  # may be absent
+    library: bool  # may be absent
+
+
+class Edit(Fields):
+    __slots__ = ()
+    source: int
+    line: int
+    old: str
+    new: str

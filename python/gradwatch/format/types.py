@@ -1,0 +1,444 @@
+"""The report format, defined once.
+
+`python scripts/generate_format.py` writes the JSON Schema, the viewer's TypeScript and the
+attributes of `Finding` from these types, with their docstrings.
+
+Tables refer to each other by index. A field that is not required is left out when it is empty or
+false. A field that is added must not be required, since saved reports lack it.
+"""
+
+from typing import Annotated, Any, Final, Literal, NotRequired
+
+from typing_extensions import TypeAliasType, TypedDict
+
+SCHEMA_VERSION: Final = 1
+MIME_TYPE = "application/vnd.gradwatch+json"
+
+Json = dict[str, Any]
+"""An object of the format, in code that does not name its type yet."""
+
+
+def present(**fields: object) -> dict[Any, Any]:
+    """Those of some optional fields that have something to say, to unpack into their object."""
+    return {name: value for name, value in fields.items() if value or type(value) is int}
+
+
+class Keywords:
+    """What the JSON Schema says of a value beyond its type."""
+
+    def __init__(self, **keywords: object) -> None:
+        self._keywords = keywords
+
+    def __get_pydantic_json_schema__(self, core_schema: Any, handler: Any) -> Any:
+        return handler(core_schema) | self._keywords
+
+
+_PAIR = Keywords(minItems=2, maxItems=2)
+SourceId = Annotated[int, Keywords(minimum=0, indexInto="sources")]
+SiteId = Annotated[int, Keywords(minimum=0, indexInto="sites")]
+StackId = Annotated[int, Keywords(minimum=0, indexInto="stacks")]
+NodeId = Annotated[int, Keywords(minimum=0, indexInto="nodes")]
+GroupId = Annotated[int, Keywords(minimum=0, indexInto="groups")]
+TensorId = Annotated[int, Keywords(minimum=0, indexInto="tensors")]
+OperationId = Annotated[int, Keywords(minimum=0, indexInto="operations")]
+BackwardId = Annotated[int, Keywords(minimum=0, indexInto="backwards")]
+StepId = Annotated[int, Keywords(minimum=0, indexInto="steps")]
+
+Prose = TypeAliasType(
+    "Prose",
+    Annotated[
+        str, Keywords(description="A sentence with CommonMark code spans and no other markup.")
+    ],
+)
+Status = Literal["error", "silent", "related", "stopped", "incomplete", "clean"]
+FindingKind = Literal["error", "silent", "related", "latent"]
+GroupKind = Literal["module", "repeat", "run"]
+Phase = Literal["forward", "write", "backward"]
+PlaceNumber = Literal[1, 2, 3]
+PlaceRole = Literal["saved", "write", "backward"]
+
+
+# The source code
+
+
+class Source(TypedDict):
+    """A notebook cell or a file."""
+
+    kind: Literal["cell", "file"]
+    label: str
+    """`In [3]`, or a short path."""
+    path: NotRequired[str]
+    """Files only: absolute."""
+    cell_id: NotRequired[str]
+    text: NotRequired[str]
+    """Cells only: the whole text as the editor showed it when it ran."""
+
+
+class Site(TypedDict):
+    """A line of source."""
+
+    line: int
+    """As the editor numbers it, from 1."""
+    code: str
+    """That line's text, with its indentation."""
+    source: SourceId
+    function: NotRequired[str]
+    span: NotRequired[Annotated[list[Annotated[int, Keywords(minimum=0)]], _PAIR]]
+    """The expression within `code`: start and end, counted in code points."""
+    library: NotRequired[bool]
+    """Installed code, not the user's own."""
+
+
+Window = Annotated[list[Site], _PAIR]
+
+
+# The graph
+
+
+class Saved(TypedDict):
+    """A tensor that a node keeps for backward."""
+
+    slot: str
+    """PyTorch's name for it within the node: `result`, `weight`."""
+    tensor: TensorId
+    version: int
+    stale_at: NotRequired[StepId]
+    """The step whose write made it stale."""
+    read_at: NotRequired[list[StepId]]
+    """The steps at which a backward pass asked for it."""
+    values: NotRequired[str]
+    """With `--values`: the tensor as saved, printed."""
+    found_values: NotRequired[str]
+    """With `--values`: the tensor as it was found later, if that differs."""
+
+
+class GraphNode(TypedDict):
+    """An autograd node."""
+
+    name: str
+    """`ReluBackward0`"""
+    op: str
+    """The forward name: `relu`."""
+    step: StepId
+    """The step that made it."""
+    inputs: NotRequired[list[NodeId]]
+    """The nodes that made its inputs."""
+    cut_inputs: NotRequired[int]
+    """How many more inputs were left out of a large report."""
+    label: NotRequired[str]
+    """The user's name for its result, or for the leaf."""
+    leaf: NotRequired[bool]
+    """An `AccumulateGrad` node."""
+    site: NotRequired[SiteId]
+    stack: NotRequired[StackId]
+    group: NotRequired[GroupId]
+    """The innermost group that holds it."""
+    shape: NotRequired[list[int]]
+    dtype: NotRequired[str]
+    saved: NotRequired[list[Saved]]
+
+
+class Group(TypedDict):
+    """Nodes that fold into one box."""
+
+    kind: GroupKind
+    """`module`: one call of a module. `repeat`: like blocks or turns. `run`: adjacent nodes."""
+    label: str
+    """`net.1`"""
+    detail: str
+    """`Block · 3 nodes`, `12 × Block · 480 nodes`"""
+    parent: NotRequired[GroupId]
+    open: NotRequired[bool]
+    """Unfolded when the viewer opens."""
+
+
+# The version history and the replay
+
+
+class Alias(TypedDict):
+    """Another name for some of a tensor's memory."""
+
+    name: str
+    op: str
+    site: NotRequired[SiteId]
+
+
+class Tensor(TypedDict):
+    """A block of memory with every alias of it: one lane of the version history."""
+
+    name: str
+    """Plain text: `known`, `judge.2.weight`, `result of relu`."""
+    within: NotRequired[str]
+    """The module call that made it: `net.1`."""
+    shape: list[int]
+    dtype: str
+    device: str
+    version: int
+    """The last version seen."""
+    aliases: NotRequired[list[Alias]]
+
+
+class Write(TypedDict):
+    """One write to one tensor. Equal versions mean that it went past the counter."""
+
+    tensor: TensorId
+    operation: OperationId
+    step: StepId
+    before: int
+    after: int
+    node: NotRequired[NodeId]
+    """The node that the write added to the graph."""
+
+
+class Operation(TypedDict):
+    """One in-place operation in the source, with every time that it ran to the same effect."""
+
+    label: str
+    """As the user would name it: `opt.step()`, `add_`."""
+    op: str
+    """PyTorch's name for what wrote: `addcdiv_`."""
+    site: NotRequired[SiteId]
+    stack: NotRequired[StackId]
+    count: int
+    """The true number of runs; `writes` keeps only the recent ones."""
+    harmless: bool
+    verdict: Prose
+    """`nothing had saved it`"""
+
+
+class Backward(TypedDict):
+    """The backward passes that started from one line."""
+
+    label: str
+    """`loss.backward()`"""
+    site: NotRequired[SiteId]
+    stack: NotRequired[StackId]
+    count: int
+    """How many there were. The report keeps the last, and those with a finding."""
+    roots: list[NodeId]
+    """Its graph is all that these reach through `inputs`."""
+    failed_at: NotRequired[NodeId]
+    """The node that raised."""
+
+
+class Step(TypedDict):
+    """One beat of the replay: a source line going forward, a write, or part of a backward pass."""
+
+    phase: Phase
+    text: Prose
+    neutral_text: NotRequired[Prose]
+    """The text without the diagnosis, where `text` gives it away."""
+    site: NotRequired[SiteId]
+    backward: NotRequired[BackwardId]
+    visits: NotRequired[list[NodeId]]
+    """The nodes that backward runs in this step."""
+    fails: NotRequired[bool]
+    """Backward stops here, at the last of `visits`."""
+
+
+# A finding
+
+
+class Place(TypedDict):
+    """One of the numbered places in a finding's story."""
+
+    number: PlaceNumber
+    """1 is blue, 2 is red and 3 is purple, everywhere."""
+    role: PlaceRole
+    title: str
+    """`Saved`, shown in bold before `text`."""
+    text: Prose
+    """`at version 0`"""
+    site: Site | None
+    callers: NotRequired[list[Site]]
+    """Innermost first, from the caller of the site's function out to where the places meet."""
+    between: NotRequired[Window]
+    """For a write that was not observed: the first and last line of its window."""
+    stack: NotRequired[StackId]
+    step: NotRequired[StepId]
+
+
+class FindingNode(TypedDict):
+    """The node that saved the tensor."""
+
+    name: str
+    id: NodeId | None
+    """Null when no node is involved, as for an in-place op on a leaf."""
+
+
+class FindingSave(TypedDict):
+    """Where the tensor was saved, and as what."""
+
+    site: Site | None
+    version: int | None
+    slot: NotRequired[str]
+    values: NotRequired[str]
+    found_values: NotRequired[str]
+
+
+class FindingWrite(TypedDict):
+    """A write after the save. One that was not observed has a window in place of a site."""
+
+    op: str
+    label: str
+    site: Site | None
+    between: Window | None
+    before: int | None
+    after: int | None
+    node: NodeId | None
+    """Null for a writer outside the graph."""
+
+
+class FindingBackward(TypedDict):
+    """The backward pass that needed the tensor."""
+
+    site: Site | None
+    id: BackwardId | None
+
+
+class AlsoStale(TypedDict):
+    """Another stale node and tensor that the same lines account for."""
+
+    node: NodeId
+    tensor: TensorId
+
+
+class Captions(TypedDict):
+    """The words on the fault's part of the graph."""
+
+    node: str
+    writer: str
+    writer_detail: str
+    tensor: str
+    saves: str
+    writes: str
+
+
+class AliasLink(TypedDict):
+    """One step by which two tensors come to share memory."""
+
+    text: Prose
+    site: Site | None
+
+
+class FalseRemedy(TypedDict):
+    """A popular remedy, and why it fails here."""
+
+    remedy: Prose
+    why: Prose
+
+
+class Edit(TypedDict):
+    """Replaces whole lines. Neither text has a final newline."""
+
+    source: SourceId
+    line: int
+    """Where `old` starts, in the source as it ran."""
+    old: str
+    new: str
+    """Empty if the lines are deleted."""
+
+
+class Fix(TypedDict):
+    """A remedy, with edits where the change is mechanical."""
+
+    title: Prose
+    effect: Prose
+    """What it does to the result."""
+    keeps_result: bool
+    edits: list[Edit]
+    """They don't overlap, and may be in several sources."""
+    sketch: NotRequired[str]
+    """Code that illustrates a fix which has no edits."""
+
+
+class Finding(TypedDict):
+    """A stale tensor, or a neighbouring autograd error."""
+
+    kind: FindingKind
+    quiet: NotRequired[bool]
+    """A note to keep folded away. All other findings are shown in full."""
+    stopped: NotRequired[bool]
+    """`--break` raised at its write."""
+    kind_label: str
+    """The word for its kind: `Error`, `Silent wrong gradient`, `Next error`."""
+    cause: str
+    """The key of its section in docs/causes.md."""
+    count: int
+    """How many findings with the same saving and writing lines it stands for."""
+    headline: Prose
+    summary: Prose
+    """What follows `kind_label` under the headline."""
+    message: NotRequired[str]
+    """PyTorch's own message."""
+    places: list[Place]
+    """In the order to show. A related error may have fewer than three."""
+    node: FindingNode
+    saved: FindingSave
+    writes: list[FindingWrite]
+    backward: FindingBackward
+    tensor: TensorId | None
+    also: list[AlsoStale]
+    captions: Captions
+    explanation: list[Prose]
+    alias_chain: list[AliasLink]
+    """How the written tensor comes to share memory with the saved one, base first."""
+    innocent: list[Prose]
+    """What looks guilty and is not."""
+    warnings: list[FalseRemedy]
+    fixes: list[Fix]
+    """Best first."""
+
+
+# The whole
+
+
+class Versions(TypedDict):
+    """What made the report."""
+
+    gradwatch: str
+    torch: str
+    python: str
+
+
+class Verdict(TypedDict):
+    """What the report comes to."""
+
+    status: Status
+    """`stopped`: `--break` raised. `incomplete`: no alarm, but not all was run or recorded."""
+    headline: Prose
+    summary: Prose
+
+
+class Recorded(TypedDict):
+    """The graph, the version history and the replay."""
+
+    nodes: list[GraphNode]
+    """In the order of creation, so a node's inputs come before it."""
+    groups: list[Group]
+    """A group comes after its parent."""
+    writes: list[Write]
+    operations: list[Operation]
+    backwards: list[Backward]
+    steps: list[Step]
+    opening_backward: NotRequired[BackwardId]
+    """The backward pass to open on. With none, all nodes are drawn."""
+
+
+class Report(Verdict, Recorded):
+    """A gradwatch report. Any object in it may gain fields.
+
+    The schema's keyword `indexInto` names the table that an integer points into.
+    """
+
+    schema: Literal[1]
+    versions: Versions
+    notices: list[Prose]
+    """What was not recorded or was left out."""
+    findings: list[Finding]
+    """The one that PyTorch raised comes first."""
+    sources: list[Source]
+    sites: list[Site]
+    stacks: list[list[SiteId]]
+    """Each stack is a list of sites, outermost first."""
+    tensors: list[Tensor]
