@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -13,14 +15,15 @@ import torch
 from torch.optim import Optimizer
 
 from gradwatch.errors import StaleWriteError
-from gradwatch.record import internals
+from gradwatch.record import internals, variables
 from gradwatch.record.coasting import Coasting
 from gradwatch.record.graph import Graph, Spans
 from gradwatch.record.ledger import Ledger
 from gradwatch.record.lines import LineTracer
 from gradwatch.record.polling import Poller
 from gradwatch.trace.model import Call, Incident, Keeping, Memory, Save, Sight, Trouble, Verdict
-from gradwatch.trace.recording import STRICT_VARIABLE, describe_fault
+from gradwatch.trace.recording import STRICT_VARIABLE, describe_fault, story_lines
+from gradwatch.trace.variables import FrameVariables
 
 if TYPE_CHECKING:
     from gradwatch.record.backward import Run
@@ -94,8 +97,17 @@ class State:
         return next((run.call for run in self.runs[::-1] if run.accumulates_into(memory)), None)
 
     def report(self, incident: Incident) -> None:
+        key = (incident.trouble, story_lines(incident))
+        if any(key not in recording.incidents for recording in self.recordings):
+            incident.frames = self._frames_of(incident)
         for recording in self.recordings:
             recording.add_incident(incident if len(self.recordings) == 1 else incident.copy())
+
+    def _frames_of(self, incident: Incident) -> Sequence[FrameVariables]:
+        """The incidents of one pass share one description."""
+        known = (one for recording in self.recordings for one in recording.incidents.values())
+        same_pass = (one.frames for one in known if one.backward is incident.backward is not None)
+        return next(same_pass, None) or variables.describe_stack(sys._getframe())
 
     def count_again(self, call: Call) -> bool:
         """Count a harmless write without recording it. False if it has never been recorded."""

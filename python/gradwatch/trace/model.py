@@ -338,6 +338,8 @@ class Incident:
     count: int = 1
     passes: int = 1
     latest_pass: Pass | None = None
+    frames: Sequence[Any] = ()
+    """For an alarm, the `FrameVariables` of the user's stack, innermost first."""
 
     def copy(self) -> Incident:
         return replace(self, also=[])

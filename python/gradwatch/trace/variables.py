@@ -1,0 +1,79 @@
+"""The user's variables as they stood when an alarm was raised, as plain data.
+
+They tell which optimizer `self.opts[i]` is, and which names hold an old graph.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from types import CodeType
+from typing import Any
+
+from gradwatch.trace.model import Memory, Node
+
+
+@dataclass(slots=True, eq=False)
+class TensorValue:
+    node: Node | None
+    leaf: Memory | None
+    """Its memory, if it is a leaf that requires grad."""
+    shape: tuple[int, ...]
+
+
+@dataclass(slots=True, eq=False)
+class Constant:
+    value: bool | int | float | str | None
+
+
+@dataclass(slots=True, eq=False)
+class Container:
+    """A list, tuple, deque or dict. Of a long one, only both ends are kept."""
+
+    kind: type
+    is_subclass: bool
+    length: int
+    items: dict[Any, Value] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class Function:
+    """A function in the user's own code."""
+
+    code: CodeType
+    enclosing: Variables = field(default_factory=dict)
+    module_variables: Variables = field(default_factory=dict)
+
+
+class Role(Enum):
+    MODULE = auto()
+    OPTIMIZER = auto()
+    SCHEDULER = auto()
+    SCALER = auto()
+    MODULE_CLASS = auto()
+    OPTIMIZER_CLASS = auto()
+    OTHER = auto()
+
+
+@dataclass(slots=True, eq=False)
+class Instance:
+    """Any other object. `attributes` includes its methods, where those are the user's."""
+
+    role: Role
+    name: str
+    """That of its class, or its own if it is a class or a Python module."""
+    weights: frozenset[Memory] = frozenset()
+    """The parameters of a module or an optimizer that require grad."""
+    has_frozen_weights: bool = False
+    attributes: Variables = field(default_factory=dict)
+
+
+Value = TensorValue | Constant | Container | Function | Instance
+Variables = dict[str, Value]
+
+
+@dataclass(slots=True, eq=False)
+class FrameVariables:
+    code: CodeType
+    local_variables: Variables
+    module_variables: Variables
