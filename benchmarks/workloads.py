@@ -1,44 +1,182 @@
-"""The training steps that the benchmarks run."""
+"""Training loops as people write them. Each function builds a model and returns one step."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 Step = Callable[[], None]
 
 
-def adam_step(model: nn.Module, inputs: Tensor, targets: Tensor) -> Step:
+@dataclass(frozen=True)
+class Workload:
+    description: str
+    build: Callable[[], Step]
+    steps: int
+    """The length of one timed block."""
+
+
+def trainer(model: nn.Module, loss: Callable[[], Tensor]) -> Step:
     optimizer = torch.optim.Adam(model.parameters())
 
     def step() -> None:
         optimizer.zero_grad()
-        F.mse_loss(model(inputs), targets).backward()
+        loss().backward()
         optimizer.step()
 
     return step
 
 
-def mlp() -> Step:
-    layers = [nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64)]
-    return adam_step(nn.Sequential(*layers), torch.randn(32, 64), torch.randn(32, 64))
+class ArrayDataset:
+    """Random batches from NumPy arrays, as a replay buffer gives them."""
+
+    def __init__(self, shape: tuple[int, ...], size: int, batch: int) -> None:
+        self.random, self.batch = np.random.default_rng(0), batch
+        self.inputs = self.random.standard_normal((size, *shape), dtype=np.float32)
+        self.labels = self.random.integers(10, size=size)
+
+    def loss_of(self, model: nn.Module) -> Tensor:
+        rows = self.random.integers(len(self.labels), size=self.batch)
+        inputs, labels = torch.from_numpy(self.inputs[rows]), torch.from_numpy(self.labels[rows])
+        return F.cross_entropy(model(inputs), labels)
 
 
-def conv_net() -> Step:
-    def block() -> nn.Module:
-        return nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU())
-
-    shape = (16, 32, 32, 32)
-    return adam_step(
-        nn.Sequential(*(block() for _ in range(8))), torch.randn(shape), torch.randn(shape)
+def classifier() -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)
     )
 
 
-def transformer() -> Step:
-    layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
-    shape = (8, 128, 256)
-    return adam_step(nn.TransformerEncoder(layer, 4), torch.randn(shape), torch.randn(shape))
+def mlp() -> Step:
+    model, inputs, labels = classifier(), torch.randn(32, 64), torch.randint(10, (32,))
+    return trainer(model, lambda: F.cross_entropy(model(inputs), labels))
 
 
-WORKLOADS = {"mlp": mlp, "conv_net": conv_net, "transformer": transformer}
+def numpy_mlp() -> Step:
+    model = classifier()
+    return trainer(model, partial(ArrayDataset((64,), size=5000, batch=32).loss_of, model))
+
+
+def gan() -> Step:
+    generator = nn.Sequential(nn.Linear(16, 128), nn.ReLU(), nn.Linear(128, 64), nn.Tanh())
+    critic = nn.Sequential(nn.Linear(64, 128), nn.LeakyReLU(0.2, inplace=True), nn.Linear(128, 1))
+    generator_optimizer = torch.optim.Adam(generator.parameters(), lr=2e-4)
+    critic_optimizer = torch.optim.Adam(critic.parameters(), lr=2e-4)
+    real, yes, no = torch.rand(64, 64), torch.ones(64, 1), torch.zeros(64, 1)
+    criterion = nn.BCEWithLogitsLoss()
+
+    def step() -> None:
+        fake = generator(torch.randn(64, 16))
+        critic_optimizer.zero_grad()
+        critic_loss = criterion(critic(real), yes) + criterion(critic(fake.detach()), no)
+        critic_loss.backward()
+        critic_optimizer.step()
+
+        generator_optimizer.zero_grad()
+        criterion(critic(fake), yes).backward()
+        generator_optimizer.step()
+
+    return step
+
+
+class Unrolled(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cell = nn.GRUCell(32, 64)
+
+    def forward(self, sequence: Tensor) -> Tensor:
+        length, batch, _ = sequence.shape
+        hidden, states = torch.zeros(batch, 64), torch.empty(length, batch, 64)
+        for position in range(length):
+            hidden = self.cell(sequence[position], hidden)
+            states[position] = hidden
+        return states
+
+
+def rnn() -> Step:
+    model, sequence, targets = Unrolled(), torch.randn(100, 16, 32), torch.randn(100, 16, 64)
+    return trainer(model, lambda: F.mse_loss(model(sequence), targets))
+
+
+class Encoder(nn.Module):
+    def __init__(self, width: int, checkpointing: bool) -> None:
+        super().__init__()
+        self.checkpointing = checkpointing
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True) for _ in range(4)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False) if self.checkpointing else layer(x)
+        return x
+
+
+def encoder(width: int, length: int, checkpointing: bool = False) -> Step:
+    model, (inputs, targets) = Encoder(width, checkpointing), torch.randn(2, 8, length, width)
+    return trainer(model, lambda: F.mse_loss(model(inputs), targets))
+
+
+def numpy_conv() -> Step:
+    model = nn.Sequential()
+    for channels in [3] + [32] * 7:
+        model.extend([nn.Conv2d(channels, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(True)])
+    model.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)])
+    return trainer(model, partial(ArrayDataset((3, 32, 32), size=256, batch=16).loss_of, model))
+
+
+def llama(checkpointing: bool = False) -> Step:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128}
+    config = LlamaConfig(**sizes, num_hidden_layers=4, num_attention_heads=4, use_cache=False)
+    model, tokens = LlamaForCausalLM(config).train(), torch.randint(512, (2, 32))
+    if checkpointing:
+        model.activation_checkpointing_enable()
+    return trainer(model, lambda: model(tokens, labels=tokens).loss)
+
+
+class Dynamics(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.field = nn.Sequential(nn.Linear(2, 50), nn.Tanh(), nn.Linear(50, 2))
+
+    def forward(self, time: Tensor, state: Tensor) -> Tensor:
+        return self.field(state)
+
+
+def ode() -> Step:
+    from torchdiffeq import odeint
+
+    model, times = Dynamics(), torch.linspace(0, 2, 10)
+    start, path = torch.randn(20, 2), torch.randn(10, 20, 2)
+    step = trainer(model, lambda: F.l1_loss(odeint(model, start, times), path))
+    weights = {name: value.clone() for name, value in model.state_dict().items()}
+
+    def same_solve() -> None:
+        # The solver adapts to the weights, so trained ones would make later turns longer.
+        model.load_state_dict(weights)
+        step()
+
+    return same_solve
+
+
+WORKLOADS = {
+    "mlp": Workload("3 layers of width 64, batch 32", mlp, 300),
+    "numpy_mlp": Workload("The same, on batches from NumPy", numpy_mlp, 300),
+    "gan": Workload("Two networks and two optimizers", gan, 120),
+    "rnn": Workload("A GRU cell whose 100 states are written to slices", rnn, 5),
+    "checkpointed": Workload(
+        "4 checkpointed encoder layers of width 128", partial(encoder, 128, 64, True), 3
+    ),
+    "numpy_conv": Workload("8 conv-BatchNorm-ReLU blocks, fed from NumPy", numpy_conv, 4),
+    "transformer": Workload("4 encoder layers of width 256", partial(encoder, 256, 128), 2),
+    "llama": Workload("A Llama from `transformers`, 4 layers of width 64", llama, 12),
+    "llama_checkpointed": Workload("The same, with checkpointing", partial(llama, True), 8),
+    "ode": Workload("A neural ODE, solved by `torchdiffeq`", ode, 5),
+}
