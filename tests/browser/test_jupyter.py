@@ -41,7 +41,11 @@ def run_notebook(page, server, *sources, app="lab"):
 
 
 def marked_line(editor, number):
-    return editor.locator(".cm-line", has=editor.page.locator(f".gw-number[data-place='{number}']"))
+    return editor.locator(f".cm-line[data-place='{number}']")
+
+
+def badge(editor, number):
+    return editor.locator(f".cm-editor .gw-number[data-place='{number}']")
 
 
 def test_run_click_and_reopen_untrusted_with_no_kernel(page, server):
@@ -102,7 +106,7 @@ def test_apply_a_fix_undo_it_and_get_the_all_clear(page, server, app):
     apply.click()
     notebook.run(1)
     expect(notebook.viewer(1)).to_have_attribute("data-status", "clean")
-    expect(page.locator(".cm-line .gw-number")).to_have_count(0)
+    expect(page.locator(".cm-editor .gw-number")).to_have_count(0)
 
 
 def test_sites_are_marked_and_jumped_to_across_cells(page, server, app):
@@ -122,13 +126,31 @@ def test_sites_are_marked_and_jumped_to_across_cells(page, server, app):
     expect(marked_line(notebook.cell(3), 2)).to_have_count(0)
 
     notebook.activate(4)
-    marked_line(notebook.cell(4), 3).locator(".gw-number").click()
+    badge(notebook.cell(4), 3).click()
     expect(viewer.locator(SAVED)).to_have_attribute("aria-pressed", "true")
 
     notebook.activate(2)
     expect(marked_line(notebook.cell(2), 1)).to_contain_text("growth = doubled.exp()")
     notebook.run(2)
     expect(marked_line(notebook.cell(2), 1)).to_have_count(0)
+
+
+def test_a_mark_never_becomes_text_on_a_slow_machine(page, server, executed):
+    stored = make_notebook([])
+    stored.cells = executed["tiny"]
+    notebook = NotebookPage(page, server, stored)
+    cell = notebook.cell(0)
+    expect(cell.locator(".cm-editor .gw-number")).to_have_text(["1", "2", "3"])
+    for number in (1, 2, 3):
+        line, mark = marked_line(cell, number).bounding_box(), badge(cell, number).bounding_box()
+        assert line["y"] < mark["y"] + mark["height"] / 2 < line["y"] + line["height"]
+    assert cell.locator(".cm-content").text_content() == TINY.replace("\n", "")
+
+    page.context.new_cdp_session(page).send("Emulation.setCPUThrottlingRate", {"rate": 10})
+    marked_line(cell, 1).click(click_count=3, position={"x": 30, "y": 8})
+    page.keyboard.type("y = x * 3\n")
+    expect(badge(cell, 1)).to_have_count(0)
+    assert notebook.source(0) == TINY.replace("y = doubled.exp()", "y = x * 3")
 
 
 def test_a_long_notebook_that_ran_without_cell_ids_is_linked_by_text(page, server, executed):

@@ -1,6 +1,6 @@
 /** The numbered places, drawn on their lines in a CodeMirror editor. */
-import { StateEffect, StateField, type Text } from '@codemirror/state';
-import { Decoration, EditorView, WidgetType } from '@codemirror/view';
+import { EditorSelection, StateEffect, StateField, type Text } from '@codemirror/state';
+import { Decoration, EditorView, layer, RectangleMarker, type LayerMarker } from '@codemirror/view';
 import type { CodeEditor } from '@jupyterlab/codeeditor';
 import type { CodeMirrorEditor } from '@jupyterlab/codemirror';
 import type { Place, Site } from '../viewer/report';
@@ -32,44 +32,72 @@ const placedMarks = StateField.define<Placed[]>({
     for (const effect of effects) if (effect.is(update)) next = effect.value(next);
     return next;
   },
-  provide: field => EditorView.decorations.from(field, decorate),
+  provide: field => EditorView.decorations.from(field, tints),
 });
 
-class NumberWidget extends WidgetType {
-  constructor(private readonly mark: Mark) {
-    super();
+/** Of several places on one line, the write gives it its colour. */
+function tints(placed: Placed[]) {
+  const byWeight = placed.toSorted((a, b) => Number(a.number === 2) - Number(b.number === 2));
+  const lines = [...new Map(byWeight.map(mark => [mark.from, mark.number]))];
+  const tint = (number: Mark['number']) =>
+    Decoration.line({ class: 'gw-editor-line', attributes: { 'data-place': String(number) } });
+  return Decoration.set(
+    lines.map(([from, number]) => tint(number).range(from)),
+    true,
+  );
+}
+
+/** The numbers of one line, beside its end. */
+class Badges implements LayerMarker {
+  constructor(
+    private readonly marks: Placed[],
+    private readonly box: RectangleMarker,
+  ) {}
+
+  eq(other: Badges): boolean {
+    const { marks, box } = other;
+    return (
+      box.eq(this.box) &&
+      marks.length === this.marks.length &&
+      marks.every((mark, index) => mark === this.marks[index])
+    );
   }
 
-  toDOM(): HTMLElement {
-    const { number, title, onClick } = this.mark;
-    const badge = document.createElement('span');
-    badge.className = 'gw-number';
-    badge.dataset.place = badge.textContent = String(number);
-    badge.title = badge.ariaLabel = title;
-    badge.role = 'img';
-    badge.onclick = onClick ?? null;
-    return badge;
+  draw(): HTMLElement {
+    const row = this.box.draw();
+    for (const { number, title, onClick } of this.marks) {
+      const badge = row.appendChild(document.createElement('span'));
+      badge.className = 'gw-number';
+      badge.dataset.place = badge.textContent = String(number);
+      badge.title = title;
+      badge.onclick = onClick ?? null;
+    }
+    return row;
   }
 }
 
-function decorate(placed: Placed[]) {
-  // Two reports may mark one line alike.
-  const marks = [...new Map(placed.map(mark => [`${mark.from} ${mark.number}`, mark])).values()];
-  // Of several places on one line, the write gives it its colour.
-  const byWeight = marks.toSorted((a, b) => Number(a.number === 2) - Number(b.number === 2));
-  const tints = [...new Map(byWeight.map(mark => [mark.from, mark.number]))].map(([from, number]) =>
-    Decoration.line({
-      class: 'gw-editor-line',
-      attributes: { 'data-place': String(number) },
-    }).range(from),
-  );
-  const badges = marks.map(mark =>
-    Decoration.widget({ widget: new NumberWidget(mark), side: mark.number }).range(
-      mark.from + mark.site.code.length,
-    ),
-  );
-  return Decoration.set([...tints, ...badges], true);
-}
+/**
+ * The editor reads its text back from the editable element, and takes for text whatever the browser
+ * has moved about in there. A layer lies outside that element.
+ */
+const badgeLayer = layer({
+  above: true,
+  update: ({ state, startState, viewportChanged }) =>
+    viewportChanged || state.field(placedMarks) !== startState.field(placedMarks, false),
+  markers(view) {
+    const placed = view.state.field(placedMarks);
+    return [...new Set(placed.map(mark => mark.from))].flatMap(from => {
+      const end = view.state.doc.lineAt(from).to;
+      if (!view.visibleRanges.some(range => range.from <= end && end <= range.to)) return [];
+      // Two reports may mark one line alike.
+      const marks = [1, 2, 3].flatMap(
+        number => placed.findLast(mark => mark.from === from && mark.number === number) ?? [],
+      );
+      const boxes = RectangleMarker.forRange(view, 'gw-badges', EditorSelection.cursor(end, -1));
+      return boxes.map(box => new Badges(marks, box));
+    });
+  },
+});
 
 const viewOf = (editor: CodeEditor.IEditor) => (editor as CodeMirrorEditor).editor;
 
@@ -83,7 +111,7 @@ function locate(doc: Text, site: Site): number | undefined {
 
 export function addMarks(editor: CodeEditor.IEditor, owner: unknown, marks: Mark[]): void {
   const view = viewOf(editor);
-  if (!view.state.field(placedMarks, false)) editor.injectExtension(placedMarks);
+  if (!view.state.field(placedMarks, false)) editor.injectExtension([placedMarks, badgeLayer]);
   const { doc } = view.state;
   const added = marks.flatMap(mark => {
     const line = locate(doc, mark.site);
