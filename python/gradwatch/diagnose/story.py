@@ -48,7 +48,7 @@ class Story:
     def base(self) -> Name:
         if self.save is None:
             return Name(say("words.tensor"), say("words.a_tensor"))
-        return self.namer.tensor(self.save.memory, self.save, self.write)
+        return self.namer.tensor(self.save.memory, self.save, self.write, self.node)
 
     @property
     def values_unchanged(self) -> bool:

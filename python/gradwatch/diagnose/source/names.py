@@ -136,7 +136,13 @@ class Namer:
         text = found[0].text(arguments[0]) if found and arguments else ""
         return text if 0 < len(text) <= 36 and "\n" not in text else None
 
-    def tensor(self, memory: Memory, save: Save | None = None, write: Write | None = None) -> Name:
+    def tensor(
+        self,
+        memory: Memory,
+        save: Save | None = None,
+        write: Write | None = None,
+        saver: Node | None = None,
+    ) -> Name:
         write = write or (save.hits[0].write if save and save.hits else None)
         at_write = self._name_at_write(write, memory) if write else None
         site = self.sites.of(write.call) if write and memory.origin else None
@@ -164,6 +170,12 @@ class Namer:
                 say("words.slot_of", slot=slot, op=op),
                 say("words.the_slot_of", slot=code(slot), op=code(op)),
             )
+        if save and saver:  # made unwatched, and no variable holds it any more
+            op = forward_name(saver)
+            if save.is_result:
+                return self._result_of(op, None)
+            words = {"op": code(op), "shape": list(save.region.shape)}
+            return Name(say("words.input_of", op=op), say("words.the_input_of", **words))
         return Name(say("words.tensor"), say("words.a_tensor"))
 
     def _name_at_write(self, write: Write, memory: Memory) -> str | None:
