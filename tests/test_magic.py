@@ -290,6 +290,69 @@ def test_bare_magic_after_other_errors(kernel):
     assert "takes on, off or nothing" in kernel.run("%gradwatch maybe").printed
 
 
+def test_bare_magic_finds_the_error_behind_usage_errors(kernel):
+    kernel.run("%unload_ext gradwatch")
+    kernel.run(BROKEN)
+    assert "not found" in kernel.run("%gradwatch").printed
+    kernel.run("%load_ext gradwatch")
+    assert kernel.run("%gradwatch").lines == [None, None, 3]
+    kernel.watch(BROKEN)
+    kernel.watch(BROKEN, "--loud")
+    assert kernel.run("%gradwatch").lines == [2, 3, 4]
+    kernel.run("1 / 0")
+    kernel.run("%gradwatch maybe")
+    assert "ZeroDivisionError" in kernel.run("%gradwatch").printed
+
+
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [
+        ("h = w.exp(); h += 1; return h", "The result of `exp` was"),
+        ("h = w * 2; out = h.sin(); h += 1; return out", "The input of `sin` with shape [3] was"),
+    ],
+)
+def test_bare_magic_describes_a_tensor_whose_variable_is_gone(kernel, body, name):
+    kernel.run(f"def f(w): {body}\nf(torch.ones(3, requires_grad=True)).sum().backward()")
+    assert kernel.run("%gradwatch").reports[0]["headline"].startswith(name)
+
+
+def test_reloading_keeps_watching_every_cell_but_unloading_does_not(kernel):
+    kernel.run("%gradwatch on")
+    kernel.run("%reload_ext gradwatch")
+    assert kernel.run(BROKEN).lines == [1, 2, 3]
+    kernel.run("%unload_ext gradwatch")
+    kernel.run("%load_ext gradwatch")
+    assert kernel.run(BROKEN).reports == []
+
+
+def test_traceback_shows_the_magic_as_typed(kernel):
+    traceback = kernel.watch("1 / 0", "--values").traceback
+    assert "1 # %%gradwatch --values\n----> 2 1 / 0" in traceback
+    assert "_gradwatch_start" not in traceback
+
+
+def test_a_cell_does_not_go_through_the_earlier_cells(kernel):
+    kernel.run("""%gradwatch on
+walks = []
+class Counting(dict): pass
+for method in ("__iter__", "items", "keys", "values", "copy"):
+    setattr(Counting, method, lambda self, m=method: walks.append(m) or getattr(dict, m)(self))
+compiler = get_ipython().compile
+compiler._filename_map = Counting(compiler._filename_map)""")
+    kernel.run("%reload_ext gradwatch")
+    assert kernel.run("bool(walks)").value == "True"  # loading reads the history, once
+    kernel.run("walks.clear()")
+    assert kernel.run(BROKEN).lines == [1, 2, 3]
+    assert kernel.run("walks").value == "[]"
+
+
+def test_the_body_of_an_enclosing_magic_is_part_of_its_cell(kernel):
+    text = f"%%capture --no-display\n\n%%gradwatch\n{BROKEN}"
+    reply = kernel.run(text)
+    assert reply.lines == [4, 5, 6]
+    assert reply.reports[0]["sources"][0]["text"] == text
+
+
 def test_always_on_connects_ordinary_cells_and_speaks_only_on_an_alarm(kernel):
     kernel.run("%gradwatch on")
     *quiet, last = [kernel.run(f"\n{line}") for line in BROKEN.split("\n")]

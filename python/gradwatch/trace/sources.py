@@ -18,6 +18,7 @@ class Cell:
     cell_id: str | None = None
     skipped_lines: int = 0
     """Leading blank lines that the shell dropped before compiling."""
+    failed: bool = False
 
 
 cells: dict[str, Cell] = {}

@@ -11,6 +11,7 @@ from gradwatch.trace.frames import stand_ins
 from gradwatch.trace.sources import Cell, cells
 
 START_MAGIC = "_gradwatch_start"
+_START_CALL = f"get_ipython().run_line_magic({START_MAGIC!r}, "
 _TIMED_HEADER = re.compile(r"\s*(%%gradwatch.*\n\s*)?%%time\b.*\n")
 _TIMED_FILES = ("<timed exec>", "<timed eval>")
 _CELL_MAGIC = re.compile(r"\s*get_ipython\(\)\.run_cell_magic\('gradwatch', ")
@@ -26,7 +27,7 @@ def unwrap_cell_magic(shell: Any, lines: list[str]) -> list[str]:
         return lines
     match ast.parse(lines[0].strip()).body:
         case [ast.Expr(ast.Call(args=[_, ast.Constant(str(line)), ast.Constant(str(body))]))]:
-            start = f"get_ipython().run_line_magic({START_MAGIC!r}, {line!r})\n"
+            start = f"{_START_CALL}{line!r})\n"
             padding = ["\n"] * _leading_blank_lines(body) if body.strip() else []
             try:
                 transformed: str = shell.input_transformer_manager.transform_cell(body)
@@ -57,9 +58,9 @@ def _realigned(body: str, transformed: str) -> list[str]:
 class _Running:
     text: str
     cell_id: str | None
-    compiled_before: dict[str, int]
-    timed: tuple[str, int] | None = None
-    """For the body of `%%time`: the file name that stands in for it, and the lines above it."""
+    filename: str | None = None
+    """Known once IPython has compiled it."""
+    timed: bool = False
 
 
 class CellRegister:
@@ -67,53 +68,88 @@ class CellRegister:
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._numbers: dict[str, int] = getattr(shell.compile, "_filename_map", {})
         self.running: list[_Running] = []
         """More than one when a cell runs another, as `%%capture` does."""
-        history = shell.history_manager.input_hist_raw if shell.history_manager else []
-        transform = shell.input_transformer_manager.transform_cell
-        for filename, number in self._numbers.items():
-            if filename not in cells and 0 < number < len(history):
-                with suppress(SyntaxError):
-                    if transform(history[number]).strip() == _compiled(filename).strip():
-                        _register(filename, number, history[number], None)
+        self._name_code = shell.compile.cache
+
+    def install(self) -> None:
+        self._register_history()
+        # No event tells the file name that a cell's code gets.
+        self._shell.compile.cache = self._name_and_register
+
+    def uninstall(self) -> None:
+        self._shell.compile.cache = self._name_code
+        stand_ins.clear()
 
     def begin(self, text: str, cell_id: str | None) -> None:
-        cell = _Running(text, cell_id, dict(self._numbers))
-        self.running.append(cell)
-        if header := _TIMED_HEADER.match(text):
-            body = text[header.end() :]
-            filename = f"<ipython-input-timed-{hash(text):x}>"
-            with suppress(SyntaxError):
-                lines = self._shell.transform_cell(body).splitlines(keepends=True)
-                linecache.cache[filename] = (0, None, lines, filename)
-                stand_ins.update(dict.fromkeys(_TIMED_FILES, filename))
-                cell.timed = filename, header[0].count("\n") + _leading_blank_lines(body)
+        self.running.append(_Running(text, cell_id))
 
-    def end(self) -> None:
-        self.update()
-        if self.running and self.running[-1].timed:
+    def end(self, failed: bool) -> None:
+        if not self.running:  # the cell that loaded gradwatch
+            return
+        cell = self.running.pop()
+        if cell.timed:
             stand_ins.clear()
-        del self.running[-1:]
+        if failed and cell.filename:
+            cells[cell.filename] = replace(cells[cell.filename], failed=True)
 
-    def update(self) -> None:
-        """Register the running cell, which IPython compiles only after announcing it."""
-        if self.running:
-            cell = self.running[-1]
-            new = [
-                item for item in self._numbers.items() if item not in cell.compiled_before.items()
-            ]
-            if new:
-                filename, number = min(new, key=lambda item: item[1])
-                _register(filename, number, cell.text, cell.cell_id)
-                if cell.timed:
-                    cells[cell.timed[0]] = replace(cells[filename], skipped_lines=cell.timed[1])
+    def hide_start(self) -> None:
+        """Have tracebacks show the magic's line as typed, but as a comment, since they parse it."""
+        cell = self.running[-1] if self.running else None
+        lines = linecache.getlines(cell.filename) if cell and cell.filename else []
+        if cell and lines and lines[0].startswith(_START_CALL):
+            lines[0] = f"# {cell.text.lstrip().splitlines()[0]}\n"
+
+    def _register_history(self) -> None:
+        shell = self._shell
+        history = shell.history_manager.input_hist_raw if shell.history_manager else []
+        failures = getattr(shell.history_manager, "exceptions", ())
+        transform = shell.input_transformer_manager.transform_cell
+        numbers: dict[str, int] = getattr(shell.compile, "_filename_map", {})
+        for filename, number in sorted(numbers.items(), key=lambda item: item[1]):
+            if filename not in cells and 0 < number < len(history):
+                text, compiled = history[number], "".join(linecache.getlines(filename))
+                with suppress(SyntaxError):
+                    if transform(text).strip() == compiled.strip():
+                        cell = _cell(number, text, None)
+                        cells[filename] = replace(cell, failed=number in failures)
+
+    def _name_and_register(self, code: str, number: int = 0, raw_code: str | None = None) -> str:
+        filename: str = self._name_code(code, number, raw_code=raw_code)
+        cell = self.running[-1] if self.running else None
+        if cell and cell.filename is None and cell.text == raw_code:
+            cell.filename = filename
+            _register(filename, self._enclosing(cell) or _cell(number, cell.text, cell.cell_id))
+            if header := _TIMED_HEADER.match(cell.text):
+                cell.timed = True
+                self._stand_in_for_timed(cells[filename], cell.text[header.end() :])
+        return filename
+
+    def _enclosing(self, cell: _Running) -> Cell | None:
+        """The editor's cell, if this one is only the body of a magic in it."""
+        outer = cells.get(self.running[-2].filename or "") if len(self.running) > 1 else None
+        is_body = outer and outer.text.rstrip().endswith("\n" + cell.text.rstrip())
+        return _body_of(outer, cell.text) if outer and is_body else None
+
+    def _stand_in_for_timed(self, cell: Cell, body: str) -> None:
+        """`%%time` compiles every body under one name."""
+        filename = f"<ipython-input-timed-{hash(cell.text):x}>"
+        with suppress(SyntaxError):
+            lines = self._shell.transform_cell(body).splitlines(keepends=True)
+            linecache.cache[filename] = (0, None, lines, filename)
+            stand_ins.update(dict.fromkeys(_TIMED_FILES, filename))
+            _register(filename, _body_of(cell, body))
 
 
-def _compiled(filename: str) -> str:
-    return "".join(linecache.getlines(filename))
+def _cell(number: int, text: str, cell_id: str | None) -> Cell:
+    return Cell(f"In [{number}]", text, cell_id, _leading_blank_lines(text))
 
 
-def _register(filename: str, number: int, text: str, cell_id: str | None) -> None:
+def _body_of(cell: Cell, body: str) -> Cell:
+    above = cell.text.rstrip().count("\n") - body.rstrip().count("\n")
+    return replace(cell, skipped_lines=above + _leading_blank_lines(body))
+
+
+def _register(filename: str, cell: Cell) -> None:
     cells.pop(filename, None)  # a cell that runs again moves to the end
-    cells[filename] = Cell(f"In [{number}]", text, cell_id, _leading_blank_lines(text))
+    cells[filename] = cell

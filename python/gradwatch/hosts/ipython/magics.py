@@ -19,6 +19,8 @@ from gradwatch.report import Report
 from gradwatch.trace.recording import Options
 
 _loaded: dict[Any, "Extension"] = {}
+_unloaded_while_on: dict[Any, int] = {}
+"""The number of the cell that did so. `%reload_ext` unloads and loads within one cell."""
 
 
 @dataclass
@@ -57,9 +59,15 @@ class Extension:
         self.shell.input_transformers_post.append(self._transformer)
         for event, callback in self._events.items():
             self.shell.events.register(event, callback)
+        self._cells.install()
+        if _unloaded_while_on.pop(self.shell, None) == self.shell.execution_count:
+            self.control("on")
 
     def uninstall(self) -> None:
         self._finish(depth=0)
+        if self._always:
+            _unloaded_while_on[self.shell] = self.shell.execution_count
+        self._cells.uninstall()
         self.shell.input_transformers_post.remove(self._transformer)
         for event, callback in self._events.items():
             self.shell.events.unregister(event, callback)
@@ -100,6 +108,7 @@ class Extension:
 
     def start_watching(self, line: str) -> None:
         """What the line `%%gradwatch` becomes."""
+        self._cells.hide_start()
         options = ipython_options.parse(line)
         for watch in [watch for watch in self._watches if watch.automatic]:
             if watch.depth == len(self._cells.running):
@@ -113,7 +122,7 @@ class Extension:
     def _start(self, options: argparse.Namespace, automatic: bool) -> None:
         early = EarlyAlarm(self.shell)
         settings = Options(options.break_on_write, options.deep, options.values)
-        watcher = watching.Watcher(settings, early.show, self.shell.user_ns, self._cells.update)
+        watcher = watching.Watcher(settings, early.show, self.shell.user_ns)
         try:
             watcher.start()
         except UnsupportedTorchError as error:
@@ -133,7 +142,6 @@ class Extension:
         watch.watcher.stop(remember_empty=not watch.automatic)
 
     def _finish(self, depth: int) -> None:
-        self._cells.update()
         for watch in [watch for watch in reversed(self._watches) if watch.depth >= depth]:
             self._stop(watch)
             watcher, options = watch.watcher, watch.options
@@ -175,14 +183,14 @@ class Extension:
         try:
             self._finish(len(self._cells.running))
         finally:
-            self._cells.end()
+            self._cells.end(failed=result is None or not result.success)
 
     def _after_execution(self) -> None:
         if not self._cells.running:  # a silent execution, which has no other event
             self._finish(depth=0)
 
     def _explain_last_failure(self) -> None:
-        error = getattr(sys, "last_value", None)
+        error = _last_error(self.shell)
         watched = self._watched_failure
         if watched and watched[0] == id(error) and watched[1].alarmed:
             show(self.shell, watched[1].report)
@@ -201,6 +209,18 @@ class Extension:
             print(f"gradwatch has nothing to explain. The last error is no in-place error: {kind}")
         else:
             print("gradwatch has nothing to explain: no cell has failed.")
+
+
+def _last_error(shell: Any) -> BaseException | None:
+    """The last error other than a misused magic, even from before gradwatch was loaded."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    if not isinstance(error, UsageError):
+        return error
+    # A UsageError prints no traceback, so IPython still has the one before. That starts in
+    # IPython's own frame, which holds the cell's result.
+    shown = getattr(shell.InteractiveTB, "tb", None)
+    result = shown.tb_frame.f_locals.get("result") if shown else None
+    return getattr(result, "error_in_exec", None)
 
 
 def load_ipython_extension(shell: Any) -> None:
