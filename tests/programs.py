@@ -6,6 +6,7 @@ import textwrap
 import warnings
 from dataclasses import dataclass, field, replace
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -75,9 +76,12 @@ def case_names(pattern="**/*.py"):
 
 @cache
 def shell():
-    made = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    # IPython formats each traceback for its history, which is slow in the other modes.
+    settings = {"HistoryManager": {"enabled": False}, "InteractiveShell": {"xmode": "Minimal"}}
+    made = InteractiveShell.instance(config=Config(settings))
     made.showtraceback = lambda *args, **kwargs: None
     made.extension_manager.load_extension("gradwatch")
+    import_module("torch._dynamo")  # as the first optimizer would
     gc.freeze()  # resetting the shell collects garbage, which is slow over all of torch
     return made
 

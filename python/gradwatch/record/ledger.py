@@ -161,13 +161,14 @@ class Ledger:
             save.chain = memories.alias_chain(save.memory, save.identity, save.call.time)
         if not save.hits and save.memory.readers is None:
             save.memory.readers = []
+        if save.values:
+            save.found_values = contents.printed(save)
+            hit = hit._replace(values=save.found_values)
         first_bump = hit.bumped and not any(earlier.bumped for earlier in save.hits)
         if len(save.hits) < MOST_HITS or first_bump:
             save.hits += (hit,)
         elif hit.bumped and save.memory.saves:
             save.memory.saves.pop(save, None)  # or a loop of writes would take quadratic time
-        if save.values:
-            save.found_values = contents.printed(save)
         if hit.changed is not False:
             self.exposed.pop(save, None)
         if save in self.live:

@@ -184,6 +184,8 @@ class Hit(NamedTuple):
     write: Write
     bumped: bool
     changed: bool | None
+    values: str | None = None
+    """With `--values`: the saved tensor just after this write, printed."""
 
 
 class Keeping(Enum):
