@@ -150,6 +150,13 @@ def test_a_missing_torch_is_one_line(tmp_path):
         (["--save", "a.png", "train.py"], "must end in"),
         (["--save", "gone/a.json", "train.py"], "does not exist"),
         (["cut.json"], "is truncated"),
+        (["--diff", "train.py", "train.py"], "name the patch first"),
+        (["--diff", "gone/a.patch", "train.py"], "its folder does not exist"),
+        (["--diff", ".", "train.py"], "it is a folder"),
+        (["--fix", "--save", "a.json", "train.py"], "do not go with --save"),
+        (["--fix", "cut.json"], "do not go with a saved report"),
+        (["--fix", "--timeout", "soon", "train.py"], "not a number of seconds"),
+        (["--timeout", "5", "train.py"], "goes with --fix"),
     ],
 )
 def test_a_bad_command_is_one_line_and_runs_nothing(

@@ -3,9 +3,13 @@
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 
 from gradwatch.format.types import Json
+from gradwatch.render.terminal import BOLD, CYAN, GREEN, RED, Terminal
 from gradwatch.render.text import to_text
+
+_DIFF_STYLES = {"--- a/": BOLD, "+++ b/": BOLD, "@@": CYAN, "-": RED, "+": GREEN}
 
 
 def text_for(stream: object, report: Json, *, colour: bool = False) -> str:
@@ -21,6 +25,7 @@ class Console:
         """`colour` is `auto`, `always` or `never`. A rank starts each line, as in PyTorch's log."""
         self._colour = colour
         self._prefix = "" if rank is None else f"[rank{rank}]: "
+        self._flashed = 0
 
     def show(self, report: Json, *, then: str = "") -> None:
         text = text_for(sys.stderr, report, colour=self._wants_colour())
@@ -28,6 +33,52 @@ class Console:
 
     def say(self, message: str) -> None:
         self._write(f"gradwatch: {message}")
+
+    def announce(self, prose: str) -> None:
+        self.tell(prose, label="gradwatch")
+
+    def tell(
+        self,
+        prose: str,
+        *,
+        label: str = "",
+        colour: str = BOLD,
+        indent: int = 0,
+        bullet: bool = False,
+    ) -> None:
+        """A wrapped paragraph, after a coloured label or a dash."""
+
+        def draw(out: Terminal) -> None:
+            mark = out.paint(f"{label}:", BOLD, colour) + " " if label else "- " * bullet
+            out.paragraph(prose, lead=" " * indent + mark, indent=indent + 2 * bool(mark))
+
+        self._draw(draw)
+
+    def quote(self, lines: list[str], *, as_diff: bool = False) -> None:
+        def draw(out: Terminal) -> None:
+            for line in lines:
+                styles = [style for start, style in _DIFF_STYLES.items() if line.startswith(start)]
+                out.line(out.paint(line, *styles[:as_diff]))
+
+        self._draw(draw)
+
+    def gap(self) -> None:
+        self._write("")
+
+    def flash(self, text: str) -> bool:
+        """Show a line that the next one replaces. False if there is no terminal to do that."""
+        if possible := _is_colour_terminal():
+            sys.stderr.write(f"\r{text:<{self._flashed}}\r")
+            sys.stderr.flush()
+            self._flashed = len(text)
+        return possible
+
+    def _draw(self, draw: Callable[[Terminal], None]) -> None:
+        for ascii_only in (False, True):
+            draw(out := Terminal(colour=self._wants_colour(), ascii_only=ascii_only))
+            if _can_encode(sys.stderr, out.text()):
+                break
+        self._write(out.text())
 
     def _write(self, text: str) -> None:
         if not _can_encode(sys.stderr, text):

@@ -1,6 +1,7 @@
 """The command line's options, and where they end and the program's begin."""
 
 import argparse
+import contextlib
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -8,15 +9,17 @@ from typing import NoReturn
 
 from gradwatch.errors import GradwatchError
 from gradwatch.hosts.cli.program import Program
+from gradwatch.hosts.cli.ranks import current_rank
 
 SILENT_FAILURE_STATUS = 3
 
 _USAGE = """gradwatch [options] script.py [args ...]
        gradwatch [options] -m module [args ...]
+       gradwatch --fix | --diff PATH [options] script.py [args ...]
        gradwatch [options] report.json"""
 _DESCRIPTION = """Run a Python program, and name the in-place operation that breaks its backward
 pass or changes its gradients. Given a saved report, print it, or convert it with --save."""
-_TAKE_A_VALUE = ("--save", "--color", "--colour")
+_TAKE_A_VALUE = ("--save", "--color", "--colour", "--diff", "--timeout")
 
 
 class UsageError(GradwatchError):
@@ -33,6 +36,17 @@ class Options:
     values: bool
     quiet: bool
     colour: str
+    fix: bool
+    diff: Path | None
+    timeout: float | None
+
+    @property
+    def repairs(self) -> bool:
+        return self.fix or self.diff is not None
+
+    @property
+    def names_a_report(self) -> bool:
+        return not self.program.is_module and self.program.target.lower().endswith(".json")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -54,7 +68,38 @@ def parse(arguments: list[str]) -> Options:
         rest = [rest[0].removeprefix("-m"), *rest[1:]]
     if not rest:
         parser.error("-m needs a module's name" if is_module else "name a script, or -m module")
-    return Options(Program(rest[0], rest[1:], is_module), **vars(own))
+    options = Options(Program(rest[0], rest[1:], is_module), **vars(own))
+    if conflict := _conflict(options):
+        parser.error(conflict)
+    return options
+
+
+def _conflict(options: Options) -> str | None:
+    if not options.repairs:
+        return None if options.timeout is None else "--timeout goes with --fix or --diff"
+    conflicts = {
+        "--save": options.save,
+        "--break": options.break_on_write,
+        "--values": options.values,
+        "--fail-on-silent": options.fail_on_silent,
+        "a saved report": options.names_a_report,
+        "a job of several ranks": current_rank() is not None,
+    }
+    found = next((name for name, given in conflicts.items() if given), None)
+    return found and f"--fix and --diff do not go with {found}"
+
+
+def _patch_path(text: str) -> Path:
+    if text.lower().endswith(".py"):  # the script, which the patch would overwrite
+        raise argparse.ArgumentTypeError(f"name the patch first, as in --diff fix.patch {text}")
+    return Path(text)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
 def _is_own_option(argument: str) -> bool:
@@ -72,6 +117,23 @@ def _parser() -> _Parser:
     parser = _Parser("gradwatch", usage=_USAGE, description=_DESCRIPTION, allow_abbrev=False)
     add = parser.add_argument
     add("--version", action="version", version=f"gradwatch {_version()}")
+    add(
+        "--fix",
+        action="store_true",
+        help="try the fixes by running the program several times, and write the one that holds",
+    )
+    add(
+        "--diff",
+        type=_patch_path,
+        metavar="PATH",
+        help="as --fix, but write a patch to PATH and leave the source alone",
+    )
+    add(
+        "--timeout",
+        type=_seconds,
+        metavar="SECONDS",
+        help="with --fix or --diff, give up a run that goes this long with no step or backward",
+    )
     add(
         "--save",
         action="append",

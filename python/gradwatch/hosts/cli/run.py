@@ -22,7 +22,11 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         options = parse(sys.argv[1:] if arguments is None else arguments)
         options.program.check()
-        if not options.program.is_module and options.program.target.lower().endswith(".json"):
+        if options.repairs:
+            from gradwatch.hosts.cli.repair.command import repair  # it imports NumPy
+
+            return repair(options)
+        if options.names_a_report:
             return _show_saved_report(options)
         return _Run(options).execute()
     except GradwatchError as error:

@@ -1,0 +1,1 @@
+"""One run of the program, in a process of its own. Only this folder imports torch."""
