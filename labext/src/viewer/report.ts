@@ -430,6 +430,10 @@ export interface Fix {
    * Code that illustrates a fix which has no edits.
    */
   sketch?: string;
+  /**
+   * In a notebook: what makes the edits take effect, in order. The finding's cell is last.
+   */
+  rerun?: Rerun[];
 }
 /**
  * Replaces whole lines. Neither text has a final newline.
@@ -445,6 +449,20 @@ export interface Edit {
    * Empty if the lines are deleted.
    */
   new: string;
+}
+/**
+ * A cell to run again after a fix's edits, or a module to reload.
+ */
+export interface Rerun {
+  source: number;
+  /**
+   * Files only: its name in `sys.modules`.
+   */
+  module?: string;
+  /**
+   * Why, to follow its name: `which builds net anew`.
+   */
+  text: Prose;
 }
 /**
  * A notebook cell or a file.

@@ -7,6 +7,7 @@ from gradwatch.diagnose.fixes import fixes
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.picture.tables import Tables, plain_shape, present
 from gradwatch.diagnose.places import Places
+from gradwatch.diagnose.rerun import with_reruns
 from gradwatch.diagnose.source import names
 from gradwatch.diagnose.story import Story
 from gradwatch.format.types import Json
@@ -69,11 +70,13 @@ def finding(incident: Incident, picture: Picture, recording: Recording) -> Json:
         ],
         "innocent": [] if quiet else explain.innocent(story, cause, recording),
         "warnings": [] if quiet else explain.warnings(story, cause),
-        "fixes": [] if quiet else [_fix(fix, tables) for fix in fixes(story, cause)],
+        "fixes": []
+        if quiet
+        else with_reruns([_fix(fix, tables) for fix in fixes(story, cause)], incident, tables),
     }
 
 
-def offer_all_at_once(findings: list[Json], incidents: list[Incident]) -> None:
+def offer_all_at_once(findings: list[Json], incidents: list[Incident], tables: Tables) -> None:
     """Put the sure edits for a whole failing graph first, so that one run mends it."""
     if not incidents or incidents[0].trouble is not Trouble.VERSION:
         return
@@ -93,7 +96,8 @@ def offer_all_at_once(findings: list[Json], incidents: list[Incident]) -> None:
     if len(edits) > 1:
         words = {"title": say("fix.all.title", count=len(edits)), "effect": say("fix.all.effect")}
         edits.sort(key=lambda edit: edit["line"])
-        findings[0]["fixes"].insert(0, {**words, "keeps_result": True, "edits": edits})
+        merged = {**words, "keeps_result": True, "edits": edits}
+        findings[0]["fixes"][:0] = with_reruns([merged], incidents[0], tables)
 
 
 def _saved(story: Story, tables: Tables) -> Json:

@@ -60,7 +60,7 @@ def diagnose(recording: Recording) -> Json:
     tables = Tables(Namer())
     picture = Picture(recording, incidents, tables)
     findings = [finding(incident, picture, recording) for incident in incidents]
-    offer_all_at_once(findings, incidents)
+    offer_all_at_once(findings, incidents, tables)
     drawn = picture.to_json()
     gaps = _gaps(recording)
     notices = gaps + picture.selection.notices

@@ -116,6 +116,7 @@ class Fix(Fields):
     keeps_result: bool
     edits: list[Edit]
     sketch: str  # may be absent
+    rerun: list[Rerun]  # may be absent
 
 
 class Site(Fields):
@@ -134,3 +135,10 @@ class Edit(Fields):
     line: int
     old: str
     new: str
+
+
+class Rerun(Fields):
+    __slots__ = ()
+    source: int
+    module: str  # may be absent
+    text: str

@@ -339,6 +339,16 @@ class Edit(TypedDict):
     """Empty if the lines are deleted."""
 
 
+class Rerun(TypedDict):
+    """A cell to run again after a fix's edits, or a module to reload."""
+
+    source: SourceId
+    module: NotRequired[str]
+    """Files only: its name in `sys.modules`."""
+    text: Prose
+    """Why, to follow its name: `which builds net anew`."""
+
+
 class Fix(TypedDict):
     """A remedy, with edits where the change is mechanical."""
 
@@ -350,6 +360,8 @@ class Fix(TypedDict):
     """They don't overlap, and may be in several sources."""
     sketch: NotRequired[str]
     """Code that illustrates a fix which has no edits."""
+    rerun: NotRequired[list[Rerun]]
+    """In a notebook: what makes the edits take effect, in order. The finding's cell is last."""
 
 
 class Finding(TypedDict):

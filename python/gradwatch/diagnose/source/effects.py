@@ -1,0 +1,193 @@
+"""What the top-level statements of a cell or module do to its global names, going by their text."""
+
+import ast
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_STORING_METHODS = ("append", "extend", "insert", "add_module", "register_")
+_GRAPHLESS_CALLS = ("item", "tolist", "numpy", "detach", "float", "int")
+
+
+class Kind(Enum):
+    IMPORT = auto()
+    DEFINITION = auto()
+    CONSTANT = auto()
+    OTHER = auto()
+    """What it binds is a new object at each run."""
+
+
+@dataclass
+class Effects:
+    """What some code does to global names when it runs."""
+
+    reads: set[str] = field(default_factory=set)
+    calls: set[str] = field(default_factory=set)
+    changes: set[str] = field(default_factory=set)
+    """It may change their objects, as `opt.step()` and `net.load_state_dict(…)` do."""
+    spoils: set[str] = field(default_factory=set)
+    """It leaves something in their objects that a second run would meet, such as an old graph."""
+    passes: dict[str, set[str]] = field(default_factory=dict)
+    """What it hands to each function that it calls, or to the methods of each object."""
+    changes_locals: bool = False
+    """It changes objects that it may have been given."""
+
+
+@dataclass(eq=False)
+class Statement:
+    kind: Kind
+    text: str
+    """Without comments or layout, to tell whether an edit changed it."""
+    binds: set[str]
+    effects: Effects = field(default_factory=Effects)
+    when_called: Effects = field(default_factory=Effects)
+    """Of a function's body, or of making an instance of a class."""
+    when_used: Effects = field(default_factory=Effects)
+    """Of a function's body, or of all the methods of a class."""
+    module: str = ""
+    member: str | None = None
+    """What it imports from `module`, if not the module itself."""
+
+
+def statements(nodes: Iterable[ast.AST]) -> Iterator[Statement]:
+    """The simple statements in order, as though every branch ran and every loop ran once."""
+    for node in nodes:
+        match node:
+            case ast.Import() | ast.ImportFrom():
+                yield from _imports(node)
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                yield _definition(node)
+            case ast.For() | ast.AsyncFor():
+                yield _simple(ast.Tuple([node.target, node.iter], ast.Load()))
+                yield from statements(node.body + node.orelse)
+            case _ if isinstance(getattr(node, "body", getattr(node, "cases", None)), list):
+                yield from statements(ast.iter_child_nodes(node))
+            case _:
+                yield _simple(node)
+
+
+def _imports(node: ast.Import | ast.ImportFrom) -> Iterator[Statement]:
+    for alias in node.names:
+        binds = {alias.asname or alias.name.partition(".")[0]}
+        statement = Statement(Kind.IMPORT, ast.dump(node), binds, module=alias.name)
+        if isinstance(node, ast.ImportFrom):
+            statement.module, statement.member = "." * node.level + (node.module or ""), alias.name
+        yield statement
+
+
+def _simple(node: ast.AST) -> Statement:
+    private = _private_names(node)
+    binds = _names(node, ast.Store) - private
+    is_constant = isinstance(node, ast.Assign | ast.AnnAssign) and not any(
+        isinstance(part, ast.Call | ast.List | ast.Dict | ast.Set | ast.comprehension)
+        for part in ast.walk(node)
+    )
+    effects = _effects(node, private)
+    kind = Kind.CONSTANT if is_constant and not effects.reads else Kind.OTHER
+    return Statement(kind, ast.dump(node), binds, effects)
+
+
+def _definition(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> Statement:
+    header: list[ast.AST] = [*node.decorator_list]
+    if isinstance(node, ast.ClassDef):
+        methods = [part for part in node.body if isinstance(part, _FUNCTIONS)]
+        header += [*node.bases, *node.keywords, *(p for p in node.body if p not in methods)]
+        called = _constructing(methods)
+    else:
+        methods = called = [node]
+    header += [method.args for method in methods]
+    effects = Effects(reads={name for part in header for name in _names(part, ast.Load)})
+    bodies = _of_bodies(called), _of_bodies(methods)
+    return Statement(Kind.DEFINITION, ast.dump(node), {node.name}, effects, *bodies)
+
+
+def _constructing(
+    methods: list[ast.FunctionDef | ast.AsyncFunctionDef],
+) -> list[ast.FunctionDef | ast.AsyncFunctionDef]:
+    """The methods that may run before there is an instance to keep."""
+    found = [one for one in methods if one.name in _CONSTRUCTORS or one.decorator_list]
+    for method in found:
+        named = {node.attr for node in ast.walk(method) if isinstance(node, ast.Attribute)}
+        found += [one for one in methods if one.name in named and one not in found]
+    return found
+
+
+def _of_bodies(functions: Iterable[ast.AST]) -> Effects:
+    total = Effects()
+    for function in functions:
+        declared = {n for at in ast.walk(function) if isinstance(at, ast.Global) for n in at.names}
+        stored = _names(function, ast.Store)
+        effects = _effects(function, (stored | _private_names(function)) - declared)
+        total.reads |= effects.reads
+        total.changes |= effects.changes
+        total.spoils |= effects.spoils | (declared & stored)
+        total.changes_locals |= effects.changes_locals
+    return total
+
+
+def _effects(tree: ast.AST, local: set[str]) -> Effects:
+    reads, calls = _names(tree, ast.Load), set()
+    changes: set[str] = set()
+    spoils: set[str] = set()
+    passes: dict[str, set[str]] = {}
+    for node in ast.walk(tree):
+        match node:
+            case ast.AugAssign(target=target):
+                reads |= _root(target)
+                spoils |= _root(target)
+            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
+                spoils |= _root(node)
+            case ast.Expr(ast.Call(ast.Attribute(receiver))):
+                changes |= _root(receiver)  # with its result unused, what else would it be for?
+            case ast.Call(function, arguments, keywords):
+                values = (*arguments, *(keyword.value for keyword in keywords))
+                given = {name for value in values for name in _root(value)}
+                for name in _root(function):
+                    passes.setdefault(name, set()).update(given - local)
+                if isinstance(function, ast.Name):
+                    calls.add(function.id)
+                spoils |= _spoiled_by(node)
+    changes |= spoils
+    return Effects(
+        reads - local, calls - local, changes - local, spoils - local, passes, bool(changes & local)
+    )
+
+
+def _spoiled_by(call: ast.Call) -> set[str]:
+    name = _called_name(call)
+    if name.endswith("_") and not name.endswith("__"):
+        # `x.mul_(2)`, or `nn.init.zeros_(x)`
+        is_function = isinstance(call.func, ast.Name) or "init" in ast.unparse(call.func).split(".")
+        return _root(call.args[0] if is_function and call.args else call.func)
+    stores = name.startswith(_STORING_METHODS) and not all(
+        isinstance(value, ast.Call) and _called_name(value) in _GRAPHLESS_CALLS
+        for value in call.args
+    )
+    return _root(call.func) if stores or name == "backward" else set()
+
+
+def _called_name(call: ast.Call) -> str:
+    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
+
+
+def _root(node: ast.AST) -> set[str]:
+    """The name that a chain such as `net.layers[0].weight` starts from. `net(x)` is new."""
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+            break
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return {node.id} if isinstance(node, ast.Name) else set()
+
+
+def _names(tree: ast.AST, context: type[ast.expr_context]) -> set[str]:
+    return {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, context)}
+
+
+def _private_names(tree: ast.AST) -> set[str]:
+    """Parameters, and the variables of comprehensions."""
+    nodes = list(ast.walk(tree))
+    loops = (node.target for node in nodes if isinstance(node, ast.comprehension))
+    parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    return parameters.union(*(_names(target, ast.Store) for target in loops))
