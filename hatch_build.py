@@ -39,7 +39,7 @@ class ViewerBuildHook(BuildHookInterface[Any]):
 
 def fingerprint() -> str:
     """A hash of the viewer's sources and of what was built from them."""
-    recipe = [LABEXT / name for name in ("build.mjs", "package.json", "tsconfig.json")]
+    recipe = [*sorted(LABEXT.glob("*.mjs")), LABEXT / "package.json", LABEXT / "tsconfig.json"]
     recipe.append(ROOT / "python/gradwatch/format/report.schema.json")
     digest = hashlib.sha256()
     for path in [*recipe, LOCK_FILE, *files_under([LABEXT / "src", LABEXT / "schema", *OUTPUTS])]:

@@ -4,6 +4,7 @@ import { once } from 'node:events';
 import { readFile, rm, writeFile } from 'node:fs/promises';
 import process from 'node:process';
 import * as esbuild from 'esbuild';
+import { reportValidator } from './validator-plugin.mjs';
 
 const STATIC = '../python/gradwatch/static';
 const ENGINE = `${STATIC}/layout-worker.js`;
@@ -37,7 +38,6 @@ const bundles = [
     splitting: true,
     minify: false,
     external: ['@jupyterlab/*', '@lumino/*', '@codemirror/*'],
-    plugins: [engineAsText],
   },
 ];
 
@@ -63,6 +63,7 @@ for (const bundle of bundles) {
     loader: { '.css': 'text' },
     logLevel: 'warning',
     metafile: true,
+    plugins: [engineAsText, reportValidator],
     ...bundle,
   });
   inputs.push(...Object.keys((await context.rebuild()).metafile.inputs));

@@ -59,8 +59,8 @@ def attributes(schema: Schema) -> str:
             return name
         if "anyOf" in value:
             return " | ".join(map(annotation, value["anyOf"]))
-        if "enum" in value:
-            return f"Literal{value['enum']}"
+        if "enum" in value or "const" in value:
+            return f"Literal{value.get('enum') or [value['const']]}"
         if "items" in value:
             return f"list[{annotation(value['items'])}]"
         return PYTHON_TYPES[value["type"]]

@@ -48,8 +48,6 @@ def test_a_writer_outside_the_graph_has_a_box():
 @needs_dot
 def test_closed_groups_and_leaves_are_folded_but_never_the_fault():
     data = case_report("residual_add_after_relu").to_dict()
-    for group in data["groups"]:
-        group.pop("open", None)
     boxes, _ = laid_out(data)
     texts = [box["label"] for box in boxes.values()]
     assert sum("ReluBackward0" in text for text in texts) == 1
@@ -67,7 +65,7 @@ def test_users_names_appear_as_typed(name):
     for node in data["nodes"]:
         node["label"] = f"n {name}"
     texts = {text.strip() for text in ElementTree.fromstring(to_svg(data)).itertext()}
-    assert {f"t {name}", f"g {name}", f"n {name}"} <= texts
+    assert {f"t {name}", f"g {name}", f"→ n {name}"} <= texts
 
 
 def test_a_report_with_no_graph_says_so(tmp_path):

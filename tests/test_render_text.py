@@ -7,7 +7,7 @@ from wcwidth import wcswidth
 
 from gradwatch.render import labels
 from gradwatch.render.prose import pieces
-from gradwatch.render.story import MAX_FINDINGS, diff_lines
+from gradwatch.render.story import MAX_FINDINGS
 from gradwatch.render.terminal import WIDTH
 from gradwatch.render.text import to_text
 from reporting import BROKEN, HEALTHY, SILENT, case_report, watch_source
@@ -72,11 +72,11 @@ def test_an_unobserved_write_is_shown_as_a_window(tmp_path):
     saved, write, needed = data["findings"][0]["places"]
     write.update(site=None, between=[saved["site"], needed["site"]])
     window = to_text(data, recap=True).partition("[2] ")[2]
-    assert f"3 │ y = x.exp()\n        │ ^^^^^^^^^^^ {labels.WINDOW_START}" in window
-    assert f"5 │ y.sum().backward()\n        │ ^^^^^^^^^^^^^^^^^^ {labels.WINDOW_END}" in window
+    assert "3 │ y = x.exp()\n        │ ^^^^^^^^^^^ no earlier than this line" in window
+    assert "5 │ y.sum().backward()\n        │ ^^^^^^^^^^^^^^^^^^ no later than this line" in window
     assert "Look at" not in window
     write["between"] = [needed["site"]] * 2
-    assert to_text(data).count(labels.WINDOW_LINE) == 1
+    assert to_text(data).count("while this line ran") == 1
 
 
 def test_every_line_that_wrote_is_quoted(tmp_path):
@@ -127,9 +127,3 @@ def test_source_text_cannot_drive_the_terminal(tmp_path):
 )
 def test_code_spans(prose, expected):
     assert list(pieces(prose)) == expected
-
-
-def test_a_diff_keeps_unchanged_lines_and_relative_indentation():
-    edit = {"line": 7, "old": "    if a:\n        b += 1", "new": "    if a:\n        b = b + 1"}
-    expected = [(" ", 7, "if a:"), ("-", 8, "    b += 1"), ("+", 8, "    b = b + 1")]
-    assert list(diff_lines(edit)) == expected

@@ -41,7 +41,6 @@ def test_a_version_1_report_still_opens():
 
 def test_the_generated_files_are_current():
     root = Path(__file__).parents[1]
-    pytest.importorskip("pydantic")
     if not (root / "labext/node_modules").exists():
         pytest.skip("the viewer's packages are not installed")
     generated = runpy.run_path(str(root / "scripts/generate_format.py"))["generated_files"]()
@@ -89,7 +88,7 @@ def test_a_file_cut_anywhere_is_called_truncated(load, encoding):
         ({"schema": "1"}, "not a gradwatch report"),
         ({"schema": 1, "tables": []}, 'it has no "findings"'),
         ({"nbformat": 4, "cells": []}, "is a notebook"),
-        ({"schema": 2}, "format 2, which is newer.*Upgrade gradwatch"),
+        ({"schema": 3}, "format 3, which is newer.*Upgrade gradwatch"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,4 +1,4 @@
-/** Imports that build.mjs turns into strings. */
+/** Imports that build.mjs makes. */
 
 declare module '*.css' {
   const text: string;
@@ -8,4 +8,10 @@ declare module '*.css' {
 declare module 'layout-worker-source' {
   const text: string;
   export default text;
+}
+
+declare module 'report-validator' {
+  import type { ValidateFunction } from 'ajv';
+  const validate: ValidateFunction;
+  export default validate;
 }

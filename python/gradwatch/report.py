@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from gradwatch.errors import ReportError
 from gradwatch.finding import Finding
+from gradwatch.format import types as fmt
 from gradwatch.format.files import read_report, to_json, write_atomically
-from gradwatch.format.types import Json
 from gradwatch.render.prose import plain
 
 if TYPE_CHECKING:
@@ -24,17 +24,17 @@ StrPath = str | os.PathLike[str]
 class Report:
     """What gradwatch found. It is plain data, and keeps no tensor alive."""
 
-    def __init__(self, data: Json) -> None:
+    def __init__(self, data: fmt.Report) -> None:
         self._data = data
 
     @property
-    def status(self) -> str:
+    def status(self) -> fmt.Status:
         """`error`, `silent`, `related`, `stopped`, `incomplete` or `clean`."""
-        return str(self._data["status"])
+        return self._data["status"]
 
     @property
     def headline(self) -> str:
-        return str(self._data["headline"])
+        return self._data["headline"]
 
     @property
     def notices(self) -> list[str]:
@@ -60,9 +60,9 @@ class Report:
         if self.status != "clean" and not (allow_incomplete and self.status == "incomplete"):
             raise AssertionError(str(self))
 
-    def to_dict(self) -> Json:
+    def to_dict(self) -> fmt.Report:
         """A copy of the data, in the format that docs/report-format.md describes."""
-        data: Json = json.loads(json.dumps(self._data))
+        data: fmt.Report = json.loads(json.dumps(self._data))
         return data
 
     def to_graphviz(self) -> "graphviz.Digraph":
@@ -75,7 +75,7 @@ class Report:
         """The interactive viewer as an ipywidget."""
         from gradwatch.render.widget import make_widget
 
-        return make_widget(self.to_dict())
+        return make_widget(self._data)
 
     def save(self, path: StrPath) -> Path:
         """Write `.json`, `.html` (the viewer in one offline page), `.svg` or `.dot`."""
@@ -91,7 +91,7 @@ class Report:
     def __repr__(self) -> str:
         return f"<Report {self.status}: {plain(self.headline)}>"
 
-    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> Json:
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, Any]:
         from gradwatch.render.bundle import to_bundle
 
         return to_bundle(self._data, "auto")
@@ -121,23 +121,23 @@ def check_save_path(path: StrPath) -> Path:
     return target
 
 
-def _to_page(data: Json) -> str:
+def _to_page(data: fmt.Report) -> str:
     from gradwatch.render.page import to_page
 
     return to_page(data)
 
 
-def _to_svg(data: Json) -> str:
+def _to_svg(data: fmt.Report) -> str:
     from gradwatch.render.svg import to_svg
 
     return to_svg(data)
 
 
-def _to_dot(data: Json) -> str:
+def _to_dot(data: fmt.Report) -> str:
     return str(Report(data).to_graphviz().source)
 
 
-_FORMATS: dict[str, Callable[[Json], str]] = {
+_FORMATS: dict[str, Callable[[fmt.Report], str]] = {
     ".json": to_json,
     ".html": _to_page,
     ".htm": _to_page,

@@ -6,6 +6,7 @@ from functools import cached_property
 from types import TracebackType
 from typing import Any, Self
 
+from gradwatch.diagnose.ending import Ending
 from gradwatch.diagnose.report import diagnose_safely
 from gradwatch.errors import GradwatchError
 from gradwatch.report import Report
@@ -31,6 +32,7 @@ class Watcher:
         self._on_alarm = on_alarm
         self._namespace = namespace
         self._started = self._stopped = False
+        self._ending: Ending | None = None
 
     def start(self) -> Self:
         from gradwatch.record import recorder  # `import gradwatch` must not import torch
@@ -49,13 +51,15 @@ class Watcher:
             raise
         return self
 
-    def stop(self, *, remember_empty: bool = True) -> None:
+    def stop(self, *, remember_empty: bool = True, error: BaseException | None = None) -> None:
+        """`error` is the exception that ended the watched code, for the report to name."""
         from gradwatch.record import recorder
 
         if self._started and not self._stopped:
             self._stopped = True
             namespace, self._namespace = self._namespace or {}, None
             recorder.stop(self._recording, namespace)
+            self._ending = Ending.of(error)
             if remember_empty or not self._recording.is_empty:
                 remember(self)
 
@@ -70,7 +74,7 @@ class Watcher:
     ) -> None:
         from gradwatch.record.locations import prune_traceback
 
-        self.stop()
+        self.stop(error=error)
         if error:
             prune_traceback(error)
 
@@ -91,7 +95,7 @@ class Watcher:
 
     @cached_property
     def _final_report(self) -> Report:
-        return Report(diagnose_safely(self._recording))
+        return Report(diagnose_safely(self._recording, self._ending))
 
     def _report_so_far(self) -> Report:
         from gradwatch.record import recorder

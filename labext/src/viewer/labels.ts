@@ -53,6 +53,7 @@ export const labels = {
   search: 'Search nodes, tensors, modules, code',
   searchResults: 'Search results',
   noMatches: 'No matches',
+  notSearched: (n: number) => `Not searched: ${count(n, 'node')} left out of this large report`,
   moreMatches: (n: number) => `${n.toLocaleString('en')} more: keep typing`,
   kinds: { node: 'node', tensor: 'tensor', group: 'module', operation: 'write', site: 'line' },
   backwardChoice: 'Backward pass',
@@ -72,6 +73,7 @@ export const labels = {
   layoutFailed: (reason: string) => `The graph could not be laid out: ${reason}`,
   emptyGraph: 'No autograd nodes were recorded.',
   cutInputs: (n: number) => `${count(n, 'input')} left out`,
+  leftOut: (n: number) => `${n.toLocaleString('en')} left out`,
   staleInside: (n: number) => count(n, 'stale node'),
   roles: { saved: 'saved the tensor', write: 'overwrote the tensor' },
   progress: { visited: 'backward has run it', failed: 'backward stops here' },
@@ -98,6 +100,7 @@ export const labels = {
   nodes: 'Nodes',
   stack: 'Stack',
   more: (n: number) => `and ${n.toLocaleString('en')} more`,
+  showMore: (n: number) => `Show more (${n.toLocaleString('en')})`,
 
   // Replay and history
   replay: 'Replay',
@@ -132,9 +135,10 @@ export const labels = {
   truncated: 'It is cut short: the JSON ends before it is complete.',
   notJson: (reason: string) => `It is not JSON: ${reason}`,
   notReport: 'It is not a gradwatch report: it has no schema number.',
-  newerSchema: (schema: number) =>
-    `It has format ${schema}, from a newer gradwatch, and this viewer reads format 1. ` +
+  newerSchema: (schema: number, newest: number) =>
+    `It has format ${schema}, from a newer gradwatch, and this viewer reads up to format ${newest}. ` +
     'Upgrade gradwatch where this page is served.',
+  badPacking: 'It is damaged: its packed tables cannot be unpacked.',
   missingField: (path: string) => `It is damaged: ${path} is missing or has the wrong type.`,
   danglingIndex: (path: string) => `It is damaged: ${path} refers to an entry that is not there.`,
   drawingFailed: (reason: string) => `Drawing it failed: ${reason}`,

@@ -1,13 +1,11 @@
 // Generated from python/gradwatch/format/types.py by scripts/generate_format.py.
 
-/**
- * A sentence with CommonMark code spans and no other markup.
- */
 export type Prose = string;
 
 /**
  * A gradwatch report. Any object in it may gain fields.
  *
+ * `Prose` is a sentence with CommonMark code spans and no other markup.
  * The schema's keyword `indexInto` names the table that an integer points into.
  */
 export interface Report {
@@ -21,6 +19,7 @@ export interface Report {
   backwards: Backward[];
   steps: Step[];
   opening_backward?: number;
+  left_out?: number;
   schema: 1;
   versions: Versions;
   /**
@@ -38,6 +37,10 @@ export interface Report {
    */
   stacks: number[][];
   tensors: Tensor[];
+  /**
+   * It has the fields that say how to show it, which the first release did not write.
+   */
+  annotated?: boolean;
 }
 /**
  * An autograd node.
@@ -77,9 +80,25 @@ export interface GraphNode {
    * The innermost group that holds it.
    */
   group?: number;
+  /**
+   * The module call that made it: `net.2`. A module of one node has no group.
+   */
+  module?: string;
   shape?: number[];
   dtype?: string;
   saved?: Saved[];
+  /**
+   * What its box says under its name.
+   */
+  note?: string;
+  /**
+   * A leaf that gets no box, since the ops that use it name it.
+   */
+  folded?: boolean;
+  /**
+   * A finding that is not quiet is about it.
+   */
+  stale?: boolean;
 }
 /**
  * A tensor that a node keeps for backward.
@@ -126,9 +145,17 @@ export interface Group {
   detail: string;
   parent?: number;
   /**
-   * Unfolded when the viewer opens.
+   * Unfolded when no finding is on show.
    */
   open?: boolean;
+  /**
+   * A shorter label, for inside its parent's frame.
+   */
+  title?: string;
+  /**
+   * How many of its nodes were left out of a large report. `detail` says so too.
+   */
+  left_out?: number;
 }
 /**
  * One write to one tensor. Equal versions mean that it went past the counter.
@@ -279,6 +306,7 @@ export interface Finding {
    * Best first.
    */
   fixes: Fix[];
+  drawing?: Drawing;
 }
 /**
  * One of the numbered places in a finding's story.
@@ -311,6 +339,7 @@ export interface Place {
   between?: [Site, Site];
   stack?: number;
   step?: number;
+  quotes?: Quote[];
 }
 /**
  * A line of source.
@@ -337,6 +366,17 @@ export interface Site {
    * Installed code, not the user's own.
    */
   library?: boolean;
+}
+/**
+ * A line to show under a place. A very long one is cut around its expression.
+ */
+export interface Quote {
+  /**
+   * `again` is a line that wrote later. `unlisted` is one of those that is only counted.
+   */
+  role: 'site' | 'window' | 'caller' | 'again' | 'unlisted';
+  site: Site;
+  remark?: string;
 }
 /**
  * The node that saved the tensor.
@@ -434,6 +474,7 @@ export interface Fix {
    * In a notebook: what makes the edits take effect, in order. The finding's cell is last.
    */
   rerun?: Rerun[];
+  diff?: Diff[];
 }
 /**
  * Replaces whole lines. Neither text has a final newline.
@@ -463,6 +504,77 @@ export interface Rerun {
    * Why, to follow its name: `which builds net anew`.
    */
   text: Prose;
+}
+/**
+ * What a fix changes in one cell or file.
+ */
+export interface Diff {
+  source: number;
+  lines: DiffLine[];
+}
+/**
+ * A line of a diff, less the indentation that all share. A `gap` stands for unchanged lines.
+ */
+export interface DiffLine {
+  change: 'kept' | 'removed' | 'added' | 'gap';
+  text: string;
+  /**
+   * Its number in the source as it ran, or that of the line which it replaces.
+   */
+  line?: number;
+}
+/**
+ * What a finding adds to the graph.
+ */
+export interface Drawing {
+  /**
+   * The pass whose graph to draw. With none, all nodes are drawn.
+   */
+  backward: number | null;
+  /**
+   * The groups to unfold.
+   */
+  open: number[];
+  nodes: MarkedNode[];
+  tensor?: TensorBox;
+  writer?: WriterBox;
+  arrows: FaultArrow[];
+}
+/**
+ * A node that has a part in the fault.
+ */
+export interface MarkedNode {
+  node: number;
+  role: 'saved' | 'write' | 'later-write';
+  /**
+   * In place of its own.
+   */
+  note?: string;
+}
+/**
+ * The overwritten tensor.
+ */
+export interface TensorBox {
+  id: number;
+  title: string;
+  note: string;
+}
+/**
+ * A write that has no node of its own.
+ */
+export interface WriterBox {
+  id?: number;
+  title: string;
+  note: string;
+}
+/**
+ * An arrow between a marked node, the tensor's box or the writer's.
+ */
+export interface FaultArrow {
+  kind: 'saves' | 'writes';
+  start: number | 'writer';
+  end: number | 'tensor';
+  label: string;
 }
 /**
  * A notebook cell or a file.

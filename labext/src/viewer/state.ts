@@ -4,7 +4,7 @@ import type { Host } from './host';
 import { labels } from './labels';
 import { Moment, nodesAt } from './model/moment';
 import { Scale } from './model/scale';
-import { buildScene, faultNodes, groupKey } from './model/scene';
+import { buildScene, groupKey } from './model/scene';
 import { exists, highlightOf, type Selection } from './model/selection';
 import { lineKey, Tables } from './model/tables';
 import type { Report, Site } from './report';
@@ -38,6 +38,7 @@ export class ViewerState {
   private readonly chosenFinding = computed(() =>
     this.findingIndex.value === null ? null : this.report.findings[this.findingIndex.value],
   );
+  private readonly fault = computed(() => this.chosenFinding.value?.drawing);
   /** The finding on show: none while the diagnosis is hidden. */
   readonly finding = computed(() => (this.concealed.value ? null : this.chosenFinding.value));
   readonly scene = computed(() => this.sceneOf(this.backward.value));
@@ -54,12 +55,13 @@ export class ViewerState {
     this.showFinding(this.alarms[0] ?? null);
   }
 
-  /** Shows a finding, or none, with the graph folded as it was at the opening. */
+  /** Shows a finding, or none, with only the way to it unfolded. */
   showFinding(index: number | null): void {
     batch(() => {
       this.findingIndex.value = index;
       this.selection.value = null;
-      this.open.value = new Set(this.report.groups.flatMap((group, id) => (group.open ? id : [])));
+      const usual = this.report.groups.flatMap((group, id) => (group.open ? id : []));
+      this.open.value = new Set(this.fault.value?.open ?? usual);
       this.leaveReplay();
     });
   }
@@ -74,9 +76,10 @@ export class ViewerState {
 
   /** Brings the fault back into the picture. */
   focus(): void {
-    const finding = this.chosenFinding.value;
+    const fault = this.fault.value;
     batch(() => {
-      if (finding) this.unfoldTo(faultNodes(finding));
+      if (fault && !this.holdsFault(this.backward.value)) this.backward.value = fault.backward;
+      this.unfoldTo(fault?.nodes.map(({ node }) => node) ?? []);
       this.aim.value = { kind: 'focus' };
     });
   }
@@ -181,10 +184,8 @@ export class ViewerState {
       this.step.value = null;
       this.playing.value = false;
       this.storyTab.value = 'diagnosis';
-      const finding = this.chosenFinding.value;
-      const opening = this.report.opening_backward ?? null;
-      const isOpening = this.findingIndex.value === (this.alarms[0] ?? null);
-      this.backward.value = isOpening ? opening : (finding?.backward.id ?? null);
+      const fault = this.fault.value;
+      this.backward.value = fault ? fault.backward : (this.report.opening_backward ?? null);
       this.focus();
     });
   }
@@ -204,18 +205,17 @@ export class ViewerState {
     this.complaint.value = reached ? '' : labels.unreachable(path ?? label);
   }
 
+  private holdsFault(backward: number | null): boolean {
+    const stale = this.chosenFinding.value?.node.id ?? null;
+    const isOwn = backward === this.fault.value?.backward;
+    return stale === null || isOwn || this.tables.graphOf(backward).has(stale);
+  }
+
   private sceneOf(backward: number | null) {
-    const finding = this.chosenFinding.value;
-    const stale = finding?.node.id ?? null;
-    const isElsewhere =
-      stale !== null &&
-      backward !== finding?.backward.id &&
-      backward !== this.report.opening_backward &&
-      !this.tables.graphOf(backward).has(stale);
     return buildScene(this.tables, {
       backward,
       open: this.open.value,
-      finding: isElsewhere ? null : finding,
+      fault: this.holdsFault(backward) ? this.fault.value : undefined,
       concealed: this.concealed.value,
     });
   }

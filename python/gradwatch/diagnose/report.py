@@ -3,15 +3,17 @@
 import os
 import platform
 from dataclasses import replace
+from typing import Any
 
 from gradwatch import __version__
-from gradwatch.diagnose.causes import RELATED
+from gradwatch.diagnose.display.annotate import annotate
+from gradwatch.diagnose.ending import Ending
 from gradwatch.diagnose.findings import finding, offer_all_at_once
 from gradwatch.diagnose.picture.history import is_housekeeping
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.picture.tables import Tables
 from gradwatch.diagnose.source.names import Namer
-from gradwatch.format.types import SCHEMA_VERSION, Json
+from gradwatch.format import types as fmt
 from gradwatch.trace.frames import line_key
 from gradwatch.trace.model import Incident, Sight, Trouble
 from gradwatch.trace.recording import STRICT_VARIABLE, Recording, describe_fault
@@ -21,34 +23,37 @@ MOST_FINDINGS = 25
 MOST_QUIET_FINDINGS = 5
 _RANKS = {Trouble.NEXT_VERSION: 1, Trouble.SILENT: 2, Trouble.LATENT: 3}
 """What was raised comes first."""
-_TABLES = (
-    "findings",
-    "sources",
-    "sites",
-    "stacks",
-    "nodes",
-    "groups",
-    "tensors",
-    "writes",
-    "operations",
-    "backwards",
-    "steps",
-)
 
 
-def diagnose_safely(recording: Recording) -> Json:
+def diagnose_safely(recording: Recording, ending: Ending | None = None) -> fmt.Report:
     """A fault of gradwatch's own gives a report that says so."""
     try:
-        return diagnose(recording)
+        return diagnose(recording, ending)
     except Exception as error:
         if os.environ.get(STRICT_VARIABLE):
             raise
-        notice = say("notice.fault", fault=code(describe_fault(error)))
-        top = {"status": "incomplete", "headline": say("report.broken"), "summary": ""}
-        return {**_header(recording), **top, "notices": [notice], **{name: [] for name in _TABLES}}
+        return {
+            "schema": fmt.SCHEMA_VERSION,
+            "versions": _versions(recording),
+            "status": "incomplete",
+            "headline": say("report.broken"),
+            "summary": "",
+            "notices": [say("notice.fault", fault=code(describe_fault(error)))],
+            "findings": [],
+            "sources": [],
+            "sites": [],
+            "stacks": [],
+            "nodes": [],
+            "groups": [],
+            "tensors": [],
+            "writes": [],
+            "operations": [],
+            "backwards": [],
+            "steps": [],
+        }
 
 
-def diagnose(recording: Recording) -> Json:
+def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
     ranked = _ranked(list(recording.incidents.values()))
     loud = [incident for incident in ranked if incident.trouble is not Trouble.LATENT]
     # A note that a guilty write is fine for some other graph would read as a contradiction.
@@ -59,7 +64,7 @@ def diagnose(recording: Recording) -> Json:
     incidents = loud[:MOST_FINDINGS] + notes[:MOST_QUIET_FINDINGS]
     tables = Tables(Namer())
     picture = Picture(recording, incidents, tables)
-    findings = [finding(incident, picture, recording) for incident in incidents]
+    findings: list[Any] = [finding(incident, picture, recording) for incident in incidents]
     offer_all_at_once(findings, incidents, tables)
     drawn = picture.to_json()
     gaps = _gaps(recording)
@@ -68,10 +73,13 @@ def diagnose(recording: Recording) -> Json:
         notices.append(say("notice.cut_findings", count=left_out))
     if recording.unlisted_writes:
         notices.append(say("notice.cut_writes", count=recording.unlisted_writes))
-    top = _alarm(incidents[0], findings[0]) if loud else _all_clear(recording, drawn, bool(gaps))
-    return {
-        **_header(recording),
-        **top,
+    verdict = _alarm(findings[0]) if loud else _no_alarm(recording, drawn, bool(gaps), ending)
+    if ending and not ending.is_told(verdict["headline"], findings):
+        notices.insert(0, say("notice.crashed", error=ending.prose))
+    report: fmt.Report = {
+        "schema": fmt.SCHEMA_VERSION,
+        "versions": _versions(recording),
+        **verdict,
         "notices": notices,
         "findings": findings,
         "sources": tables.sources,
@@ -80,15 +88,16 @@ def diagnose(recording: Recording) -> Json:
         "tensors": tables.tensors,
         **drawn,
     }
+    annotate(report)
+    return report
 
 
-def _header(recording: Recording) -> Json:
-    versions = {
+def _versions(recording: Recording) -> fmt.Versions:
+    return {
         "gradwatch": __version__,
         "torch": recording.torch_version,
         "python": platform.python_version(),
     }
-    return {"schema": SCHEMA_VERSION, "versions": versions}
 
 
 def _ranked(incidents: list[Incident]) -> list[Incident]:
@@ -119,16 +128,19 @@ def _gaps(recording: Recording) -> list[str]:
     return gaps + ([say("notice.paused")] if recording.paused else [])
 
 
-def _alarm(incident: Incident, first: Json) -> Json:
-    stopped = incident.trouble is Trouble.STOPPED
-    status = "stopped" if stopped else "related" if incident.trouble in RELATED else first["kind"]
+def _alarm(first: fmt.Finding) -> fmt.Verdict:
+    status: fmt.Status = "stopped" if first["kind"] == "latent" else first["kind"]
     return {"status": status, "headline": first["headline"], "summary": first["summary"]}
 
 
-def _all_clear(recording: Recording, drawn: Json, has_gaps: bool) -> Json:
+def _no_alarm(
+    recording: Recording, drawn: fmt.Recorded, has_gaps: bool, ending: Ending | None
+) -> fmt.Verdict:
     errors = [backward.error for backward in recording.backwards.values() if backward.error]
     if errors and recording.faults:
         headline = say("report.unexplained", error=code(errors[-1]))
+    elif ending and not (errors and ending.is_a(errors[-1])):
+        headline = say("report.crashed", error=ending.prose)
     elif errors:
         headline = say("report.other_error", error=code(errors[-1]))
     elif has_gaps:
@@ -145,5 +157,5 @@ def _all_clear(recording: Recording, drawn: Json, has_gaps: bool) -> Json:
         "passes": recording.passes,
     }
     summary = " · ".join(say(f"words.{name}", count=n) for name, n in counts.items() if n)
-    status = "incomplete" if errors or has_gaps else "clean"
+    status: fmt.Status = "incomplete" if errors or has_gaps or ending else "clean"
     return {"status": status, "headline": headline, "summary": summary}

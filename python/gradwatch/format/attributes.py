@@ -34,6 +34,7 @@ class Finding(Fields):
     innocent: list[str]
     warnings: list[FalseRemedy]
     fixes: list[Fix]
+    drawing: Drawing  # may be absent
 
 
 class Place(Fields):
@@ -47,6 +48,7 @@ class Place(Fields):
     between: list[Site]  # may be absent
     stack: int  # may be absent
     step: int  # may be absent
+    quotes: list[Quote]  # may be absent
 
 
 class FindingNode(Fields):
@@ -117,6 +119,17 @@ class Fix(Fields):
     edits: list[Edit]
     sketch: str  # may be absent
     rerun: list[Rerun]  # may be absent
+    diff: list[Diff]  # may be absent
+
+
+class Drawing(Fields):
+    __slots__ = ()
+    backward: int | None
+    open: list[int]
+    nodes: list[MarkedNode]
+    tensor: TensorBox  # may be absent
+    writer: WriterBox  # may be absent
+    arrows: list[FaultArrow]
 
 
 class Site(Fields):
@@ -127,6 +140,13 @@ class Site(Fields):
     function: str  # may be absent
     span: list[int]  # may be absent
     library: bool  # may be absent
+
+
+class Quote(Fields):
+    __slots__ = ()
+    role: Literal["site", "window", "caller", "again", "unlisted"]
+    site: Site
+    remark: str  # may be absent
 
 
 class Edit(Fields):
@@ -142,3 +162,45 @@ class Rerun(Fields):
     source: int
     module: str  # may be absent
     text: str
+
+
+class Diff(Fields):
+    __slots__ = ()
+    source: int
+    lines: list[DiffLine]
+
+
+class MarkedNode(Fields):
+    __slots__ = ()
+    node: int
+    role: Literal["saved", "write", "later-write"]
+    note: str  # may be absent
+
+
+class TensorBox(Fields):
+    __slots__ = ()
+    id: int
+    title: str
+    note: str
+
+
+class WriterBox(Fields):
+    __slots__ = ()
+    id: int  # may be absent
+    title: str
+    note: str
+
+
+class FaultArrow(Fields):
+    __slots__ = ()
+    kind: Literal["saves", "writes"]
+    start: int | Literal["writer"]
+    end: int | Literal["tensor"]
+    label: str
+
+
+class DiffLine(Fields):
+    __slots__ = ()
+    change: Literal["kept", "removed", "added", "gap"]
+    text: str
+    line: int  # may be absent

@@ -5,55 +5,58 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from gradwatch.errors import ReportError
-from gradwatch.format.types import SCHEMA_VERSION, Json
+from gradwatch.format.packing import pack, unpack
+from gradwatch.format.types import PACKED_VERSION, Report
 
 # What is left where the parser stops, if the text ends inside a literal, number or escape.
 _UNFINISHED_TOKEN = re.compile(r"(t|tr|tru|f|fa|fal|fals|n|nu|nul|-|\.|\\?u[0-9a-fA-F]{0,4})?\s*")
 
 
-def schema() -> Json:
+def schema() -> dict[str, Any]:
     """The JSON Schema of a report."""
     text = resources.files(__package__).joinpath("report.schema.json").read_text(encoding="utf-8")
-    document: Json = json.loads(text)
+    document: dict[str, Any] = json.loads(text)
     return document
 
 
-def to_json(report: Json) -> str:
-    return json.dumps(report, ensure_ascii=False, separators=(",", ":")) + "\n"
+def to_json(report: Report) -> str:
+    return json.dumps(pack(report), ensure_ascii=False, separators=(",", ":")) + "\n"
 
 
-def read_report(path: Path) -> Json:
+def read_report(path: Path) -> Report:
     try:
         content = path.read_bytes()
     except OSError as error:
         raise ReportError(f"Cannot read {path}: {_reason(path, error)}.") from None
-    data = _parse(content, str(path))
-    validate(data, str(path))
-    report: Json = data
-    return report
+    return validate(_parse(content, str(path)), str(path))
 
 
-def validate(data: object, name: str = "The data") -> None:
-    """Raise a `ReportError` that starts with `name` unless `data` is a sound report."""
+def validate(data: object, name: str = "The data") -> Report:
+    """`data` as a report, unpacked. If it is none, a `ReportError` that starts with `name`."""
     if isinstance(data, dict) and "nbformat" in data:
         raise ReportError(f"{name} is a notebook, not a gradwatch report.")
     if not isinstance(data, dict) or type(data.get("schema")) is not int:
         raise ReportError(f'{name} is not a gradwatch report: it has no "schema" number.')
-    if data["schema"] > SCHEMA_VERSION:
+    if data["schema"] > PACKED_VERSION:
         raise ReportError(
             f"{name} has report format {data['schema']}, which is newer than this gradwatch "
-            f"reads (format {SCHEMA_VERSION}). Upgrade gradwatch to open it."
+            f"reads (up to {PACKED_VERSION}). Upgrade gradwatch to open it."
         )
     if "findings" not in data:
         raise ReportError(f'{name} is not a gradwatch report: it has no "findings".')
-    if (flaw := next(_flaws(data), None)) is not None:
-        raise ReportError(f"{name} is a damaged report: {flaw}.")
+    from gradwatch.format.checking import check  # slow to import, and only loading needs it
+
+    try:
+        report = unpack(data)
+        check(report)
+    except ValueError as error:
+        raise ReportError(f"{name} is a damaged report: {error}.") from None
+    return cast(Report, report)
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -114,29 +117,3 @@ def _ran_out_of_text(error: json.JSONDecodeError) -> bool:
     if error.msg.startswith("Unterminated string"):
         return True
     return error.msg != "Extra data" and bool(_UNFINISHED_TOKEN.fullmatch(error.doc, error.pos))
-
-
-def _flaws(report: Json) -> Iterator[str]:
-    import jsonschema  # slow to import, and only loading needs it
-
-    def index_into(validator: object, table: str, index: object, part: Json) -> Iterator[Exception]:
-        rows = report.get(table)
-        if isinstance(index, float):
-            yield jsonschema.ValidationError(f"{index} is not an index")
-        elif isinstance(index, int) and isinstance(rows, list) and index >= len(rows):
-            yield jsonschema.ValidationError(
-                f"it points to {table}[{index}], but there are {len(rows)} {table}"
-            )
-
-    checker = jsonschema.validators.extend(
-        jsonschema.Draft202012Validator, {"indexInto": index_into}
-    )
-    for error in checker(schema()).iter_errors(report):
-        while error.context:  # of the types that it may have, null is the last
-            error = error.context[0]
-        # The message starts with the offending value, which may be a whole table.
-        message = error.message if len(error.message) < 120 else f"...{error.message[-100:]}"
-        yield f"at {error.json_path.removeprefix('$').lstrip('.') or 'the top'}, {message}"
-    for index, group in enumerate(report["groups"]):
-        if group.get("parent", -1) >= index:
-            yield f"groups[{index}] does not come after its parent"

@@ -9,9 +9,14 @@ false. A field that is added must not be required, since saved reports lack it.
 
 from typing import Annotated, Any, Final, Literal, NotRequired
 
+from annotated_types import Ge, Len
 from typing_extensions import TypeAliasType, TypedDict
 
+from gradwatch.format.indexes import IndexInto
+
 SCHEMA_VERSION: Final = 1
+PACKED_VERSION: Final = 2
+"""The same report as it is stored when it is large: see packing.py."""
 MIME_TYPE = "application/vnd.gradwatch+json"
 
 Json = dict[str, Any]
@@ -23,39 +28,27 @@ def present(**fields: object) -> dict[Any, Any]:
     return {name: value for name, value in fields.items() if value or type(value) is int}
 
 
-class Keywords:
-    """What the JSON Schema says of a value beyond its type."""
+_PAIR = Len(2, 2)
+SourceId = Annotated[int, IndexInto("sources")]
+SiteId = Annotated[int, IndexInto("sites")]
+StackId = Annotated[int, IndexInto("stacks")]
+NodeId = Annotated[int, IndexInto("nodes")]
+GroupId = Annotated[int, IndexInto("groups")]
+TensorId = Annotated[int, IndexInto("tensors")]
+OperationId = Annotated[int, IndexInto("operations")]
+BackwardId = Annotated[int, IndexInto("backwards")]
+StepId = Annotated[int, IndexInto("steps")]
 
-    def __init__(self, **keywords: object) -> None:
-        self._keywords = keywords
-
-    def __get_pydantic_json_schema__(self, core_schema: Any, handler: Any) -> Any:
-        return handler(core_schema) | self._keywords
-
-
-_PAIR = Keywords(minItems=2, maxItems=2)
-SourceId = Annotated[int, Keywords(minimum=0, indexInto="sources")]
-SiteId = Annotated[int, Keywords(minimum=0, indexInto="sites")]
-StackId = Annotated[int, Keywords(minimum=0, indexInto="stacks")]
-NodeId = Annotated[int, Keywords(minimum=0, indexInto="nodes")]
-GroupId = Annotated[int, Keywords(minimum=0, indexInto="groups")]
-TensorId = Annotated[int, Keywords(minimum=0, indexInto="tensors")]
-OperationId = Annotated[int, Keywords(minimum=0, indexInto="operations")]
-BackwardId = Annotated[int, Keywords(minimum=0, indexInto="backwards")]
-StepId = Annotated[int, Keywords(minimum=0, indexInto="steps")]
-
-Prose = TypeAliasType(
-    "Prose",
-    Annotated[
-        str, Keywords(description="A sentence with CommonMark code spans and no other markup.")
-    ],
-)
+Prose = TypeAliasType("Prose", str)
+"""A sentence with CommonMark code spans and no other markup."""
 Status = Literal["error", "silent", "related", "stopped", "incomplete", "clean"]
 FindingKind = Literal["error", "silent", "related", "latent"]
 GroupKind = Literal["module", "repeat", "run"]
 Phase = Literal["forward", "write", "backward"]
 PlaceNumber = Literal[1, 2, 3]
 PlaceRole = Literal["saved", "write", "backward"]
+QuoteRole = Literal["site", "window", "caller", "again", "unlisted"]
+Change = Literal["kept", "removed", "added", "gap"]
 
 
 # The source code
@@ -83,7 +76,7 @@ class Site(TypedDict):
     """That line's text, with its indentation."""
     source: SourceId
     function: NotRequired[str]
-    span: NotRequired[Annotated[list[Annotated[int, Keywords(minimum=0)]], _PAIR]]
+    span: NotRequired[Annotated[list[Annotated[int, Ge(0)]], _PAIR]]
     """The expression within `code`: start and end, counted in code points."""
     library: NotRequired[bool]
     """Installed code, not the user's own."""
@@ -133,9 +126,17 @@ class GraphNode(TypedDict):
     stack: NotRequired[StackId]
     group: NotRequired[GroupId]
     """The innermost group that holds it."""
+    module: NotRequired[str]
+    """The module call that made it: `net.2`. A module of one node has no group."""
     shape: NotRequired[list[int]]
     dtype: NotRequired[str]
     saved: NotRequired[list[Saved]]
+    note: NotRequired[str]
+    """What its box says under its name."""
+    folded: NotRequired[bool]
+    """A leaf that gets no box, since the ops that use it name it."""
+    stale: NotRequired[bool]
+    """A finding that is not quiet is about it."""
 
 
 class Group(TypedDict):
@@ -149,7 +150,11 @@ class Group(TypedDict):
     """`Block · 3 nodes`, `12 × Block · 480 nodes`"""
     parent: NotRequired[GroupId]
     open: NotRequired[bool]
-    """Unfolded when the viewer opens."""
+    """Unfolded when no finding is on show."""
+    title: NotRequired[str]
+    """A shorter label, for inside its parent's frame."""
+    left_out: NotRequired[int]
+    """How many of its nodes were left out of a large report. `detail` says so too."""
 
 
 # The version history and the replay
@@ -236,6 +241,81 @@ class Step(TypedDict):
     """Backward stops here, at the last of `visits`."""
 
 
+# How a finding is shown
+
+
+class Quote(TypedDict):
+    """A line to show under a place. A very long one is cut around its expression."""
+
+    role: QuoteRole
+    """`again` is a line that wrote later. `unlisted` is one of those that is only counted."""
+    site: Site
+    remark: NotRequired[str]
+
+
+class DiffLine(TypedDict):
+    """A line of a diff, less the indentation that all share. A `gap` stands for unchanged lines."""
+
+    change: Change
+    text: str
+    line: NotRequired[int]
+    """Its number in the source as it ran, or that of the line which it replaces."""
+
+
+class Diff(TypedDict):
+    """What a fix changes in one cell or file."""
+
+    source: SourceId
+    lines: list[DiffLine]
+
+
+class MarkedNode(TypedDict):
+    """A node that has a part in the fault."""
+
+    node: NodeId
+    role: Literal["saved", "write", "later-write"]
+    note: NotRequired[str]
+    """In place of its own."""
+
+
+class TensorBox(TypedDict):
+    """The overwritten tensor."""
+
+    id: TensorId
+    title: str
+    note: str
+
+
+class WriterBox(TypedDict):
+    """A write that has no node of its own."""
+
+    id: NotRequired[OperationId]
+    title: str
+    note: str
+
+
+class FaultArrow(TypedDict):
+    """An arrow between a marked node, the tensor's box or the writer's."""
+
+    kind: Literal["saves", "writes"]
+    start: NodeId | Literal["writer"]
+    end: NodeId | Literal["tensor"]
+    label: str
+
+
+class Drawing(TypedDict):
+    """What a finding adds to the graph."""
+
+    backward: BackwardId | None
+    """The pass whose graph to draw. With none, all nodes are drawn."""
+    open: list[GroupId]
+    """The groups to unfold."""
+    nodes: list[MarkedNode]
+    tensor: NotRequired[TensorBox]
+    writer: NotRequired[WriterBox]
+    arrows: list[FaultArrow]
+
+
 # A finding
 
 
@@ -256,6 +336,7 @@ class Place(TypedDict):
     """For a write that was not observed: the first and last line of its window."""
     stack: NotRequired[StackId]
     step: NotRequired[StepId]
+    quotes: NotRequired[list[Quote]]
 
 
 class FindingNode(TypedDict):
@@ -362,6 +443,7 @@ class Fix(TypedDict):
     """Code that illustrates a fix which has no edits."""
     rerun: NotRequired[list[Rerun]]
     """In a notebook: what makes the edits take effect, in order. The finding's cell is last."""
+    diff: NotRequired[list[Diff]]
 
 
 class Finding(TypedDict):
@@ -400,6 +482,7 @@ class Finding(TypedDict):
     warnings: list[FalseRemedy]
     fixes: list[Fix]
     """Best first."""
+    drawing: NotRequired[Drawing]
 
 
 # The whole
@@ -435,11 +518,14 @@ class Recorded(TypedDict):
     steps: list[Step]
     opening_backward: NotRequired[BackwardId]
     """The backward pass to open on. With none, all nodes are drawn."""
+    left_out: NotRequired[int]
+    """How many nodes were left out of a large report."""
 
 
 class Report(Verdict, Recorded):
     """A gradwatch report. Any object in it may gain fields.
 
+    `Prose` is a sentence with CommonMark code spans and no other markup.
     The schema's keyword `indexInto` names the table that an integer points into.
     """
 
@@ -454,3 +540,5 @@ class Report(Verdict, Recorded):
     stacks: list[list[SiteId]]
     """Each stack is a list of sites, outermost first."""
     tensors: list[Tensor]
+    annotated: NotRequired[bool]
+    """It has the fields that say how to show it, which the first release did not write."""

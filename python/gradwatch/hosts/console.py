@@ -5,14 +5,14 @@ import os
 import sys
 from collections.abc import Callable
 
-from gradwatch.format.types import Json
+from gradwatch.format.types import Report
 from gradwatch.render.terminal import BOLD, CYAN, GREEN, RED, Terminal
 from gradwatch.render.text import to_text
 
 _DIFF_STYLES = {"--- a/": BOLD, "+++ b/": BOLD, "@@": CYAN, "-": RED, "+": GREEN}
 
 
-def text_for(stream: object, report: Json, *, colour: bool = False) -> str:
+def text_for(stream: object, report: Report, *, colour: bool = False) -> str:
     """The diagnosis, in ASCII if the stream's encoding lacks any of its characters."""
     text = to_text(report, colour=colour, recap=True)
     if _can_encode(stream, text):
@@ -27,7 +27,7 @@ class Console:
         self._prefix = "" if rank is None else f"[rank{rank}]: "
         self._flashed = 0
 
-    def show(self, report: Json, *, then: str = "") -> None:
+    def show(self, report: Report, *, then: str = "") -> None:
         text = text_for(sys.stderr, report, colour=self._wants_colour())
         self._write(f"\n{text}\n\ngradwatch: {then}" if then else f"\n{text}")
 

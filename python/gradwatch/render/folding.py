@@ -1,10 +1,11 @@
-"""The graph as it opens: closed groups as one box each, and leaves folded into their op."""
+"""The graph as it opens, with each closed group as one box."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from gradwatch.format.types import Json
+from gradwatch.diagnose.display.boxes import enclosing_groups, folded_leaves
+from gradwatch.format.types import Drawing, Report
 
 
 class Box(NamedTuple):
@@ -16,26 +17,24 @@ class Box(NamedTuple):
 
 @dataclass
 class FoldedGraph:
+    leaves: set[int]
+    """The leaves that are folded into their ops."""
     box_of: dict[int, Box] = field(default_factory=dict)
-    """The box that stands for each node. A folded leaf has none."""
+    """The box that stands for each other node."""
     parent_of: dict[Box, int | None] = field(default_factory=dict)
     """Every box, with the open group around it."""
-    leaves_of: dict[int, list[int]] = field(default_factory=dict)
     edges: list[tuple[Box, Box]] = field(default_factory=list)
 
 
-def fold(report: Json, focus: list[int]) -> FoldedGraph:
-    """Fold the opening backward pass's graph, with each node of `focus` in a box of its own."""
-    nodes, groups = report["nodes"], report["groups"]
-    opened = {index for index, group in enumerate(groups) if group.get("open")}
-    for index in focus:
-        opened.update(enclosing_groups(report, nodes[index].get("group")))
-    drawn = _drawn_nodes(report, focus)
-    used = {source for index in drawn for source in nodes[index].get("inputs", [])}
-    graph = FoldedGraph()
-    for index in drawn:
-        if nodes[index].get("leaf") and index in used and index not in focus:
-            continue
+def fold(report: Report, fault: Drawing | None) -> FoldedGraph:
+    nodes, graph = report["nodes"], FoldedGraph(folded_leaves(report))
+    if fault:
+        opened = set(fault["open"])
+        drawn = {*_graph_of(report, fault["backward"]), *(one["node"] for one in fault["nodes"])}
+    else:
+        opened = {index for index, group in enumerate(report["groups"]) if group.get("open")}
+        drawn = set(_graph_of(report, report.get("opening_backward")))
+    for index in sorted(drawn - graph.leaves):
         box, parent = Box("nodes", index), None
         for group in reversed(list(enclosing_groups(report, nodes[index].get("group")))):
             if group not in opened:
@@ -44,32 +43,24 @@ def fold(report: Json, focus: list[int]) -> FoldedGraph:
             parent = group
         graph.box_of[index] = box
         graph.parent_of[box] = parent
-    edges: dict[tuple[Box, Box], None] = {}
-    for index, box in graph.box_of.items():
-        for source in dict.fromkeys(nodes[index].get("inputs", [])):
-            if source not in graph.box_of:
-                graph.leaves_of.setdefault(index, []).append(source)
-            elif graph.box_of[source] != box:
-                edges[graph.box_of[source], box] = None
-    graph.edges = list(edges)
+    edges = (
+        (graph.box_of[source], box)
+        for index, box in graph.box_of.items()
+        for source in nodes[index].get("inputs", ())
+        if graph.box_of.get(source, box) != box
+    )
+    graph.edges = list(dict.fromkeys(edges))
     return graph
 
 
-def enclosing_groups(report: Json, group: int | None) -> Iterator[int]:
-    """`group` and those around it, innermost first."""
-    while group is not None:
-        yield group
-        group = report["groups"][group].get("parent")
-
-
-def _drawn_nodes(report: Json, focus: list[int]) -> Iterable[int]:
+def _graph_of(report: Report, backward: int | None) -> Iterable[int]:
     nodes = report["nodes"]
-    if "opening_backward" not in report:
+    if backward is None:
         return range(len(nodes))
-    pending = [*report["backwards"][report["opening_backward"]]["roots"], *focus]
+    pending = list(report["backwards"][backward]["roots"])
     reached = set()
     while pending:
         if (index := pending.pop()) not in reached:
             reached.add(index)
             pending += nodes[index].get("inputs", [])
-    return sorted(reached)
+    return reached

@@ -7,8 +7,16 @@ picture is an image. Text keeps the page's colour over translucent tints, which 
 import base64
 import html
 
+from gradwatch.diagnose.display.diffs import diff
 from gradwatch.errors import ReportError
-from gradwatch.format.types import Json
+from gradwatch.format.types import (
+    DiffLine,
+    Finding,
+    Fix,
+    Place,
+    Report,
+    Site,
+)
 from gradwatch.render import labels, story
 from gradwatch.render.palette import AMBER, GREEN, PLACE_COLOURS, RED
 from gradwatch.render.prose import pieces, plain, printable
@@ -19,7 +27,7 @@ DOT_SECONDS = 3.0
 _MAX_OPERATIONS = 20
 
 _STATUS_COLOURS = {"clean": GREEN, "incomplete": AMBER}
-_DIFF_TINTS = {"-": "rgba(229,57,53,0.16)", "+": "rgba(67,160,71,0.18)"}
+_DIFF_TINTS = {"removed": "rgba(229,57,53,0.16)", "added": "rgba(67,160,71,0.18)"}
 _TINT = "rgba(128,128,128,0.12)"
 _RULE = "1px solid rgba(128,128,128,0.35)"
 _MUTED = "opacity:0.75"
@@ -29,7 +37,7 @@ _CODE_LINE = "font-family:monospace;white-space:pre-wrap;overflow-wrap:break-wor
 _CLASSES = "gradwatch-static tex2jax_ignore mathjax_ignore"
 
 
-def to_html(report: Json, *, max_picture_bytes: int = MAX_PICTURE_BYTES) -> str:
+def to_html(report: Report, *, max_picture_bytes: int = MAX_PICTURE_BYTES) -> str:
     selection = story.select_findings(report)
     picture = _picture(report, max_picture_bytes)
     parts = []
@@ -99,7 +107,7 @@ def _caption(text: str) -> str:
     return _div(_escape(text), f"font-size:0.85em;{_MUTED}")
 
 
-def _finding(report: Json, finding: Json) -> str:
+def _finding(report: Report, finding: Finding) -> str:
     values = "".join(
         _div(_escape(label), _MUTED) + _code_line(_escape(printed))
         for label, printed in story.kept_values(finding)
@@ -123,20 +131,20 @@ def _finding(report: Json, finding: Json) -> str:
     )
 
 
-def _where(report: Json, site: Json | None) -> str:
+def _where(report: Report, site: Site | None) -> str:
     if site is None:
         return ""
     return f' <span style="{_MUTED}">({_escape(story.location(report, site))})</span>'
 
 
-def _place(report: Json, finding: Json, place: Json) -> str:
+def _place(report: Report, finding: Finding, place: Place) -> str:
     colour = PLACE_COLOURS[place["number"]]
     badge = (
         '<b style="display:inline-block;width:20px;line-height:20px;border-radius:10px;'
         f'text-align:center;color:#fff;background-color:{colour}">{place["number"]}</b>'
     )
     parts = [f"{badge} <b>{_escape(place['title'])}</b> {_prose(place['text'])}"]
-    excerpts, more = story.place_excerpts(finding, place)
+    excerpts, more = story.excerpts(finding, place)
     for excerpt in excerpts:
         where = " · ".join(filter(None, (story.location(report, excerpt.site), excerpt.remark)))
         marked = f'<span style="border-bottom:2px solid {colour}">{_escape(excerpt.marked)}</span>'
@@ -148,17 +156,25 @@ def _place(report: Json, finding: Json, place: Json) -> str:
     return _block("".join(parts))
 
 
-def _fix(report: Json, label: str, fix: Json) -> str:
+def _fix(report: Report, label: str, fix: Fix) -> str:
     parts = [f"<b>{label}:</b> {_prose(fix['title'])}", _div(_prose(fix["effect"]), _MUTED)]
-    for edit in fix["edits"]:
-        for sign, _, code in story.diff_lines(edit):
-            parts.append(_code_line(_escape(f"{sign} {code}"), _DIFF_TINTS.get(sign, _TINT)))
-        parts.append(_caption(story.line_label(report, edit["source"], edit["line"])))
-    parts.append(_code_line(_escape(fix.get("sketch", ""))))
+    for changes in diff(fix):
+        parts.append(_div(_caption(story.diff_location(report, changes)), "margin-top:4px"))
+        parts += map(_diff_line, changes["lines"])
+    parts.append(_code_line(_escape("\n".join(story.sketch_lines(fix)))))
     return _block("".join(parts))
 
 
-def _notes(report: Json, selection: story.Selection) -> str:
+def _diff_line(line: DiffLine) -> str:
+    number = f'<span style="{_MUTED}">{line.get("line", ""):>4}</span>'
+    text = _escape(f"{story.DIFF_SIGNS[line['change']]} {line['text']}")
+    tint = _DIFF_TINTS.get(line["change"], _TINT)
+    # A hanging indent, so that a wrapped line does not look like two.
+    style = f"{_CODE_LINE};padding:1px 8px 1px 6em;text-indent:-6em;background-color:{tint}"
+    return _div(f"{number} {text}", style)
+
+
+def _notes(report: Report, selection: story.ShownFindings) -> str:
     notes = [f"<b>{labels.NOTICE}:</b> {_prose(notice)}" for notice in report["notices"]]
     notes += [
         f"<b>{_escape(finding['kind_label'])}:</b> {_prose(finding['headline'])}"
@@ -169,7 +185,7 @@ def _notes(report: Json, selection: story.Selection) -> str:
     return "".join(map(_block, notes)) + _operations(report, unfolded=not selection.full)
 
 
-def _operations(report: Json, *, unfolded: bool) -> str:
+def _operations(report: Report, *, unfolded: bool) -> str:
     operations = sorted(report["operations"], key=lambda operation: operation["harmless"])
     items = []
     for operation in operations[:_MAX_OPERATIONS]:
@@ -184,7 +200,7 @@ def _operations(report: Json, *, unfolded: bool) -> str:
     return _details(title, _bullets(items), unfolded=unfolded)
 
 
-def _picture(report: Json, max_bytes: int) -> str:
+def _picture(report: Report, max_bytes: int) -> str:
     if not report["nodes"] or find_dot() is None:
         return ""
     try:

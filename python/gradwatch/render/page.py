@@ -3,7 +3,10 @@
 import html
 import json
 
-from gradwatch.format.types import Json
+from gradwatch.format.packing import pack
+from gradwatch.format.types import (
+    Report,
+)
 from gradwatch.render.assets import read_asset
 from gradwatch.render.prose import plain
 from gradwatch.render.text import to_text
@@ -36,11 +39,11 @@ under that licence at https://gitlab.com/graphviz/graphviz
 """
 
 
-def to_page(report: Json) -> str:
+def to_page(report: Report) -> str:
     return _PAGE.format(
         title=html.escape(f"gradwatch: {plain(report['headline'])}"),
         text=html.escape(to_text(report)),
-        report=_script_json(report),
+        report=_script_json(pack(report)),
         engine=_script_json(read_asset("layout-worker.js")),
         viewer=read_asset("standalone.js"),
         licences=html.escape(read_asset("licenses.txt")),

@@ -5,7 +5,9 @@ import shutil
 import subprocess
 
 from gradwatch.errors import ReportError
-from gradwatch.format.types import Json
+from gradwatch.format.types import (
+    Report,
+)
 from gradwatch.render.dot import FONT, to_graphviz
 
 # Left out to keep notebooks small. The titles are internal names, which would be tooltips.
@@ -29,7 +31,7 @@ def require_dot() -> str:
     return program
 
 
-def to_svg(report: Json, *, timeout: float = 120) -> str:
+def to_svg(report: Report, *, timeout: float = 120) -> str:
     # Not `Digraph.pipe`, which cannot time out and prints dot's warnings.
     command = [require_dot(), "-Tsvg"]
     source = to_graphviz(report).source.encode("utf-8")

@@ -1,6 +1,8 @@
 """A report as plain text, in the manner of a compiler's diagnostic."""
 
-from gradwatch.format.types import Json
+from gradwatch.diagnose.display.clipping import clip_site
+from gradwatch.diagnose.display.diffs import diff
+from gradwatch.format.types import AliasLink, Finding, Fix, Place, Report, Verdict
 from gradwatch.render import labels, story
 from gradwatch.render.terminal import (
     BLUE,
@@ -16,11 +18,11 @@ from gradwatch.render.terminal import (
 
 _PLACE_COLOURS = {1: BLUE, 2: RED, 3: PURPLE}
 _STATUS_COLOURS = {"clean": GREEN, "incomplete": YELLOW}
-_DIFF_STYLES = {"-": (RED,), "+": (GREEN,), " ": ()}
+_DIFF_STYLES = {"removed": (RED,), "added": (GREEN,), "kept": (), "gap": (DIM,)}
 
 
 def to_text(
-    report: Json, *, colour: bool = False, ascii_only: bool = False, recap: bool = False
+    report: Report, *, colour: bool = False, ascii_only: bool = False, recap: bool = False
 ) -> str:
     """The diagnosis, with no final newline.
 
@@ -46,16 +48,16 @@ def to_text(
     return out.text()
 
 
-def _recap(out: Terminal, report: Json, finding: Json) -> None:
+def _recap(out: Terminal, report: Report, finding: Finding) -> None:
     place = next((place for place in finding["places"] if place["role"] == "write"), None)
     if place and (site := place["site"]):
         where = story.line_label(report, site["source"], site["line"])
         out.gap()
         lead = out.paint(labels.RECAP.format(location=where), BOLD, RED)
-        out.line(f"{lead} {out.paint(story.shorten(site['code'].strip()), BOLD)}")
+        out.line(f"{lead} {out.paint(clip_site(site)['code'].strip(), BOLD)}")
 
 
-def _heading(out: Terminal, label: str, subject: Json, colour: str) -> None:
+def _heading(out: Terminal, label: str, subject: Verdict | Finding, colour: str) -> None:
     lead = out.paint(f"{label}:", BOLD, colour) + " "
     out.paragraph(subject["headline"], BOLD, lead=lead, indent=2)
     out.paragraph(subject["summary"], DIM, indent=2)
@@ -65,14 +67,14 @@ def _labelled(out: Terminal, label: str, prose: str, colour: str) -> None:
     out.paragraph(prose, lead=out.paint(f"{label}:", colour) + " ", indent=2)
 
 
-def _one_line(report: Json, finding: Json) -> str:
+def _one_line(report: Report, finding: Finding) -> str:
     site = finding["writes"][0]["site"] if finding["writes"] else None
     where = f" ({story.line_label(report, site['source'], site['line'])})" if site else ""
     return f"{finding['headline']}{where}"
 
 
 class _FindingText:
-    def __init__(self, out: Terminal, report: Json, finding: Json) -> None:
+    def __init__(self, out: Terminal, report: Report, finding: Finding) -> None:
         self._out = out
         self._report = report
         self._finding = finding
@@ -94,17 +96,18 @@ class _FindingText:
             self._fix(story.fix_label(finding, index), fix)
         self._list(labels.WARNINGS, [f"{w['remedy']}: {w['why']}" for w in finding["warnings"]])
 
-    def _place(self, place: Json) -> None:
+    def _place(self, place: Place) -> None:
         out, colour = self._out, _PLACE_COLOURS[place["number"]]
         title = out.paint(f"[{place['number']}] {place['title']}", BOLD, colour)
         out.paragraph(place["text"], lead=f"  {title} ", indent=6)
-        excerpts, more = story.place_excerpts(self._finding, place)
-        source = None
+        excerpts, more = story.excerpts(self._finding, place)
+        heading = None
         for excerpt in excerpts:
-            if excerpt.site["source"] != source:
-                source = excerpt.site["source"]
+            if (within := (excerpt.site["source"], excerpt.site.get("function"))) != heading:
+                heading = within
                 self._pointer(story.location(self._report, excerpt.site))
-            self._excerpt(excerpt, colour, "^" if place["role"] == "write" else "-")
+            writes = place["role"] == "write" and excerpt.role != "caller"
+            self._excerpt(excerpt, colour, "^" if writes else "-")
         if more:
             self._row("", out.paint(labels.MORE_WRITES.format(count=more), DIM))
 
@@ -125,23 +128,23 @@ class _FindingText:
             for index, line in enumerate(printed.split("\n")):
                 self._row("" if index else label, self._out.paint(line))
 
-    def _alias(self, link: Json) -> str:
+    def _alias(self, link: AliasLink) -> str:
         site = link["site"]
         where = f" ({story.line_label(self._report, site['source'], site['line'])})" if site else ""
         return f"{link['text']}{where}"
 
-    def _fix(self, label: str, fix: Json) -> None:
+    def _fix(self, label: str, fix: Fix) -> None:
         out = self._out
         lead = f"  {out.paint(f'{label}:', BOLD, GREEN)} "
         out.paragraph(fix["title"], BOLD, lead=lead, indent=4)
         out.paragraph(fix["effect"], indent=4)
-        if edits := fix["edits"]:
-            self._pointer(story.line_label(self._report, edits[0]["source"], edits[0]["line"]))
-        for edit in edits:
-            for sign, number, code in story.diff_lines(edit):
-                change = out.paint(f"{sign} {code}", *_DIFF_STYLES[sign])
-                out.line(f"{out.paint(f'{number:>7}', DIM)} {change}")
-        for code in fix.get("sketch", "").splitlines():
+        for changes in diff(fix):
+            self._pointer(story.diff_location(self._report, changes))
+            for line in changes["lines"]:
+                text = f"{story.DIFF_SIGNS[line['change']]} {line['text']}"
+                number = out.paint(f"{line.get('line', ''):>7}", DIM)
+                out.line(f"{number} {out.paint(text, *_DIFF_STYLES[line['change']])}")
+        for code in story.sketch_lines(fix):
             self._row("", out.paint(code))
 
     def _list(self, title: str, items: list[str]) -> None:

@@ -1,16 +1,25 @@
 """The viewer as an ipywidget, for front ends that load no JupyterLab extension."""
 
-from typing import Any
+from typing import Any, Literal
 
 import anywidget
 import ipywidgets
 import traitlets
 
-from gradwatch.format.types import Json
+from gradwatch.format.packing import pack
+from gradwatch.format.types import (
+    Report,
+)
 from gradwatch.render.assets import read_asset
 from gradwatch.render.text import to_text
 
-_TABLE_OF_KIND = {"node": "nodes", "tensor": "tensors", "operation": "operations", "site": "sites"}
+_Table = Literal["nodes", "tensors", "operations", "sites", "steps"]
+_TABLE_OF_KIND: dict[str, _Table] = {
+    "node": "nodes",
+    "tensor": "tensors",
+    "operation": "operations",
+    "site": "sites",
+}
 
 
 class _Engine(anywidget.AnyWidget):
@@ -33,6 +42,10 @@ class ViewerWidget(anywidget.AnyWidget):
     selection = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
     step = traitlets.Int(default_value=None, allow_none=True).tag(sync=True)
 
+    def __init__(self, report: Report, engine: _Engine) -> None:
+        self._unpacked = report
+        super().__init__(_report=pack(report), _engine=engine)
+
     @traitlets.validate("selection")
     def _check_selection(self, proposal: Any) -> Any:
         selection = proposal["value"]
@@ -49,8 +62,8 @@ class ViewerWidget(anywidget.AnyWidget):
             self._check_index("steps", proposal["value"])
         return proposal["value"]
 
-    def _check_index(self, table: str, index: object) -> None:
-        count = len(self._report[table])
+    def _check_index(self, table: _Table, index: object) -> None:
+        count = len(self._unpacked[table])
         if type(index) is not int or not 0 <= index < count:
             raise traitlets.TraitError(
                 f"{index!r} is not an index into the report's {count} {table}."
@@ -58,14 +71,14 @@ class ViewerWidget(anywidget.AnyWidget):
 
     def __repr__(self) -> str:
         # This is the output's plain text, and all that a reader with no kernel gets.
-        return to_text(self._report)
+        return to_text(self._unpacked)
 
 
 _engine: _Engine | None = None
 
 
-def make_widget(report: Json) -> ViewerWidget:
+def make_widget(report: Report) -> ViewerWidget:
     global _engine
     if _engine is None or _engine.comm is None:  # `Widget.close_all()` closes it
         _engine = _Engine(source=read_asset("layout-worker.js"))
-    return ViewerWidget(_report=report, _engine=_engine)
+    return ViewerWidget(report, _engine)

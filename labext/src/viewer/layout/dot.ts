@@ -1,5 +1,5 @@
 /** Describes the graph's part of a scene to Graphviz. */
-import { groupTitle } from '../model/names';
+import { frameTitle } from '../model/names';
 import { groupKey, type Scene } from '../model/scene';
 import { append } from '../model/tables';
 import type { Group } from '../report';
@@ -19,7 +19,7 @@ export function toDot(scene: Scene, groups: Group[]): string {
   }
   for (const frame of scene.frames.toReversed()) {
     const body = contents.get(frame)?.join('\n') ?? '';
-    const label = spacer(frameTitleSize(groupTitle(groups, frame)));
+    const label = spacer(frameTitleSize(frameTitle(groups[frame])));
     const cluster = `subgraph "${clusterName(frame)}" { label=${label} margin=10\n${body} }`;
     append(contents, groups[frame].parent, cluster);
   }

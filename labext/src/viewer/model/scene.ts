@@ -1,11 +1,7 @@
 /** Folds the graph into the boxes, frames and arrows that get drawn. */
-import { labels } from '../labels';
-import type { Finding } from '../report';
-import { groupTitle, insideGroup, nameEnd, nameList } from './names';
+import type { Drawing, FaultArrow, WriterBox } from '../report';
+import { groupTitle } from './names';
 import { unique, type Tables } from './tables';
-
-const LATER_WRITES_DRAWN = 3;
-const TENSOR_NAME_LENGTH = 24;
 
 export interface Box {
   key: string;
@@ -43,38 +39,30 @@ export interface Scene {
 export interface SceneOptions {
   backward: number | null;
   open: ReadonlySet<number>;
-  finding: Finding | null;
+  fault: Drawing | undefined;
   /** Leave out every hint at a finding. */
   concealed: boolean;
 }
 
 export const groupKey = (group: number) => `group-${group}`;
 
-/** The nodes in a finding's picture: the stale one, then its writers. */
-export function faultNodes(finding: Finding): number[] {
-  const writes = finding.writes.slice(0, 1 + LATER_WRITES_DRAWN);
-  return [finding.node.id, ...writes.map(write => write.node)].filter(id => id !== null);
-}
-
 export function buildScene(tables: Tables, options: SceneOptions): Scene {
   const { report } = tables;
-  const fault = options.finding ? faultNodes(options.finding) : [];
-  const ids = unique([...tables.graphOf(options.backward), ...fault]).sort((a, b) => a - b);
-  const used = new Set(ids.flatMap(id => report.nodes[id].inputs ?? []));
-  const stale = options.concealed ? new Set<number>() : staleNodes(report.findings);
+  const marked = options.fault?.nodes.map(({ node }) => node) ?? [];
+  const ids = unique([...tables.graphOf(options.backward), ...marked]).sort((a, b) => a - b);
 
   const boxes = new Map<string, Box>();
   const boxOfNode = new Map<number, Box>();
   for (const id of ids) {
     const node = report.nodes[id];
-    if (node.leaf && used.has(id) && !fault.includes(id)) continue;
+    if (node.folded) continue;
     const folded = tables.groupPath(node.group).find(group => !options.open.has(group));
     const box =
       folded === undefined
         ? nodeBox(tables, id)
         : (boxes.get(groupKey(folded)) ?? groupBox(tables, folded));
     box.nodes.push(id);
-    if (stale.has(id)) box.stale += 1;
+    if (node.stale && !options.concealed) box.stale += 1;
     boxes.set(box.key, box);
     boxOfNode.set(id, box);
   }
@@ -94,31 +82,19 @@ export function buildScene(tables: Tables, options: SceneOptions): Scene {
     arrows: [...arrows.values()],
     boxOfNode,
   };
-  if (options.finding && !options.concealed) addFault(scene, tables, options.finding);
+  if (options.fault && !options.concealed) addFault(scene, options.fault);
   return scene;
-}
-
-function staleNodes(findings: Finding[]): Set<number> {
-  const shown = findings.filter(finding => !finding.quiet);
-  return new Set(
-    shown.flatMap(({ node, also }) => [node.id ?? [], also.map(other => other.node)].flat()),
-  );
 }
 
 function nodeBox(tables: Tables, id: number): Box {
   const node = tables.report.nodes[id];
-  const notes = [
-    insideGroup(nameList(tables.leavesOf(id)), tables.report.groups, node.group),
-    node.label ? `→ ${node.label}` : '',
-    node.cut_inputs ? `(${labels.cutInputs(node.cut_inputs)})` : '',
-  ];
   return {
     key: String(id),
     kind: 'node',
     id,
     title: node.name,
     forwardTitle: node.op,
-    subtitle: notes.filter(Boolean).join(' '),
+    subtitle: node.note ?? '',
     frame: node.group,
     nodes: [],
     stale: 0,
@@ -126,67 +102,38 @@ function nodeBox(tables: Tables, id: number): Box {
 }
 
 function groupBox(tables: Tables, id: number): Box {
-  const { detail, parent } = tables.report.groups[id];
+  const group = tables.report.groups[id];
   return {
     key: groupKey(id),
     kind: 'group',
     id,
-    title: groupTitle(tables.report.groups, id),
-    subtitle: detail,
-    frame: parent,
+    title: groupTitle(group),
+    subtitle: group.detail,
+    frame: group.parent,
     nodes: [],
     stale: 0,
   };
 }
 
 /** Adds the overwritten tensor and its writers, unless the user has folded the stale node away. */
-function addFault(scene: Scene, tables: Tables, finding: Finding): void {
-  const { captions } = finding;
-  const boxOf = (node: number | null) => (node === null ? undefined : scene.boxOfNode.get(node));
-  const saver = boxOf(finding.node.id);
-  if (saver?.kind === 'group') return;
-  if (saver) Object.assign(saver, { role: 'saved', subtitle: captions.node || saver.subtitle });
-
-  const add = (box: Pick<Box, 'kind' | 'id' | 'title' | 'subtitle' | 'role'>): Box => {
-    const added = { ...box, key: box.kind, nodes: [], stale: 0 };
-    scene.boxes.push(added);
-    return added;
-  };
-  let target = saver;
-  if (finding.tensor !== null) {
-    const title = nameEnd(tables.report.tensors[finding.tensor].name, TENSOR_NAME_LENGTH);
-    target = add({ kind: 'tensor', id: finding.tensor, title, subtitle: captions.tensor });
-    if (saver) {
-      scene.arrows.push({ from: saver.key, to: target.key, kind: 'saves', label: captions.saves });
-    }
+function addFault(scene: Scene, { nodes, tensor, writer, arrows }: Drawing): void {
+  const isFolded = (node: number) => scene.boxOfNode.get(node)?.kind !== 'node';
+  if (nodes.some(({ node, role }) => role === 'saved' && isFolded(node))) return;
+  for (const { node, role, note } of nodes) {
+    const box = scene.boxOfNode.get(node);
+    if (box?.kind === 'node') Object.assign(box, { role, subtitle: note || box.subtitle });
   }
-  const addArrow = (writer: Box, label: string | undefined) => {
-    if (target) scene.arrows.push({ from: writer.key, to: target.key, kind: 'writes', label });
-  };
+  const add = (kind: 'tensor' | 'writer', { id = -1, title, note }: WriterBox, role?: 'write') =>
+    scene.boxes.push({ key: kind, kind, id, title, subtitle: note, role, nodes: [], stale: 0 });
+  if (tensor) add('tensor', tensor);
+  if (writer) add('writer', writer, 'write');
 
-  const [first, ...later] = finding.writes;
-  if (!first) return;
-  let writer = boxOf(first.node);
-  // A node that overwrites what it saved plays two parts, and gets a box for each.
-  if (!writer || writer === saver) {
-    const id = writerOperation(tables, finding);
-    const subtitle = captions.writer_detail;
-    writer = add({ kind: 'writer', id, title: captions.writer, subtitle, role: 'write' });
-  } else if (writer.kind === 'node') {
-    Object.assign(writer, { role: 'write', subtitle: captions.writer_detail });
+  const keyOf = (end: FaultArrow['start' | 'end']) =>
+    typeof end === 'string' ? end : scene.boxOfNode.get(end)?.key;
+  for (const { kind, start, end, label } of arrows) {
+    const [from, to] = [keyOf(start), keyOf(end)];
+    // Of the writers that are folded into one box, only the first gets an arrow.
+    const isDrawn = scene.arrows.some(arrow => arrow.kind === kind && arrow.from === from);
+    if (from && to && !isDrawn) scene.arrows.push({ from, to, kind, label });
   }
-  addArrow(writer, captions.writes);
-
-  for (const { node, before, after } of later.slice(0, LATER_WRITES_DRAWN)) {
-    const box = boxOf(node);
-    if (box?.kind !== 'node' || box.role) continue;
-    box.role = 'later-write';
-    addArrow(box, before === null || after === null ? '' : labels.versionChange(before, after));
-  }
-}
-
-function writerOperation(tables: Tables, finding: Finding): number {
-  const step = finding.places.find(place => place.role === 'write')?.step;
-  const writes = finding.tensor === null ? [] : tables.writesTo[finding.tensor];
-  return writes.find(write => write.step === step)?.operation ?? -1;
 }

@@ -7,6 +7,8 @@ export interface Match {
   id: number;
   title: string;
   context: string;
+  /** A module is what a dotted name most likely means, ahead of a range that ends at it. */
+  isModule?: boolean;
 }
 
 /** Everything that can be searched for, modules and tensors before the many nodes. */
@@ -28,17 +30,24 @@ export function searchable(tables: Tables): Match[] {
     context: context.filter(Boolean).join(' · '),
   });
   return [
-    ...groups.map((group, id) => entry('group', id, group.label, group.detail)),
+    ...groups.map((group, id) => ({
+      ...entry('group', id, group.label, group.detail),
+      isModule: group.kind === 'module',
+    })),
+    ...nodes.flatMap(({ name, module, group }, id) =>
+      module && !tables.groupPath(group).some(around => groups[around].label === module)
+        ? { ...entry('node', id, module, name), isModule: true }
+        : [],
+    ),
     ...tensors.map(({ name, within, aliases = [] }, id) =>
       entry('tensor', id, name, within, ...aliases.map(alias => alias.name)),
     ),
     ...operations.map(({ label, op, site }, id) =>
       entry('operation', id, label, op, location(site)),
     ),
-    ...nodes.flatMap(({ name, op, label, leaf, group }, id) => {
-      const module = group === undefined ? undefined : groups[group].label;
-      return leaf ? [] : entry('node', id, name, op, label, module, ...tables.leavesOf(id));
-    }),
+    ...nodes.flatMap(({ name, op, label, leaf, module }, id) =>
+      leaf ? [] : entry('node', id, name, op, label, module, ...tables.leavesOf(id)),
+    ),
     ...[...tables.activeLines.values()].map(id =>
       entry('site', id, sites[id].code.trim(), location(id)),
     ),
@@ -50,14 +59,18 @@ export function search(entries: Match[], query: string): Match[] {
   const wanted = query.trim().toLowerCase();
   if (!wanted) return [];
   const words = wanted.split(/\s+/);
-  const rank = ({ title }: Match) => {
+  const rank = ({ title, isModule }: Match) => {
     const lower = title.toLowerCase();
-    return lower === wanted ? 0 : lower.includes(wanted) ? 1 : 2;
+    // `cell #3` is one call of the module `cell`.
+    const isItsName = isModule && `.${lower.replace(/ #\d+$/, '')}`.endsWith(`.${wanted}`);
+    return lower === wanted ? 0 : isItsName ? 1 : !lower.includes(wanted) ? 4 : isModule ? 2 : 3;
   };
   return entries
     .filter(({ title, context }) => {
       const text = `${title} ${context}`.toLowerCase();
       return words.every(word => text.includes(word));
     })
-    .sort((a, b) => rank(a) - rank(b));
+    .map(match => ({ match, rank: rank(match) }))
+    .sort((a, b) => a.rank - b.rank)
+    .map(({ match }) => match);
 }

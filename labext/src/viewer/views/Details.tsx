@@ -1,11 +1,9 @@
-import type { ComponentChildren } from 'preact';
 import { labels } from '../labels';
 import type { Selection } from '../model/selection';
 import type { Write } from '../report';
 import { useViewer } from './context';
+import { Row } from './DetailRow';
 import { IconButton, Location, Sentence, Values } from './parts';
-
-const ITEMS_LISTED = 8;
 
 /** All that the report knows of the selected thing. */
 export function Details({ selection: { kind, id } }: { selection: Selection }) {
@@ -25,7 +23,7 @@ export function Details({ selection: { kind, id } }: { selection: Selection }) {
         <IconButton icon="close" label={labels.close} onClick={() => state.select(null)} />
       </header>
       <dl>
-        <Rows id={id} />
+        <Rows key={id} id={id} />
       </dl>
     </aside>
   );
@@ -33,6 +31,18 @@ export function Details({ selection: { kind, id } }: { selection: Selection }) {
 
 const typeText = (dtype: string | undefined, shape: number[] | undefined) =>
   [dtype, shape && `[${shape.join(', ')}]`].filter(Boolean).join(' ');
+
+/** Finds, in a list of writes or of nodes, the one that the finding on show is about. */
+function useBlame() {
+  const finding = useViewer().finding.value;
+  const step = finding?.places.find(place => place.role === 'write')?.step;
+  const found = (index: number) => (index < 0 ? undefined : index);
+  return {
+    write: (writes: Write[]) =>
+      found(writes.findIndex(write => write.step === step && write.tensor === finding?.tensor)),
+    node: (nodes: number[]) => found(nodes.findIndex(node => node === finding?.node.id)),
+  };
+}
 
 function NodeRows({ id }: { id: number }) {
   const { report, tables, concealed } = useViewer();
@@ -59,10 +69,7 @@ function NodeRows({ id }: { id: number }) {
         items={report.writes.filter(write => write.node === id).map(writtenTensor)}
       />
       <Row name={labels.leaves} items={[tables.leavesOf(id).join(', ')]} />
-      <Row
-        name={labels.module}
-        items={[node.group !== undefined && report.groups[node.group].label]}
-      />
+      <Row name={labels.module} items={[node.module]} />
       <Stack {...node} />
     </>
   );
@@ -71,6 +78,7 @@ function NodeRows({ id }: { id: number }) {
 function TensorRows({ id }: { id: number }) {
   const { report, tables } = useViewer();
   const tensor = report.tensors[id];
+  const blame = useBlame();
   const location = (site: number | undefined) =>
     site !== undefined && <Location site={report.sites[site]} />;
   const versions = tables.writesTo[id].map(write => (
@@ -101,8 +109,13 @@ function TensorRows({ id }: { id: number }) {
       <Row
         name={labels.versions}
         items={versions.length ? versions : [labels.neverWritten(tensor.version)]}
+        blamed={blame.write(tables.writesTo[id])}
       />
-      <Row name={labels.savedBy} items={savers} />
+      <Row
+        name={labels.savedBy}
+        items={savers}
+        blamed={blame.node(tables.savesOf[id].map(save => save.node))}
+      />
       <Row name={labels.aliases} items={aliases} />
     </>
   );
@@ -111,6 +124,7 @@ function TensorRows({ id }: { id: number }) {
 function OperationRows({ id }: { id: number }) {
   const { report, tables, concealed } = useViewer();
   const operation = report.operations[id];
+  const blame = useBlame();
   const verdict = (
     <>
       {labels.verdicts[operation.harmless ? 'harmless' : 'harmful']}:{' '}
@@ -122,7 +136,11 @@ function OperationRows({ id }: { id: number }) {
     <>
       <Row name={labels.columns.operation} items={[`${operation.op} ${runs}`]} />
       <Row name={labels.columns.verdict} items={[!concealed.value && verdict]} />
-      <Row name={labels.writes} items={tables.writesBy[id].map(writtenTensor)} />
+      <Row
+        name={labels.writes}
+        items={tables.writesBy[id].map(writtenTensor)}
+        blamed={blame.write(tables.writesBy[id])}
+      />
       <Stack {...operation} />
     </>
   );
@@ -131,11 +149,13 @@ function OperationRows({ id }: { id: number }) {
 function LineRows({ id }: { id: number }) {
   const { report, highlight } = useViewer();
   const { nodes, operations } = highlight.value;
+  const blame = useBlame();
   return (
     <>
       <Row name={labels.columns.where} items={[<Location site={report.sites[id]} />]} />
       <Row
         name={labels.nodes}
+        blamed={blame.node([...nodes])}
         items={[...nodes].map(node => (
           <Link kind="node" id={node} />
         ))}
@@ -172,23 +192,6 @@ function Stack({ stack, site }: { stack?: number; site?: number }) {
     );
   });
   return <Row name={labels.stack} items={frames} limit={Infinity} />;
-}
-
-function Row(props: { name: string; items: ComponentChildren[]; limit?: number }) {
-  const { name, limit = ITEMS_LISTED } = props;
-  const items = props.items.filter(Boolean);
-  if (!items.length) return null;
-  return (
-    <>
-      <dt>{name}</dt>
-      <dd>
-        {items.slice(0, limit).map(item => (
-          <div>{item}</div>
-        ))}
-        {items.length > limit && <div class="gw-muted">{labels.more(items.length - limit)}</div>}
-      </dd>
-    </>
-  );
 }
 
 function Link({ kind, id }: { kind: 'node' | 'tensor' | 'operation'; id: number }) {

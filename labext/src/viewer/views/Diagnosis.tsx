@@ -1,10 +1,7 @@
 import { labels } from '../labels';
-import { laterWrites } from '../model/places';
-import type { Finding, Place, Site } from '../report';
+import type { Finding, Place } from '../report';
 import { Fixes } from './Fixes';
 import { CodeLine, Icon, Location, PlaceNumber, Sentence, Values } from './parts';
-
-const LATER_WRITES_LISTED = 2;
 
 export function Diagnosis({ finding, hidden }: { finding: Finding; hidden: boolean }) {
   return (
@@ -16,7 +13,7 @@ export function Diagnosis({ finding, hidden }: { finding: Finding; hidden: boole
     >
       <ol class="gw-places">
         {finding.places.map(place => (
-          <PlaceItem place={place} later={place.role === 'write' ? laterWrites(finding) : []} />
+          <PlaceItem place={place} />
         ))}
       </ol>
       <Values values={finding.saved.values} found_values={finding.saved.found_values} />
@@ -74,16 +71,10 @@ export function Diagnosis({ finding, hidden }: { finding: Finding; hidden: boole
   );
 }
 
-function PlaceItem({ place, later }: { place: Place; later: Site[] }) {
-  const extra = (caption: string, site: Site) => (
-    <>
-      <div class="gw-place-text gw-muted">
-        <Location site={site} />
-        {caption}
-      </div>
-      <CodeLine site={site} />
-    </>
-  );
+function PlaceItem({ place }: { place: Place }) {
+  const { quotes = [] } = place;
+  const listed = quotes.filter(quote => quote.role !== 'unlisted');
+  const unlisted = quotes.length - listed.length;
   return (
     <li data-place={place.number}>
       <PlaceNumber number={place.number} />
@@ -91,13 +82,18 @@ function PlaceItem({ place, later }: { place: Place; later: Site[] }) {
         {place.site && <Location site={place.site} />}
         <strong>{place.title}</strong> <Sentence text={place.text} />
       </div>
-      {place.site && <CodeLine site={place.site} />}
-      {place.between && extra(labels.window, place.between[0])}
-      {place.between && extra(labels.windowEnd, place.between[1])}
-      {later.slice(0, LATER_WRITES_LISTED).map(site => extra(labels.again, site))}
-      {later.length > LATER_WRITES_LISTED && (
-        <div class="gw-muted">{labels.laterWrites(later.length - LATER_WRITES_LISTED)}</div>
-      )}
+      {listed.map(({ role, site, remark }) => (
+        <>
+          {remark && (
+            <div class="gw-place-text gw-muted">
+              <Location site={site} />
+              {remark}
+            </div>
+          )}
+          <CodeLine site={site} quote={role} />
+        </>
+      ))}
+      {unlisted > 0 && <div class="gw-muted">{labels.laterWrites(unlisted)}</div>}
     </li>
   );
 }

@@ -1,13 +1,10 @@
 import { useState } from 'preact/hooks';
 import type { ApplyOutcome } from '../host';
 import { labels } from '../labels';
-import { diffOf } from '../model/diff';
 import type { Fix } from '../report';
 import { useViewer } from './context';
+import { Diffs } from './Diff';
 import { Sentence } from './parts';
-
-const SIGNS = { kept: ' ', removed: '−', added: '+' };
-const ROLES = { kept: undefined, removed: 'deletion', added: 'insertion' } as const;
 
 export function Fixes({ fixes }: { fixes: Fix[] }) {
   return (
@@ -18,9 +15,7 @@ export function Fixes({ fixes }: { fixes: Fix[] }) {
             <strong>{rank === 0 ? labels.fix : labels.otherFix}:</strong>{' '}
             <Sentence text={fix.title} />
           </summary>
-          {fix.edits.map(edit => (
-            <Diff edit={edit} />
-          ))}
+          <Diffs fix={fix} />
           {fix.sketch && (
             <div class="gw-sketch">
               {fix.sketch.split('\n').map(line => (
@@ -32,23 +27,6 @@ export function Fixes({ fixes }: { fixes: Fix[] }) {
         </details>
       ))}
     </>
-  );
-}
-
-function Diff({ edit }: { edit: Fix['edits'][number] }) {
-  const { label } = useViewer().report.sources[edit.source];
-  return (
-    <div class="gw-diff" role="group" aria-label={labels.location(label, edit.line)}>
-      {diffOf(edit).map(({ change, text }, index) => (
-        <div data-change={change} role={ROLES[change]}>
-          <span class="gw-gutter" title={labels.location(label, edit.line)}>
-            {index === 0 && edit.line}
-          </span>
-          <span class="gw-sign">{SIGNS[change]}</span>
-          <span>{text}</span>
-        </div>
-      ))}
-    </div>
   );
 }
 

@@ -3,7 +3,7 @@ import type { ComponentChildren } from 'preact';
 import { labels } from '../labels';
 import { splitProse } from '../model/prose';
 import { lineKey } from '../model/tables';
-import type { Place, Prose, Saved, Site } from '../report';
+import type { Place, Prose, Quote, Saved, Site } from '../report';
 import { useViewer } from './context';
 
 /** Code up to this length stays on one line. */
@@ -56,11 +56,12 @@ export function Code({ site, indented = false }: { site: Site; indented?: boolea
 }
 
 /** A line of source that selects what happened on it. */
-export function CodeLine({ site }: { site: Site }) {
+export function CodeLine({ site, quote }: { site: Site; quote?: Quote['role'] }) {
   const state = useViewer();
   return (
     <button
       class="gw-code"
+      data-quote={quote}
       aria-pressed={state.highlight.value.lines.has(lineKey(site))}
       onClick={() => state.selectLine(site)}
     >

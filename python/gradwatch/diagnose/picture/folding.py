@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from gradwatch.diagnose.picture.tables import present
+from gradwatch.diagnose.picture.repeats import Loops, repetition
 from gradwatch.diagnose.source import names
 from gradwatch.diagnose.source.names import Namer
-from gradwatch.format.types import Json
+from gradwatch.format import types as fmt
 from gradwatch.trace.model import Module, Node, Scope
 from gradwatch.wording import say
 
-FEWEST_REPEATS = 3
-LONGEST_PERIOD = 200
 MOST_CHILDREN = 30
 MOST_BESIDE_FOCUS = 9
 NEIGHBOURS = 2
@@ -24,12 +22,22 @@ BOXES_WITHOUT_FOCUS = 24
 
 @dataclass(eq=False)
 class Group:
-    kind: str
+    kind: fmt.GroupKind
     label: str
     children: list[Group | Node] = field(default_factory=list)
     class_name: str = ""
     repeats: int = 0
     open: bool = False
+    is_loop: bool = False
+
+
+@dataclass
+class Folded:
+    groups: list[fmt.Group] = field(default_factory=list)
+    homes: dict[Node, int] = field(default_factory=dict)
+    """The innermost group of each node."""
+    modules: dict[Node, str] = field(default_factory=dict)
+    """The module call that made each node."""
 
 
 Item = Group | Node
@@ -51,17 +59,19 @@ class Folder:
         self.focus = focus
         self.shown = shown
         """The graph on which the viewer opens."""
+        self._modules: dict[Node, str] = {}
+        self._layers: dict[Node, str] = {}
+        """The modules of one node, which get no group."""
 
-    def fold(self, nodes: list[Node]) -> tuple[list[Json], dict[Node, int]]:
-        """The groups, and the innermost one of each node."""
+    def fold(self, nodes: list[Node], kept: Container[Node]) -> Folded:
+        """All `nodes` are folded, so that a group can say how many of its own are not `kept`."""
         top = self._by_module([node for node in nodes if not node.leaf])
         self._tidy(top)
         if not self.focus:
             self._open_while_small(top)
-        groups: list[Json] = []
-        homes: dict[Node, int] = {}
-        self._flatten(top, None, groups, homes)
-        return groups, homes
+        folded = Folded(modules=self._modules)
+        _flatten(top, None, kept, folded)
+        return folded
 
     def _by_module(self, nodes: list[Node]) -> Group:
         top = Group("run", "", open=True)
@@ -83,6 +93,10 @@ class Folder:
             for scope in same if len(same) > 1 else ():
                 number = scope.number - first[key] + 1
                 groups[scope].label = say("group.call", module=groups[scope].label, number=number)
+        for group in groups.values():
+            self._modules |= {
+                node: group.label for node in group.children if isinstance(node, Node)
+            }
         return top
 
     @staticmethod
@@ -106,7 +120,8 @@ class Folder:
                 self._tidy(child)
                 lone = child.children[0] if len(child.children) == 1 else None
                 # A box around one node says nothing, unless it tells where the fault lies.
-                child = lone if isinstance(lone, Node) and not child.open else child
+                if isinstance(lone, Node) and not child.open:
+                    self._layers[lone], child = child.label, lone
             children.append(child)
         group.open |= any(map(self._has_focus, children))
         children = self._fold_repeats(children)
@@ -127,34 +142,51 @@ class Folder:
         site = self.namer.sites.of(item.call)
         return item.name, site and site.span, self._is_shown(item)
 
+    def _origin(self, item: Item) -> Hashable:
+        """The same for two items only if a loop came round to the same code and module again."""
+        node = next(_nodes(item))
+        if (call := node.call) is None:
+            return node.name
+        stack = tuple(map(id, self.namer.sites.user_stack(call)))
+        return node.name, call.scope and call.scope.module, stack, node in self.shown
+
     def _fold_repeats(self, items: list[Item]) -> list[Item]:
         signatures = [self._signature(item) for item in items]
+        loops = Loops(lambda: list(map(self._origin, items)))
         folded: list[Item] = []
         start = 0
         while start < len(items):
-            period, count = _repetition(signatures, start)
-            if count < FEWEST_REPEATS:
+            period, count = repetition(signatures, start)
+            if count == 1 or loops.is_mid_turn(start, period):
                 folded.append(items[start])
                 start += 1
                 continue
             turns = [items[start + i * period : start + (i + 1) * period] for i in range(count)]
-            folded.append(self._repeat(turns))
+            folded.append(self._repeat(turns, loops.turn_number(start, period)))
             start += period * count
         return folded
 
-    def _repeat(self, turns: list[list[Item]]) -> Group:
-        first = turns[0][0]
+    def _repeat(self, turns: list[list[Item]], first_number: int | None) -> Group:
+        """Turns are numbered if they are a loop's, and otherwise named by what they hold."""
+        first, kind = turns[0][0], ""
         if len(turns[0]) == 1:
-            parts = [turn[0] for turn in turns]
             kind = first.class_name if isinstance(first, Group) else names.node_name(first)
-        else:
-            numbered = enumerate(turns, 1)
-            parts = [
-                Group("run", say("group.turn", number=n), self._in_chunks(t)) for n, t in numbered
-            ]
-            kind = ""
         label = self._label([item for turn in turns for item in turn])
-        return Group("repeat", label, self._in_chunks(parts), kind, len(turns))
+        if first_number is None:
+            parts = [self._run(self._in_chunks(turn)) for turn in turns]
+        else:
+            parts = [
+                Group("run", say("group.turn", number=number), self._in_chunks(turn))
+                for number, turn in enumerate(turns, first_number)
+            ]
+        return Group(
+            "repeat",
+            label,
+            self._in_chunks(parts),
+            kind,
+            len(turns),
+            is_loop=first_number is not None,
+        )
 
     def _fold_far_from_focus(self, items: list[Item]) -> list[Item]:
         centres = [index for index, item in enumerate(items) if self._has_focus(item)]
@@ -184,11 +216,9 @@ class Folder:
         return first if first == last else say("group.range", first=first, last=last)
 
     def _name(self, item: Item) -> str:
-        return (
-            item.label
-            if isinstance(item, Group)
-            else self.namer.label(item) or names.forward_name(item)
-        )
+        if isinstance(item, Group):
+            return item.label
+        return self._layers.get(item) or self.namer.label(item) or names.forward_name(item)
 
     def _open_while_small(self, top: Group) -> None:
         level, drawn = [top], sum(map(self._is_shown, top.children))
@@ -202,37 +232,30 @@ class Folder:
             for group in level:
                 group.open = True
 
-    def _flatten(
-        self, group: Group, index: int | None, groups: list[Json], homes: dict[Node, int]
-    ) -> None:
-        for child in group.children:
-            if isinstance(child, Group):
-                fields = present(parent=index, open=child.open)
-                groups.append(
-                    {"kind": child.kind, "label": child.label, "detail": _detail(child), **fields}
-                )
-                self._flatten(child, len(groups) - 1, groups, homes)
-            elif index is not None:
-                homes[child] = index
+
+def _flatten(group: Group, index: int | None, kept: Container[Node], folded: Folded) -> None:
+    for child in group.children:
+        if isinstance(child, Node):
+            if index is not None:
+                folded.homes[child] = index
+            continue
+        is_kept = [node in kept for node in _nodes(child)]
+        if any(is_kept):
+            left_out = is_kept.count(False) or None
+            folded.groups.append(
+                {
+                    "kind": child.kind,
+                    "label": child.label,
+                    "detail": _detail(child, sum(is_kept), len(is_kept)),
+                    **fmt.present(parent=index, open=child.open, left_out=left_out),
+                }
+            )
+            _flatten(child, len(folded.groups) - 1, kept, folded)
 
 
-def _detail(group: Group) -> str:
-    nodes = say("words.nodes", count=sum(1 for _ in _nodes(group)))
+def _detail(group: Group, kept: int, total: int) -> str:
+    nodes = say("words.nodes" if kept == total else "group.partial", count=kept, total=total)
     if group.kind == "run":
         return nodes
-    key = "module" if group.kind == "module" else "repeat" if group.class_name else "loop"
+    key = "loop" if group.is_loop else group.kind if group.class_name else "blocks"
     return say(f"group.{key}", kind=group.class_name, count=group.repeats, nodes=nodes)
-
-
-def _repetition(signatures: list[Hashable], start: int) -> tuple[int, int]:
-    """The period and count of the repetition from `start` that covers the most."""
-    ahead = range(1, min(LONGEST_PERIOD, (len(signatures) - start) // FEWEST_REPEATS) + 1)
-    periods = [period for period in ahead if signatures[start + period] == signatures[start]]
-    best = (1, 1)
-    for period in periods[:6]:
-        turn, count = signatures[start : start + period], 1
-        while signatures[start + count * period : start + (count + 1) * period] == turn:
-            count += 1
-        if count >= FEWEST_REPEATS and period * count > best[0] * best[1]:
-            best = (period, count)
-    return best

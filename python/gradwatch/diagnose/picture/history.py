@@ -3,7 +3,7 @@
 from gradwatch.diagnose.picture.selection import Selection
 from gradwatch.diagnose.picture.tables import Tables
 from gradwatch.diagnose.source import names, syntax
-from gradwatch.format.types import Json
+from gradwatch.format import types as fmt
 from gradwatch.trace.model import STEP_OP, Incident, Sight, Trouble, Verdict, Write
 from gradwatch.trace.recording import Operation, Recording, operation_key
 from gradwatch.wording import code, say
@@ -55,10 +55,10 @@ class History:
                 self._operations.append(self._known[key])
             self._operation_of[write] = self._known[key]
 
-    def to_json(self, tables: Tables) -> tuple[list[Json], dict[Write, int]]:
+    def to_json(self, tables: Tables) -> tuple[list[fmt.Operation], dict[Write, int]]:
         """The operations, and the index of each kept write's own."""
         blamed = {self._operation_of.get(w): incident for w, incident in self.guilty.items()}
-        described: list[Json] = []
+        described: list[fmt.Operation] = []
         rows: dict[object, int] = {}
         indexes: dict[Operation, int] = {}
         for operation in self._operations:
@@ -73,7 +73,7 @@ class History:
         return described, {write: indexes[self._operation_of[write]] for write in self.writes}
 
 
-def _describe(operation: Operation, incident: Incident | None, tables: Tables) -> Json:
+def _describe(operation: Operation, incident: Incident | None, tables: Tables) -> fmt.Operation:
     write = operation.writes[-1]
     harmful = incident is not None and incident.trouble is not Trouble.LATENT
     if incident and harmful and incident.node and not incident.refused:
@@ -84,7 +84,7 @@ def _describe(operation: Operation, incident: Incident | None, tables: Tables) -
     return {
         "label": tables.namer.write_label(write),
         "op": write.op,
-        **(tables.location(write.call) if located else {}),
+        **tables.location(write.call if located else None),
         "count": operation.count,
         "harmless": not harmful,
         "verdict": verdict,

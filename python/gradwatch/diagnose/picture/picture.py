@@ -1,12 +1,14 @@
 """The part of a report that is drawn: nodes, groups, writes, backward passes and steps."""
 
-from gradwatch.diagnose.picture.folding import Folder
+from typing import Any
+
+from gradwatch.diagnose.picture.folding import Folded, Folder
 from gradwatch.diagnose.picture.history import History
 from gradwatch.diagnose.picture.replay import Replay, shown_saves
 from gradwatch.diagnose.picture.selection import select
 from gradwatch.diagnose.picture.tables import Tables, plain_shape, present
 from gradwatch.diagnose.source import names
-from gradwatch.format.types import Json
+from gradwatch.format import types as fmt
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Backward, Incident, Node, Save, Sight, Trouble, Write
 from gradwatch.trace.recording import Recording
@@ -36,18 +38,21 @@ class Picture:
     def backward_id(self, backward: Backward | None) -> int | None:
         return self.selection.backwards.index(backward) if backward else None
 
-    def to_json(self) -> Json:
+    def to_json(self) -> fmt.Recorded:
         selection, tables = self.selection, self.tables
-        groups, homes = Folder(tables.namer, self._focus(), self._shown()).fold(selection.nodes)
+        folded = Folder(tables.namer, self._focus(), self._shown()).fold(selection.whole, self.ids)
         operations, operation_of = self._history.to_json(tables)
         return {
-            "nodes": [self._node(node, homes.get(node)) for node in selection.nodes],
-            "groups": groups,
+            "nodes": [self._node(node, folded) for node in selection.nodes],
+            "groups": folded.groups,
             "writes": [self._write(write, index) for write, index in operation_of.items()],
             "operations": operations,
             "backwards": [self._backward(backward) for backward in selection.backwards],
             "steps": self.replay.to_json(self.ids, self._incidents),
-            **present(opening_backward=self.backward_id(selection.opening)),
+            **present(
+                opening_backward=self.backward_id(selection.opening),
+                left_out=selection.left_out or None,
+            ),
         }
 
     def _focus(self) -> set[Node]:
@@ -59,29 +64,31 @@ class Picture:
 
     def _shown(self) -> set[Node]:
         opening = self.selection.opening
-        return set(graphs.reachable(opening.roots) if opening else self.selection.nodes)
+        return set(graphs.reachable(opening.roots) if opening else self.selection.whole)
 
-    def _node(self, node: Node, group: int | None) -> Json:
+    def _node(self, node: Node, folded: Folded) -> fmt.GraphNode:
         sources = dict.fromkeys(node.inputs)
         inputs = [self.ids[source] for source in sources if source in self.ids]
+        shape: dict[Any, Any] = {} if node.shape is None else {"shape": plain_shape(node.shape)}
         return {
             "name": names.node_name(node),
             "op": names.forward_name(node),
             "step": self.replay.made[node],
             **self.tables.location(node.call),
-            **({} if node.shape is None else {"shape": plain_shape(node.shape)}),
+            **shape,
             **present(
                 inputs=inputs,
                 cut_inputs=len(sources) - len(inputs) or None,
                 label=self.tables.namer.label(node),
                 leaf=node.leaf is not None,
-                group=group,
+                group=folded.homes.get(node),
+                module=folded.modules.get(node),
                 dtype=names.dtype_name(node.dtype),
                 saved=[self._saved(node, save) for save in shown_saves(node)],
             ),
         }
 
-    def _saved(self, node: Node, save: Save) -> Json:
+    def _saved(self, node: Node, save: Save) -> fmt.Saved:
         spoiling = (hit.write for hit in save.hits if hit.bumped or hit.changed is not False)
         stale_at = self.replay.written.get(next(spoiling, None))  # type: ignore[arg-type]
         found = save.found_values if save.found_values != save.values else None
@@ -97,7 +104,7 @@ class Picture:
             ),
         }
 
-    def _write(self, write: Write, operation: int) -> Json:
+    def _write(self, write: Write, operation: int) -> fmt.Write:
         node = self._results.get(write.call) if write.sight is Sight.CALL else None
         tensor = self.tables.tensor(write.memory, write=write)
         if not write.own_counter:
@@ -112,7 +119,7 @@ class Picture:
             **present(node=self.ids[node] if node else None),
         }
 
-    def _backward(self, backward: Backward) -> Json:
+    def _backward(self, backward: Backward) -> fmt.Backward:
         kept = [node for node in graphs.reachable(backward.roots) if node in self.ids]
         used = {source for node in kept for source in node.inputs}
         # Where nodes were cut out, what lay below them needs roots of its own.

@@ -8,7 +8,7 @@ from gradwatch.diagnose.picture.history import History
 from gradwatch.diagnose.picture.selection import Selection
 from gradwatch.diagnose.picture.tables import Tables, present
 from gradwatch.diagnose.source import names, syntax
-from gradwatch.format.types import Json
+from gradwatch.format import types as fmt
 from gradwatch.trace import graphs
 from gradwatch.trace.model import (
     Backward,
@@ -132,9 +132,9 @@ class Replay:
             beats.append(Beat(time + 0.5, call, [failed], backward=backward, fails=True))
         return beats
 
-    def to_json(self, ids: dict[Node, int], incidents: list[Incident]) -> list[Json]:
+    def to_json(self, ids: dict[Node, int], incidents: list[Incident]) -> list[fmt.Step]:
         passes = {backward: index for index, backward in enumerate(self._selection.backwards)}
-        steps = []
+        steps: list[fmt.Step] = []
         for beat in self.beats:
             unseen = beat.writes and beat.writes[0].sight in (Sight.WINDOW, Sight.UNWATCHED)
             site = None if unseen else self._tables.location(beat.call).get("site")
@@ -147,7 +147,9 @@ class Replay:
                     self._write_text(beat) if beat.writes else (self._forward_text(beat), None)
                 )
                 extra = {}
-            phase = "backward" if beat.backward else "write" if beat.writes else "forward"
+            phase: fmt.Phase = (
+                "backward" if beat.backward else "write" if beat.writes else "forward"
+            )
             steps.append(
                 {"phase": phase, "text": text, **present(neutral_text=neutral, site=site), **extra}
             )

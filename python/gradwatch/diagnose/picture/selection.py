@@ -8,17 +8,20 @@ from gradwatch.trace.model import Backward, Incident, Node
 from gradwatch.trace.recording import Recording
 from gradwatch.wording import say
 
-MOST_NODES = 1500
+MOST_NODES = 30_000
 NODES_NEAR_ROOT = 40
 
 
 @dataclass
 class Selection:
     nodes: list[Node] = field(default_factory=list)
+    whole: list[Node] = field(default_factory=list)
+    """`nodes`, and among them those that a large report leaves out."""
     times: dict[Node, int] = field(default_factory=dict)
     backwards: list[Backward] = field(default_factory=list)
     opening: Backward | None = None
     notices: list[str] = field(default_factory=list)
+    left_out: int = 0
 
 
 def select(recording: Recording, incidents: list[Incident]) -> Selection:
@@ -41,22 +44,27 @@ def select(recording: Recording, incidents: list[Incident]) -> Selection:
         ) | set(near_root)
         focus = say("notice.cut_finding" if faults else "notice.cut_loss")
         selection.notices.append(say("notice.cut", total=len(whole), kept=len(kept), focus=focus))
-    dropped = 0
+    dropped, recorded = 0, set(whole)
     for backward in candidates:
         more = set() if backward is selection.opening else set(graphs.reachable(backward.roots))
+        recorded |= more
         if len(kept | more) <= MOST_NODES:
             kept |= more
         elif backward not in involved:
             dropped += 1
             continue
         selection.backwards.append(backward)
+    selection.left_out = len(recorded - kept)
     if dropped:
         selection.notices.append(say("notice.cut_passes", count=dropped))
     if (drawn := selection.opening) and drawn.skipped_since:
         number = drawn.count - drawn.skipped_since
         selection.notices.append(say("notice.earlier_pass", number=number, total=drawn.count))
     selection.backwards.sort(key=lambda backward: backward.run.call.time)
-    _put_in_order(selection, kept)
+    times = _times(kept.union(whole))
+    selection.whole = sorted(times, key=times.__getitem__)
+    selection.nodes = [node for node in selection.whole if node in kept]
+    selection.times = {node: times[node] for node in selection.nodes}
     return selection
 
 
@@ -79,15 +87,15 @@ def _nearest(centres: list[Node], nodes: list[Node], most: int) -> list[Node]:
     return queue[:most]
 
 
-def _put_in_order(selection: Selection, kept: set[Node]) -> None:
-    """Order by the time of the call, yet with every node after its inputs."""
-    times = selection.times
-    by_serial = sorted(kept, key=lambda node: node.serial)
+def _times(nodes: set[Node]) -> dict[Node, int]:
+    """The time of each node's call, yet never before that of its inputs."""
+    times: dict[Node, int] = {}
+    by_serial = sorted(nodes, key=lambda node: node.serial)
     for node in by_serial:
         earlier = (times.get(source, 0) for source in node.inputs)
         times[node] = max(node.call.time if node.call else 0, *earlier, 0)
     for node in reversed(by_serial):
         for source in node.inputs:
-            if source.leaf and source in kept:  # it appears with its first use
+            if source.leaf and source in nodes:  # it appears with its first use
                 times[source] = min(times[source] or times[node], times[node])
-    selection.nodes = sorted(by_serial, key=times.__getitem__)
+    return times

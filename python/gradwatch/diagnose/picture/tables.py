@@ -4,6 +4,7 @@ import os
 from types import CodeType
 from typing import Any
 
+from gradwatch.diagnose.display.clipping import clip_site
 from gradwatch.diagnose.source import names, syntax
 from gradwatch.diagnose.source.names import Namer
 from gradwatch.format import types as fmt
@@ -47,9 +48,9 @@ class Tables:
         return self.describe_site(site) if site else None
 
     def describe_site(self, site: Site) -> fmt.Site:
-        return {
+        whole: fmt.Site = {
             "line": site.line,
-            "code": site.code[:MOST_LINE_CHARACTERS],
+            "code": site.code,
             "source": self.source(site.source),
             **present(
                 function=None if site.function == "<module>" else site.function,
@@ -57,14 +58,11 @@ class Tables:
                 library=not site.is_users,
             ),
         }
+        return clip_site(whole, MOST_LINE_CHARACTERS)
 
     def _span(self, site: Site) -> list[int] | None:
         line, last, start, end = site.span
-        if (
-            end == 0
-            or len(site.code) > MOST_LINE_CHARACTERS
-            or not site.source.shows_as_compiled(line)
-        ):
+        if end == 0 or not site.source.shows_as_compiled(line):
             return None
         text = site.code.encode()
         stop = len(text[:end].decode(errors="ignore")) if last == line else len(site.code)

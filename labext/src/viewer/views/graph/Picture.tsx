@@ -3,7 +3,7 @@ import { labels } from '../../labels';
 import { centre, type Point, type Rect } from '../../layout/geometry';
 import type { Layout, Route } from '../../layout/layout';
 import { clip, FONTS, titleFont, type Font } from '../../layout/measure';
-import { groupTitle } from '../../model/names';
+import { frameTitle } from '../../model/names';
 import { groupKey, type Box } from '../../model/scene';
 import type { ViewerState } from '../../state';
 import { useViewer } from '../context';
@@ -109,7 +109,7 @@ function FrameTitle({ group, rect }: { group: number; rect: Rect }) {
       <Label
         x={21}
         y={12}
-        text={groupTitle(state.report.groups, group)}
+        text={frameTitle(state.report.groups[group])}
         font="note"
         anchor="start"
       />

@@ -18,6 +18,7 @@ export function Search() {
   const entries = useMemo(() => (isUsed ? searchable(state.tables) : []), [isUsed]);
   const matches = useMemo(() => search(entries, query), [entries, query]);
   const listed = matches.slice(0, MATCHES_LISTED);
+  const leftOut = state.report.left_out;
   const isShown = isOpen && query.trim() !== '';
 
   const choose = ({ kind, id: chosen }: Match) => {
@@ -67,8 +68,10 @@ export function Search() {
                 aria-selected={index === active}
                 onClick={() => choose(match)}
               >
-                <span class="gw-match-kind">{labels.kinds[match.kind]}</span> {match.title}{' '}
-                <span class="gw-muted">{match.context}</span>
+                <span class="gw-match-kind">
+                  {labels.kinds[match.isModule ? 'group' : match.kind]}
+                </span>{' '}
+                {match.title} <span class="gw-muted">{match.context}</span>
               </li>
             ))}
           </ul>
@@ -76,6 +79,7 @@ export function Search() {
           {matches.length > listed.length && (
             <p>{labels.moreMatches(matches.length - listed.length)}</p>
           )}
+          {leftOut && <p>{labels.notSearched(leftOut)}</p>}
         </div>
       )}
     </div>

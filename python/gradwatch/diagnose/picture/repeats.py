@@ -1,0 +1,56 @@
+"""Finding what repeats in a sequence, and which turn of a loop it is."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import cached_property
+
+FEWEST_REPEATS = 3
+LONGEST_PERIOD = 200
+
+
+def repetition(signatures: list[Hashable], start: int) -> tuple[int, int]:
+    """The period and count of the repetition from `start` that covers the most, or 1 and 1."""
+    ahead = range(1, min(LONGEST_PERIOD, (len(signatures) - start) // FEWEST_REPEATS) + 1)
+    periods = [period for period in ahead if signatures[start + period] == signatures[start]]
+    best = (1, 1)
+    for period in periods[:6]:
+        turn, count = signatures[start : start + period], 1
+        while signatures[start + count * period : start + (count + 1) * period] == turn:
+            count += 1
+        if count >= FEWEST_REPEATS and period * count > best[0] * best[1]:
+            best = (period, count)
+    return best
+
+
+class Loops:
+    """A fault cuts its loop in two. The later part must go on counting, from the top of a turn."""
+
+    def __init__(self, origins: Callable[[], list[Hashable]]) -> None:
+        """`origins` gives the code that made each item. It is slow, and seldom needed."""
+        self._origins = origins
+
+    @cached_property
+    def _twins(self) -> list[list[int]]:
+        """For each item, the positions of all with its origin."""
+        positions: dict[Hashable, list[int]] = defaultdict(list)
+        origins = self._origins()
+        for position, origin in enumerate(origins):
+            positions[origin].append(position)
+        return [positions[origin] for origin in origins]
+
+    def _is_loop(self, start: int, period: int) -> bool:
+        return period > 1 and self._twins[start] is self._twins[start + period]
+
+    def is_mid_turn(self, start: int, period: int) -> bool:
+        return self._is_loop(start, period) and any(
+            twins[0] < self._twins[start][0] for twins in self._twins[start : start + period]
+        )
+
+    def turn_number(self, start: int, period: int) -> int | None:
+        """Counted from 1. None for single items, and for blocks that are merely alike."""
+        if not self._is_loop(start, period):
+            return None
+        earlier = bisect_left(self._twins[start], start)
+        per_turn = bisect_left(self._twins[start], start + period) - earlier
+        return earlier // per_turn + 1
