@@ -132,18 +132,18 @@ class Extension:
             self.shell.showtraceback = partial(self._show_traceback, self.shell.showtraceback)
         self._watches.append(_Watch(watcher, options, early, len(self._cells.running), automatic))
 
-    def _stop(self, watch: _Watch) -> None:
+    def _stop(self, watch: _Watch, error: BaseException | None = None) -> None:
         self._watches.remove(watch)
         if not self._watches:
             vars(self.shell).pop("showtraceback", None)
             if self._own_showtraceback:
                 self.shell.showtraceback = self._own_showtraceback
         # A cell that only looks at `gradwatch.last()` must not replace it.
-        watch.watcher.stop(remember_empty=not watch.automatic)
+        watch.watcher.stop(remember_empty=not watch.automatic, error=error)
 
-    def _finish(self, depth: int) -> None:
+    def _finish(self, depth: int, error: BaseException | None = None) -> None:
         for watch in [watch for watch in reversed(self._watches) if watch.depth >= depth]:
-            self._stop(watch)
+            self._stop(watch, error)
             watcher, options = watch.watcher, watch.options
             if options.output:
                 self.shell.user_ns[options.output] = watcher.report
@@ -153,8 +153,8 @@ class Extension:
             if options.save:
                 try:
                     watcher.report.save(options.save)
-                except ReportError as error:
-                    print(f"gradwatch: {error} The report is gradwatch.last().", file=sys.stderr)
+                except ReportError as refusal:
+                    print(f"gradwatch: {refusal} The report is gradwatch.last().", file=sys.stderr)
 
     def _show_traceback(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         from gradwatch.record.locations import prune_traceback
@@ -166,7 +166,7 @@ class Extension:
         # In a notebook the diagnosis goes above PyTorch's long traceback, where it is seen first.
         if kwargs.get("running_compiled_code") and has_rich_output(self.shell):
             try:
-                self._finish(len(self._cells.running))
+                self._finish(len(self._cells.running), error)
             finally:
                 original(*args, **kwargs)
             return None
@@ -181,7 +181,7 @@ class Extension:
         if result is not None and not result.info.raw_cell.strip():
             return  # an empty cell is never announced
         try:
-            self._finish(len(self._cells.running))
+            self._finish(len(self._cells.running), result and result.error_in_exec)
         finally:
             self._cells.end(failed=result is None or not result.success)
 
