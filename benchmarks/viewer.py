@@ -1,4 +1,4 @@
-"""Times the viewer on four large models, each with a planted bug, in a real JupyterLab.
+"""Times the viewer on five large models, each with a planted bug, in a real JupyterLab.
 
 Every run loads the page afresh, so each report is the first that its page draws.
 """
@@ -15,6 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from browser.pages import NotebookPage, chromium, make_notebook, new_context
 from browser.programs import LARGE_MODELS, LOAD
 from browser.server import jupyter_server
+from gradwatch.format.packing import unpack
 
 # Starts its clock when the kernel's message reaches the page, and stops it after the first
 # frame that shows the stale node.
@@ -37,7 +38,7 @@ window.measured = new Promise(resolve => {
       fault: drawn - arrived,
       stall: Math.max(0, ...stalls.map(task => task.duration)),
       bytes: new Blob([JSON.stringify(msg.content.data)]).size,
-      nodes: msg.content.data[MIME_TYPE].nodes.length,
+      report: msg.content.data[MIME_TYPE],
       boxes: panel.node.querySelectorAll('svg [data-node]').length,
     });
   });
@@ -53,7 +54,8 @@ def measure(browser: Any, server: Any, cells: list[str]) -> dict[str, float]:
         notebook.evaluate(PROBE)
         notebook.run(len(cells))
         notebook.viewer(len(cells))
-        result: dict[str, float] = notebook.evaluate("return window.measured")
+        result: dict[str, Any] = notebook.evaluate("return window.measured")
+        result["nodes"] = len(unpack(result.pop("report"))["nodes"])
     server.stop_kernels()
     return result
 

@@ -1,5 +1,6 @@
 """Real reports, and real processes, for the tests of the renderings and the hosts."""
 
+import json
 import os
 import runpy
 import shutil
@@ -14,9 +15,11 @@ from pathlib import Path
 import pytest
 
 import gradwatch
+from gradwatch.format.types import MIME_TYPE
 
 CASES = Path(__file__).parent / "cases"
 SAVED_REPORT = Path(__file__).parent / "fixtures" / "version1.gradwatch.json"
+SAVED_NOTEBOOK = SAVED_REPORT.with_name("version1.ipynb")
 
 needs_dot = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz's dot is not installed")
 
@@ -51,6 +54,14 @@ def watch_source(folder, source, name="train.py", **options):
 @cache
 def case_report(name):
     return watch_file(CASES / f"{name}.py")
+
+
+def first_release_reports():
+    """The reports in a file and a notebook that the first release saved. Never regenerate them."""
+    cells = json.loads(SAVED_NOTEBOOK.read_bytes())["cells"]
+    bundles = [output.get("data", {}) for cell in cells for output in cell["outputs"]]
+    in_outputs = [bundle[MIME_TYPE] for bundle in bundles if MIME_TYPE in bundle]
+    return [json.loads(SAVED_REPORT.read_bytes()), *in_outputs]
 
 
 def run_python(*arguments, cwd, **environment):

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import typing
 
 import pytest
 import torch
@@ -31,6 +32,15 @@ def test_a_finding_reads_by_attribute_and_by_key(broken):
     assert finding.to_dict() == broken.to_dict()["findings"][0]
     with pytest.raises(AttributeError, match="no field 'culprit'"):
         _ = finding.culprit
+
+
+def test_a_findings_attributes_have_types(broken):
+    finding = broken.findings[0]
+    hints = typing.get_type_hints(type(finding))
+    assert set(finding) <= set(hints)
+    (write,) = typing.get_args(hints["writes"])
+    site, _ = typing.get_args(typing.get_type_hints(write)["site"])
+    assert typing.get_type_hints(site)["line"] is type(finding.writes[0].site.line)
 
 
 def test_a_report_cannot_be_changed_by_accident(broken):

@@ -11,7 +11,8 @@ import gradwatch
 from gradwatch.errors import ReportError
 from gradwatch.format.files import schema
 from gradwatch.render.bundle import to_bundle
-from reporting import SAVED_REPORT
+from gradwatch.render.prose import plain
+from reporting import SAVED_REPORT, Markup, first_release_reports
 
 
 @pytest.fixture
@@ -37,6 +38,22 @@ def test_a_version_1_report_still_opens():
     assert finding.writes[0].site.code.strip().startswith("mixed += signal")
     assert all("mixed += signal" in str(form) for form in to_bundle(report.to_dict()).values())
     assert "ReluBackward0" in report.to_graphviz().source
+
+
+@pytest.mark.parametrize("saved", first_release_reports(), ids=lambda saved: saved["status"])
+def test_the_first_releases_reports_open_whole(load, saved):
+    report = load(saved)
+    assert report.to_dict() == saved
+    bundle = to_bundle(report.to_dict())
+    for text in (bundle["text/plain"], Markup(bundle["text/html"]).text):
+        assert plain(saved["headline"]) in " ".join(plain(text).split())
+        for finding in report.alarms:
+            sites = [part.site for part in (*finding.places, *finding.writes) if part.site]
+            edited = [edit.new for fix in finding.fixes for edit in fix.edits]
+            for code in [site.code for site in sites] + "\n".join(edited).split("\n"):
+                assert code.strip() in text
+    for finding in report.alarms[:1]:
+        assert finding.captions.writer_detail in report.to_graphviz().source
 
 
 def test_the_generated_files_are_current():
@@ -114,6 +131,8 @@ def test_a_missing_file_or_a_folder(tmp_path):
         (lambda d: d["nodes"][1].update(inputs=[-1]), r"nodes\[1\].inputs\[0\]"),
         (lambda d: d["nodes"][1].update(inputs=[0.0]), "not an index"),
         (lambda d: d["groups"][0].update(parent=0), "does not come after its parent"),
+        (lambda d: d["findings"][0]["saved"]["site"].update(span=[1]), "span.*at least 2 items"),
+        (lambda d: d.update(schema=2, packed="AAAA"), "cannot be unpacked"),
         (lambda d: d.update(opening_backward=5), r"backwards\[5\]"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

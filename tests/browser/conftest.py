@@ -10,6 +10,7 @@ if all(importlib.util.find_spec(name) for name in ("playwright", "jupyterlab", "
 
     from browser import pages, programs
     from browser.server import isolated_environment, jupyter_server
+    from gradwatch.format.packing import unpack
     from gradwatch.format.types import MIME_TYPE
     from gradwatch.render.page import to_page
 
@@ -52,6 +53,9 @@ def executed(tmp_path_factory):
         "awkward_text": [programs.AWKWARD_TEXT],
         "deep_model": [programs.DEEP_MODEL],
         "long_loop": [programs.LONG_LOOP],
+        "two_layers_at_fault": [programs.TWO_LAYERS_AT_FAULT],
+        "late_write": [programs.LATE_WRITE],
+        "shape_error": [programs.SHAPE_ERROR],
     }
     notebook = pages.make_notebook([programs.LOAD])
     cells = {name: pages.make_notebook(sources).cells for name, sources in samples.items()}
@@ -67,7 +71,7 @@ def reports(executed):
     """The report of each sample's last cell."""
     return {
         name: next(
-            output.data[MIME_TYPE]
+            unpack(output.data[MIME_TYPE])
             for output in cells[-1].outputs
             if MIME_TYPE in output.get("data", {})
         )
@@ -93,10 +97,10 @@ def open_html(page, tmp_path):
 
 @pytest.fixture
 def view(page, open_html, reports):
-    """Opens a sample's report as a standalone page, and returns the viewer in it."""
+    """Opens a report, or the named sample's, as a standalone page, and returns its viewer."""
 
-    def view(name):
-        open_html(to_page(reports[name]))
+    def view(sample):
+        open_html(to_page(reports[sample] if isinstance(sample, str) else sample))
         return pages.wait_for_graph(page.locator(".gradwatch"))
 
     return view

@@ -116,6 +116,35 @@ for t in range(1000):
         hidden *= 0.5
 hidden.sum().backward()"""
 
+TWO_LAYERS_AT_FAULT = """\
+%%gradwatch
+import torch
+from torch import nn
+decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(4, 2, 4), 24)
+decoder.layers[20].dropout.inplace = True
+target, memory = torch.randn(2, 1, 4), torch.randn(2, 1, 4)
+loss = decoder(target, memory).sum()
+with torch.no_grad():
+    decoder.layers[3].linear2.weight.mul_(0.9)
+loss.backward()"""
+
+LATE_WRITE = """\
+%%gradwatch
+import torch
+w = torch.ones(2, requires_grad=True)
+y = w * 2
+y.tanh().sum().backward(retain_graph=True)
+for _ in range(12):
+    y += 1
+loss = y.sin().sum()
+y *= 3
+loss.backward()"""
+
+SHAPE_ERROR = """\
+%%gradwatch
+import torch
+torch.ones(2, requires_grad=True).exp() + torch.ones(3)"""
+
 RESNET = """\
 import torch
 from transformers import ResNetConfig, ResNetForImageClassification
@@ -149,10 +178,19 @@ layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
 encoder = nn.TransformerEncoder(layer, 48)
 encoder.layers[30].dropout.inplace = True"""
 
+DECODER = """\
+import torch
+from torch import nn
+
+decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(32, 4, 64, batch_first=True), 160)
+decoder.layers[100].dropout.inplace = True
+words = torch.randn(2, 16, 32)"""
+
 # Each is a cell that builds a model with a planted bug, and a watched cell that meets it.
 LARGE_MODELS = {
     "ResNet-50": [RESNET, "%%gradwatch\nmodel(torch.randn(2, 3, 64, 64)).logits.sum().backward()"],
     "GPT-2 small": [GPT2, GPT2_STEP],
     "48-layer encoder": [ENCODER, "%%gradwatch\nencoder(torch.randn(2, 16, 64)).sum().backward()"],
+    "160-layer decoder": [DECODER, "%%gradwatch\ndecoder(words, words).sum().backward()"],
     "RNN, 1,000 steps": ["import torch", LONG_LOOP],
 }

@@ -1,5 +1,7 @@
 """What a report says: the three places, the explanation, the fixes and the all-clear."""
 
+import copy
+
 import pytest
 
 pytest.importorskip("playwright")
@@ -10,6 +12,7 @@ from playwright.sync_api import expect
 from browser.locators import SAVED, TENSOR, WRITER, button, expect_in_sight, scale_of
 from browser.pages import wait_for_graph
 from browser.programs import FOUNDING, marked_code
+from gradwatch.diagnose.display.annotate import annotate
 from gradwatch.render.prose import plain
 
 
@@ -98,3 +101,30 @@ def test_a_healthy_cell_gets_a_calm_all_clear_with_graph_and_history(view):
     expect(viewer).to_have_attribute("data-status", "clean")
     expect(viewer.locator(".gw-lane").first).to_be_visible()
     expect(viewer.locator("[data-role], [data-badge], [data-harmful], .gw-fix")).to_have_count(0)
+
+
+def test_a_cell_that_crashed_gets_no_all_clear(view):
+    viewer = view("shape_error")
+    expect(viewer).to_have_attribute("data-status", "incomplete")
+    expect(viewer.get_by_role("heading")).to_contain_text("stopped with RuntimeError: The size of")
+
+
+def test_callers_and_a_fix_in_two_sources(view, reports):
+    report = copy.deepcopy(reports["tiny"])
+    report["sources"].append({"kind": "file", "label": "model.py"})
+    file, finding = len(report["sources"]) - 1, report["findings"][0]
+    finding["places"][1]["callers"] = [{"source": file, "line": 9, "code": "  descend(opt)"}]
+    finding["fixes"][0]["edits"] += [
+        {"source": file, "line": 3, "old": "opt.step()", "new": ""},
+        {"source": file, "line": 9, "old": "done()", "new": "opt.step()\ndone()"},
+    ]
+    annotate(report)
+    viewer = view(report)
+    write = viewer.locator(".gw-places > [data-place='2']")
+    expect(write.locator(".gw-code")).to_have_text(["y += 10", "descend(opt)"])
+    expect(write).to_contain_text("model.py, line 9")
+    diffs = viewer.locator(".gw-fix").first.get_by_role("group")
+    expect(diffs).to_contain_text(["In [", "model.py, line 3"])
+    expect(diffs.last.locator("[data-change]")).to_have_text(
+        ["3−opt.step()", "⋯", "+opt.step()", "9 done()"]
+    )

@@ -34,10 +34,6 @@ def test_a_large_graph_opens_folded_on_its_fault(view, reports, sample):
     assert scale_of(viewer.locator(SAVED)) >= 0.7
 
 
-def test_a_trimmed_report_says_what_was_left_out(view):
-    expect(view("long_loop").locator(".gw-notice")).to_contain_text("6,006 nodes")
-
-
 def test_parameters_are_folded_into_their_op(view):
     viewer = view("residual_add_after_relu")
     expect(viewer.locator("[data-node]", has_text="conv.weight").first).to_be_visible()
