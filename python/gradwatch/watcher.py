@@ -12,6 +12,7 @@ from gradwatch.errors import GradwatchError
 from gradwatch.report import Report
 from gradwatch.trace.frames import PACKAGE_FOLDER
 from gradwatch.trace.recording import Options, Recording
+from gradwatch.trace.versions import files_in, remember_files
 
 _last: "Watcher | Report | None" = None
 
@@ -60,6 +61,7 @@ class Watcher:
             namespace, self._namespace = self._namespace or {}, None
             recorder.stop(self._recording, namespace)
             self._ending = Ending.of(error)
+            remember_files(files_in(self._recording.incidents.values()))
             if remember_empty or not self._recording.is_empty:
                 remember(self)
 

@@ -13,6 +13,7 @@ from gradwatch.diagnose.picture.history import is_housekeeping
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.picture.tables import Tables
 from gradwatch.diagnose.source.names import Namer
+from gradwatch.diagnose.source.outdated import outdated_notices
 from gradwatch.format import types as fmt
 from gradwatch.trace.frames import line_key
 from gradwatch.trace.model import Incident, Sight, Trouble
@@ -68,7 +69,7 @@ def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
     offer_all_at_once(findings, incidents, tables)
     drawn = picture.to_json()
     gaps = _gaps(recording)
-    notices = gaps + picture.selection.notices
+    notices = outdated_notices(tables.namer.sites) + gaps + picture.selection.notices
     if left_out := len(loud) + len(notes) - len(incidents):
         notices.append(say("notice.cut_findings", count=left_out))
     if recording.unlisted_writes:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from gradwatch.trace.frames import instruction_key, line_key
 from gradwatch.trace.model import Backward, Call, Incident, Node, Trouble, Verdict, Write
+from gradwatch.trace.versions import remember_files
 
 STRICT_VARIABLE = "GRADWATCH_STRICT"
 """Set it to have gradwatch's own faults raised, as its tests do."""
@@ -87,6 +88,8 @@ class Recording:
         return not (self.incidents or self.backwards or self.operations or self.loose_nodes)
 
     def add_backward(self, backward: Backward) -> None:
+        if not self.passes:
+            remember_files()
         key = instruction_key(backward.run.call)
         previous = self.backwards.pop(key, None)
         if previous:

@@ -1,12 +1,13 @@
 """From a frame to the text that the user sees."""
 
-import linecache
 from dataclasses import dataclass
 from functools import cached_property
 from types import CodeType
 
+from gradwatch.trace.bytecode import Placement
 from gradwatch.trace.frames import Span, all_frames, is_users_file, span_of, user_frame
 from gradwatch.trace.model import Call
+from gradwatch.trace.versions import Outdated, Versions
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Source:
     """The text that Python compiled. In a cell, magics have become calls."""
     lines: list[str]
     cell: Cell | None
+    outdated: Outdated | None = None
+    """The file has changed since. `compiled` is then the text that ran, or empty if unknown."""
 
     @property
     def shift(self) -> int:
@@ -47,6 +50,10 @@ class Source:
         return self.compiled.split("\n")
 
     def shows_as_compiled(self, line: int) -> bool:
+        """Whether the editor has this line as it ran, so that it can be edited."""
+        return not self.outdated and self.quotes_as_compiled(line)
+
+    def quotes_as_compiled(self, line: int) -> bool:
         return self._compiled_lines[line - 1 : line] == [self.text_at(line)]
 
     def text_at(self, compiled_line: int) -> str:
@@ -81,24 +88,36 @@ class Sites:
     """Looks up the sites of one report, each once."""
 
     def __init__(self) -> None:
-        self._sources: dict[str, Source] = {}
+        self._versions: dict[str, Versions] = {}
+        self._sources: dict[tuple[str, str], Source] = {}
+        self._first_sources: dict[str, Source] = {}
+        self._placed: dict[int, tuple[CodeType, Source, Placement]] = {}
         self._sites: dict[tuple[int, int], Site] = {}
 
+    @property
+    def sources(self) -> list[Source]:
+        """Those looked up so far. A file has several if code of several versions ran."""
+        return list(self._sources.values())
+
     def source(self, filename: str) -> Source:
-        if filename not in self._sources:
-            cell = cells.get(filename)
-            compiled = "".join(linecache.getlines(filename))
-            text = cell.text if cell else compiled
-            lines = text.replace("\r\n", "\n").split("\n")
-            self._sources[filename] = Source(filename, compiled, lines, cell)
-        return self._sources[filename]
+        """The version that its code was first seen to run, or else the one that is loaded."""
+        known = self._first_sources.get(filename)
+        return known or self._source(filename, self._versions_of(filename).loaded_text)
+
+    def module_of(self, source: Source) -> str | None:
+        return self._versions_of(source.filename).module
 
     def at(self, code: CodeType, offset: int) -> Site:
         key = (id(code), offset)
         if key not in self._sites:
-            source = self.source(code.co_filename)
-            self._sites[key] = Site(source, span_of(code, offset), code.co_name)
+            source, placement = self._place(code)
+            self._sites[key] = Site(source, placement.moved(span_of(code, offset)), code.co_name)
         return self._sites[key]
+
+    def start(self, code: CodeType) -> tuple[Source, int]:
+        """Where its definition begins, which is not `co_firstlineno` if the text has moved."""
+        source, placement = self._place(code)
+        return source, placement.first_line
 
     def of(self, call: Call | None) -> Site | None:
         frame = call and user_frame(call)
@@ -113,3 +132,24 @@ class Sites:
         """The user's own frames, innermost first."""
         frames = all_frames(call.frames, call.scope)
         return [self.at(*frame) for frame in frames if is_users_file(frame[0].co_filename)]
+
+    def _place(self, code: CodeType) -> tuple[Source, Placement]:
+        if id(code) not in self._placed:
+            text, placement = self._versions_of(code.co_filename).text_of(code)
+            source = self._source(code.co_filename, text)
+            self._first_sources.setdefault(code.co_filename, source)
+            self._placed[id(code)] = code, source, placement
+        return self._placed[id(code)][1:]
+
+    def _source(self, filename: str, compiled: str) -> Source:
+        if (filename, compiled) not in self._sources:
+            cell = cells.get(filename)
+            lines = (cell.text if cell else compiled).replace("\r\n", "\n").split("\n")
+            outdated = self._versions_of(filename).outdated(compiled)
+            self._sources[filename, compiled] = Source(filename, compiled, lines, cell, outdated)
+        return self._sources[filename, compiled]
+
+    def _versions_of(self, filename: str) -> Versions:
+        if filename not in self._versions:
+            self._versions[filename] = Versions(filename)
+        return self._versions[filename]

@@ -62,7 +62,7 @@ class Tables:
 
     def _span(self, site: Site) -> list[int] | None:
         line, last, start, end = site.span
-        if end == 0 or not site.source.shows_as_compiled(line):
+        if end == 0 or not site.source.quotes_as_compiled(line):
             return None
         text = site.code.encode()
         stop = len(text[:end].decode(errors="ignore")) if last == line else len(site.code)

@@ -15,6 +15,7 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 
 from gradwatch.errors import GradwatchError
+from gradwatch.trace.versions import remember_files
 
 
 class LaunchError(GradwatchError):
@@ -103,5 +104,6 @@ def _load_script(main: ModuleType, path: str) -> CodeType:
         source = loader.get_data(path)
     except OSError as error:
         raise LaunchError(f"cannot open {path}: {error.strerror}") from None
+    remember_files([path])
     vars(main).update(__file__=path, __cached__=None, __loader__=loader)
     return compile(source, path, "exec", dont_inherit=True)
