@@ -77,6 +77,12 @@ export const labels = {
   staleInside: (n: number) => count(n, 'stale node'),
   roles: { saved: 'saved the tensor', write: 'overwrote the tensor' },
   progress: { visited: 'backward has run it', failed: 'backward stops here' },
+  runs: ({ count, inner }: { count: number; inner?: boolean }) =>
+    count < 2
+      ? ''
+      : inner
+        ? `${count.toLocaleString('en')} writes inside`
+        : `× ${count.toLocaleString('en')}`,
   version: (v: number) => `v${v}`,
   versionChange: (before: number, after: number) =>
     before === after ? `stays v${before}` : `v${before} → v${after}`,
@@ -94,6 +100,7 @@ export const labels = {
   savedAt: (slot: string, version: number) => `as ${slot}, at v${version}`,
   stale: 'stale',
   writes: 'Writes',
+  viewOf: (name: string, shape: string) => `, a view of ${name} ${shape}`,
   versions: 'Versions',
   neverWritten: (version: number) => `v${version}, with no write recorded`,
   aliases: 'Aliases',

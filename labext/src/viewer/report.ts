@@ -18,6 +18,7 @@ export interface Report {
   operations: Operation[];
   backwards: Backward[];
   steps: Step[];
+  replay_notice?: Prose;
   opening_backward?: number;
   left_out?: number;
   schema: 1;
@@ -111,6 +112,10 @@ export interface Saved {
   tensor: number;
   version: number;
   /**
+   * Its own shape, where it is a view and its tensor's is another.
+   */
+  shape?: number[];
+  /**
    * The step whose write made it stale.
    */
   stale_at?: number;
@@ -126,6 +131,17 @@ export interface Saved {
    * With `--values`: the tensor as it was found later, if that differs.
    */
   found_values?: string;
+  /**
+   * With `--values`: what its first writes made of it.
+   */
+  changes?: ValuesAfter[];
+}
+/**
+ * A saved tensor's values once a step has written to it.
+ */
+export interface ValuesAfter {
+  step: number;
+  values: string;
 }
 /**
  * Nodes that fold into one box.
@@ -189,6 +205,10 @@ export interface Operation {
    * The true number of runs; `writes` keeps only the recent ones.
    */
   count: number;
+  /**
+   * It calls a library, and `count` is that of the in-place calls which the library made.
+   */
+  inner?: boolean;
   harmless: boolean;
   /**
    * `nothing had saved it`

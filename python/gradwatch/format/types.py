@@ -88,6 +88,13 @@ Window = Annotated[list[Site], _PAIR]
 # The graph
 
 
+class ValuesAfter(TypedDict):
+    """A saved tensor's values once a step has written to it."""
+
+    step: StepId
+    values: str
+
+
 class Saved(TypedDict):
     """A tensor that a node keeps for backward."""
 
@@ -95,6 +102,8 @@ class Saved(TypedDict):
     """PyTorch's name for it within the node: `result`, `weight`."""
     tensor: TensorId
     version: int
+    shape: NotRequired[list[int]]
+    """Its own shape, where it is a view and its tensor's is another."""
     stale_at: NotRequired[StepId]
     """The step whose write made it stale."""
     read_at: NotRequired[list[StepId]]
@@ -103,6 +112,8 @@ class Saved(TypedDict):
     """With `--values`: the tensor as saved, printed."""
     found_values: NotRequired[str]
     """With `--values`: the tensor as it was found later, if that differs."""
+    changes: NotRequired[list[ValuesAfter]]
+    """With `--values`: what its first writes made of it."""
 
 
 class GraphNode(TypedDict):
@@ -206,6 +217,8 @@ class Operation(TypedDict):
     stack: NotRequired[StackId]
     count: int
     """The true number of runs; `writes` keeps only the recent ones."""
+    inner: NotRequired[bool]
+    """It calls a library, and `count` is that of the in-place calls which the library made."""
     harmless: bool
     verdict: Prose
     """`nothing had saved it`"""
@@ -516,6 +529,8 @@ class Recorded(TypedDict):
     operations: list[Operation]
     backwards: list[Backward]
     steps: list[Step]
+    replay_notice: NotRequired[Prose]
+    """Which passes of a loop the steps are."""
     opening_backward: NotRequired[BackwardId]
     """The backward pass to open on. With none, all nodes are drawn."""
     left_out: NotRequired[int]

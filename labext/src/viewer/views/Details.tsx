@@ -49,14 +49,22 @@ function NodeRows({ id }: { id: number }) {
   const node = report.nodes[id];
   const result = [node.label, typeText(node.dtype, node.shape)].filter(Boolean).join(' · ');
   const saves = (node.saved ?? []).map(saved => {
-    const { dtype, shape } = report.tensors[saved.tensor];
+    const { name, dtype, shape } = report.tensors[saved.tensor];
     const stale = saved.stale_at !== undefined && !concealed.value;
+    const wasRead = saved.read_at?.some(step => step >= (saved.stale_at ?? 0));
     return (
       <>
         <Link kind="tensor" id={saved.tensor} /> {labels.savedAt(saved.slot, saved.version)}{' '}
-        <span class="gw-muted">{typeText(dtype, shape)}</span>{' '}
+        <span class="gw-muted">
+          {typeText(dtype, saved.shape ?? shape)}
+          {saved.shape && labels.viewOf(name, typeText(undefined, shape))}
+        </span>{' '}
         {stale && <strong class="gw-stale">{labels.stale}</strong>}
-        <Values values={saved.values} found_values={stale ? saved.found_values : undefined} />
+        <Values
+          values={saved.values}
+          found_values={stale ? saved.found_values : undefined}
+          foundCaption={wasRead ? undefined : labels.changedValues}
+        />
       </>
     );
   });
@@ -131,7 +139,7 @@ function OperationRows({ id }: { id: number }) {
       <Sentence text={operation.verdict} />
     </>
   );
-  const runs = operation.count > 1 ? labels.times(operation.count) : '';
+  const runs = labels.runs(operation);
   return (
     <>
       <Row name={labels.columns.operation} items={[`${operation.op} ${runs}`]} />

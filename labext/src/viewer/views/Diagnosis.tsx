@@ -16,7 +16,11 @@ export function Diagnosis({ finding, hidden }: { finding: Finding; hidden: boole
           <PlaceItem place={place} />
         ))}
       </ol>
-      <Values values={finding.saved.values} found_values={finding.saved.found_values} />
+      <Values
+        values={finding.saved.values}
+        found_values={finding.saved.found_values}
+        foundCaption={finding.kind === 'latent' ? labels.changedValues : undefined}
+      />
       <p class="gw-explanation">
         <Sentence text={finding.explanation.join(' ')} />
       </p>

@@ -77,7 +77,7 @@ export function Operations() {
                   <button data-rove title={row.op}>
                     <code>{row.label}</code>
                   </button>{' '}
-                  {row.count > 1 && <span class="gw-muted">{labels.times(row.count)}</span>}
+                  {row.count > 1 && <span class="gw-muted">{labels.runs(row)}</span>}
                 </td>
                 <td>
                   {row.site && <code>{row.site.code.trim()}</code>}{' '}

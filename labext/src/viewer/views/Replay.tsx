@@ -7,7 +7,7 @@ const STEP_MILLISECONDS = 1100;
 
 export function Replay() {
   const state = useViewer();
-  const { steps } = state.report;
+  const { steps, replay_notice: notice } = state.report;
   const index = state.step.value;
   const playing = state.playing.value;
 
@@ -48,6 +48,11 @@ export function Replay() {
       </div>
       <div class="gw-step" aria-live="polite">
         <span class="gw-muted">{position}</span>{' '}
+        {!step && notice && (
+          <span class="gw-muted">
+            (<Sentence text={notice} />)
+          </span>
+        )}
         {step && <Sentence text={(state.concealed.value && step.neutral_text) || step.text} />}
       </div>
       {step && (

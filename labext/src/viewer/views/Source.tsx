@@ -2,7 +2,7 @@ import { useLayoutEffect, useMemo, useRef } from 'preact/hooks';
 import { labels } from '../labels';
 import { markedPlaces } from '../model/places';
 import { lineKey, type Tables } from '../model/tables';
-import type { Site } from '../report';
+import type { Saved, Site } from '../report';
 import { useViewer } from './context';
 import { rove, scrollWithin } from './keys';
 import { Code, PlaceNumber, Values } from './parts';
@@ -88,6 +88,15 @@ function listing({ report, activeLines }: Tables, source: number): Site[] {
     .map((code, index) => ({ source, line: index + 1, code }));
 }
 
+const changedAt = (saved: Saved, step: number) => saved.changes?.some(one => one.step === step);
+
+/** A stale tensor's values at a step. The first release kept only the last ones. */
+function valuesAt(saved: Saved, step: number): string | undefined {
+  if (saved.stale_at === undefined || step < saved.stale_at) return undefined;
+  if (!saved.changes || saved.read_at?.includes(step)) return saved.found_values;
+  return saved.changes.findLast(one => one.step <= step)?.values;
+}
+
 /** With `--values`: what the current step saves, spoils or reads. */
 export function StepValues() {
   const { report, tables, moment, concealed } = useViewer();
@@ -96,7 +105,9 @@ export function StepValues() {
   const saves = tables.savesOf
     .flat()
     .filter(({ saved }) => saved.values !== undefined)
-    .filter(({ node, saved }) => current.has(node) || saved.stale_at === step)
+    .filter(
+      ({ node, saved }) => current.has(node) || saved.stale_at === step || changedAt(saved, step),
+    )
     .sort((a, b) => Number('stale_at' in b.saved) - Number('stale_at' in a.saved));
   return (
     <>
@@ -106,9 +117,7 @@ export function StepValues() {
           <Values
             values={saved.values}
             foundCaption={saved.read_at?.includes(step) ? undefined : labels.changedValues}
-            found_values={
-              !concealed.value && (saved.stale_at ?? 0) <= step ? saved.found_values : undefined
-            }
+            found_values={concealed.value ? undefined : valuesAt(saved, step)}
           />
         </div>
       ))}

@@ -1,6 +1,7 @@
 """A finding's part of the graph: the stale node, its tensor and the writers."""
 
 import re
+from itertools import takewhile
 from typing import Literal
 
 from gradwatch.diagnose.display.boxes import enclosing_groups
@@ -51,15 +52,25 @@ def _add_writers(drawn: Drawing, report: Report, finding: Finding) -> None:
     if first["node"] is None or first["node"] == saver:
         operation = _operation(report, finding)
         drawn["writer"] = {"title": captions["writer"], "note": note, **present(id=operation)}
-        add_arrow("writer", captions["writes"])
+        add_arrow("writer", _first_label(finding))
     else:
         drawn["nodes"].append({"node": first["node"], "role": "write", **present(note=note)})
-        add_arrow(first["node"], captions["writes"])
+        add_arrow(first["node"], _first_label(finding))
     for write in later[:MOST_LATER_WRITERS]:
         node = write["node"]
         if node is not None and all(node != marked["node"] for marked in drawn["nodes"]):
             drawn["nodes"].append({"node": node, "role": "later-write"})
             add_arrow(node, _versions(write))
+
+
+def _first_label(finding: Finding) -> str:
+    """The finding's caption spans all its writes, and those of other lines are not this one's."""
+    writes = finding["writes"]
+    own = list(takewhile(lambda write: write["site"] == writes[0]["site"], writes))
+    before, after = own[0]["before"], own[-1]["after"]
+    if len(own) == len(writes) or before == after:
+        return finding["captions"]["writes"]
+    return say("caption.writes", before=before, after=after)
 
 
 def _backward(report: Report, finding: Finding) -> int | None:

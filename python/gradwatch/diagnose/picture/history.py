@@ -1,22 +1,33 @@
 """The version history: the in-place operations, and the writes that a report keeps of them."""
 
+from bisect import bisect
+from collections import defaultdict
+
 from gradwatch.diagnose.picture.selection import Selection
-from gradwatch.diagnose.picture.tables import Tables
+from gradwatch.diagnose.picture.tables import Tables, present
 from gradwatch.diagnose.source import names, syntax
 from gradwatch.format import types as fmt
-from gradwatch.trace.model import STEP_OP, Incident, Sight, Trouble, Verdict, Write
+from gradwatch.trace.model import STEP_OP, Incident, Memory, Sight, Trouble, Verdict, Write
 from gradwatch.trace.recording import Operation, Recording, operation_key
 from gradwatch.wording import code, say
 
 MOST_WRITES = 400
 
 
+def _is_by_user(write: Write) -> bool:
+    """Each run of the user's expression makes it once, which a library's loop does not."""
+    call = write.call
+    by_module = call.scope is not None and call.scope.module.inplace
+    return bool(syntax.is_direct(call) or call.step or call.op == STEP_OP or by_module)
+
+
 def is_housekeeping(operation: Operation) -> bool:
     """A library's write to a tensor that nothing ever saved, such as a layer's initialisation."""
-    call = operation.writes[-1].call
-    by_user = syntax.is_direct(call) or call.step or call.op == STEP_OP
-    by_module = call.scope is not None and call.scope.module.inplace
-    return operation.verdict is Verdict.UNSAVED and not (by_user or by_module)
+    return operation.verdict is Verdict.UNSAVED and not _is_by_user(operation.writes[-1])
+
+
+def is_located(write: Write) -> bool:
+    return write.sight not in (Sight.WINDOW, Sight.UNWATCHED)
 
 
 class History:
@@ -37,13 +48,34 @@ class History:
         main = [write for incident in incidents for write in incident.writes]
         hits = [hit.write for save in saves for hit in save.hits]
         told = [operation for operation in self._operations if not is_housekeeping(operation)]
-        recent = [w for operation in told for w in operation.writes if w.call.time >= since]
+        shown = {write for operation in told for write in operation.writes}
+        recent = [
+            write
+            for write in self._operation_of
+            if write.call.time >= since and (write in shown or write.memory in drawn)
+        ]
         recent.sort(key=lambda write: (write.memory not in drawn, -write.call.time))
         latest = [operation.writes[-1] for operation in told]
         wanted = list(dict.fromkeys([*main, *latest, *hits, *recent]))
         self.writes = sorted(wanted[: MOST_WRITES + len(main)], key=lambda write: write.call.time)
         for write in self.writes:
             self._find_operation(write)
+        self._save_versions = {save.memory: save.version for save in saves}
+        self._counted: dict[Memory, list[Write]] = defaultdict(list)
+        for write in sorted(self._operation_of, key=lambda write: (write.call.time, write.before)):
+            if not write.own_counter:
+                self._counted[write.memory].append(write)
+
+    def versions(self, write: Write) -> tuple[int, int]:
+        """Those of its lane before and after it. The counter of `.data` is not the lane's."""
+        if not write.own_counter:
+            return write.before, write.after
+        counted = self._counted[write.memory]
+        if earlier := bisect(counted, write.call.time, key=lambda other: other.call.time):
+            version = counted[earlier - 1].after
+        else:
+            version = counted[0].before if counted else self._save_versions.get(write.memory, 0)
+        return version, version
 
     def _find_operation(self, write: Write) -> None:
         """A write from an earlier cell, or from long ago in a loop, is in no recent list."""
@@ -69,7 +101,8 @@ class History:
                 described.append(row)
             else:  # one call of the user's made several kinds of write
                 known = described[indexes[operation]]
-                known["count"] = max(known["count"], row["count"])
+                counts = known["count"], row["count"]
+                known["count"] = sum(counts) if row.get("inner") else max(counts)
         return described, {write: indexes[self._operation_of[write]] for write in self.writes}
 
 
@@ -80,12 +113,12 @@ def _describe(operation: Operation, incident: Incident | None, tables: Tables) -
         verdict = say("verdict.harmful", node=code(names.node_name(incident.node)))
     else:
         verdict = say("verdict.refused" if harmful else f"verdict.{operation.verdict.value}")
-    located = write.sight not in (Sight.WINDOW, Sight.UNWATCHED)
     return {
         "label": tables.namer.write_label(write),
         "op": write.op,
-        **tables.location(write.call if located else None),
+        **tables.location(write.call if is_located(write) else None),
         "count": operation.count,
+        **present(inner=write.sight is Sight.CALL and not _is_by_user(write)),
         "harmless": not harmful,
         "verdict": verdict,
     }

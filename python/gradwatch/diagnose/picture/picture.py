@@ -18,7 +18,6 @@ class Picture:
     def __init__(self, recording: Recording, incidents: list[Incident], tables: Tables) -> None:
         self.tables = tables
         self._incidents = incidents
-        self._versions: dict[int, int] = {}
         self.selection = select(recording, incidents)
         self.ids = {node: index for index, node in enumerate(self.selection.nodes)}
         self._history = History(recording, incidents, self.selection)
@@ -50,6 +49,7 @@ class Picture:
             "backwards": [self._backward(backward) for backward in selection.backwards],
             "steps": self.replay.to_json(self.ids, self._incidents),
             **present(
+                replay_notice=self.replay.notice(),
                 opening_backward=self.backward_id(selection.opening),
                 left_out=selection.left_out or None,
             ),
@@ -92,30 +92,33 @@ class Picture:
         spoiling = (hit.write for hit in save.hits if hit.bumped or hit.changed is not False)
         stale_at = self.replay.written.get(next(spoiling, None))  # type: ignore[arg-type]
         found = save.found_values if save.found_values != save.values else None
+        tensor, shape = self.tables.tensor(save.memory, save), plain_shape(save.region.shape)
+        is_view = shape != self.tables.tensors[tensor]["shape"]
+        own_shape: dict[Any, Any] = {"shape": shape} if is_view else {}
         return {
             "slot": save.slot,
-            "tensor": self.tables.tensor(save.memory, save),
+            "tensor": tensor,
             "version": save.version,
+            **own_shape,
             **present(
                 stale_at=stale_at,
                 read_at=self.replay.visited.get(node),
                 values=save.values,
                 found_values=found,
+                changes=self.replay.changes(save),
             ),
         }
 
     def _write(self, write: Write, operation: int) -> fmt.Write:
         node = self._results.get(write.call) if write.sight is Sight.CALL else None
         tensor = self.tables.tensor(write.memory, write=write)
-        if not write.own_counter:
-            self._versions[tensor] = write.after
-        version = self._versions.get(tensor, self.tables.tensors[tensor]["version"])
+        before, after = self._history.versions(write)
         return {
             "tensor": tensor,
             "operation": operation,
             "step": self.replay.written[write],
-            "before": version if write.own_counter else write.before,
-            "after": version,
+            "before": before,
+            "after": after,
             **present(node=self.ids[node] if node else None),
         }
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from math import ceil
 
-from gradwatch.diagnose.picture.history import History
+from gradwatch.diagnose.picture.history import History, is_located
 from gradwatch.diagnose.picture.selection import Selection
 from gradwatch.diagnose.picture.tables import Tables, present
 from gradwatch.diagnose.source import names, syntax
@@ -15,9 +15,9 @@ from gradwatch.trace.model import (
     Call,
     Incident,
     Keeping,
+    Memory,
     Node,
     Save,
-    Sight,
     Trouble,
     Write,
 )
@@ -35,6 +35,7 @@ class Beat:
     writes: list[Write] = field(default_factory=list)
     backward: Backward | None = None
     fails: bool = False
+    spans_lines: bool = False
 
 
 def shown_saves(node: Node) -> list[Save]:
@@ -47,7 +48,7 @@ def _is_incidental(save: Save) -> bool:
         return True
     memory, call = save.memory, save.call
     internal = not (memory.origin or memory.owners or (call and memory.address in call.arguments))
-    return internal and memory.shape == () and not save.requires_grad
+    return internal and save.region.shape == () and not save.requires_grad
 
 
 class Replay:
@@ -73,14 +74,40 @@ class Replay:
         steps = self.visited.get(node, []) if node else []
         return next((step for step in steps if self.beats[step].backward is backward), None)
 
+    def changes(self, save: Save) -> list[fmt.ValuesAfter]:
+        kept = (hit for hit in save.hits if hit.write in self.written)
+        by_step = {self.written[hit.write]: hit.values for hit in kept if hit.values}
+        return [{"step": step, "values": values} for step, values in by_step.items()]
+
+    def notice(self) -> str | None:
+        """A loop's earlier passes are only counted."""
+        passes = [
+            say("replay.pass", number=one.count - one.skipped_since, backward=code(label))
+            for one in self._selection.backwards
+            if one.count > 1 and (label := self._namer.expression(one.run.call) or one.run.call.op)
+        ]
+        return say("replay.only", passes=listing(passes)) if passes else None
+
+    def _call_ends(self) -> dict[Call, float]:
+        """A call that writes after the calls within it, by `mark_dirty`, comes after them."""
+        ends: dict[Call, float] = {}
+        latest: dict[Memory, float] = {}
+        counted = [w for w in self._history.writes if w.after > w.before and not w.own_counter]
+        for write in sorted(filter(is_located, counted), key=lambda write: write.before):
+            if (inner := latest.get(write.memory, 0)) > write.call.time:
+                ends[write.call] = inner + 0.125
+            latest[write.memory] = ends.get(write.call, write.call.time)
+        return ends
+
     def _forward_beats(self) -> list[Beat]:
         by_time: dict[float, Beat] = {}
+        ends = self._call_ends()
         for write in self._history.writes:
             call = write.call.step or write.call
-            time = self._time_of(write, call)
+            time = ends.get(call) or self._time_of(write, call)
             by_time.setdefault(time, Beat(time, call)).writes.append(write)
         for node in self._selection.nodes:
-            time = self._selection.times[node]
+            time = max(self._selection.times[node], ends.get(node.call, 0) if node.call else 0)
             beat = by_time.setdefault(time, Beat(time, None))
             beat.call = beat.call or node.call
             beat.nodes.append(node)
@@ -90,17 +117,19 @@ class Replay:
         merged: list[Beat] = []
         for index, beat in enumerate(beats):
             last = merged[-1] if merged else None
-            joins = last and (index % stride or self._line(last) == self._line(beat))
+            same_line = last and not last.spans_lines and self._line(last) == self._line(beat)
+            joins = same_line or index % stride
             parted = last and any(last.time < time <= beat.time for time in passes)
             if last and joins and not (parted or last.writes or beat.writes):
                 last.nodes += beat.nodes
+                last.spans_lines = not same_line
             else:
                 merged.append(beat)
         return merged
 
     def _time_of(self, write: Write, call: Call) -> float:
         """An unobserved write came before the look that found it, and before its backward."""
-        if write.sight not in (Sight.WINDOW, Sight.UNWATCHED):
+        if is_located(write):
             return call.time
         incident = self._history.guilty.get(write)
         backward = incident.backward.run.call if incident and incident.backward else call
@@ -136,7 +165,7 @@ class Replay:
         passes = {backward: index for index, backward in enumerate(self._selection.backwards)}
         steps: list[fmt.Step] = []
         for beat in self.beats:
-            unseen = beat.writes and beat.writes[0].sight in (Sight.WINDOW, Sight.UNWATCHED)
+            unseen = beat.writes and not is_located(beat.writes[0])
             site = None if unseen else self._tables.location(beat.call).get("site")
             if beat.backward:
                 text, neutral = self._backward_text(beat, incidents)
@@ -175,6 +204,8 @@ class Replay:
             return say("step.unwatched", nodes=nodes)
         scopes = syntax.library_scopes(beat.call)
         text = self._namer.module(scopes[-2].module) if len(scopes) > 1 else shorten(site.code)
+        if beat.spans_lines:
+            return say("step.forward_lines", code=code(text), nodes=nodes)
         tensors = self._saved_names(beat.nodes)
         key = "step.forward_saves" if tensors else "step.forward"
         return say(key, code=code(text), nodes=nodes, tensors=tensors)
@@ -184,8 +215,12 @@ class Replay:
         writes = sorted(beat.writes, key=lambda write: write not in guilty)
         first = writes[0]
         tensors = list(dict.fromkeys(self._tensor(write=write) for write in writes))
-        counted = len(writes) == 1 and first.after > first.before
-        words = {"writer": self._namer.writer(first), "before": first.before, "after": first.after}
+        before, after = (
+            self._history.versions(beat.writes[0])[0],
+            self._history.versions(beat.writes[-1])[1],
+        )
+        counted = len({write.memory for write in writes}) == 1 and after > before
+        words = {"writer": self._namer.writer(first), "before": before, "after": after}
         text = say(
             "step.write_versions" if counted else "step.write", tensors=listing(tensors, 2), **words
         )
