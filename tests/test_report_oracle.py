@@ -1,0 +1,103 @@
+"""Whole reports against what plain PyTorch had at each line, in cells and in functions."""
+
+import copy
+from functools import cache
+
+import pytest
+import torch
+
+import programs
+from oracle import generator, running
+from oracle.comparing import ASPECTS, Comparison
+
+pytestmark = pytest.mark.skipif(
+    not hasattr(torch._C._autograd.SavedTensor, "data"),
+    reason="this PyTorch cannot show what a node saved without unpacking it",
+)
+
+BEYOND_THE_ORACLE = {
+    "compiled_region_weight_changed": "the compiler runs passes of its own",
+    "checkpointed_block_masks_softmax": "a reentrant checkpoint runs a pass within a pass",
+    "worker_thread_steps_shared_model": "it follows one thread",
+}
+_CODE_KEY = "the recorder keys a call by file, first line and offset, not by its code object"
+_BOTH = {
+    "lanes": "a lane ends at its last recorded write, not at the tensor's version when the watch "
+    "stopped (`.grad` after a sum, a weight after `.data =`), and has its base's shape, not that "
+    "of the tensor which names it (`linear` on 3 dimensions)",
+    "writes": "a fused step, and a step after `.data =`, are missing from a parameter's lane",
+    "values": "found values are printed at a write, not when backward reads them, and a result "
+    "that its own op overwrote is printed as if saved",
+}
+PENDING = {
+    "in_a_function": _BOTH,
+    "in_cells": _BOTH | dict.fromkeys(["passes", "saves", "operations", "steps"], _CODE_KEY),
+}
+
+
+def cases(pattern):
+    names = programs.case_names(pattern)
+    followed = [name for name in names if name.removeprefix("fixed/") not in BEYOND_THE_ORACLE]
+    return {name: programs.case(name) for name in followed}
+
+
+def random_programs():
+    sources = [generator.straight(seed) for seed in generator.seeds(18)]
+    sources += [generator.loop(seed, 2) for seed in generator.seeds(9)]
+    return {source: programs.parse(source) for source in sources}
+
+
+def programs_for(run):
+    repaired = cases("fixed/*.py") if run is running.in_a_function else {}
+    return cases("*.py") | repaired | random_programs()
+
+
+@pytest.fixture(scope="module")
+def differences(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("programs")
+
+    @cache
+    def of(run):
+        return [
+            (aspect, f"{name}\n  {text}")
+            for name, program in programs_for(run).items()
+            for comparison in run(program, folder)
+            for aspect, text in comparison.differences
+        ]
+
+    return of
+
+
+@pytest.mark.parametrize("aspect", ASPECTS)
+@pytest.mark.parametrize("run", [running.in_cells, running.in_a_function])
+def test_the_report_is_what_pytorch_had(differences, run, aspect, request):
+    if reason := PENDING[run.__name__].get(aspect):
+        request.applymarker(pytest.mark.xfail(strict=False, reason=reason))
+    found = [text for kind, text in differences(run) if kind == aspect]
+    assert not found, "\n".join(found[:20])
+
+
+def first_saved(report):
+    return next(node for node in report["nodes"] if "saved" in node)["saved"][0]
+
+
+FALSEHOODS = {
+    "passes": lambda report: report["backwards"][0].update(count=2),
+    "nodes": lambda report: report["nodes"][1].update(shape=[3]),
+    "saves": lambda report: first_saved(report).update(version=1),
+    "lanes": lambda report: report["tensors"][0].update(version=3),
+    "writes": lambda report: report["writes"].pop(),
+    "operations": lambda report: report["operations"][0].update(harmless=True),
+    "steps": lambda report: report["steps"][-2]["visits"].clear(),
+    "values": lambda report: first_saved(report).update(found_values="[2, 2]"),
+}
+
+
+@pytest.mark.parametrize("aspect", ASPECTS)
+def test_the_oracle_notices_a_falsehood(aspect, tmp_path):
+    source = "y = torch.zeros(2, requires_grad=True).exp()\ny += 1\ny *= 10\ny.sum().backward()"
+    (true,) = running.in_a_function(programs.parse(source), tmp_path)
+    assert true.differences == []
+    report = copy.deepcopy(true.report)
+    FALSEHOODS[aspect](report)
+    assert aspect in dict(Comparison(report, true.truth, 0).differences)
