@@ -261,6 +261,7 @@ def test_a_right_fix_holds(project, name):
     outcome = project.fix()
     assert outcome.status == 0, outcome.printed
     assert all(new in outcome.text for _, new in changes)
+    assert outcome.says("the earliest and the latest were compared") == (source is LATE)
     is_compared = keeps_result and source is not REFUSED
     assert outcome.says("are those of a run with a copy") == is_compared
 

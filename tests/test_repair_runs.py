@@ -103,6 +103,13 @@ def test_a_later_fault_of_the_program_is_not_held_against_the_fix(project):
     assert (outcome.status, outcome.says("goes on to fail with `FileNotFoundError")) == (0, True)
 
 
+def test_a_program_that_can_run_only_once_is_told_so(project):
+    project.write(f"import os; os.mkdir('results'){BUG}")
+    outcome = project.fix()
+    assert (outcome.status, outcome.untouched) == (2, True)
+    assert outcome.says("fails early with `FileExistsError")
+
+
 def test_a_program_may_start_workers_its_own_way(project):
     workers = """
 import multiprocessing

@@ -113,7 +113,9 @@ class Search:
     def _fails_anyway(self, stage: Stage, run: Run) -> bool:
         """The program may have another fault further on, which is none of the edit's doing."""
         copies = self._copies(stage)
-        return run.failure == copies.failure and checks.gets_past(copies, stage.run)
+        if run.failure == copies.failure and not checks.gets_past(copies, stage.run):
+            raise GradwatchError(say("repair.error.fails_again", failure=run.failure))
+        return run.failure == copies.failure
 
     def _harm_on_the_way(self, stage: Stage, tried: Stage) -> str | None:
         """What can be judged of a fix whose run stops at the next alarm."""

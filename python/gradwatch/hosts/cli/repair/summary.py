@@ -38,7 +38,9 @@ def _checked(end: Stage) -> Iterator[str]:
     is_whole = end.run.finished and not end.run.failure
     yield say("repair.checked.whole" if is_whole else "repair.checked.part", extent=extent)
     if worked := (end.history[0].run.alarm_at or end.run.position).steps:
-        yield say("repair.checked.steps", count=worked)
+        tracks = end.history[0].run.tracks.values()
+        is_thinned = any(len(track.kept) < track.worked for track in tracks)
+        yield say(f"repair.checked.{'some_steps' if is_thinned else 'steps'}", count=worked)
     if count := checks.learners(end.run):
         yield say("repair.checked.weights", count=count)
     if _is_promised(end) and _was_compared(end):
