@@ -89,22 +89,25 @@ def test_apply_a_fix_undo_it_and_get_the_all_clear(page, server, app):
 
     apply, editor = button(viewer, "Apply to cell").first, notebook.cell(1).locator(".cm-content")
     fixed = RESIDUAL.replace("mixed += signal", "mixed = mixed + signal")
-    apply.click()
+    apply.dblclick()
+    expect(button(viewer, "Applied")).to_be_visible()
+    expect(viewer.locator(".gw-refusal")).to_have_count(0)
     assert notebook.source(1) == fixed
     assert notebook.evaluate("return panel.model.cells.get(1).executionCount") == 2
 
     editor.press("ControlOrMeta+z")
     assert notebook.source(1) == RESIDUAL
+    expect(viewer.locator(".gw-applied")).to_have_count(0)
 
     editor.press("ControlOrMeta+End")
     editor.press("#")
     apply.click()
-    expect(viewer.get_by_text("the cell has changed since it ran")).to_be_visible()
+    expect(viewer.get_by_text("Not applied: In [2] has changed.")).to_be_visible()
     assert notebook.source(1) == RESIDUAL + "#"
 
     editor.press("Backspace")
     apply.click()
-    notebook.run(1)
+    button(viewer, "Run again").click()
     expect(notebook.viewer(1)).to_have_attribute("data-status", "clean")
     expect(page.locator(".cm-editor .gw-number")).to_have_count(0)
 
@@ -129,7 +132,13 @@ def test_sites_are_marked_and_jumped_to_across_cells(page, server, app):
     badge(notebook.cell(4), 3).click()
     expect(viewer.locator(SAVED)).to_have_attribute("aria-pressed", "true")
 
-    notebook.activate(2)
+    viewer.get_by_role("tab", name="Source").click()
+    for code in ["growth = doubled.exp()", "rates = torch.randn(5, requires_grad=True)"]:
+        notebook.activate(4)
+        viewer.locator(".gw-line", has_text=code).dblclick()
+        expect(notebook.cell(2).locator(".cm-content")).to_be_focused()
+        assert notebook.cursor() == [2, line_number(cells[1], code)]
+
     expect(marked_line(notebook.cell(2), 1)).to_contain_text("growth = doubled.exp()")
     notebook.run(2)
     expect(marked_line(notebook.cell(2), 1)).to_have_count(0)
@@ -162,7 +171,7 @@ def test_a_long_notebook_that_ran_without_cell_ids_is_linked_by_text(page, serve
     viewer = notebook.viewer(63)
     expect_in_sight(viewer.locator(SAVED))
     button(viewer, "Apply to cell").first.click()
-    expect(viewer.get_by_text("Applied.")).to_be_visible()
+    expect(button(viewer, "Applied")).to_be_visible()
     assert [notebook.source(index) for index in range(3)] != [cell.source for cell in earlier]
 
     viewer.locator(".gw-places > [data-place='2'] .gw-link").click()
@@ -178,7 +187,6 @@ def test_a_site_in_a_file_opens_its_editor(page, server, app):
         "activate(torch.ones(2, requires_grad=True)).sum().backward()"
     )
     viewer = run_notebook(page, server, cell, app=app).viewer(1)
-    expect(button(viewer, "Apply to cell")).to_have_count(0)
     link = viewer.locator(".gw-places > [data-place='2'] .gw-link")
     if app == "lab":
         link.click()
@@ -196,24 +204,41 @@ def test_a_site_in_a_file_opens_its_editor(page, server, app):
 
 def test_the_button_and_the_palette_toggle_watching(page, server, app):
     plain_cell = TINY.partition("\n")[2]
-    notebook = NotebookPage(page, server, make_notebook([plain_cell]), app)
+    commented = "# a comment\n%%gradwatch --quiet\npass"
+    notebook = NotebookPage(page, server, make_notebook([plain_cell, commented]), app)
+    toggle = page.locator(".jp-NotebookPanel-toolbar [data-command='gradwatch:toggle-cell']")
     notebook.activate(0)
-    page.locator(".jp-NotebookPanel-toolbar [data-command='gradwatch:toggle-cell']").click()
-    expect(notebook.cell(0).locator(".cm-line").first).to_have_text("%%gradwatch")
-    notebook.run(0)  # with no %load_ext
-    expect(notebook.viewer(0).locator(SAVED)).to_contain_text("ExpBackward0")
+    toggle.click()
+    expect(notebook.cell(1).locator(".cm-line").first).to_have_text("%%gradwatch")
+    assert (notebook.source(0), notebook.cursor()[0]) == (LOAD, 1)
+    notebook.run(1)  # without running the new cell
+    expect(notebook.viewer(1).locator(SAVED)).to_contain_text("ExpBackward0")
 
+    if app == "lab":
+        notebook.evaluate("void window.jupyterapp.commands.execute('notebook:restart-run-all')")
+        page.locator(".jp-Dialog .jp-mod-accept").click()
+        expect(notebook.cell(1).locator(".jp-InputPrompt")).to_have_text("[2]:")
+        expect(notebook.viewer(1).locator(SAVED)).to_contain_text("ExpBackward0")
+
+    notebook.activate(2)
+    toggle.click()
+    expect(notebook.cell(2).locator(".cm-line")).to_have_text(
+        ["%%gradwatch --quiet", "# a comment", "pass"]
+    )
+    assert notebook.evaluate("return panel.model.cells.length") == 3
+
+    notebook.activate(1)
     notebook.command("apputils:activate-command-palette")
     page.locator(".lm-CommandPalette-input").fill("gradwatch")
     page.locator(".lm-CommandPalette-item", has_text="Toggle gradwatch").click()
-    expect(notebook.cell(0).locator(".cm-line").first).to_have_text("import torch")
-    assert notebook.source(0) == plain_cell
+    expect(notebook.cell(1).locator(".cm-line").first).to_have_text("import torch")
+    assert notebook.source(1) == plain_cell
 
 
 def test_report_files_open_from_the_file_browser(page, server, reports):
     text = json.dumps(reports["physics_loss_after_step"])
     (server.root / "files").mkdir()
-    (server.root / "files/run.gradwatch.json").write_text(text)
+    (server.root / "files/run.gradwatch.json").write_text(text, encoding="utf-8-sig")
     (server.root / "files/cut.gradwatch.json").write_text(text[:900])
     open_in_lab(page, server, "files")
     listing = page.locator(".jp-DirListing-item")

@@ -4,15 +4,19 @@ import { ICommandPalette, Notification } from '@jupyterlab/apputils';
 import type { Cell } from '@jupyterlab/cells';
 import { INotebookTracker, type NotebookPanel } from '@jupyterlab/notebook';
 import { labels } from '../viewer/labels';
-import { rewrite } from './apply';
 import { icon } from './icon';
+import { runSilently } from './kernel';
+import { rewrite } from './text';
 
 const TOGGLE = 'gradwatch:toggle-cell';
-const MAGIC_LINE = /^\s*%%gradwatch(?:[ \t].*)?(?:\n|$)/;
+const MAGIC_LINE = /^[ \t]*%%gradwatch(?:[ \t].*)?(?:\n|$)/m;
+/** Only other cell magics may stand above it. */
+const WATCHED = /^(?:\s*%%.*\n)*\s*%%gradwatch(?:\s|$)/;
+const LOADS = /^[ \t]*%(?:re)?load_ext[ \t]+gradwatch[ \t]*$/m;
 /** Unlike `%load_ext`, this prints nothing if the extension is loaded already. */
 const LOAD_EXTENSION = 'get_ipython().extension_manager.load_extension("gradwatch")';
 
-export const isWatched = (cell: Cell) => MAGIC_LINE.test(cell.model.sharedModel.getSource());
+export const isWatched = (cell: Cell) => WATCHED.test(cell.model.sharedModel.getSource());
 
 export const commandsPlugin: JupyterFrontEndPlugin<void> = {
   id: 'gradwatch:commands',
@@ -34,10 +38,9 @@ export const commandsPlugin: JupyterFrontEndPlugin<void> = {
       async execute() {
         const cell = codeCell();
         if (!cell) return;
-        const text = cell.model.sharedModel.getSource();
-        if (isWatched(cell)) return rewrite(cell, text.replace(MAGIC_LINE, ''));
-        rewrite(cell, `%%gradwatch\n${text}`);
-        await loadInKernel(notebooks.currentWidget!);
+        const shared = cell.model.sharedModel;
+        rewrite(shared, toggled(shared.getSource()));
+        if (isWatched(cell)) await load(notebooks.currentWidget!, cell);
       },
     });
     notebooks.activeCellChanged.connect(() => commands.notifyCommandChanged(TOGGLE));
@@ -45,18 +48,28 @@ export const commandsPlugin: JupyterFrontEndPlugin<void> = {
   },
 };
 
-async function loadInKernel({ sessionContext }: NotebookPanel): Promise<void> {
-  // Waiting when there is no need would let a quick Shift+Enter reach the kernel first.
-  if (!sessionContext.session?.kernel) await sessionContext.ready;
-  const request = sessionContext.session?.kernel?.requestExecute({
-    code: LOAD_EXTENSION,
-    silent: true,
-    stop_on_error: false,
-  });
-  const reply = (await request?.done)?.content;
-  if (reply?.status === 'error') {
-    Notification.error(labels.kernelLoadFailed(`${reply.ename}: ${reply.evalue}`), {
-      autoClose: false,
-    });
+/** The cell without the magic if it had it, and else with the magic as its first line. */
+function toggled(text: string): string {
+  if (WATCHED.test(text)) return text.replace(MAGIC_LINE, '');
+  // IPython takes no cell magic below a comment or code, so such a line moves up.
+  const misplaced = MAGIC_LINE.exec(text)?.[0].trim();
+  return `${misplaced ?? '%%gradwatch'}\n${text.replace(MAGIC_LINE, '')}`;
+}
+
+/** Lets the notebook run after a restart, and the cell run now. */
+async function load(panel: NotebookPanel, cell: Cell): Promise<void> {
+  const notebook = panel.content;
+  const index = notebook.widgets.indexOf(cell);
+  const loads = ({ model }: Cell) =>
+    model.type === 'code' && LOADS.test(model.sharedModel.getSource());
+  if (!notebook.widgets.slice(0, index).some(loads)) {
+    const source = '%load_ext gradwatch';
+    notebook.model?.sharedModel.insertCell(index, { cell_type: 'code', source });
+    notebook.activeCellIndex = index + 1;
+  }
+  try {
+    await runSilently(panel, LOAD_EXTENSION);
+  } catch (error) {
+    Notification.error(labels.kernelLoadFailed((error as Error).message), { autoClose: false });
   }
 }

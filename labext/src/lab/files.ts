@@ -1,6 +1,7 @@
 /** Opens and watches the editors of source files. */
 import type { CodeEditor } from '@jupyterlab/codeeditor';
 import type { IEditorTracker } from '@jupyterlab/fileeditor';
+import type { NotebookPanel } from '@jupyterlab/notebook';
 import type { Site } from '../viewer/report';
 import { addMarks, goToSite, type Mark } from './marks';
 import { workbench } from './workbench';
@@ -28,6 +29,24 @@ export async function openFile(path: string, site: Site, marks: Mark[]): Promise
   else
     localStorage.setItem(PENDING_JUMP, JSON.stringify({ path, site, marks } satisfies PendingJump));
   return true;
+}
+
+export const openedFile = (path: string) =>
+  workbench.editors?.find(widget => widget.context.path === path);
+
+/** The file's editor, in sight beside the notebook. None in Notebook 7, whose page has one document. */
+export async function openBeside(
+  path: string,
+  notebook: NotebookPanel | undefined,
+): Promise<FileWidget | undefined> {
+  const { documents, shell } = workbench;
+  if (!documents || !shell) return undefined;
+  const beside = { mode: 'split-right', ref: notebook?.id, activate: false } as const;
+  let widget = openedFile(path);
+  if (!widget) widget = documents.open(path, 'Editor', undefined, beside) as FileWidget | undefined;
+  else if (!widget.isVisible) shell.add(widget, 'main', beside);
+  if (widget) await editorOf(widget);
+  return widget;
 }
 
 /** Finishes a jump that another tab started. `prepare` readies this page for marks. */

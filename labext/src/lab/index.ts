@@ -1,4 +1,4 @@
-import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
+import { ILabShell, type JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { IDocumentManager } from '@jupyterlab/docmanager';
 import { IEditorTracker } from '@jupyterlab/fileeditor';
 import { INotebookTracker, NotebookActions } from '@jupyterlab/notebook';
@@ -14,14 +14,15 @@ const editorsPlugin: JupyterFrontEndPlugin<void> = {
   id: 'gradwatch:editors',
   description: 'Joins gradwatch reports to the cells and files that they name.',
   autoStart: true,
-  optional: [IDocumentManager, INotebookTracker, IEditorTracker],
+  optional: [ILabShell, IDocumentManager, INotebookTracker, IEditorTracker],
   activate(
-    _,
+    { commands },
+    shell: ILabShell | null,
     documents: IDocumentManager | null,
     notebooks: INotebookTracker | null,
     editors: IEditorTracker | null,
   ) {
-    Object.assign(workbench, { documents, notebooks, editors });
+    Object.assign(workbench, { commands, shell, documents, notebooks, editors });
     shieldViewerKeys();
     editors?.widgetAdded.connect((_, widget) => void resumeJump(widget, loadStyles));
     NotebookActions.executionScheduled.connect((_, { cell }) => {

@@ -1,4 +1,4 @@
-/** The numbered places, drawn on their lines in a CodeMirror editor. */
+/** The numbered places and a fix's edits, drawn on their lines in a CodeMirror editor. */
 import { EditorSelection, StateEffect, StateField, type Text } from '@codemirror/state';
 import { Decoration, EditorView, layer, RectangleMarker, type LayerMarker } from '@codemirror/view';
 import type { CodeEditor } from '@jupyterlab/codeeditor';
@@ -6,8 +6,9 @@ import type { CodeMirrorEditor } from '@jupyterlab/codemirror';
 import type { Place, Site } from '../viewer/report';
 
 export interface Mark {
-  number: Place['number'];
-  title: string;
+  /** A line that a fix edited has none. */
+  number?: Place['number'];
+  title?: string;
   site: Site;
   onClick?: () => void;
 }
@@ -35,12 +36,16 @@ const placedMarks = StateField.define<Placed[]>({
   provide: field => EditorView.decorations.from(field, tints),
 });
 
-/** Of several places on one line, the write gives it its colour. */
+/** Of several places on one line, the write gives it its colour, unless a fix edited it. */
 function tints(placed: Placed[]) {
-  const byWeight = placed.toSorted((a, b) => Number(a.number === 2) - Number(b.number === 2));
+  const weight = (mark: Mark) => [2, undefined].indexOf(mark.number);
+  const byWeight = placed.toSorted((a, b) => weight(a) - weight(b));
   const lines = [...new Map(byWeight.map(mark => [mark.from, mark.number]))];
   const tint = (number: Mark['number']) =>
-    Decoration.line({ class: 'gw-editor-line', attributes: { 'data-place': String(number) } });
+    Decoration.line({
+      class: 'gw-editor-line',
+      attributes: { 'data-place': String(number ?? 'edited') },
+    });
   return Decoration.set(
     lines.map(([from, number]) => tint(number).range(from)),
     true,
@@ -65,7 +70,7 @@ class Badges implements LayerMarker {
 
   draw(): HTMLElement {
     const row = this.box.draw();
-    for (const { number, title, onClick } of this.marks) {
+    for (const { number, title = '', onClick } of this.marks) {
       const badge = row.appendChild(document.createElement('span'));
       badge.className = 'gw-number';
       badge.dataset.place = badge.textContent = String(number);
@@ -127,15 +132,20 @@ export function removeMarks(editor: CodeEditor.IEditor, owner?: unknown): void {
   viewOf(editor).dispatch({ effects: update.of(others) });
 }
 
-/** Puts the cursor at the start of a site's code. */
-export function goToSite(editor: CodeEditor.IEditor, site: Site): void {
+/** Puts the cursor at the start of a site's code, in sight. */
+export function scrollToSite(editor: CodeEditor.IEditor, site: Site): void {
   const view = viewOf(editor);
   const { doc } = view.state;
-  const line = doc.line(locate(doc, site) ?? Math.min(site.line, doc.lines));
+  const found = site.code ? locate(doc, site) : undefined;
+  const line = doc.line(found ?? Math.min(site.line, doc.lines));
   const anchor = line.from + Math.max(0, line.text.search(/\S/));
-  editor.focus();
   view.dispatch({
     selection: { anchor },
     effects: EditorView.scrollIntoView(anchor, { y: 'center' }),
   });
+}
+
+export function goToSite(editor: CodeEditor.IEditor, site: Site): void {
+  editor.focus();
+  scrollToSite(editor, site);
 }

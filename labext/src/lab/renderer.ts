@@ -3,8 +3,9 @@ import { Widget } from '@lumino/widgets';
 import type { Host } from '../viewer/host';
 import { markedPlaces } from '../viewer/model/places';
 import type { Mounted } from '../viewer/mount';
-import type { Finding, Report } from '../viewer/report';
-import { applyFix } from './apply';
+import type { Finding, Fix, Report } from '../viewer/report';
+import { undoKeyOf } from './keys';
+import { LabRepair } from './repair';
 import { Sources } from './sources';
 
 export const loadViewer = () => import('../viewer/mount');
@@ -14,6 +15,8 @@ export const loadEngine = async () => (await import('layout-worker-source')).def
 export class ReportRenderer extends Widget implements IRenderMime.IRenderer {
   private readonly mimeType: string;
   private readonly sources: Sources;
+  private readonly repairs = new Map<Fix, LabRepair>();
+  private lastApplied?: LabRepair;
   private viewer?: Mounted;
   private shown?: { report: Report; finding: Finding | null };
   private isMarked = false;
@@ -22,6 +25,14 @@ export class ReportRenderer extends Widget implements IRenderMime.IRenderer {
     super();
     this.mimeType = mimeType;
     this.sources = new Sources(this, resolver);
+    // The notebook would make this cell the active one again, after a jump to another.
+    this.node.addEventListener('dblclick', event => event.stopPropagation());
+    this.node.addEventListener('keydown', event => {
+      const action = undoKeyOf(event);
+      if (!action) return;
+      event.preventDefault();
+      void (action === 'undo' ? this.lastApplied?.undo() : this.lastApplied?.apply());
+    });
   }
 
   async renderModel(model: IRenderMime.IMimeModel): Promise<void> {
@@ -32,27 +43,36 @@ export class ReportRenderer extends Widget implements IRenderMime.IRenderer {
       loadEngine,
       fill: this.parent?.hasClass('jp-MimeDocument'),
       jump: (report, site) => this.sources.jump(report, site),
-      applyFix: (report, fix) => {
-        const source = report.sources[fix.edits[0].source];
-        return applyFix(this.sources.findCell(source)?.cell, source, fix);
-      },
+      repairOf: (report, fix) => this.repairOf(report, fix),
       showFinding: (report, finding) => {
+        this.sources.report = report;
         this.shown = { report, finding };
         this.isMarked = false;
         this.markEditors();
       },
     };
-    this.viewer = mount(this.node, model.data[this.mimeType], host);
+    const data = model.data[this.mimeType];
+    // The server leaves a file's byte order mark in its text.
+    this.viewer = mount(this.node, typeof data === 'string' ? data.trimStart() : data, host);
   }
 
   override dispose(): void {
     this.viewer?.dispose();
     this.sources.unmark();
+    this.repairs.forEach(repair => repair.dispose());
     super.dispose();
   }
 
   protected override onAfterAttach(): void {
     this.markEditors();
+  }
+
+  private repairOf(report: Report, fix: Fix): LabRepair {
+    const repair: LabRepair =
+      this.repairs.get(fix) ??
+      new LabRepair(report, fix, this.sources, () => (this.lastApplied = repair));
+    this.repairs.set(fix, repair);
+    return repair;
   }
 
   /** An output doesn't know its notebook until it is on the page. */

@@ -1,5 +1,5 @@
 /** Finds a report's cells and files among the open documents, to mark them and to go there. */
-import type { Cell } from '@jupyterlab/cells';
+import type { Cell, ICodeCellModel } from '@jupyterlab/cells';
 import type { CodeEditor } from '@jupyterlab/codeeditor';
 import type { NotebookPanel } from '@jupyterlab/notebook';
 import type { IRenderMime } from '@jupyterlab/rendermime';
@@ -7,6 +7,7 @@ import type { Widget } from '@lumino/widgets';
 import type { Place, Report, Site, Source } from '../viewer/report';
 import { forEachFileEditor, openFile } from './files';
 import { addMarks, goToSite, removeMarks, type Mark } from './marks';
+import { readsAs } from './text';
 import { workbench } from './workbench';
 
 interface OpenCell {
@@ -15,6 +16,8 @@ interface OpenCell {
 }
 
 export class Sources {
+  /** The report that the output shows. */
+  report?: Report;
   private readonly cells = new Map<Source, OpenCell | undefined>();
   private marks: Mark[] = [];
   /** Aborted to take the present marks away. */
@@ -32,21 +35,47 @@ export class Sources {
     return this.cells.get(source);
   }
 
-  /** By id, or by text where the cell ran without one, as under nbclient. */
-  private search(source: Source): OpenCell | undefined {
+  /** The notebook that holds the output, or of whose output it is a second view. */
+  get notebook(): NotebookPanel | undefined {
+    const { path } = (this.resolver ?? {}) as { path?: string };
+    const open = workbench.notebooks?.filter(panel => panel.context.path === path) ?? [];
+    return open.find(panel => this.ancestors.has(panel)) ?? open.at(0);
+  }
+
+  /** The cell that the output stands under. */
+  get ownCell(): Cell | undefined {
+    const { ancestors } = this;
+    return this.notebook?.content.widgets.find(cell => ancestors.has(cell));
+  }
+
+  isOwnCell(source: Source): boolean {
+    const { ownCell } = this;
+    return source.kind === 'cell' && !!ownCell && this.findCell(source)?.cell === ownCell;
+  }
+
+  private get ancestors(): Set<Widget> {
     const ancestors = new Set<Widget>();
     for (let at = this.output.parent; at; at = at.parent) ancestors.add(at);
-    const open = workbench.notebooks?.filter(() => true) ?? [];
+    return ancestors;
+  }
+
+  /** By id, or by text where the cell ran without one, as under nbclient. */
+  private search(source: Source): OpenCell | undefined {
+    const { notebook, ownCell } = this;
+    const isAlike = (cell: Cell) => readsAs(cell.model.sharedModel.getSource(), source.text);
+    // A pasted cell has a new id, and a copy of the output that names the original.
+    const isNamed = this.report?.sources.some(({ cell_id }) => cell_id === ownCell?.model.id);
+    if (notebook && ownCell && !isNamed) {
+      const { executionCount } = ownCell.model as ICodeCellModel;
+      if (isAlike(ownCell) || source.label === `In [${executionCount}]`)
+        return { panel: notebook, cell: ownCell };
+    }
     // A copy of a notebook has the same cell ids, so an output keeps to its own notebook.
-    const own = open.filter(panel => ancestors.has(panel));
-    const cells = (own.length ? own : open).flatMap(panel =>
-      panel.content.widgets.map(cell => ({ panel, cell })),
-    );
-    const alike = cells.filter(({ cell }) => cell.model.sharedModel.getSource() === source.text);
+    const panels = notebook ? [notebook] : (workbench.notebooks?.filter(() => true) ?? []);
+    const cells = panels.flatMap(panel => panel.content.widgets.map(cell => ({ panel, cell })));
     return (
       cells.find(({ cell }) => cell.model.id === source.cell_id) ??
-      alike.find(({ cell }) => ancestors.has(cell)) ??
-      alike.at(0)
+      cells.find(({ cell }) => isAlike(cell))
     );
   }
 
@@ -101,7 +130,7 @@ export class Sources {
   }
 
   /** A file's path as the Jupyter server names it, if it serves that file. */
-  private async serverPath({ path }: Source): Promise<string | undefined> {
+  async serverPath({ path }: Source): Promise<string | undefined> {
     const location = path ? await this.resolver?.resolvePath?.(path) : undefined;
     return location?.scope === 'server' ? location.path : undefined;
   }

@@ -1,3 +1,4 @@
+import type { ILabShell, JupyterFrontEnd } from '@jupyterlab/application';
 import type { IDocumentManager } from '@jupyterlab/docmanager';
 import type { IEditorTracker } from '@jupyterlab/fileeditor';
 import type { INotebookTracker } from '@jupyterlab/notebook';
@@ -7,7 +8,9 @@ import type { INotebookTracker } from '@jupyterlab/notebook';
  * Notebook 7 has only some of them on each of its pages.
  */
 export const workbench: {
+  commands: JupyterFrontEnd['commands'] | null;
+  shell: ILabShell | null;
   documents: IDocumentManager | null;
   notebooks: INotebookTracker | null;
   editors: IEditorTracker | null;
-} = { documents: null, notebooks: null, editors: null };
+} = { commands: null, shell: null, documents: null, notebooks: null, editors: null };

@@ -1,6 +1,21 @@
-import type { Finding, Fix, Report, Site } from './report';
+import type { ReadonlySignal } from '@preact/signals';
+import type { Finding, Fix, Report, Rerun, Site } from './report';
 
-export type ApplyOutcome = 'applied' | 'changed' | 'missing' | 'read-only';
+/** A fix, joined to the cells and files that it edits. */
+export interface Repair {
+  /** It follows their text, so an undo in an editor clears it. */
+  applied: ReadonlySignal<boolean>;
+  /** Why the last action was refused, if it was. */
+  complaint: ReadonlySignal<string>;
+  /** Where each edit stands once it is applied. */
+  edited: Site[];
+  /** What makes the edits take effect. If that is not known, only a restart is sure to. */
+  rerun: Rerun[] | undefined;
+  apply(): Promise<void>;
+  undo(): Promise<void>;
+  /** Missing where the report is not in a notebook. */
+  runAgain?: () => Promise<void>;
+}
 
 /** What the page around the viewer provides. The viewer offers no control for a missing ability. */
 export interface Host {
@@ -10,7 +25,8 @@ export interface Host {
   fill?: boolean;
   /** Show the site in an editor. False if its source can't be reached. */
   jump?: (report: Report, site: Site) => Promise<boolean>;
-  applyFix?: (report: Report, fix: Fix) => ApplyOutcome;
+  /** The same object for a fix at every call. */
+  repairOf?: (report: Report, fix: Fix) => Repair;
   /** Called when another finding comes on show, or none. */
   showFinding?: (report: Report, finding: Finding | null) => void;
 }

@@ -1,7 +1,6 @@
-import { useState } from 'preact/hooks';
-import type { ApplyOutcome } from '../host';
 import { labels } from '../labels';
 import type { Fix } from '../report';
+import { ApplyButton, Outcome } from './Apply';
 import { useViewer } from './context';
 import { Diffs } from './Diff';
 import { Sentence } from './parts';
@@ -32,24 +31,16 @@ export function Fixes({ fixes }: { fixes: Fix[] }) {
 
 function FixFooter({ fix }: { fix: Fix }) {
   const { host, report } = useViewer();
-  const [outcome, setOutcome] = useState<ApplyOutcome>();
-  const editsCell = fix.edits.length > 0 && report.sources[fix.edits[0].source].kind === 'cell';
-  const { applyFix } = host;
+  const repair = fix.edits.length ? host.repairOf?.(report, fix) : undefined;
   return (
     <>
       <div class="gw-fix-footer">
         <span>
           <Sentence text={fix.effect} />
         </span>
-        {applyFix && editsCell && (
-          <button class="gw-button gw-primary" onClick={() => setOutcome(applyFix(report, fix))}>
-            {labels.apply}
-          </button>
-        )}
+        {repair && <ApplyButton fix={fix} repair={repair} />}
       </div>
-      <div class="gw-outcome" role="status" data-outcome={outcome}>
-        {outcome && labels.applyOutcome[outcome]}
-      </div>
+      {repair && <Outcome repair={repair} />}
     </>
   );
 }

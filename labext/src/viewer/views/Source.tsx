@@ -32,6 +32,7 @@ export function Source() {
   const row = (site: Site) => {
     const key = lineKey(site);
     const here = places.filter(place => place.site && lineKey(place.site) === key);
+    const jump = () => state.host.jump && void state.jump(site);
     const content = (
       <>
         <span class="gw-gutter">{site.line}</span>
@@ -43,7 +44,12 @@ export function Source() {
         ))}
       </>
     );
-    if (!tables.activeLines.has(key)) return <div class="gw-line">{content}</div>;
+    if (!tables.activeLines.has(key))
+      return (
+        <div class="gw-line" onDblClick={jump}>
+          {content}
+        </div>
+      );
     return (
       <button
         class="gw-line"
@@ -53,7 +59,7 @@ export function Source() {
         aria-pressed={lines.has(key)}
         aria-current={now && lineKey(now) === key ? 'step' : undefined}
         onClick={() => state.selectLine(site)}
-        onDblClick={() => state.host.jump && void state.jump(site)}
+        onDblClick={jump}
       >
         {content}
       </button>

@@ -1,0 +1,203 @@
+"""Apply in a real JupyterLab and Notebook 7: the edit, its undo, and the way to the all-clear."""
+
+import copy
+import json
+
+import pytest
+
+pytest.importorskip("playwright")
+pytest.importorskip("jupyterlab")
+
+from playwright.sync_api import expect
+
+from browser.locators import button
+from browser.pages import NotebookPage, make_notebook, wait_for_graph
+from browser.programs import LOAD
+from gradwatch.format.types import MIME_TYPE
+
+MODEL = """\
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 3)
+
+    def forward(self, x):
+        y = self.layer(x).relu()
+        y += x
+        return y
+"""
+FIXED_MODEL = MODEL.replace("y += x", "y = y + x")
+DATA = "import torch\nrows = torch.randn(4, 3)"
+BUILD = "net = Net()\nopt = torch.optim.SGD(net.parameters(), lr=0.1)"
+TRAIN = "%%gradwatch\nopt.zero_grad()\nnet(rows).sum().backward()\nopt.step()"
+HELPER = "a = 1\nb = 2\nc = 3\n"
+
+
+def run_counts(notebook):
+    return notebook.evaluate("return [...panel.model.cells].map(cell => cell.executionCount)")
+
+
+def edited_lines(editor):
+    return editor.locator(".cm-line[data-place='edited']")
+
+
+def expect_all_clear(notebook, index):
+    expect(notebook.cell(index).locator(".gradwatch")).to_have_attribute("data-status", "clean")
+
+
+@pytest.mark.parametrize("app", ["lab", "notebook"])
+def test_a_model_in_a_file_is_repaired(page, server, app):
+    if app == "notebook":
+        pytest.importorskip("notebook")
+    path = server.root / f"model_{app}.py"
+    path.write_text(MODEL, newline="\r\n")
+    cells = [LOAD, f"from {path.stem} import Net", DATA, BUILD, TRAIN]
+    notebook = NotebookPage(page, server, make_notebook(cells), app)
+    notebook.run(*range(5))
+    viewer = notebook.viewer(4)
+    button(viewer, "Apply to file").first.click()
+    expect(viewer.locator(".gw-edited")).to_contain_text(f"{path.name}, line 11")
+    assert path.read_bytes() == FIXED_MODEL.replace("\n", "\r\n").encode()
+    expect(viewer.locator(".gw-applied li")).to_have_text(
+        [
+            f"Reload {path.name}, which was edited",
+            "Run In [2], which imports Net",
+            "Run In [4], which builds net and opt anew",
+            "Run In [5], to check the fix",
+        ]
+    )
+    if app == "lab":
+        expect(edited_lines(page.locator(".jp-FileEditor"))).to_have_text("y = y + x")
+
+    page.keyboard.press("ControlOrMeta+z")
+    expect(viewer.locator(".gw-applied")).to_have_count(0)
+    assert path.read_bytes() == MODEL.replace("\n", "\r\n").encode()
+    page.keyboard.press("ControlOrMeta+Shift+z")
+    button(viewer, "Run again").click()
+    expect_all_clear(notebook, 4)
+    assert run_counts(notebook) == [1, 6, 3, 7, 8]
+
+
+def test_a_class_in_another_cell_is_repaired(page, server):
+    notebook = NotebookPage(page, server, make_notebook([DATA, MODEL, BUILD, LOAD, TRAIN]))
+    notebook.run(*range(5))
+    viewer = notebook.viewer(4)
+    editor = notebook.cell(4).locator(".cm-content")
+    editor.press("ControlOrMeta+End")
+    editor.press("#")
+    apply = button(viewer, "Apply to cell").first
+    apply.click()
+    expect(viewer.locator(".gw-edited")).to_contain_text("In [2], line 11")
+    page.keyboard.press("ControlOrMeta+z")
+    expect(viewer.locator(".gw-applied")).to_have_count(0)
+    assert (notebook.source(1), notebook.source(4)) == (MODEL, TRAIN + "#")
+
+    notebook.activate(2)
+    notebook.command("notebook:delete-cell")  # the one that builds the model
+    button(notebook.viewer(3), "Apply to cell").first.click()
+    expect(button(notebook.viewer(3), "Restart and run to here")).to_be_visible()
+    button(notebook.viewer(3), "Undo").click()
+    notebook.command("notebook:undo-cell-action")
+
+    apply.click()
+    viewer.locator(".gw-edited .gw-link").click()
+    expect(edited_lines(notebook.cell(1))).to_have_text("y = y + x")
+    expect(edited_lines(notebook.cell(1))).to_be_in_viewport()
+    notebook.activate(4)
+    button(viewer, "Run again").click()
+    expect_all_clear(notebook, 4)
+    assert run_counts(notebook) == [1, 6, 7, 4, 8]
+
+
+def test_edits_in_several_places_are_one_step(page, server, executed):
+    """The fix is written here, as a report that has no plan of what to run again."""
+    path = server.root / "several.py"
+    path.write_text(HELPER)
+    stored = make_notebook([])
+    stored.cells = copy.deepcopy(executed["cells_exp_output_edited_later"])
+    for cell in stored.cells[:-1]:
+        cell.outputs = []
+    report = stored.cells[-1].outputs[0].data[MIME_TYPE]
+    original = [cell.source for cell in stored.cells]
+    forward, write = ([s.get("text") for s in report["sources"]].index(t) for t in original[1:3])
+    file = len(report["sources"])
+    report["sources"].append({"kind": "file", "label": path.name, "path": str(path)})
+    edits = [
+        {"source": write, "line": 2, "old": "doubled.zero_()", "new": ""},
+        {"source": forward, "line": 3, "old": "doubled = 2 * rates", "new": "doubled = rates"},
+        {"source": file, "line": 1, "old": "a = 1", "new": "a = 1\nnew = 0"},
+        {"source": file, "line": 3, "old": "c = 3", "new": "c = 4"},
+    ]
+    fix = {"title": "Edit", "effect": "", "keeps_result": True, "edits": edits}
+    report["findings"][0]["fixes"] = [fix]
+    before = [original[1], original[2], HELPER]
+    after = [
+        original[1].replace("2 * rates", "rates"),
+        original[2].replace("doubled.zero_()\n", ""),
+        "a = 1\nnew = 0\nb = 2\nc = 4\n",
+    ]
+    notebook = NotebookPage(page, server, stored)
+    viewer, editor = notebook.viewer(3), page.locator(".jp-FileEditor .cm-content")
+    apply, outcome = button(viewer, "Apply all edits"), viewer.locator(".gw-fix [role=status]")
+
+    def texts():
+        return [notebook.source(1), notebook.source(2), path.read_text()]
+
+    path.write_text(HELPER.replace("3", "5"))
+    apply.click()
+    expect(outcome).to_have_text(
+        "Not applied: several.py has changed. Run it again for a fresh report."
+    )
+    assert texts()[:2] == before[:2]
+
+    path.write_text(HELPER)  # behind the back of the editor, which is open by now
+    apply.click()
+    expect(outcome.locator(".gw-link")).to_have_text(
+        [
+            f"{report['sources'][source]['label']}, line {line}"
+            for source, line in [(write, 2), (forward, 3), (file, 2), (file, 4)]
+        ]
+    )
+    assert texts() == after
+    expect(button(viewer, "Restart and run to here")).to_be_visible()
+
+    with page.expect_response(lambda r: r.request.method == "PUT" and path.name in r.url):
+        notebook.cell(2).locator(".cm-content").press("ControlOrMeta+z")
+    expect(outcome).to_be_empty()
+    assert texts() == before
+
+    editor.press("ControlOrMeta+End")
+    editor.press("#")
+    apply.click()
+    expect(outcome).to_contain_text("several.py has unsaved changes")
+    assert texts() == before
+
+    editor.press("Backspace")
+    apply.click()
+    button(viewer, "Undo").click()
+    expect(outcome).to_be_empty()
+    assert texts() == before
+
+
+def test_only_the_cell_under_the_report_is_edited(page, server, executed):
+    stored = make_notebook([])
+    stored.cells = copy.deepcopy(executed["tiny"])
+    (cell,) = stored.cells
+    report = next(o.data[MIME_TYPE] for o in cell.outputs if MIME_TYPE in o.get("data", {}))
+    report["sources"][0]["cell_id"] = cell.id
+    notebook = NotebookPage(page, server, stored)
+    notebook.activate(0)
+    notebook.command("notebook:duplicate-below")
+    button(notebook.viewer(1), "Apply to cell").first.click()
+    expect(edited_lines(notebook.cell(1))).to_have_text("y = y + 10")
+    assert notebook.source(0) == cell.source
+
+    (server.root / "copy.gradwatch.json").write_text(json.dumps(report))
+    notebook.command("docmanager:open", path="copy.gradwatch.json")
+    viewer = wait_for_graph(page.locator(".jp-MimeDocument .gradwatch"))
+    button(viewer, "Apply to cell").first.click()
+    expect(viewer.locator(".gw-refusal")).to_contain_text("this report is not in a notebook")
+    assert notebook.source(0) == cell.source
