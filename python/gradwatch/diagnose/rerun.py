@@ -9,7 +9,7 @@ import os
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache
 from typing import TypeVar
 
 from gradwatch.diagnose.picture.tables import Tables
@@ -116,7 +116,11 @@ def _cell_of(call: Call | None) -> Cell | None:
     return next(reversed(cells.values())) if own else None  # another thread's stack
 
 
-@lru_cache(maxsize=2048)
+def _statements(text: str) -> list[Statement]:
+    return parse(text) or parse(_as_python(text))  # IPython is slow, and most cells are plain
+
+
+@cache
 def _as_python(text: str) -> str:
     from IPython.core.inputtransformer2 import TransformerManager  # a script has no cells
 
@@ -136,9 +140,9 @@ def _history(edited: dict[str, str]) -> list[_Ran]:
     read_by_calling: dict[str, set[str]] = defaultdict(set)
     awaited: dict[_Ran, set[str]] = defaultdict(set)
     for identity, ran in latest.items():
-        ran.statements = parse(_as_python(ran.cell.text))
+        ran.statements = _statements(ran.cell.text)
         if identity in edited:
-            _edit(ran, parse(_as_python(edited[identity])))
+            _edit(ran, _statements(edited[identity]))
         for statement in ran.statements:
             reads = closure(statement.effects.reads, read_by_calling.__getitem__)
             awaited[ran] |= {name for name in reads if name not in first_binders}

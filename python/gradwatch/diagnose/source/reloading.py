@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache
 from importlib.util import resolve_name
 from types import ModuleType
 
@@ -34,7 +34,7 @@ def parse(text: str, package: str = "") -> list[Statement]:
     return [one for found in _statements(text) for one in _spelled_out(replace(found), package)]
 
 
-@lru_cache(maxsize=2048)
+@cache
 def _statements(text: str) -> list[Statement]:
     try:
         with warnings.catch_warnings(action="ignore"):  # the user has seen them once
