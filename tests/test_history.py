@@ -81,7 +81,6 @@ def test_a_flattened_tensor_is_saved_in_its_flat_shape():
     assert [one["shape"] for one in saves(report, "images")] == [[5, 6]]
 
 
-@pending("the recorder's last version of a weight is that of the last write that it kept")
 @pytest.mark.parametrize(("steps", "after"), [(6, "net.load_state_dict(state)"), (200, "")])
 def test_weights_end_at_their_true_versions(steps, after):
     outcome = run(TRAINING.format(steps=steps, batch="X", after=after))
@@ -146,6 +145,7 @@ def test_an_inplace_layer_is_named_as_itself():
     """)
     modules = {node["name"]: node.get("module") for node in report["nodes"]}
     assert (modules["NativeBatchNormBackward0"], modules["ReluBackward0"]) == ("net.1", "net.2")
+    assert report["tensors"][lane(report, "result of relu")]["within"] == "net.2"
     assert "`net.2`" in step_texts(report, "write")[-1]
 
 
@@ -182,3 +182,15 @@ def test_a_step_that_spans_lines_does_not_credit_them_to_its_first():
     texts = step_texts(report, "forward")
     assert len(texts) > 100
     assert texts[1] == "`y = y.cos()` and what follows it add 4 nodes"
+
+
+def test_the_replay_has_no_stray_write_from_an_earlier_turn():
+    report = report_of("""
+        x, y = torch.zeros(2, requires_grad=True), torch.ones(2)
+        for i in range(3):
+            x.exp().sum().backward()
+            if i < 2:
+                y.mul_(2)
+    """)
+    assert step_texts(report, "write") == []
+    assert [row.get("tensors") for row in report["operations"] if row["count"] == 2] == [["y"]]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import programs
-from oracle import generator, running
+from oracle import generator, running, training
 from oracle.comparing import ASPECTS, Comparison
 
 pytestmark = pytest.mark.skipif(
@@ -49,7 +49,8 @@ def random_programs():
 
 def programs_for(run):
     repaired = cases("fixed/*.py") if run is running.in_a_function else {}
-    return cases("*.py") | repaired | random_programs()
+    loops = {name: programs.parse(source) for name, source in training.LOOPS.items()}
+    return cases("*.py") | repaired | loops | random_programs()
 
 
 @pytest.fixture(scope="module")

@@ -49,6 +49,8 @@ def executed(tmp_path_factory):
     samples = {name: programs.case_cells(name) for name in cases} | {
         "tiny": [programs.TINY],
         "retained_graph": [programs.RETAINED_GRAPH],
+        "two_writes": [programs.TWO_WRITES],
+        "minibatches": [programs.MINIBATCHES],
         "two_bugs": [programs.TWO_BUGS],
         "awkward_text": [programs.AWKWARD_TEXT],
         "deep_model": [programs.DEEP_MODEL],

@@ -55,6 +55,28 @@ y = doubled.exp()
 y += 10
 y.sum().backward()"""
 
+TWO_WRITES = """\
+%%gradwatch --values
+import torch
+x = torch.zeros(2, requires_grad=True)
+y = x.exp()
+y += 1
+y *= 10
+y.sum().backward()
+"""
+
+MINIBATCHES = """\
+%%gradwatch
+import torch
+net, X = torch.nn.Linear(4, 1), torch.randn(60, 4)
+opt = torch.optim.SGD(net.parameters(), lr=0.01)
+for i in range(6):
+    loss = net(X[6 * i : 6 * i + 6]).square().mean()
+    loss.backward()
+    opt.step()
+net.load_state_dict(net.state_dict())
+"""
+
 TWO_BUGS = """\
 %%gradwatch
 import torch

@@ -7,7 +7,7 @@ pytest.importorskip("jupyterlab")
 
 from playwright.sync_api import expect
 
-from browser.locators import SAVED, WRITER, button
+from browser.locators import SAVED, WRITER, button, details
 
 
 def test_a_lane_shows_versions_saves_writes_and_reads(view):
@@ -22,6 +22,23 @@ def test_a_lane_names_its_aliases(view):
     lane = view("preview_edits_detached_output").locator(".gw-lane").first
     expect(lane).to_contain_text("picture")
     expect(lane).to_contain_text("pixels")
+
+
+def test_a_loop_shows_its_last_pass_with_pytorchs_numbers(view):
+    viewer = view("minibatches")
+    expect(viewer.get_by_role("group", name="Replay")).to_contain_text("only pass 6 of")
+    for name in ("net.weight", "net.bias"):
+        lane = viewer.get_by_role("group", name=name, exact=True)
+        expect(lane.locator(".gw-counter")).to_have_text("v8")
+    viewer.get_by_role("button", name="X saved").click()
+    expect(details(viewer)).to_contain_text("float32 [6, 4], a view of X [60, 4]")
+
+
+def test_each_write_of_the_replay_shows_its_own_result(view):
+    viewer = view("two_writes")
+    for step, shown in [(1, "Changed to[2, 2]"), (2, "Changed to[20, 20]"), (7, "found[20, 20]")]:
+        viewer.get_by_role("slider").fill(str(step))
+        expect(viewer.locator(".gw-step-values")).to_contain_text(shown)
 
 
 def test_more_lanes_on_request(view):

@@ -313,7 +313,16 @@ class Comparison:
             after = [values for time, values in save.spoilt.items() if time in times]
             if after and not any(shows(change["values"], values) for values in after):
                 self.expect("values", f"{what} after a write", change["values"], after[0].tolist())
-        if not shows(shown["values"], save.copy):
+        # Batch norm moves its statistics within the call that saves them.
+        as_saved = [
+            save.copy,
+            *(
+                [save.spoilt[save.time]]
+                if save.time in save.spoilt and save.bumped != save.time
+                else []
+            ),
+        ]
+        if not any(shows(shown["values"], values) for values in as_saved):
             self.expect("values", f"saved {what}", shown["values"], save.copy.tolist())
         first_write = min(save.spoilt, default=self.truth.now)
         found = [values for time, values in save.reads.items() if time >= first_write]

@@ -209,6 +209,10 @@ export interface Operation {
    * It calls a library, and `count` is that of the in-place calls which the library made.
    */
   inner?: boolean;
+  /**
+   * The names of what its last run wrote to, where `writes` has none of its own.
+   */
+  tensors?: string[];
   harmless: boolean;
   /**
    * `nothing had saved it`

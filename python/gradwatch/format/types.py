@@ -219,6 +219,8 @@ class Operation(TypedDict):
     """The true number of runs; `writes` keeps only the recent ones."""
     inner: NotRequired[bool]
     """It calls a library, and `count` is that of the in-place calls which the library made."""
+    tensors: NotRequired[list[str]]
+    """The names of what its last run wrote to, where `writes` has none of its own."""
     harmless: bool
     verdict: Prose
     """`nothing had saved it`"""

@@ -1,5 +1,4 @@
 /** The version history: each tensor's saves, writes and reads, placed along the steps. */
-import { labels } from '../labels';
 import type { Finding, Place } from '../report';
 import type { Scale } from './scale';
 import type { Selection } from './selection';
@@ -15,7 +14,8 @@ export interface LaneEvent {
   at: number;
   /** The version saved, asked for, or left by the write. */
   version: number;
-  versionText: string;
+  /** The version that a write found. */
+  before: number;
   by: string;
   /** What each of the events drawn as this one selects. */
   targets: Selection[];
@@ -66,7 +66,7 @@ function eventsOf(tables: Tables, tensor: number): LaneEvent[] {
     step: write.step,
     at: 0,
     version: write.after,
-    versionText: labels.versionChange(write.before, write.after),
+    before: write.before,
     by: operations[write.operation].label,
     targets: [{ kind: 'operation', id: write.operation }],
     harmful: !operations[write.operation].harmless,
@@ -78,7 +78,7 @@ function eventsOf(tables: Tables, tensor: number): LaneEvent[] {
         step,
         at: 0,
         version: saved.version,
-        versionText: labels.version(saved.version),
+        before: saved.version,
         by: nodes[node].name,
         targets: [{ kind: 'node', id: node }],
         harmful: kind === 'read' && saved.stale_at !== undefined && saved.stale_at <= step,

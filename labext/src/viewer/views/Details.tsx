@@ -146,7 +146,7 @@ function OperationRows({ id }: { id: number }) {
       <Row name={labels.columns.verdict} items={[!concealed.value && verdict]} />
       <Row
         name={labels.writes}
-        items={tables.writesBy[id].map(writtenTensor)}
+        items={operation.tensors ?? tables.writesBy[id].map(writtenTensor)}
         blamed={blame.write(tables.writesBy[id])}
       />
       <Stack {...operation} />

@@ -153,8 +153,12 @@ function Mark({ event, tensorName }: { event: LaneEvent; tensorName: string }) {
   const { nodes, operations } = state.highlight.value;
   const { kind, targets, place } = event;
   const harmful = event.harmful && !state.concealed.value;
+  const versions =
+    kind === 'write'
+      ? labels.versionChange(event.before, event.version)
+      : labels.version(event.version);
   const description = [
-    labels.event(tensorName, labels.events[kind], event.by, event.versionText, event.step + 1),
+    labels.event(tensorName, labels.events[kind], event.by, versions, event.step + 1),
     targets.length > 1 && labels.times(targets.length),
     harmful && `(${kind === 'write' ? labels.verdicts.harmful.toLowerCase() : labels.stale})`,
   ]

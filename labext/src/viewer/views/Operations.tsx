@@ -24,7 +24,9 @@ export function Operations() {
       ...operation,
       id,
       site: tables.site(operation.site),
-      tensors: unique(tables.writesBy[id].map(write => report.tensors[write.tensor].name)),
+      tensors:
+        operation.tensors ??
+        unique(tables.writesBy[id].map(write => report.tensors[write.tensor].name)),
     }))
     .sort((a, b) => (judged ? Number(a.harmless) - Number(b.harmless) : 0))
     .filter(row => !judged || verdict === 'all' || row.harmless === (verdict === 'harmless'))

@@ -1,7 +1,7 @@
 """The version history: the in-place operations, and the writes that a report keeps of them."""
 
 from bisect import bisect
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from gradwatch.diagnose.picture.selection import Selection
 from gradwatch.diagnose.picture.tables import Tables, present
@@ -30,6 +30,22 @@ def is_located(write: Write) -> bool:
     return write.sight not in (Sight.WINDOW, Sight.UNWATCHED)
 
 
+def _single_runs(operations: list[Operation]) -> list[Write]:
+    """The writes of expressions that ran once. A loop's earlier turns are not replayed."""
+    keys = {
+        operation: operation_key(operation.writes[-1], Verdict.SAVED) for operation in operations
+    }
+    runs: Counter[object] = Counter()
+    for operation, key in keys.items():
+        runs[key] += operation.count - operation.shared
+    return [
+        write
+        for operation in operations
+        if runs[keys[operation]] == 1
+        for write in operation.writes
+    ]
+
+
 class History:
     def __init__(
         self, recording: Recording, incidents: list[Incident], selection: Selection
@@ -48,15 +64,13 @@ class History:
         main = [write for incident in incidents for write in incident.writes]
         hits = [hit.write for save in saves for hit in save.hits]
         told = [operation for operation in self._operations if not is_housekeeping(operation)]
-        shown = {write for operation in told for write in operation.writes}
-        recent = [
-            write
-            for write in self._operation_of
-            if write.call.time >= since and (write in shown or write.memory in drawn)
-        ]
+        own = [write for operation in told for write in operation.writes]
+        chosen = [*_single_runs(told), *(write for write in own if write.call.time >= since)]
+        # A lane that lacked a library's write would show a version that the tensor has left.
+        lanes = drawn | {write.memory for write in chosen}
+        recent = [w for w in self._operation_of if w.call.time >= since and w.memory in lanes]
         recent.sort(key=lambda write: (write.memory not in drawn, -write.call.time))
-        latest = [operation.writes[-1] for operation in told]
-        wanted = list(dict.fromkeys([*main, *latest, *hits, *recent]))
+        wanted = list(dict.fromkeys([*main, *hits, *recent, *chosen]))
         self.writes = sorted(wanted[: MOST_WRITES + len(main)], key=lambda write: write.call.time)
         for write in self.writes:
             self._find_operation(write)
@@ -103,7 +117,19 @@ class History:
                 known = described[indexes[operation]]
                 counts = known["count"], row["count"]
                 known["count"] = sum(counts) if row.get("inner") else max(counts)
-        return described, {write: indexes[self._operation_of[write]] for write in self.writes}
+        operation_of = {write: indexes[self._operation_of[write]] for write in self.writes}
+        replayed = set(operation_of.values())
+        for operation, index in indexes.items():
+            if index not in replayed and not is_housekeeping(operation):
+                described[index]["tensors"] = _last_written(operation, tables)
+        return described, operation_of
+
+
+def _last_written(operation: Operation, tables: Tables) -> list[str]:
+    writes = (
+        write for write in operation.writes if (write.call.step or write.call) is operation.call
+    )
+    return list(dict.fromkeys(tables.namer.tensor(w.memory, write=w).plain for w in writes))
 
 
 def _describe(operation: Operation, incident: Incident | None, tables: Tables) -> fmt.Operation:

@@ -113,6 +113,8 @@ class Picture:
         node = self._results.get(write.call) if write.sight is Sight.CALL else None
         tensor = self.tables.tensor(write.memory, write=write)
         before, after = self._history.versions(write)
+        lane = self.tables.tensors[tensor]
+        lane["version"] = max(lane["version"], after)
         return {
             "tensor": tensor,
             "operation": operation,

@@ -189,8 +189,8 @@ class Replay:
         index = self._tables.tensor(holder.memory, save, write) if holder else 0
         return code(self._tables.tensors[index]["name"])
 
-    def _saved_names(self, nodes: list[Node]) -> str:
-        saves = (save for node in nodes for save in shown_saves(node))
+    def _saved_names(self, nodes: list[Node], read: bool = False) -> str:
+        saves = (save for node in nodes for save in shown_saves(node) if not (read and save.unread))
         return listing(list(dict.fromkeys(map(self._tensor, saves))), 2)
 
     @staticmethod
@@ -234,7 +234,7 @@ class Replay:
     def _backward_text(self, beat: Beat, incidents: list[Incident]) -> tuple[str, str | None]:
         nodes = self._node_names(beat.nodes)
         if not beat.fails:
-            tensors = self._saved_names(beat.nodes) if len(beat.nodes) == 1 else ""
+            tensors = self._saved_names(beat.nodes, read=True) if len(beat.nodes) == 1 else ""
             return say(
                 "step.visit_reads" if tensors else "step.visit", nodes=nodes, tensors=tensors
             ), None

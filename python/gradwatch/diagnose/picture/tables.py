@@ -131,7 +131,8 @@ class Tables:
             "device": str(memory.device or ""),
             "version": 0,
             **present(
-                within=namer.within(memory.origin), aliases=list(aliases.values())[:MOST_ALIASES]
+                within=namer.within(names.maker_of(memory, save)),
+                aliases=list(aliases.values())[:MOST_ALIASES],
             ),
         }
 

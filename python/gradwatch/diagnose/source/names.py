@@ -55,6 +55,12 @@ def forward_name(node: Node) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", stem(node)).lower()
 
 
+def maker_of(memory: Memory, save: Save | None) -> Call | None:
+    """An in-place op that saved its result counts as having made it."""
+    made_it = save and save.is_result and save.call not in save.chain
+    return save.call if save and made_it else memory.origin
+
+
 def dtype_name(dtype: object) -> str:
     return str(dtype or "").removeprefix("torch.")
 
@@ -160,9 +166,7 @@ class Namer:
         )
         if known:
             return Name.of_code(known)
-        made_it = save and save.is_result and save.call not in save.chain
-        maker = save.call if save and made_it else memory.origin
-        if maker:
+        if maker := maker_of(memory, save):
             return self._result_of(op_name(maker.op), self.within(maker))
         if save and save.call:
             slot, op = save.slot.partition("[")[0], op_name(save.call.op)
