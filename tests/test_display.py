@@ -106,6 +106,8 @@ def test_a_layer_of_one_node_names_itself(tmp_path):
     modules = [nodes[op].get("module") for op in ("Addmm", "Relu", "Tanh", "Sum")]
     assert modules == ["net.0", "net.2", "net.3", None]
     assert nodes["Relu"]["note"] == "net.2"
+    [result] = nodes["Relu"]["saved"]
+    assert report.to_dict()["tensors"][result["tensor"]]["within"] == "net.2"
     assert "net.2" in report.to_graphviz().source
 
 

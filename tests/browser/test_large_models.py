@@ -43,7 +43,11 @@ def test_a_later_finding_opens_alone_and_readable_in_a_narrow_pane(page, view):
     expect(earlier).to_have_count(0)
     expect_in_sight(wait_for_graph(viewer).locator(SAVED))
     expect_in_sight(viewer.locator(TENSOR))
-    assert scale_of(viewer.locator(SAVED)) >= 0.72
+    assert scale_of(viewer.locator(SAVED)) > 0.79
+    page.set_viewport_size({"width": 360, "height": 900})
+    button(viewer, "Focus").click()
+    expect_in_sight(viewer.locator(SAVED))
+    assert scale_of(viewer.locator(SAVED)) > 0.79
 
 
 def test_focus_leaves_a_pass_that_lacks_the_fault(view):

@@ -7,8 +7,8 @@ from typing import Any
 
 from gradwatch.format.types import PACKED_VERSION, SCHEMA_VERSION, Report
 
-LARGEST_PLAIN = 250_000
-"""Characters of JSON. A notebook indents it to about three times that."""
+LARGEST_PLAIN = 300_000
+"""Characters of JSON. A notebook indents it to over twice that."""
 _LONG_TABLES = ("nodes", "groups", "tensors", "writes", "steps")
 
 

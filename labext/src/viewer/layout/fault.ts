@@ -16,7 +16,7 @@ const SHORTEST_ARROW = 60;
 const CAPTION_ROOM = 32;
 const DROP_TO_WRITER = 44;
 const BEND = 14;
-const DETOUR = 90;
+const DETOUR = 50;
 /** The arrow from a writer this near gets a clear path; a longer one may cross boxes. */
 const NEAR = 320;
 

@@ -24,7 +24,7 @@ export function Row({ name, items, blamed, limit = LISTED_AT_FIRST }: Props) {
   );
   const more = (count: number) =>
     count > 0 && (
-      <button class="gw-link gw-more" onClick={() => setListed(listed + LISTED_PER_CLICK)}>
+      <button class="gw-link" onClick={() => setListed(listed + LISTED_PER_CLICK)}>
         {labels.showMore(count)}
       </button>
     );
@@ -34,8 +34,8 @@ export function Row({ name, items, blamed, limit = LISTED_AT_FIRST }: Props) {
       <dt>{name}</dt>
       <dd>
         {items.slice(0, listed).map((_, index) => item(index))}
-        {isFurtherOn && item(blamed)}
         {more(items.length - listed - Number(isFurtherOn))}
+        {isFurtherOn && item(blamed)}
       </dd>
     </>
   );

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gradwatch.format.types import GraphNode, Group, Report
 from gradwatch.wording import say
 
-LONG_MODULE = 16
+LONG_MODULE = 12
 """Inside a frame, a module's name is left off its parts' names if it is longer than this."""
 MOST_LEAF_NAMES = 4
 
@@ -34,7 +34,12 @@ def stale_nodes(report: Report) -> set[int]:
 
 
 def title(report: Report, group: Group) -> str:
-    return _within(report, group.get("parent"), group["label"])
+    """A range such as `net.blocks.3 … net.blocks.9` names its list of modules once."""
+    label = _within(report, group.get("parent"), group["label"])
+    first, joint, last = label.partition(say("group.range", first="", last=""))
+    module = first.rpartition(".")[0]
+    is_long = len(module) > LONG_MODULE and last.startswith(f"{module}.")
+    return first + joint + last.removeprefix(module) if is_long else label
 
 
 def notes(report: Report, node: GraphNode, folded: set[int]) -> list[str]:

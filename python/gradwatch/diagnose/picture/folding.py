@@ -254,7 +254,9 @@ def _flatten(group: Group, index: int | None, kept: Container[Node], folded: Fol
 
 
 def _detail(group: Group, kept: int, total: int) -> str:
-    nodes = say("words.nodes" if kept == total else "group.partial", count=kept, total=total)
+    if kept < total:
+        return say("group.partial", count=kept, total=total)
+    nodes = say("words.nodes", count=total)
     if group.kind == "run":
         return nodes
     key = "loop" if group.is_loop else group.kind if group.class_name else "blocks"

@@ -4,8 +4,7 @@ import { zoom, zoomIdentity, zoomTransform, type D3ZoomEvent } from 'd3-zoom';
 import { bottom, centre, grow, right, union, type Point, type Rect } from '../../layout/geometry';
 
 /** Scales relative to the viewer's own type size. */
-const SMALLEST_READABLE = 0.72;
-const WHOLE_IF_ABOVE = 0.76;
+const SMALLEST_READABLE = 0.8;
 const LARGEST = 1.1;
 const BASE_FONT_SIZE = 13;
 const MARGIN = 16;
@@ -56,21 +55,24 @@ export class Camera {
   /** Shows all of the graph if it stays readable, and otherwise as many of `parts` as fit. */
   focus(bounds: Rect, parts: Rect[]): void {
     const { unit } = this;
-    if (this.scaleToFit(bounds) >= WHOLE_IF_ABOVE * unit) return this.fit(bounds);
+    if (this.scaleToFit(bounds) >= SMALLEST_READABLE * unit) return this.fit(bounds);
     const target = this.leading(parts, SMALLEST_READABLE * unit, 2);
-    // A narrow pane may go below the readable size, rather than cut the stale node off its tensor.
     const tight = this.scaleToFit(grow(target, MARGIN));
     const wide = Math.max(this.element.clientWidth / bounds.width, 0.9 * unit);
-    const scale = Math.min(unit, tight, wide);
+    const scale = Math.max(SMALLEST_READABLE * unit, Math.min(unit, tight, wide));
     const view = this.viewSize(scale);
     const within = (middle: number, start: number, end: number, size: number) =>
       end - start <= size
         ? (start + end) / 2
         : Math.max(start + size / 2, Math.min(end - size / 2, middle));
     const { x, y } = centre(target);
+    // A very narrow pane cuts off the tensor, rather than the stale node or the size of the type.
+    const first = grow(parts[0], MARGIN / 2);
+    const keepFirst = (middle: number) =>
+      Math.max(right(first) - view.width / 2, Math.min(first.x + view.width / 2, middle));
     this.look(
       {
-        x: within(x, bounds.x, right(bounds), view.width),
+        x: keepFirst(within(x, bounds.x, right(bounds), view.width)),
         y: within(y, bounds.y, bottom(bounds), view.height),
       },
       scale,
