@@ -30,7 +30,14 @@ const bundles = [
   // UTF-8 keeps the packed WebAssembly at one byte a character.
   { entryPoints: ['src/viewer/layout/worker.ts'], outfile: ENGINE, charset: 'utf8' },
   { entryPoints: ['src/standalone.ts'], outfile: `${STATIC}/standalone.js` },
-  { entryPoints: ['src/widget.ts'], outfile: `${STATIC}/widget.js`, format: 'esm' },
+  // Each widget carries its own copy of this, and gets its report straight from Python.
+  {
+    entryPoints: ['src/widget.ts'],
+    outfile: `${STATIC}/widget.js`,
+    format: 'esm',
+    alias: { 'report-validator': './src/trusting-validator.ts' },
+    plugins: [],
+  },
   {
     entryPoints: ['src/lab/index.ts', 'src/lab/mime.ts'],
     outdir: 'lib',

@@ -23,6 +23,7 @@ export const reportValidator = {
         keywords: [indexInto],
         code: { source: true, esm: true },
         inlineRefs: false,
+        strictNumbers: false,
         messages: false,
       });
       const validate = ajv.compile(JSON.parse(await readFile(SCHEMA, 'utf8'), withoutComments));
