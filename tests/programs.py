@@ -187,5 +187,5 @@ def edited(program, edits, report):
         lines, old = cells[program.cells.index(shown)], edit["old"].split("\n")
         span = slice(edit["line"] - 2, edit["line"] - 2 + len(old))
         assert lines[span] == old
-        lines[span] = edit["new"].split("\n")
+        lines[span] = edit["new"].splitlines()
     return replace(program, cells=cells)

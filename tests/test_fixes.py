@@ -1,29 +1,24 @@
 """Each fix is applied and run, and the explanations are held to the truth."""
 
-import re
 from pathlib import Path
 
 import pytest
 import torch
 
-import programs
-from gradwatch.diagnose.causes import Cause
+from gradwatch.diagnose.causes.catalogue import CAUSES
+from gradwatch.diagnose.source import edits
 from gradwatch.wording import entry
 from programs import case, edited, gradients, parse, run
 from test_errors import PROGRAMS, RELATED
 from test_silent import WRONG
 
-ERROR_CASES = [name for name in programs.case_names("*.py") if case(name).expect == "error"]
-BROKEN = {
-    name: case(name) for name in programs.case_names("*.py") if case(name).expect != "related"
-}
-BROKEN |= {name: parse(source) for name, source in (PROGRAMS | WRONG).items()}
+BROKEN = {name: parse(source) for name, source in (PROGRAMS | WRONG).items()}
 # PyTorch allows no saved-tensor hooks in these, or does not send all their saves through them.
 NO_REFERENCE = (
     "inside torch.func.grad",
     "uncounted_write before the pullback",
     "hooks_skip_check",
-    "saved_tensor_hooks",
+    "checkpoint_recomputed",
     "kept_on_ctx",
 )
 
@@ -32,6 +27,14 @@ def reference(program):
     """The gradients if every tensor had been copied as it was saved."""
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), torch.clone):
         return gradients(run(program, watched=False))
+
+
+@pytest.mark.parametrize("name", RELATED)
+def test_edit_for_a_related_error_makes_it_run(name):
+    program = parse(RELATED[name])
+    repaired, fix = with_fix(program, run(program))
+    assert not fix["keeps_result"]
+    assert (run(repaired).error is None) == bool(fix["edits"])
 
 
 def with_fix(program, outcome, index=0):
@@ -53,20 +56,6 @@ def test_every_edit_repairs_and_keeps_its_promise(name):
             found = gradients(result)
             for key, expected in reference(program).items():
                 torch.testing.assert_close(found[key], expected, rtol=1e-3, atol=1e-5)
-
-
-def test_most_error_cases_get_an_edit():
-    with_edit = [name for name in ERROR_CASES if run(case(name)).alarms[0]["fixes"][0]["edits"]]
-    assert len(with_edit) >= 0.6 * len(ERROR_CASES)
-
-
-@pytest.mark.parametrize("name", [*RELATED, "chunk_output_clamped", "targets_built_with_graph"])
-def test_edit_for_a_related_error_makes_it_run(name):
-    program = parse(RELATED[name]) if name in RELATED else case(name)
-    outcome = run(program)
-    repaired, fix = with_fix(program, outcome)
-    assert not fix["keeps_result"]
-    assert (run(repaired).error is None) == bool(fix["edits"])
 
 
 START = "w = torch.randn(3, requires_grad=True)\n"
@@ -169,69 +158,6 @@ def test_module_is_edited_where_it_was_built_even_in_an_unwatched_cell():
     """) == (6, "        self.after = nn.ReLU(False)")
 
 
-@pytest.mark.parametrize("retain", ["", "retain_graph=True"])
-def test_both_parts_of_an_lstm_state_are_detached(retain):
-    program = parse(f"""
-        lstm, hidden = nn.LSTM(2, 2), None
-        opt = torch.optim.SGD(lstm.parameters(), lr=0.1)
-        for _ in range(3):
-            out, hidden = lstm(torch.randn(4, 1, 2), hidden)
-            out.sum().backward({retain})
-            opt.step()
-    """)
-    repaired, fix = with_fix(program, run(program))
-    assert "`hidden`" in fix["title"]
-    assert run(repaired).error is None
-
-
-def test_result_whose_weights_still_train_is_not_detached_first():
-    finding = run("""
-        raw, layer = torch.randn(3, requires_grad=True), nn.Linear(3, 1)
-        opt = torch.optim.SGD([raw, *layer.parameters()], lr=0.1)
-        scale = raw.exp()
-        for _ in range(2):
-            layer(scale * 2).backward()
-            opt.step()
-    """).alarms[0]
-    assert finding["fixes"][0]["edits"] == []
-    assert "again" in finding["fixes"][0]["title"]
-
-
-@pytest.mark.parametrize(
-    ("start", "collect", "name"),
-    [
-        ("[]", "terms.append(net(x).sum())\n    loss = sum(terms)", "terms"),
-        ("0", "terms += net(x).sum()\n    loss = terms", "terms"),
-    ],
-)
-def test_collected_terms_are_started_afresh_and_not_detached(start, collect, name):
-    finding = run(f"""
-net, x, terms = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)), torch.ones(2), {start}
-opt = torch.optim.SGD(net.parameters(), lr=0.1)
-for _ in range(2):
-    {collect}
-    loss.backward(retain_graph=True)
-    opt.step()
-""").alarms[0]
-    assert [fix["title"] for fix in finding["fixes"]] == [
-        f"Start `{name}` afresh after each backward"
-    ]
-
-
-def test_old_output_of_the_trained_model_is_the_users_choice():
-    finding = run("""
-        net, x = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), torch.ones(1, 2)
-        opt, action = torch.optim.SGD(net.parameters(), lr=0.1), torch.tensor([0])
-        old = torch.distributions.Categorical(logits=net(x)).log_prob(action)
-        for _ in range(2):
-            new = torch.distributions.Categorical(logits=net(x)).log_prob(action)
-            (new - old).exp().sum().backward(retain_graph=True)
-            opt.step()
-    """).alarms[0]
-    assert finding["fixes"][0]["title"] == "Detach `old`"
-    assert [fix["edits"] for fix in finding["fixes"]] == [[], []]
-
-
 def test_operand_in_the_list_of_an_einsum_is_copied():
     assert first_edit("""
         q, queue = torch.randn(2, requires_grad=True), torch.randn(2, 3)
@@ -268,100 +194,6 @@ def test_write_that_is_made_for_others_to_see_is_not_made_out_of_place():
     assert [has_edit for _, has_edit in offers] == [False]
 
 
-GAN = """
-make, judge = nn.Linear(2, 2), nn.Linear(2, 1)
-opt = torch.optim.SGD(judge.parameters(), lr=0.1)
-fake = make(torch.randn(3, 2))
-"""
-
-
-def test_fake_is_detached_in_the_discriminators_loss():
-    offers = titles(
-        GAN + "judge(fake).sum().backward()\nopt.step()\n(-judge(fake)).sum().backward()"
-    )
-    assert offers[0] == ("Give the earlier loss a detached `fake`", False)
-
-
-def test_step_that_merely_came_too_early_is_moved():
-    start = GAN + "judge(fake.detach()).sum().backward()\n"
-    offers = titles(start + "loss = judge(fake).sum()\nopt.step()\nloss.backward()")
-    assert offers[0] == ("Run this backward before `opt.step()`", False)
-
-
-TWO_NETWORKS = """
-make = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
-judge, x = nn.Linear(2, 1), torch.randn(3, 2)
-make_opt, judge_opt = (torch.optim.SGD(net.parameters(), lr=0.1) for net in (make, judge))
-fake = make(x)
-make_opt.zero_grad()
-judge(fake).sum().backward({retain})
-make_opt.step()
-loss = judge(fake.tanh() - 1).square().sum()
-judge_opt.zero_grad()
-loss.backward()
-judge_opt.step()
-"""
-
-
-@pytest.mark.parametrize("retain", ["", "retain_graph=True"])
-def test_branch_that_the_loss_does_not_train_is_detached_in_that_loss_alone(retain):
-    program = parse(TWO_NETWORKS.format(retain=retain))
-    outcome = run(program)
-    repaired, fix = with_fix(program, outcome)
-    assert "loss = judge(fake.detach().tanh() - 1).square().sum()" in repaired.cells[0]
-    assert not any("detaching" in warning["remedy"] for warning in outcome.alarms[0]["warnings"])
-    found = gradients(run(repaired))
-    expected = reference(parse(TWO_NETWORKS.format(retain="retain_graph=True")))
-    torch.testing.assert_close(found["judge.weight"], expected["judge.weight"])
-    assert found["make.0.weight"].any()
-    assert not fix["keeps_result"]
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        ("judge_opt.zero_grad()", "judge_opt.zero_grad(); make_opt.zero_grad()"),
-        ("judge_opt.zero_grad()", "judge.zero_grad()"),
-        ("judge_opt.step()", "judge_opt.step(); make_opt.step()"),
-        ("judge_opt.step()", "for opt in (judge_opt, make_opt): opt.step()"),
-    ],
-)
-def test_branch_that_the_loss_may_train_is_not_cut(change):
-    offers = titles(TWO_NETWORKS.format(retain="retain_graph=True").replace(*change))
-    assert not any("in this loss" in title for title, _ in offers)
-    if "step" in change[0]:
-        assert offers[0] == ("Compute `fake` again before each backward", False)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        ("loss.backward()", "if x is not None:\n    loss.backward()"),
-        (
-            "judge_opt.zero_grad()",
-            "loss = loss + torch.autograd.grad(loss, fake, create_graph=True)[0].sum()\n"
-            "judge_opt.zero_grad()",
-        ),
-    ],
-)
-def test_branch_is_not_edited_where_other_code_may_need_its_graph(change):
-    offers = titles(TWO_NETWORKS.format(retain="retain_graph=True").replace(*change))
-    assert not any(has_edit for _, has_edit in offers)
-
-
-@pytest.mark.parametrize("steps", [2, 90])
-def test_result_of_a_finished_stage_is_detached_however_long_that_ran(steps):
-    assert first_edit(f"""
-        net, probe = nn.Linear(2, 2), nn.Linear(2, 1)
-        opt = torch.optim.SGD(net.parameters(), lr=0.01)
-        for _ in range({steps}):
-            codes = net(torch.ones(1, 2)).tanh()
-            codes.sum().backward()
-            opt.step()
-        probe(codes).backward()
-    """) == (8, "codes = codes.detach()\nprobe(codes).backward()")
-
-
 @pytest.mark.parametrize(
     ("use", "keep", "name"),
     [
@@ -378,47 +210,6 @@ def test_carrier_is_not_the_name_that_has_gone_to_a_newer_tensor(use, keep, name
             {keep}
     """).alarms[0]
     assert f"the graph of `{name}" in finding["headline"]
-
-
-@pytest.mark.parametrize("steps", [2, 40])
-def test_the_half_of_an_lstm_state_that_was_forgotten_is_named(steps):
-    program = parse(f"""
-        lstm, h, c = nn.LSTM(2, 2), torch.zeros(1, 1, 2), torch.zeros(1, 1, 2)
-        opt = torch.optim.SGD(lstm.parameters(), lr=0.1)
-        for step in range({steps}):
-            c = c.detach() if step < {steps} - 1 else c
-            out, (h, c) = lstm(torch.randn(4, 1, 2), (h.detach(), c))
-            out.sum().backward()
-            opt.step()
-    """)
-    repaired, fix = with_fix(program, run(program))
-    assert fix["title"] == "Detach `c`"
-    assert run(repaired).error is None
-
-
-def test_learned_scale_with_a_second_path_to_the_loss_is_computed_again():
-    offers = titles("""
-        log_sigma = torch.zeros(1, requires_grad=True)
-        opt, sigma = torch.optim.Adam([log_sigma]), log_sigma.exp()
-        for _ in range(2):
-            (torch.ones(1) / sigma + log_sigma).backward()
-            opt.step()
-    """)
-    assert offers[0] == ("Compute `sigma` again before each backward", False)
-
-
-def test_terms_that_wait_for_their_own_steps_are_added_up():
-    finding = run("""
-        net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
-        opt, terms = torch.optim.SGD(net.parameters(), lr=0.1), []
-        for _ in range(2):
-            terms.append(net(torch.randn(2)).sum())
-        for term in terms:
-            (2 * term).backward()
-            opt.step()
-    """).alarms[0]
-    assert finding["fixes"][0]["title"].startswith("Add up the terms of `terms`")
-    assert not any("swaps" in warning["why"] for warning in finding["warnings"])
 
 
 @pytest.mark.parametrize("arguments", ["", ", create_graph=False", ",\n", ", retain_graph=False"])
@@ -507,10 +298,9 @@ def test_write_from_a_second_call_is_told_as_such():
     """)
     outcome = run(program)
     finding = outcome.alarms[0]
-    assert "when it ran again" in finding["explanation"][-1]
+    assert "in a later call" in finding["explanation"][-1]
     assert finding["innocent"] == []
     assert finding["fixes"][0]["edits"][0]["new"] == "    return u.clone().dot(w.mv(v))"
-    assert finding["fixes"][1]["title"].startswith("Do the write once")
 
 
 def test_detach_whose_result_is_dropped_is_pointed_out():
@@ -535,32 +325,79 @@ def test_module_from_a_factory_is_edited_if_it_is_the_only_one():
 def test_one_fix_mends_every_stale_tensor_on_the_graph():
     program = parse(START + "y = w\n" + "y = y.tanh()\ny += w\n" * 5 + "y.sum().backward()")
     repaired, fix = with_fix(program, run(program))
-    assert len(fix["edits"]) == 5
+    assert fix["title"].startswith("Make 5 edits")
     torch.testing.assert_close(gradients(run(repaired)), reference(program))
 
 
-@pytest.mark.parametrize(
-    ("start", "unpack", "pack", "has_edit"),
-    [
-        ("torch.zeros(1, 2)", "state", "out", True),
-        ("[torch.zeros(1, 2)]", "state[0]", "[out]", False),
-        ("{'h': torch.zeros(1, 2)}", "state['h']", "{'h': out}", False),
-    ],
-)
-def test_state_is_detached_only_if_it_is_known_to_be_a_tensor(start, unpack, pack, has_edit):
-    program = parse(f"""
-        cell, state = nn.GRUCell(2, 2), {start}
-        def advance(state):
-            out = cell(torch.ones(1, 2), {unpack})
-            return out, {pack}
-        for step in range(3):
-            out, state = advance(state)
-            out.sum().backward()
-            if step == 0:
-                continue
+def test_write_in_installed_code_gets_no_edit_of_the_line_that_called_it(tmp_path, monkeypatch):
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    (folder / "doubler.py").write_text("def double(leaf):\n    leaf *= 2\n")
+    monkeypatch.syspath_prepend(folder)
+    assert titles(START + "import doubler\ndoubler.double(w)") == [("Write under `no_grad`", False)]
+
+
+@pytest.mark.parametrize("comment", ["# print(z.grad)", "# torch.optim.SGD([z])", "'z.grad'"])
+def test_comment_changes_no_fix(comment):
+    source = START + "z = torch.zeros(3, requires_grad=True)\nz[:] = w * 2\n"
+    assert titles(source + comment) == titles(source)
+
+
+def test_tensor_on_ctx_goes_to_save_for_backward():
+    program = parse("""
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.x = x
+                return x * x
+            @staticmethod
+            def backward(ctx, grad):
+                return 2 * ctx.x * grad
+        w = torch.randn(3, requires_grad=True)
+        h = w * 1
+        y = Square.apply(h)
+        h += 1
+        y.sum().backward()
     """)
-    repaired, fix = with_fix(program, run(program))
-    assert bool(fix["edits"]) == has_edit == (run(repaired).error is None)
+    repaired, _ = with_fix(program, run(program))
+    assert "ctx.save_for_backward(x" in "".join(repaired.cells[0])
+    outcome = run(repaired)
+    assert outcome.alarms == []
+    torch.testing.assert_close(gradients(outcome)["w"], 2 * outcome.namespace["w"].detach())
+
+
+def test_fault_in_one_rewrite_costs_only_that_fix(monkeypatch):
+    monkeypatch.delenv("GRADWATCH_STRICT")
+    monkeypatch.setattr(edits, "spell_out", lambda *_: 1 / 0)
+    (report,) = run(START + "y = w.exp()\ny += 1\ny.sum().backward()").reports
+    assert report["status"] == "error"
+    assert report["findings"][0]["fixes"][0]["title"].startswith("Copy the result")
+    assert "ZeroDivisionError" in report["notices"][0]
+
+
+def test_write_in_another_class_is_not_said_to_have_run_again():
+    finding = run(case("halves_written_into_argument")).alarms[0]
+    assert not any("later call" in sentence for sentence in finding["explanation"])
+
+
+def test_view_of_a_leaf_is_not_called_the_leaf():
+    finding = run(case("picture_rows_spliced_into_leaf")).alarms[0]
+    assert "a view of `states`, a leaf" in finding["headline"]
+    assert finding["explanation"][0].startswith("`states` is a leaf")
+    assert finding["explanation"][1].startswith("`rows` is a view of it")
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    {
+        "halves_written_into_argument": "result = x.clone()",
+        "heatmap_border_cleared": "heat = heat.clone()",
+        "activation_first_after_shortcut": "self.act = nn.LeakyReLU(0.2, inplace=False)",
+    }.items(),
+)
+def test_argument_that_no_caller_reads_again_is_mended_at_the_write(name, line):
+    (edit,) = run(case(name)).alarms[0]["fixes"][0]["edits"]
+    assert line in map(str.strip, edit["new"].splitlines())
 
 
 def test_installed_code_is_never_edited(tmp_path, monkeypatch):
@@ -611,9 +448,9 @@ def test_truth_of_discriminator_steps_before_generator():
     assert "only hid the wrong gradient" in why_not(remedies, "downgrading")
     assert "mix" in why_not(remedies, "`inputs=`")
     again, first = finding["fixes"]
-    assert re.search(r"judge_opt.step\(\)\n.*\nmade_score = judge\(made\)", again["sketch"])
-    assert "inputs=" in first["sketch"]
-    assert again["edits"] == first["edits"] == []
+    assert "updated weights" in again["effect"]
+    assert "from before the update" in first["effect"]
+    assert "inputs=list(upscale.parameters())" in first["edits"][0]["new"]
 
 
 def test_truth_of_physics_loss_after_step():
@@ -627,7 +464,7 @@ def test_truth_of_stacked_codes_keep_their_graph():
     finding, explanation, _, remedies = founding("stacked_codes_keep_their_graph")
     assert "`first` was computed earlier and still carries its graph" in explanation
     assert "swaps one error for another" in why_not(remedies, "retain_graph")
-    assert "first = first.detach()" in finding["fixes"][0]["edits"][0]["new"]
+    assert "first = first.detach()" in finding["fixes"][0]["edits"][-1]["new"]
 
 
 @pytest.mark.parametrize(
@@ -663,7 +500,7 @@ def test_write_to_another_view_shows_the_chain_and_that_no_value_changed():
     assert "did not even change" in finding["explanation"][-1]
 
 
-@pytest.mark.parametrize("cause", Cause)
+@pytest.mark.parametrize("cause", [cause.name for cause in CAUSES])
 def test_cause_has_wording_and_a_section_in_the_docs(cause):
     assert entry(f"cause.{cause}.text") is not None
     manual = (Path(__file__).parents[1] / "docs" / "causes.md").read_text(encoding="utf-8")

@@ -1,21 +1,28 @@
-"""An incident as a finding of the report format."""
+"""Incidents as the findings of the report format."""
 
-from gradwatch.diagnose import explain
-from gradwatch.diagnose.advice import Fix
-from gradwatch.diagnose.causes import RELATED, classify
-from gradwatch.diagnose.fixes import fixes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from gradwatch.diagnose.alias_chain import alias_chain
+from gradwatch.diagnose.captions import captions
+from gradwatch.diagnose.causes.catalogue import classify
+from gradwatch.diagnose.causes.cause import Cause
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes.fix import Fix, offer
+from gradwatch.diagnose.fixes.ranking import best_fixes
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.picture.tables import Tables, plain_shape, present
 from gradwatch.diagnose.places import Places
 from gradwatch.diagnose.rerun import with_reruns
 from gradwatch.diagnose.source import names
-from gradwatch.diagnose.story import Story
-from gradwatch.format.types import Json
-from gradwatch.trace.model import Incident, Keeping, Sight, Trouble, Write
-from gradwatch.trace.recording import Recording
-from gradwatch.wording import code, listing, say
+from gradwatch.diagnose.source.patch import UnsureError
+from gradwatch.format import types as fmt
+from gradwatch.trace.model import Incident, Trouble, Write
+from gradwatch.trace.recording import STRICT_VARIABLE, Recording, describe_fault
+from gradwatch.wording import code, listing, say, sentence
 
-_KINDS = {
+_KINDS: dict[Trouble, tuple[fmt.FindingKind, str]] = {
     Trouble.VERSION: ("error", "error"),
     Trouble.SILENT: ("silent", "silent"),
     Trouble.NEXT_VERSION: ("latent", "next"),
@@ -25,82 +32,110 @@ _KINDS = {
 """The format's kind, and the key of the word for it."""
 
 
-def finding(incident: Incident, picture: Picture, recording: Recording) -> Json:
-    tables = picture.tables
-    story = Story(incident, tables.namer)
-    cause, places = classify(story), Places(story, picture)
-    kind, label = _KINDS.get(incident.trouble, ("related", "related"))
-    node, save = incident.node, incident.save
-    quiet = incident.trouble is Trouble.LATENT
-    return {
-        "kind": kind,
-        "kind_label": say(f"kind.{label}"),
-        "cause": str(cause),
-        "count": incident.count,
-        "headline": explain.headline(story, cause),
-        "summary": _summary(story),
-        **present(
-            quiet=quiet, stopped=incident.trouble is Trouble.STOPPED, message=incident.message
-        ),
-        "places": places.to_json(),
-        "node": {
-            "name": names.node_name(node) if node else say("words.unknown_node"),
-            "id": picture.ids.get(node) if node else None,
-        },
-        "saved": _saved(story, tables),
-        "writes": _writes(story, places),
-        "backward": {
-            "site": tables.site(story.backward_site),
-            "id": picture.backward_id(incident.backward),
-        },
-        "tensor": tables.tensor(save.memory, save) if save else None,
-        "also": [
-            {
-                "node": picture.ids[other.node],
-                "tensor": tables.tensor(other.save.memory, other.save),
-            }
-            for other in incident.also
-            if other.save and other.node and other.node in picture.ids
-        ],
-        "captions": _captions(story, picture),
-        "explanation": explain.explanation(story, cause),
-        "alias_chain": [
-            {"text": text, "site": tables.site(story.sites.of(call))}
-            for text, call in explain.alias_chain(story)
-        ],
-        "innocent": [] if quiet else explain.innocent(story, cause, recording),
-        "warnings": [] if quiet else explain.warnings(story, cause),
-        "fixes": []
-        if quiet
-        else with_reruns([_fix(fix, tables) for fix in fixes(story, cause)], incident, tables),
-    }
+class Findings:
+    def __init__(self, recording: Recording, picture: Picture) -> None:
+        self._recording = recording
+        self._picture = picture
+        self._tables = picture.tables
+        self.notices: list[str] = []
+
+    def of(self, incidents: list[Incident]) -> list[fmt.Finding]:
+        causes = [classify(Story(incident, self._tables.namer)) for incident in incidents]
+        fixes = [self._fixes(cause) for cause in causes]
+        with self._guarded():
+            _offer_all_at_once(causes, fixes)
+        return list(map(self._finding, causes, fixes))
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """A fault in one fix or one remark costs only that."""
+        try:
+            yield
+        except Exception as error:
+            if os.environ.get(STRICT_VARIABLE):
+                raise
+            notice = say("notice.advice_fault", fault=code(describe_fault(error)))
+            self.notices = self.notices or [notice]
+
+    def _fixes(self, cause: Cause) -> list[Fix]:
+        with self._guarded():
+            if cause.story.trouble is not Trouble.LATENT:
+                return best_fixes(cause.story, cause.rewrites(), self._guarded)
+        return []
+
+    def _finding(self, cause: Cause, fixes: list[Fix]) -> fmt.Finding:
+        story, picture, tables = cause.story, self._picture, self._tables
+        incident, node, save, places = (
+            story.incident,
+            story.node,
+            story.save,
+            Places(story, picture),
+        )
+        kind, label = _KINDS.get(incident.trouble, ("related", "related"))
+        quiet = incident.trouble is Trouble.LATENT
+        found: fmt.Finding = {
+            "kind": kind,
+            "kind_label": say(f"kind.{label}"),
+            "cause": cause.name,
+            "count": incident.count,
+            "headline": sentence(f"headline.{cause.headline_key()}", **story.words),
+            "summary": _summary(story),
+            "places": places.to_json(),
+            "node": {
+                "name": names.node_name(node) if node else say("words.unknown_node"),
+                "id": picture.ids.get(node) if node else None,
+            },
+            "saved": _saved(story, tables),
+            "writes": _writes(story, places),
+            "backward": {
+                "site": tables.site(story.backward_site),
+                "id": picture.backward_id(incident.backward),
+            },
+            "tensor": tables.tensor(save.memory, save) if save else None,
+            "also": [
+                {"node": picture.ids[one.node], "tensor": tables.tensor(one.save.memory, one.save)}
+                for one in incident.also
+                if one.save and one.node and one.node in picture.ids
+            ],
+            "captions": captions(story, picture),
+            "explanation": [line[:1].upper() + line[1:] for line in cause.explanation()],
+            "alias_chain": [
+                {"text": text, "site": tables.site(story.sites.of(call))}
+                for text, call in alias_chain(story)
+            ],
+            "innocent": [],
+            "warnings": [],
+            "fixes": with_reruns([_fix(fix, tables) for fix in fixes], incident, tables),
+            **present(
+                quiet=quiet, stopped=incident.trouble is Trouble.STOPPED, message=incident.message
+            ),
+        }
+        if not quiet:
+            with self._guarded():
+                found["innocent"] = cause.innocent(self._recording)
+            with self._guarded():
+                found["warnings"] = [{"remedy": what, "why": why} for what, why in cause.warnings()]
+        return found
 
 
-def offer_all_at_once(findings: list[Json], incidents: list[Incident], tables: Tables) -> None:
+def _offer_all_at_once(causes: list[Cause], fixes: list[list[Fix]]) -> None:
     """Put the sure edits for a whole failing graph first, so that one run mends it."""
-    if not incidents or incidents[0].trouble is not Trouble.VERSION:
+    if not (causes and causes[0].story.trouble is Trouble.VERSION and fixes[0]):
         return
-    pairs = zip(findings, incidents, strict=True)
-    firsts = [
-        f["fixes"][0] for f, one in pairs if one.backward is incidents[0].backward and f["fixes"]
-    ]
-    if not firsts[0]["keeps_result"]:
-        return
-    edits: list[Json] = []
-    taken: set[int] = set()
-    for edit in (edit for fix in firsts if fix["keeps_result"] for edit in fix["edits"]):
-        lines = set(range(edit["line"], edit["line"] + edit["old"].count("\n") + 1))
-        if edit["source"] == firsts[0]["edits"][0]["source"] and not lines & taken:
-            edits.append(edit)
-            taken |= lines
-    if len(edits) > 1:
-        words = {"title": say("fix.all.title", count=len(edits)), "effect": say("fix.all.effect")}
-        edits.sort(key=lambda edit: edit["line"])
-        merged = {**words, "keeps_result": True, "edits": edits}
-        findings[0]["fixes"][:0] = with_reruns([merged], incidents[0], tables)
+    story, merged, count = causes[0].story, fixes[0][0], 1
+    for cause, (first, *_) in (pair for pair in zip(causes, fixes, strict=True) if pair[1]):
+        is_sure = first.keeps_result and merged.keeps_result
+        if is_sure and cause.story.incident.backward is story.incident.backward:
+            with suppress(UnsureError):  # the two overlap
+                patch = merged.patch.merged(first.patch)
+                if patch.edits() != merged.edits:
+                    count += 1
+                    merged = offer(story, "all", patch, keeps_result=True, count=count)
+    if count > 1:
+        fixes[0].insert(0, merged)
 
 
-def _saved(story: Story, tables: Tables) -> Json:
+def _saved(story: Story, tables: Tables) -> fmt.FindingSave:
     save = story.save
     fields = (
         present(slot=save.slot, values=save.values, found_values=save.found_values) if save else {}
@@ -109,7 +144,7 @@ def _saved(story: Story, tables: Tables) -> Json:
     return {"site": site, "version": save.version if save else None, **fields}
 
 
-def _writes(story: Story, places: Places) -> list[Json]:
+def _writes(story: Story, places: Places) -> list[fmt.FindingWrite]:
     if story.incident.writes:
         return [_write(story, write, places) for write in story.incident.writes]
     # For a freed graph the cause is no write, but the line that made the shared part.
@@ -124,12 +159,15 @@ def _writes(story: Story, places: Places) -> list[Json]:
             "op": shared.op if shared else "unknown",
             "label": label or say("words.unobserved"),
             "site": places.tables.site(story.sites.of(cause)),
-            **dict.fromkeys(("between", "before", "after", "node")),
+            "between": None,
+            "before": None,
+            "after": None,
+            "node": None,
         }
     ]
 
 
-def _write(story: Story, write: Write, places: Places) -> Json:
+def _write(story: Story, write: Write, places: Places) -> fmt.FindingWrite:
     node = places.picture.writer(write, story.incident.backward)
     return {
         "op": write.op,
@@ -165,67 +203,14 @@ def _summary(story: Story) -> str:
     return " · ".join(parts)
 
 
-def _captions(story: Story, picture: Picture) -> Json:
-    save, write, incident = story.save, story.write, story.incident
-    captions = dict.fromkeys(("node", "writer", "writer_detail", "tensor", "saves", "writes"), "")
-    if story.trouble is Trouble.FREED:
-        earlier = incident.previous_pass
-        freeing = story.namer.expression(earlier.call) if earlier else None
-        captions.update(
-            node=say("caption.freed"), writer=freeing or "", writes=say("caption.frees")
-        )
-        captions.update(writer_detail=say("caption.earlier_backward"))
-    if save is None or write is None:
-        return captions
-    counted = any(hit.bumped for hit in save.hits)
-    label = story.namer.write_label(write)
-    seen = write.sight in (Sight.CALL, Sight.INSIDE)
-    in_graph = picture.writer(write, incident.backward) is not None
-    inner = write.op if seen and "(" in label and write.op.endswith("_") else None
-    outside = say("caption.outside") if seen else ""
-    versions = {"version": save.version, "found": incident.found_version}
-    captions.update(
-        node=say(
-            "caption.saved_result" if save.is_result else "caption.saved_slot", slot=_slot(story)
-        ),
-        writer=label,
-        writer_detail=_in_place(label) if in_graph else inner or outside,
-        tensor=say("caption.versions" if counted else "caption.values", **versions),
-        saves=say("caption.rereads" if save.keeping is Keeping.REREAD else "caption.saves"),
-        writes=say(
-            "caption.writes" if counted else "caption.writes_uncounted",
-            before=write.before,
-            after=story.last_version,
-        ),
-    )
-    if story.trouble is Trouble.DETACHED:
-        captions.update(tensor="", writes=say("caption.detaches"))
-    elif story.trouble in RELATED and incident.refused:
-        captions.update(node=say("caption.made_view"), saves=say("caption.makes"), tensor="")
-        if story.trouble is not Trouble.STALE_VIEW:
-            captions.update(writer_detail=say("caption.refused"), writes=say("caption.would_write"))
-    return captions
-
-
-def _in_place(label: str) -> str:
-    return say("caption.in_place", op=label) if label.endswith("_") else label
-
-
-def _slot(story: Story) -> str:
-    """PyTorch's `mat2` and `self` mean nothing to most users."""
-    save = story.save
-    if save and save.memory.owners:
-        return story.tensor.plain.rpartition(".")[2]
-    slot = save.slot if save else ""
-    return slot if slot in ("weight", "mask", "indices", "index", "target") else say("words.input")
-
-
-def _fix(fix: Fix, tables: Tables) -> Json:
-    edits = [fix.edit] if fix.edit else []
+def _fix(fix: Fix, tables: Tables) -> fmt.Fix:
+    edits: list[fmt.Edit] = [
+        {"source": tables.source(edit.source), "line": edit.line, "old": edit.old, "new": edit.new}
+        for edit in fix.edits
+    ]
     return {
         "title": fix.title,
         "effect": fix.effect,
         "keeps_result": fix.keeps_result,
-        "edits": [{**edit._asdict(), "source": tables.source(edit.source)} for edit in edits],
-        **present(sketch=fix.sketch),
+        "edits": edits,
     }

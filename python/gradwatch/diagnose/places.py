@@ -1,15 +1,19 @@
 """The numbered places of a finding: saved here, overwritten here, needed here."""
 
-from gradwatch.diagnose.causes import RELATED
+from functools import cached_property
+from itertools import takewhile
+
+from gradwatch.diagnose.evidence.activations import is_same_place
+from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.picture.tables import present
 from gradwatch.diagnose.source import windows
-from gradwatch.diagnose.story import Story
-from gradwatch.format.types import Json, Site
+from gradwatch.format import types as fmt
 from gradwatch.trace.model import STEP_OP, Call, Keeping, Save, Sight, Trouble, Write
 from gradwatch.wording import code, say
 
-_ROLES = {1: "saved", 2: "write", 3: "backward"}
+MOST_CALLERS = 3
+_ROLES: dict[int, fmt.PlaceRole] = {1: "saved", 2: "write", 3: "backward"}
 
 
 class Places:
@@ -18,7 +22,7 @@ class Places:
         self.picture = picture
         self.tables = picture.tables
 
-    def to_json(self) -> list[Json]:
+    def to_json(self) -> list[fmt.Place]:
         story = self.story
         if story.trouble is Trouble.FREED:
             return self._of_freed_graph()
@@ -36,29 +40,63 @@ class Places:
             places.append(self._needed(story.save))
         return places
 
-    def between(self, write: Write) -> list[Site | None] | None:
+    def between(self, write: Write) -> list[fmt.Site] | None:
         window = windows.window(write, self.story.syntax)
-        return list(map(self.tables.site, window)) if window else None
+        return list(filter(None, map(self.tables.site, window))) if window else None
 
     def _place(
-        self, number: int, title: str, text: str, call: Call | None, step: int | None = None
-    ) -> Json:
+        self,
+        number: fmt.PlaceNumber,
+        title: str,
+        text: str,
+        call: Call | None,
+        step: int | None = None,
+    ) -> fmt.Place:
         return {
             "number": number,
             "role": _ROLES[number],
             "title": say(f"place.{title}"),
             "text": text,
             "site": self.tables.site(self.story.syntax.widened(self.story.sites.of(call))),
-            **present(stack=self.tables.stack(call) if call else None, step=step),
+            **present(
+                callers=self._callers(call),
+                stack=self.tables.stack(call) if call else None,
+                step=step,
+            ),
         }
 
-    def _saved(self, save: Save) -> Json:
+    def _callers(self, call: Call | None) -> list[fmt.Site | None]:
+        """The calls that lead to a place, from the function in which the places meet."""
+        stack = self.story.sites.user_stack(call) if call else []
+        callers = stack[1 : len(stack) - self._meeting_depth]
+        if call is self.story.backward_call and not self._is_about_order:
+            return []
+        return [self.tables.site(site) for site in callers[-MOST_CALLERS:]]
+
+    @property
+    def _is_about_order(self) -> bool:
+        """Where backward stands is part of the fault, as with a step or an old graph."""
+        return self.story.is_weight or bool(self.story.passes_since_save)
+
+    @cached_property
+    def _meeting_depth(self) -> int:
+        story = self.story
+        calls = [story.saving_call, story.turning_call]
+        if self._is_about_order:
+            calls.append(story.backward_call)
+        stacks = [story.sites.user_stack(call)[::-1] for call in calls if call]
+        levels = zip(*stacks, strict=False)
+        return len(
+            list(takewhile(lambda sites: all(is_same_place(sites[0], s) for s in sites), levels))
+        )
+
+    def _saved(self, save: Save) -> fmt.Place:
         story = self.story
         step = self.picture.replay.made.get(story.node) if story.node else None
         if story.trouble in (Trouble.LEAF, Trouble.LEAF_VIEW):
             made = save.memory.made_leaf or save.memory.origin
             return self._place(1, "made", say("place.made_leaf"), made)
-        if story.trouble in RELATED and story.trouble is not Trouble.DETACHED:
+        if story.is_related and story.trouble is not Trouble.DETACHED:
             return self._place(
                 1, "made", say("place.made_view"), save.chain[-1] if save.chain else save.call
             )
@@ -67,11 +105,9 @@ class Places:
         key = "place.at_version" if save.call else "place.at_version_unwatched"
         return self._place(1, "saved", say(key, version=save.version), save.call, step)
 
-    def _written(self, write: Write) -> Json:
+    def _written(self, write: Write) -> fmt.Place:
         story, step = self.story, self.picture.replay.written.get(write)
-        counted = story.trouble not in RELATED and any(
-            hit.bumped for hit in (story.save.hits if story.save else ()) if hit.write is write
-        )
+        counted = story.is_counted and not story.is_related
         versions = {"before": write.before, "after": story.last_version}
         title = (
             "overwritten"
@@ -90,7 +126,7 @@ class Places:
         writer = label if label == say("words.slice_assignment") else code(label)
         if write.op != STEP_OP and write.op.endswith("_") and "(" in label:
             writer = say("place.with_op", label=writer, op=code(write.op))
-        if story.trouble in RELATED:
+        if story.is_related:
             titles = {Trouble.DETACHED: "detached", Trouble.STALE_VIEW: "overwritten"}
             return self._place(
                 2,
@@ -111,7 +147,7 @@ class Places:
             )
         return self._place(2, title, text, write.call, step)
 
-    def _needed(self, save: Save) -> Json:
+    def _needed(self, save: Save) -> fmt.Place:
         story = self.story
         step = self.picture.replay.visit(story.node, story.incident.backward)
         if story.trouble is Trouble.SILENT:
@@ -124,7 +160,7 @@ class Places:
             )
         return self._place(3, "needed", text, story.backward_call, step)
 
-    def _of_freed_graph(self) -> list[Json]:
+    def _of_freed_graph(self) -> list[fmt.Place]:
         story, replay = self.story, self.picture.replay
         earlier = story.incident.previous_pass
         shared = story.handovers[0][0] if story.handovers else None

@@ -3,12 +3,11 @@
 import os
 import platform
 from dataclasses import replace
-from typing import Any
 
 from gradwatch import __version__
 from gradwatch.diagnose.display.annotate import annotate
 from gradwatch.diagnose.ending import Ending
-from gradwatch.diagnose.findings import finding, offer_all_at_once
+from gradwatch.diagnose.findings import Findings
 from gradwatch.diagnose.picture.history import is_housekeeping
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.picture.tables import Tables
@@ -65,11 +64,13 @@ def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
     incidents = loud[:MOST_FINDINGS] + notes[:MOST_QUIET_FINDINGS]
     tables = Tables(Namer())
     picture = Picture(recording, incidents, tables)
-    findings: list[Any] = [finding(incident, picture, recording) for incident in incidents]
-    offer_all_at_once(findings, incidents, tables)
+    teller = Findings(recording, picture)
+    findings = teller.of(incidents)
     drawn = picture.to_json()
     gaps = _gaps(recording)
-    notices = outdated_notices(tables.namer.sites) + gaps + picture.selection.notices
+    notices = (
+        outdated_notices(tables.namer.sites) + gaps + teller.notices + picture.selection.notices
+    )
     if left_out := len(loud) + len(notes) - len(incidents):
         notices.append(say("notice.cut_findings", count=left_out))
     if recording.unlisted_writes:

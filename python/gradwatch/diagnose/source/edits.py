@@ -1,12 +1,10 @@
-"""Edits to the user's source, as whole lines. Each function gives None where it cannot be sure."""
+"""Small changes to single expressions and statements. Each adds to a patch, and returns it."""
 
 import ast
-import re
-from typing import NamedTuple
+from collections.abc import Iterable
 
+from gradwatch.diagnose.source.patch import Patch, indentation_step, known, require
 from gradwatch.diagnose.source.syntax import Located, Tree
-from gradwatch.trace.frames import is_users_file
-from gradwatch.trace.sources import Source
 
 _OPERATORS = {
     ast.Add: "+",
@@ -23,144 +21,123 @@ _OPERATORS = {
 _ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Constant)
 
 
-class Edit(NamedTuple):
-    source: Source
-    line: int
-    old: str
-    new: str
-
-
-def _editable(tree: Tree, first: int, last: int) -> list[str] | None:
-    """The lines, if they are the user's own and read the same in the editor as they compiled."""
-    source, lines = tree.source, range(first, last + 1)
-    if is_users_file(source.filename) and all(map(source.shows_as_compiled, lines)):
-        return list(map(source.text_at, lines))
-    return None
-
-
-def replace(tree: Tree, changes: list[tuple[Located, str]]) -> Edit | None:
-    """Replace expressions or statements that do not overlap."""
-    first = min(node.lineno for node, _ in changes)
-    lines = _editable(tree, first, max(node.end_lineno or 0 for node, _ in changes))
-    if lines is None:
-        return None
-    encoded = [line.encode() for line in lines]
-
-    def offset(line: int | None, column: int | None) -> int:
-        return sum(len(text) + 1 for text in encoded[: (line or 0) - first]) + (column or 0)
-
-    text = b"\n".join(encoded)
-    for node, new in sorted(changes, key=lambda c: (c[0].lineno, c[0].col_offset), reverse=True):
-        start, end = (
-            offset(node.lineno, node.col_offset),
-            offset(node.end_lineno, node.end_col_offset),
-        )
-        text = text[:start] + new.encode() + text[end:]
-    return Edit(tree.source, first + tree.source.shift, "\n".join(lines), text.decode())
-
-
-def _indent(tree: Tree, statement: ast.stmt) -> str | None:
-    """None if the statement does not start its line."""
-    before = tree.source.text_at(statement.lineno).encode()[: statement.col_offset].decode()
-    is_elif = tree.text(statement).startswith("elif")
-    return None if before.strip() or is_elif else before
-
-
-def insert_before(tree: Tree, statement: ast.stmt, new: list[str]) -> Edit | None:
-    lines, indent = _editable(tree, statement.lineno, statement.lineno), _indent(tree, statement)
-    if lines is None or indent is None:
-        return None
-    text = "\n".join([*(indent + line for line in new), lines[0]])
-    return Edit(tree.source, statement.lineno + tree.source.shift, lines[0], text)
-
-
-def insert_after(tree: Tree, statement: ast.stmt, new: list[str]) -> Edit | None:
-    last = statement.end_lineno or statement.lineno
-    lines, indent = _editable(tree, last, last), _indent(tree, statement)
-    if lines is None or indent is None:
-        return None
-    text = "\n".join([lines[0], *(indent + line for line in new)])
-    return Edit(tree.source, last + tree.source.shift, lines[0], text)
-
-
-def under_no_grad(tree: Tree, statement: ast.stmt) -> Edit | None:
-    lines = _editable(tree, statement.lineno, statement.end_lineno or 0)
-    indent = _indent(tree, statement)
-    if lines is None or indent is None or hasattr(statement, "body"):
-        return None
-    if re.search(r"\b(grad|backward)\(", tree.text(statement)):
-        return None  # it may build the graph that it differentiates
-    unit = "\t" if "\t" in indent else "    "
-    text = "\n".join([f"{indent}with torch.no_grad():", *(unit + line for line in lines)])
-    return Edit(tree.source, statement.lineno + tree.source.shift, "\n".join(lines), text)
-
-
 def operand(tree: Tree, node: ast.expr) -> str:
     """The expression's text, safe to put beside an operator or before a dot."""
     return tree.text(node) if isinstance(node, _ATOMS) else f"({tree.text(node)})"
 
 
-def cloned(tree: Tree, nodes: list[ast.expr]) -> Edit | None:
-    outermost = [node for node in nodes if not any(up in nodes for up in tree.ancestors(node))]
-    return replace(tree, [(node, f"{operand(tree, node)}.clone()") for node in outermost])
+def call_method(patch: Patch, tree: Tree, nodes: Iterable[ast.expr], method: str) -> Patch:
+    """Each expression followed by a call such as `.clone()`."""
+    nodes = list(nodes)
+    for node in nodes:
+        if not any(up in nodes for up in tree.ancestors(node)):
+            opening, closing = ("", "") if isinstance(node, _ATOMS) else ("(", ")")
+            patch.surround(tree, node, opening, f"{closing}.{method}()")
+    return patch
 
 
-def spelled_out(tree: Tree, statement: ast.AugAssign) -> Edit | None:
+def under_no_grad(patch: Patch, tree: Tree, statement: ast.stmt) -> Patch:
+    require(not hasattr(statement, "body"))
+    step = indentation_step(tree)
+    lines = ["with torch.no_grad():", *(step + line for line in patch.take_lines(tree, statement))]
+    return patch.insert_before(tree, statement, lines).remove(tree, [statement])
+
+
+def spell_out(patch: Patch, tree: Tree, statement: ast.AugAssign) -> Patch:
     """`x += y` as `x = x + y`."""
-    symbol = _OPERATORS.get(type(statement.op))
-    if symbol is None:
-        return None
+    symbol = known(_OPERATORS.get(type(statement.op)))
     name, value = tree.text(statement.target), statement.value
     binds_tighter = symbol in "+-" and isinstance(
         getattr(value, "op", None), ast.Mult | ast.Div | ast.MatMult | ast.Pow
     )
-    right = (
-        tree.text(value)
-        if binds_tighter and value.lineno == value.end_lineno
-        else operand(tree, value)
-    )
-    return replace(tree, [(statement, f"{name} = {name} {symbol} {right}")])
+    is_bare = binds_tighter and value.lineno == value.end_lineno
+    right = tree.text(value) if is_bare else operand(tree, value)
+    return patch.replace(tree, statement, f"{name} = {name} {symbol} {right}")
 
 
-def with_graph_kept(tree: Tree, call: Located, name: str) -> Edit | None:
-    """A call of `autograd.grad` with `create_graph=True` or `retain_graph=True`."""
-    if not isinstance(call, ast.Call) or len(call.args) > 3:
-        return None
-    given = {keyword.arg: keyword.value for keyword in call.keywords}
-    flags = [given[flag] for flag in ("create_graph", "retain_graph") if flag in given]
-    if None in given or not all(isinstance(flag, ast.Constant) for flag in flags):
-        return None
-    if name in given:
-        needed = flags if name == "create_graph" else [given[name]]
-        return replace(tree, [(flag, "True") for flag in needed])
-    if "retain_graph" in given:
-        return replace(tree, [(given["retain_graph"], f"True, {name}=True")])
-    text = tree.text(call)[:-1]
-    body = text.rstrip()
-    if "#" in body.rpartition("\n")[2]:
-        return None
-    return replace(tree, [(call, f"{body.removesuffix(',')}, {name}=True{text[len(body) :]})")])
+def keyword(call: ast.Call, name: str) -> ast.keyword | None:
+    return next((given for given in call.keywords if given.arg == name), None)
 
 
-def without_keyword(tree: Tree, call: Located, name: str) -> Edit | None:
-    """The call without `name=True`."""
-    text, count = re.subn(rf",\s*{name}\s*=\s*True\b", "", tree.text(call))
-    return replace(tree, [(call, text)]) if count == 1 else None
+def is_true(given: ast.keyword | None) -> bool:
+    return given is not None and isinstance(given.value, ast.Constant) and given.value.value is True
+
+
+def _arguments(call: ast.Call) -> list[ast.expr | ast.keyword]:
+    return sorted([*call.args, *call.keywords], key=lambda one: (one.lineno, one.col_offset))
+
+
+def set_keyword(patch: Patch, tree: Tree, call: ast.Call, name: str, value: str) -> Patch:
+    require(keyword(call, name) or all(given.arg for given in call.keywords))
+    if given := keyword(call, name):
+        require(isinstance(given.value, ast.Constant))
+        is_set = tree.text(given.value) == value
+        return patch if is_set else patch.replace(tree, given.value, value)
+    if call.keywords:
+        last = call.keywords[-1]
+        end = known(last.end_lineno), known(last.end_col_offset)
+        return patch.splice(tree, end, end, f", {name}={value}")
+    inner = tree.text(call)[:-1].rstrip()
+    require("#" not in inner.rpartition("\n")[2])
+    comma = "" if not call.args else " " if inner.endswith(",") else ", "
+    rows = inner.encode().split(b"\n")
+    end = call.lineno + len(rows) - 1, len(rows[-1]) + (call.col_offset if len(rows) == 1 else 0)
+    return patch.splice(tree, end, end, f"{comma}{name}={value}")
+
+
+def drop_keyword(patch: Patch, tree: Tree, call: ast.Call, name: str) -> Patch:
+    given, arguments = known(keyword(call, name)), _arguments(call)
+    start = given.lineno, given.col_offset
+    end = known(given.end_lineno), known(given.end_col_offset)
+    if following := arguments[arguments.index(given) + 1 :]:
+        return patch.splice(tree, start, (following[0].lineno, following[0].col_offset), "")
+    # The comma goes too. It may stand on the line before, and after a closing bracket.
+    rows = [tree.source.text_at(line).encode() for line in range(call.lineno, given.lineno + 1)]
+    before = b"\n".join([*rows[:-1], rows[-1][: given.col_offset]]).rstrip()
+    require(before.endswith((b",", b"(")))
+    kept = before.removesuffix(b",").split(b"\n")
+    return patch.splice(tree, (call.lineno + len(kept) - 1, len(kept[-1])), end, "")
 
 
 def inplace_flag(call: ast.Call) -> ast.expr | None:
     """The `True` of `inplace=True`, which may also be the last positional argument."""
-    named = (keyword.value for keyword in call.keywords if keyword.arg == "inplace")
-    flag = next(named, call.args[-1] if call.args else None)
+    named = keyword(call, "inplace")
+    flag = named.value if named else call.args[-1] if call.args else None
     return flag if isinstance(flag, ast.Constant) and flag.value is True else None
 
 
-def out_of_place_call(tree: Tree, call: ast.Call, op: str, assign_to: str | None) -> Edit | None:
+def call_out_of_place(
+    patch: Patch, tree: Tree, call: ast.Call, op: str, assign_to: str | None
+) -> Patch:
     """`x.op_()` as `x.op()`, or `inplace=True` as `inplace=False`, perhaps assigned to a name."""
     callee = tree.text(call.func)
     prefix = f"{assign_to} = " if assign_to else ""
-    if op.endswith("_") and callee.endswith(op):
-        return replace(tree, [(call.func, prefix + callee[:-1])])
-    if not op.endswith("_") and (flag := inplace_flag(call)):
-        return replace(tree, [(call.func, prefix + callee), (flag, "False")])
-    return None
+    if op.endswith("_"):
+        require(callee.endswith(op))
+        return patch.replace(tree, call.func, prefix + callee[:-1])
+    patch.replace(tree, known(inplace_flag(call)), "False")
+    return patch.replace(tree, call.func, prefix + callee)
+
+
+def copied_lines(
+    changes: Patch, statements: Iterable[tuple[Tree, ast.stmt]], destination: Located
+) -> list[str]:
+    """The statements with their `changes`, each under the `with` blocks that it would leave."""
+    lines: list[str] = []
+    opened: list[ast.With] = []
+    for tree, statement in statements:
+        step, shared = indentation_step(tree), set(tree.ancestors(destination))
+        left = (up for up in tree.ancestors(statement) if up not in shared)
+        blocks = [up for up in left if isinstance(up, ast.With)][::-1]
+        for depth, block in enumerate(blocks):
+            if opened[: depth + 1] != blocks[: depth + 1]:
+                lines.append(f"{step * depth}with {', '.join(_items(tree, block))}:")
+        opened = blocks
+        lines += [step * len(blocks) + line for line in changes.take_lines(tree, statement)]
+    return lines
+
+
+def _items(tree: Tree, block: ast.With) -> Iterable[str]:
+    for item in block.items:
+        require(isinstance(item.context_expr, ast.Call) and not item.optional_vars)
+        yield tree.text(item.context_expr)

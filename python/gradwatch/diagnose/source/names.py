@@ -154,10 +154,11 @@ class Namer:
         site = self.sites.of(write.call) if write and memory.origin else None
         # A global may have got the tensor only after a function wrote to it.
         local = at_write if site and site.function != "<module>" else None
+        made_it = save and save.is_result and save.call not in save.chain
         known = (
             self.owned(memory, save.region.offset if save else 0)
             or self.assigned(memory.origin, memory.address)
-            or (save and save.is_result and self.assigned(save.call, memory.address))
+            or (save and made_it and self.assigned(save.call, memory.address))
             or self.assigned(memory.made_leaf, memory.address)
             or local
             or memory.variable
@@ -219,8 +220,11 @@ class Namer:
             site = self.sites.of(call)
             return shorten(site.code) or None if site else None
         tree, node = found
-        if syntax.is_store(node):
-            node = tree.statement(node)
+        return self.brief(tree, tree.statement(node) if syntax.is_store(node) else node)
+
+    @staticmethod
+    def brief(tree: Tree, node: ast.expr | ast.stmt) -> str:
+        node = node.value if isinstance(node, ast.Expr) else node
         text = shorten(tree.text(node), 1000)
         if len(text) > 48 and isinstance(node, ast.Call):
             arguments = "(…)" if node.args or node.keywords else "()"

@@ -4,9 +4,11 @@ import ast
 import warnings
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import takewhile
+from types import CodeType
 from typing import TypeGuard
 
-from gradwatch.trace.frames import PACKAGE_FOLDER, is_torch_file, user_frame
+from gradwatch.trace.frames import PACKAGE_FOLDER, all_frames, is_torch_file, user_frame
 from gradwatch.trace.model import CHECKPOINT_OP, Call, Scope
 from gradwatch.trace.sources import Site, Sites, Source
 
@@ -22,6 +24,8 @@ _CALLING = (
     ast.Subscript,
     ast.Attribute,
     ast.AugAssign,
+    ast.ListComp,
+    ast.DictComp,
 )
 
 
@@ -71,6 +75,11 @@ class Tree:
         covering = [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
         return covering[-1] if covering else None
 
+    def block(self, statement: ast.AST) -> list[ast.stmt]:
+        """The list of statements that this one stands in."""
+        fields = (value for _, value in ast.iter_fields(self.parents[statement]))
+        return next(value for value in fields if isinstance(value, list) and statement in value)
+
     def function(self, node: ast.AST) -> ast.AST:
         """The function around a node, or else the whole module."""
         return next((up for up in self.ancestors(node) if isinstance(up, Function)), self.root)
@@ -105,11 +114,15 @@ class Syntax:
     def __init__(self, sites: Sites) -> None:
         self.sites = sites
         self._trees: dict[Source, Tree] = {}
+        self._definitions: dict[tuple[str, CodeType], tuple[Tree, ast.FunctionDef] | None] = {}
 
     def tree(self, source: Source) -> Tree:
         if source not in self._trees:
             self._trees[source] = Tree(source)
         return self._trees[source]
+
+    def tree_of(self, filename: str) -> Tree:
+        return self.tree(self.sites.source(filename))
 
     def at(self, site: Site | None) -> tuple[Tree, Located] | None:
         node = self.tree(site.source).at(site) if site else None
@@ -118,6 +131,32 @@ class Syntax:
     def of(self, call: Call | None) -> tuple[Tree, Located] | None:
         """The user's expression during which the call was made."""
         return self.at(self.sites.of(call))
+
+    def definition(self, code: CodeType) -> tuple[Tree, ast.FunctionDef] | None:
+        key = code.co_filename, code  # code objects of two files can be equal
+        if key not in self._definitions:
+            tree = self.tree_of(code.co_filename)
+            named = (n for n in tree.parents if isinstance(n, ast.FunctionDef))
+            fitting = (
+                (tree, node)
+                for node in named
+                if node.name == code.co_name
+                and min([node.lineno, *(d.lineno for d in node.decorator_list)])
+                == code.co_firstlineno
+            )
+            self._definitions[key] = next(fitting, None)
+        return self._definitions[key]
+
+    def is_beside(self, one: Site, other: Site) -> bool:
+        """Whether both are in one function."""
+        tree = self.tree(one.source)
+        homes = (tree.statement_on(site.span[0]) for site in (one, other))
+        return one.is_beside(other) and len({home and tree.function(home) for home in homes}) == 1
+
+    def beside(self, call: Call | None, site: Site | None) -> Site | None:
+        """Where the call's stack passes through the function of `site`."""
+        stack = self.sites.user_stack(call) if call else []
+        return next((own for own in stack if site and self.is_beside(own, site)), None)
 
     def widened(self, site: Site | None) -> Site | None:
         """The site of an assignment's target, or of a mere line, as its whole statement."""
@@ -187,6 +226,19 @@ def is_direct(call: Call) -> bool:
     inner = call.frames[: call.frames.index(own)]
     names = [code.co_name for code, _ in inner if not code.co_filename.startswith(PACKAGE_FOLDER)]
     return names in ([], ["apply"]) or (len(names) == 2 and names[0] == "handle_torch_function")
+
+
+def is_within_torch(call: Call) -> bool:
+    """No other package's code lies between the user's expression and the call."""
+    own = user_frame(call)
+    inner = takewhile(lambda frame: frame != own, all_frames(call.frames, call.scope))
+    files = (code.co_filename for code, _ in inner)
+    return all(is_torch_file(name) or name.startswith(PACKAGE_FOLDER) for name in files)
+
+
+def passes_through(call: Call, torch_file: str) -> bool:
+    files = (code.co_filename for code, _ in all_frames(call.frames, call.scope))
+    return any(is_torch_file(name) and name.endswith(torch_file) for name in files)
 
 
 def library_scopes(call: Call) -> list[Scope]:

@@ -22,7 +22,7 @@ def window(write: Write, syntax: Syntax) -> tuple[Site, Site] | None:
         return (_at_line(ends[0], 1), ends[0]) if ends[0].source.cell else (starts[-1], ends[-1])
     start, end = starts[0], ends[0]
     for earlier, later in zip(starts, ends, strict=False):
-        if not earlier.is_beside(later):
+        if not syntax.is_beside(earlier, later):
             break
         start, end = earlier, later
         if start.span != end.span or _loop_around(start, end, syntax):

@@ -1,0 +1,90 @@
+"""Trying to backward through the graph a second time."""
+
+import ast
+from collections.abc import Iterable
+
+from gradwatch.diagnose.causes.cause import Cause
+from gradwatch.diagnose.causes.old_graph import dropped_detach, leak_warnings
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes import (
+    retention,
+    strategies,
+    untrained_branch,
+)
+from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
+from gradwatch.diagnose.fixes.ranking import first_of
+from gradwatch.diagnose.source import edits
+from gradwatch.diagnose.source.patch import Patch, as_kind, require
+from gradwatch.trace.model import Trouble
+
+
+class BackwardTwice(Cause):
+    name = "backward_twice"
+
+    def applies(self) -> bool:
+        return self.story.trouble is Trouble.FREED
+
+    def headline_key(self) -> str:
+        return "freed"
+
+    def rewrites(self) -> Iterable[Rewrite]:
+        story = self.story
+        if self._is_freed_by_grad and not story.training.outdated:
+            # A loss that went on from the old graph with no new forward pass took that gradient in.
+            by_backward = story.backward_call is not None and story.backward_call.op == "backward"
+            goes_on = any(new for _, new in story.handovers) and not story.has_new_forward
+            keys = ["create_graph", "retain_graph"] if by_backward and goes_on else ["retain_graph"]
+            return [first_of(_keep_for_grad(key), advice(key)) for key in keys]
+        return [
+            _add_the_losses,
+            *strategies.FOR_AN_OLD_GRAPH,
+            _retain,
+            *strategies.OLD_GRAPH_ADVICE,
+        ]
+
+    @property
+    def _is_freed_by_grad(self) -> bool:
+        """`autograd.grad` freed the graph, in this very step or for another row of a Jacobian."""
+        story = self.story
+        by_grad = story.turning_call is not None and story.turning_call.op == "grad"
+        needed_by_grad = story.backward_call is not None and story.backward_call.op == "grad"
+        return by_grad and (needed_by_grad or not story.is_repeated)
+
+    def warnings(self) -> list[tuple[str, str]]:
+        hint = [] if self._is_freed_by_grad else [self.warning("retain_graph_hint")]
+        return [*dropped_detach(self), *leak_warnings(self), *hint]
+
+
+def _keep_for_grad(key: str) -> Rewrite:
+    def rewrite(story: Story) -> Fix:
+        tree, call = retention.engine_call(story, story.turning_call)
+        patch = edits.set_keyword(Patch(), tree, call, key, "True")
+        if edits.keyword(call, retention.RETAIN):
+            edits.set_keyword(patch, tree, call, retention.RETAIN, "True")
+        return offer(story, key, patch)
+
+    return rewrite
+
+
+def _add_the_losses(story: Story) -> Fix:
+    """Two bare calls of backward that follow each other."""
+    tree, first = retention.engine_call(story, story.turning_call)
+    _, second = retention.engine_call(story, story.backward_call)
+    statements = [as_kind(tree.parents.get(call), ast.Expr) for call in (first, second)]
+    block = tree.block(statements[0])
+    require(block[block.index(statements[0]) :][:2] == statements and not story.is_repeated)
+    require(not any(call.args or call.keywords for call in (first, second)))
+    losses = [tree.text(as_kind(call.func, ast.Attribute).value) for call in (first, second)]
+    patch = Patch().remove(tree, [statements[0]])
+    patch.replace(tree, second, f"({' + '.join(losses)}).backward()")
+    return offer(story, "one_backward", patch)
+
+
+def _retain(story: Story) -> Fix:
+    """Nothing that the shared graph needs has changed, and it is not a loop that reuses it."""
+    training = story.training
+    require(not (training.outdated or story.is_repeated))
+    patch = retention.retain_freed(story, Patch(), training.running)
+    if any(leak.backward.node is story.activations[0].current for leak in training.leaks):
+        untrained_branch.limit_inputs(story, patch)
+    return offer(story, "retain_first", patch)

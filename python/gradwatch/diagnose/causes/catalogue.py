@@ -1,0 +1,63 @@
+"""The causes, in the order in which they are tested."""
+
+from gradwatch.diagnose.causes.activation_overwritten import ActivationOverwritten
+from gradwatch.diagnose.causes.backward_twice import BackwardTwice
+from gradwatch.diagnose.causes.buffer_reused import BufferReused
+from gradwatch.diagnose.causes.cause import Cause
+from gradwatch.diagnose.causes.checkpoint_recomputed import CheckpointRecomputed
+from gradwatch.diagnose.causes.data_rebound import DataRebound
+from gradwatch.diagnose.causes.data_write import DataWrite
+from gradwatch.diagnose.causes.detached_in_place import DetachedInPlace
+from gradwatch.diagnose.causes.function_view import FunctionView
+from gradwatch.diagnose.causes.fused_optimizer import FusedOptimizer
+from gradwatch.diagnose.causes.grad_accumulated import GradAccumulated
+from gradwatch.diagnose.causes.graph_carried_over import GraphCarriedOver
+from gradwatch.diagnose.causes.hooks_skip_check import HooksSkipCheck
+from gradwatch.diagnose.causes.inplace_module import InplaceModule
+from gradwatch.diagnose.causes.inside_pytorch import InsidePytorch
+from gradwatch.diagnose.causes.kept_on_ctx import KeptOnCtx
+from gradwatch.diagnose.causes.leaf_written import LeafWritten
+from gradwatch.diagnose.causes.multi_output_view import MultiOutputView
+from gradwatch.diagnose.causes.no_grad_view import NoGradView
+from gradwatch.diagnose.causes.running_statistics import RunningStatistics
+from gradwatch.diagnose.causes.shared_memory import SharedMemory
+from gradwatch.diagnose.causes.stale_view import StaleView
+from gradwatch.diagnose.causes.uncounted_write import UncountedWrite
+from gradwatch.diagnose.causes.unknown import Unknown
+from gradwatch.diagnose.causes.view_or_alias import ViewOrAlias
+from gradwatch.diagnose.causes.weights_updated import WeightsUpdated
+from gradwatch.diagnose.causes.write_during_backward import WriteDuringBackward
+from gradwatch.diagnose.evidence.story import Story
+
+CAUSES: list[type[Cause]] = [
+    BackwardTwice,
+    DetachedInPlace,
+    LeafWritten,
+    MultiOutputView,
+    FunctionView,
+    NoGradView,
+    StaleView,
+    CheckpointRecomputed,
+    KeptOnCtx,
+    HooksSkipCheck,
+    SharedMemory,
+    DataRebound,
+    DataWrite,
+    RunningStatistics,
+    FusedOptimizer,
+    UncountedWrite,
+    InsidePytorch,
+    Unknown,
+    GradAccumulated,
+    WriteDuringBackward,
+    GraphCarriedOver,
+    WeightsUpdated,
+    InplaceModule,
+    BufferReused,
+    ViewOrAlias,
+    ActivationOverwritten,
+]
+
+
+def classify(story: Story) -> Cause:
+    return next(cause for kind in CAUSES if (cause := kind(story)).applies())

@@ -1,0 +1,43 @@
+"""What every cause tells. Its sentences are in the catalogue, under its name."""
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes.fix import Rewrite
+from gradwatch.trace.recording import Recording
+from gradwatch.wording import entry, say
+
+
+class Cause:
+    name: ClassVar[str]
+    """Its value in the report, and its heading in docs/causes.md."""
+    remedies: ClassVar[tuple[str, ...]] = ()
+    """The keys of the popular remedies that fail here."""
+
+    def __init__(self, story: Story) -> None:
+        self.story = story
+
+    def applies(self) -> bool:
+        """It is asked only if no cause before it in `CAUSES` applied."""
+        raise NotImplementedError
+
+    def headline_key(self) -> str:
+        raise NotImplementedError
+
+    def rewrites(self) -> Iterable[Rewrite]:
+        """Best first. The last must always apply."""
+        raise NotImplementedError
+
+    def explanation(self) -> list[str]:
+        return [text.format_map(self.story.words) for text in entry(f"cause.{self.name}.text")]
+
+    def innocent(self, recording: Recording) -> list[str]:
+        return []
+
+    def warnings(self) -> list[tuple[str, str]]:
+        """Each false remedy, with why it fails."""
+        return [self.warning(key) for key in self.remedies]
+
+    def warning(self, key: str, **words: str) -> tuple[str, str]:
+        return say(f"warning.{key}.remedy", **words), say(f"warning.{key}.why", **words)

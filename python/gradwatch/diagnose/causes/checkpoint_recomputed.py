@@ -1,0 +1,26 @@
+"""A checkpointed function reads a tensor again that has changed since the forward pass."""
+
+from collections.abc import Iterable
+
+from gradwatch.diagnose.causes.uncounted import Uncounted
+from gradwatch.diagnose.fixes import postponing, strategies
+from gradwatch.diagnose.fixes.fix import Rewrite, advice
+from gradwatch.diagnose.fixes.ranking import when
+from gradwatch.trace.model import Keeping, Trouble
+
+
+class CheckpointRecomputed(Uncounted):
+    name = "checkpoint_recomputed"
+
+    def applies(self) -> bool:
+        return self.is_unchecked and self.story.keeping is Keeping.REREAD
+
+    def headline_key(self) -> str:
+        return "checkpoint" if self.story.trouble is Trouble.SILENT else super().headline_key()
+
+    def rewrites(self) -> Iterable[Rewrite]:
+        if self.story.is_by_step:
+            return strategies.for_changed_weights(self.story)
+        # It is no use to move a write up if it stands above the save already.
+        move = when(lambda story: not story.is_write_above_save, advice("write_first"))
+        return [postponing.write_after_backward, move, advice("checkpoint_argument")]

@@ -1,0 +1,34 @@
+"""A saved tensor lost its history to `detach_()`."""
+
+import ast
+from collections.abc import Iterable
+
+from gradwatch.diagnose.causes.cause import Cause
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
+from gradwatch.diagnose.source import edits
+from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
+from gradwatch.trace.model import Trouble
+
+
+class DetachedInPlace(Cause):
+    name = "detached_in_place"
+    remedies = ("retain_graph",)
+
+    def applies(self) -> bool:
+        return self.story.trouble is Trouble.DETACHED
+
+    def headline_key(self) -> str:
+        return "detached" if self.story.write else "bare"
+
+    def rewrites(self) -> Iterable[Rewrite]:
+        return [_clear_to_none, advice("set_to_none")]
+
+
+def _clear_to_none(story: Story) -> Fix:
+    tree, node = known(story.syntax.of(known(story.write).call))
+    call = as_kind(node, ast.Call)
+    require(as_kind(call.func, ast.Attribute).attr == "zero_grad" and not call.args)
+    return offer(
+        story, "set_to_none", edits.set_keyword(Patch(), tree, call, "set_to_none", "True")
+    )

@@ -1,0 +1,12 @@
+"""An in-place op on a view that a custom Function returned."""
+
+from gradwatch.diagnose.causes.refusal import RefusedWrite
+from gradwatch.trace.model import Trouble
+
+
+class FunctionView(RefusedWrite):
+    name = "function_view"
+    remedies = ("data", "no_grad")
+
+    def applies(self) -> bool:
+        return self.story.trouble is Trouble.FUNCTION_VIEW

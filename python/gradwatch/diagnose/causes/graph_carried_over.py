@@ -1,0 +1,26 @@
+"""A result of an earlier step, stage or cell still carries its graph."""
+
+from collections.abc import Iterable
+
+from gradwatch.diagnose.causes.old_graph import OldGraph
+from gradwatch.diagnose.fixes import strategies
+from gradwatch.diagnose.fixes.fix import Rewrite
+from gradwatch.trace.model import Trouble
+
+
+class GraphCarriedOver(OldGraph):
+    name = "graph_carried_over"
+    remedies = ("retain_graph_carried", "downgrade", "data")
+
+    def applies(self) -> bool:
+        story = self.story
+        return story.is_repeated or (story.is_weight and story.feeds_another_model)
+
+    def headline_key(self) -> str:
+        return "latent" if self.story.trouble is Trouble.LATENT else "carried"
+
+    def explanation(self) -> list[str]:
+        return [*self.what_happened(), *self.why_it_was_saved()]
+
+    def rewrites(self) -> Iterable[Rewrite]:
+        return [*strategies.FOR_AN_OLD_GRAPH, *strategies.OLD_GRAPH_ADVICE]

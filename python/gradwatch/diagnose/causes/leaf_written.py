@@ -1,0 +1,134 @@
+"""An in-place op on a leaf that requires grad, or on a view of one."""
+
+import ast
+from collections.abc import Iterable
+
+from gradwatch.diagnose.causes.refusal import RefusedWrite, write_under_no_grad
+from gradwatch.diagnose.evidence.activations import Statement
+from gradwatch.diagnose.evidence.bindings import has_role, weights_of
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes import out_of_place
+from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
+from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
+from gradwatch.trace.model import Trouble
+from gradwatch.trace.variables import Role
+from gradwatch.wording import code, say
+
+
+class LeafWritten(RefusedWrite):
+    name = "leaf_written"
+    remedies = ("data_leaf",)
+
+    def applies(self) -> bool:
+        return self.story.trouble in (Trouble.LEAF, Trouble.LEAF_VIEW)
+
+    def headline_key(self) -> str:
+        return self.story.trouble.value if self.story.write else "bare"
+
+    def explanation(self) -> list[str]:
+        text = super().explanation()
+        if self.story.trouble is Trouble.LEAF_VIEW:
+            text.insert(1, say("explain.view_of_leaf", **self.story.words))
+        return text
+
+    def rewrites(self) -> Iterable[Rewrite]:
+        return [write_under_no_grad] if _sets_a_weight(self.story) else super().rewrites()
+
+    def rewrites_of_own_write(self) -> Iterable[Rewrite]:
+        # A copy of a view alone would leave the write out of the base, which is used later.
+        is_leaf_itself = self.story.trouble is Trouble.LEAF
+        own = [out_of_place.to_new_tensor] if is_leaf_itself else []
+        return [_drop_requires_grad, *own, _copy_the_leaf, advice("new_name")]
+
+
+_BLANK = {"zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty"}
+
+
+def _sets_a_weight(story: Story) -> bool:
+    """Whether a write to a leaf updates or initialises it, and is no part of a forward pass."""
+    write = story.write
+    if write is None or write.target is None:
+        return True
+    target = write.target
+    if write.call.scope or (target.operands_need_grad and _is_renamed(story)):
+        return False
+    is_trained = target.has_grad or target.parameter or target.from_itself or _is_optimized(story)
+    return is_trained or not target.operands_need_grad
+
+
+def _is_renamed(story: Story) -> bool:
+    """The leaf was put under another name, as in `out = bias`, to go on computing with it."""
+    found = out_of_place.written_name(story)
+    if found is None:
+        return False
+    tree, write, name = found
+    assignments = (n for n in ast.walk(tree.function(write)) if isinstance(n, ast.Assign))
+    return any(
+        tree.text(n.targets[0]) == name.id and syntax.is_reference(n.value) for n in assignments
+    )
+
+
+def _is_optimized(story: Story) -> bool:
+    """An optimizer has the leaf, or the code goes on to give it to one or to read its gradient."""
+    leaf = known(story.write).memory
+    if any(leaf in owned for owned in story.training.optimizers):
+        return True
+    for activation in story.activations:
+        for statement in activation.statements:
+            for reference, value in statement.references():
+                if leaf in weights_of(value) and _is_for_training(statement, reference):
+                    return True
+    return False
+
+
+def _is_for_training(statement: Statement, reference: ast.expr) -> bool:
+    tree = statement.tree
+    if getattr(tree.parents[reference], "attr", None) == "grad":
+        return True
+    for call in (up for up in tree.ancestors(reference) if isinstance(up, ast.Call)):
+        called = statement.bindings.evaluate(call.func)
+        owner = statement.bindings.evaluate(getattr(call.func, "value", None))
+        package = getattr(owner, "name", None) or tree.text(call.func).rpartition(".")[0]
+        if has_role(called, Role.OPTIMIZER_CLASS) or package == "torch.optim":
+            return True
+    return False
+
+
+def _drop_requires_grad(story: Story) -> Fix:
+    """A blank tensor that is filled with results gets its graph from them."""
+    write = known(story.write)
+    made = known(write.memory.origin)
+    require(known(write.target).operands_need_grad and syntax.is_direct(made))
+    tree, node = known(story.syntax.of(made))
+    call = as_kind(node, ast.Call)
+    literals = (
+        n.value for argument in call.args for n in ast.walk(argument) if isinstance(n, ast.Constant)
+    )
+    is_zero = made.op == "tensor" and not syntax.names_in(call.args[0]) and not any(literals)
+    require((made.op in _BLANK or is_zero) and not _is_optimized(story))
+    require(edits.is_true(edits.keyword(call, "requires_grad")))
+    return offer(
+        story, "drop_requires_grad", edits.drop_keyword(Patch(), tree, call, "requires_grad")
+    )
+
+
+def _copy_the_leaf(story: Story) -> Fix:
+    """The forward pass goes on with a copy, from before the view is made."""
+    write = known(story.write)
+    view = known(next(iter(known(write.target).chain), None))
+    require(syntax.is_direct(view) and not known(write.target).parameter)
+    tree, made = known(story.syntax.of(view))
+    name = as_kind(
+        known(next(iter(story.syntax.arguments_on(view, write.memory.address)), None)), ast.Name
+    )
+    statement, home = tree.statement(made), tree.function(made)
+    bound = [
+        n
+        for n in ast.walk(home)
+        if isinstance(n, ast.Assign) and tree.text(n.targets[0]) == name.id
+    ]
+    value = only(bound).value
+    require(isinstance(value, ast.Call) and bound[0].lineno < statement.lineno)
+    patch = edits.call_method(Patch(), tree, [value], "clone")
+    return offer(story, "copy_leaf", patch, name=code(name.id))

@@ -1,0 +1,21 @@
+"""A view that autograd cannot follow is used after its base was written."""
+
+from collections.abc import Iterable
+
+from gradwatch.diagnose.causes.cause import Cause
+from gradwatch.diagnose.fixes.fix import Rewrite, advice
+from gradwatch.trace.model import Trouble
+
+
+class StaleView(Cause):
+    name = "stale_view"
+    remedies = ("data",)
+
+    def applies(self) -> bool:
+        return self.story.trouble is Trouble.STALE_VIEW
+
+    def headline_key(self) -> str:
+        return "stale_view" if self.story.write else "bare"
+
+    def rewrites(self) -> Iterable[Rewrite]:
+        return [advice("view_later")]

@@ -1,0 +1,1 @@
+"""What the recording shows about an incident: carriers, aliases, and which loss trains what."""

@@ -1,0 +1,181 @@
+"""A function that was running when the alarm was raised, as a list of its statements.
+
+A fix works in the activation where the statements really meet. With a shared helper such as
+`descend(opt, loss)`, that is the helper's caller.
+"""
+
+import ast
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence.bindings import Bindings
+from gradwatch.diagnose.evidence.schedule import Event
+from gradwatch.diagnose.source import flow
+from gradwatch.diagnose.source.flow import Access, Path
+from gradwatch.diagnose.source.syntax import Located, Loop, Tree
+from gradwatch.trace.model import Call
+from gradwatch.trace.sources import Site
+from gradwatch.trace.variables import Value
+
+_OPENED = (ast.For, ast.While, ast.If, ast.With, ast.Try)
+
+
+@dataclass(eq=False)
+class Statement:
+    """A simple statement, a whole block, or the first line of a block that is listed in parts."""
+
+    tree: Tree
+    node: ast.stmt
+    index: int
+    bindings: Bindings
+    is_header: bool
+
+    @property
+    def parts(self) -> list[ast.AST]:
+        if not self.is_header:
+            return [self.node]
+        fields = (getattr(self.node, name, None) for name in ("iter", "target", "test"))
+        return [*filter(None, fields), *getattr(self.node, "items", ())]
+
+    @cached_property
+    def access(self) -> Access:
+        return self.bindings.access(*self.parts)
+
+    @cached_property
+    def events(self) -> list[Event]:
+        return list(schedule.events_in(self.tree, self.parts, self.bindings.copy()))
+
+    def walk(self) -> Iterator[ast.AST]:
+        return (node for part in self.parts for node in ast.walk(part))
+
+    def references(self) -> Iterator[tuple[ast.expr, Value]]:
+        """Each variable, attribute or item that it reads, with its value at the alarm."""
+        for node in self.walk():
+            is_read = isinstance(getattr(node, "ctx", None), ast.Load) and flow.holder_of(node)
+            if isinstance(node, ast.expr) and is_read and (value := self.bindings.evaluate(node)):
+                yield node, value
+
+    def is_inside(self, block: ast.AST) -> bool:
+        return block is self.node or block in self.tree.ancestors(self.node)
+
+    def is_sure_before(self, later: "Statement") -> bool:
+        """Whether `later` never runs unless this has."""
+        node: ast.AST = self.node
+        while isinstance(parent := self.tree.parents[node], ast.With):
+            node = parent
+        block = self.tree.block(node)
+        return parent is self.tree.root or any(map(later.is_inside, block))
+
+
+class Activation:
+    def __init__(
+        self,
+        tree: Tree,
+        current: Located,
+        bindings: Bindings,
+        callers: list[Site],
+        earlier_cells: list[Tree],
+        write: Call | None,
+    ) -> None:
+        self.tree = tree
+        self.current = current
+        """The call that was under way."""
+        self.bindings = bindings
+        self.callers = callers
+        """Outermost first."""
+        self.home = tree.function(current)
+        self._trees = [*earlier_cells, tree]
+        self._write = write
+
+    def place_of(self, call: Call | None) -> tuple[Tree, Located] | None:
+        """The expression here during which a call was made, if it came by the same callers."""
+        syntax, depth = self.bindings.syntax, len(self.callers)
+        stack = syntax.sites.user_stack(call)[::-1] if call else []
+        if len(stack) <= depth or not all(map(is_same_place, stack, self.callers)):
+            return None
+        found = syntax.at(stack[depth])
+        if found is None or found[0] not in self._trees:
+            return None
+        homes = [up for up in found[0].ancestors(found[1]) if isinstance(up, ast.FunctionDef)]
+        return found if homes[:1] == ([] if self.home is self.tree.root else [self.home]) else None
+
+    @cached_property
+    def statements(self) -> list[Statement]:
+        """In the order of the source. Blocks around the write or the backward come in parts."""
+        written = self.place_of(self._write)
+        around = {*self.tree.ancestors(self.current)}
+        around.update(written[0].ancestors(written[1]) if written else ())
+        found: list[Statement] = []
+
+        def add(tree: Tree, block: Iterable[ast.AST]) -> None:
+            for node in block:
+                if not isinstance(node, ast.stmt):
+                    add(
+                        tree,
+                        getattr(node, "body", ()) if isinstance(node, ast.ExceptHandler) else (),
+                    )
+                    continue
+                is_header = isinstance(node, _OPENED if node in around else ast.With)
+                found.append(Statement(tree, node, len(found), self.bindings, is_header))
+                add(tree, ast.iter_child_nodes(node) if is_header else ())
+
+        for tree in self._trees:
+            add(tree, getattr(self.home if tree is self.tree else tree.root, "body", ()))
+        return found
+
+    @cached_property
+    def _by_node(self) -> dict[ast.AST, Statement]:
+        return {statement.node: statement for statement in self.statements}
+
+    def statement_at(self, tree: Tree, node: ast.AST) -> Statement:
+        return next(
+            self._by_node[up] for up in (node, *tree.ancestors(node)) if up in self._by_node
+        )
+
+    def statement_of(self, call: Call | None) -> Statement | None:
+        place = self.place_of(call)
+        return self.statement_at(*place) if place else None
+
+    @cached_property
+    def running(self) -> Statement:
+        return self.statement_at(self.tree, self.current)
+
+    @cached_property
+    def loops(self) -> list[Loop]:
+        return self.tree.loops(self.current)
+
+    def between(self, first: Statement, last: Statement) -> list[Statement]:
+        return self.statements[first.index + 1 : last.index]
+
+    def inside(self, block: ast.AST) -> list[Statement]:
+        return [statement for statement in self.statements if statement.is_inside(block)]
+
+    def feeding(self, last: Statement, wanted: set[Path] | None = None) -> list[Statement]:
+        """The statements whose results reach `last`, in order and with it."""
+        needed, found = set(last.access.reads if wanted is None else wanted), [last]
+        for statement in reversed(self.statements[: last.index]):
+            if flow.overlap(needed, statement.access.changes):
+                found.append(statement)
+                if statement.is_sure_before(last):
+                    needed = {p for p in needed if not flow.is_within(p, statement.access.binds)}
+                needed |= statement.access.reads
+        return found[::-1]
+
+    def events_after(self, node: ast.AST) -> list[Event]:
+        """What the rest of this function does after a statement, going once round each loop."""
+        tree, bindings, found = self.tree, self.bindings.copy(), list[Event]()
+        for inner in (node, *tree.ancestors(node)):
+            if inner is self.home:
+                break
+            if isinstance(inner, ast.stmt):
+                block = tree.block(inner)
+                found += schedule.events_in(tree, block[block.index(inner) + 1 :], bindings)
+                if isinstance(loop := tree.parents[inner], Loop) and block is loop.body:
+                    found += schedule.next_turn(tree, loop, bindings)
+        return found
+
+
+def is_same_place(one: Site, other: Site) -> bool:
+    return (one.source, one.span) == (other.source, other.span)

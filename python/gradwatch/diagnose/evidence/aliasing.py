@@ -1,0 +1,206 @@
+"""Whether a write may go to a new tensor instead: only if nothing else relies on seeing it."""
+
+import ast
+
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.source.escapes import is_borrowed, name_escapes
+from gradwatch.diagnose.source.syntax import Located, Tree, is_torch_alone, names_in
+from gradwatch.trace.frames import all_frames
+from gradwatch.trace.model import Call, Memory, Write
+
+
+def makers(story: Story) -> list[Call]:
+    """The calls whose result is the written tensor itself."""
+    save = story.save
+    found = [save.memory.origin, save.call if save.is_result else None] if save else []
+    return [call for call in found if call]
+
+
+def is_private(story: Story, write: Write, tree: Tree, target: ast.expr) -> bool:
+    """Whether `target`, the written expression, is the only way to the tensor."""
+    if write.target is None or write.target.chain or write.target.leaf or write.memory.owners:
+        return False
+    if write.target.no_grad and story.save and (story.save.requires_grad or story.save.is_result):
+        return False  # a new tensor made here would have no graph
+    if any(map(passed_hooks, makers(story))) or _other_aliases_live_on(story, write):
+        return False
+    values = list(filter(None, map(story.syntax.value_of, makers(story))))
+    if not isinstance(target, ast.Name):
+        return any(value is target for _, value in values)
+    home = tree.function(target)
+    if any(
+        isinstance(n, ast.Global | ast.Nonlocal) and target.id in n.names for n in ast.walk(home)
+    ):
+        return False
+    if is_borrowed(tree, home, target):
+        return False
+    for made_in, value in values:
+        same_scope = made_in.function(value) is home or (
+            home is tree.root and made_in.function(value) is made_in.root
+        )
+        if same_scope and _binds(made_in.assigned(value), target.id):
+            scopes = {(tree, home), (made_in, made_in.function(value))}
+            fresh = fresh_calls(story, write)
+            escapes = any(name_escapes(*scope, target, fresh) for scope in scopes)
+            return not escapes and (home is not tree.root or _read_by_name(story, write, target.id))
+    return False
+
+
+def is_given_away(story: Story) -> bool:
+    """The tensor came in as an argument, and no caller on the way reads it again.
+
+    Other calls of the same function were not looked at, so this is no promise.
+    """
+    write = story.write
+    if write is None or write.memory.owners or _other_aliases_live_on(story, write):
+        return False
+    stack = story.sites.user_stack(write.call)
+    for depth, site in enumerate(stack):
+        found = story.syntax.at(site)
+        if found is None:
+            return False
+        tree, node = found
+        is_call = depth > 0 or story.namer.inplace_module(write.call) is not None
+        passed = (
+            [*node.args, *(k.value for k in node.keywords)] if isinstance(node, ast.Call) else []
+        )
+        for argument in passed if is_call else ():
+            if isinstance(argument, ast.Attribute | ast.Subscript | ast.Starred):
+                return False
+            if isinstance(argument, ast.Name) and _may_be_read_again(
+                story, write, tree, node, argument
+            ):
+                return False
+        if story.syntax.beside(write.memory.origin, site) and not _is_parameter(tree, node):
+            return depth > 0
+    return False
+
+
+def _is_parameter(tree: Tree, call: Located) -> bool:
+    """Whether the call is handed one of its function's own arguments."""
+    home = tree.function(call)
+    parameters = (
+        {node.arg for node in ast.walk(home.args) if isinstance(node, ast.arg)}
+        if isinstance(home, ast.FunctionDef)
+        else set()
+    )
+    return any(
+        getattr(argument, "id", None) in parameters for argument in getattr(call, "args", ())
+    )
+
+
+def _may_be_read_again(
+    story: Story, write: Write, tree: Tree, call: Located, name: ast.Name
+) -> bool:
+    saving = story.sites.user_stack(story.saving_call) if story.saving_call else []
+    route = {found[1] for site in saving if (found := story.syntax.at(site))}
+    fresh = fresh_calls(story, write) | route | {call}
+    return is_used_later(tree, call, name) or name_escapes(tree, tree.function(call), name, fresh)
+
+
+def passed_hooks(call: Call) -> bool:
+    """A module with hooks runs its forward from `inner`, and a hook may have kept the result."""
+    frames = all_frames(call.frames, call.scope)
+    return any(code.co_qualname.endswith("_call_impl.<locals>.inner") for code, _ in frames)
+
+
+def _binds(target: ast.expr | None, name: str) -> bool:
+    parts = target.elts if isinstance(target, ast.Tuple) else [target]
+    return any(isinstance(part, ast.Name) and part.id == name for part in parts)
+
+
+def fresh_calls(story: Story, write: Write) -> set[ast.AST]:
+    """The user's calls that went straight to PyTorch, and gave something other than this memory."""
+    calls = {node.call for node in story.graph} | {story.saving_call}
+    straight = sorted((c for c in calls if c and is_torch_alone(c)), key=lambda call: call.time)
+    last = {found[1]: call for call in straight if (found := story.syntax.of(call))}
+    fresh: set[ast.AST] = {
+        expression
+        for expression, call in last.items()
+        if write.memory.address not in call.arguments or write.memory.address not in call.results
+    }
+    written = story.syntax.of(write.call)
+    return fresh | ({written[1]} if written else set())
+
+
+def _other_aliases_live_on(story: Story, write: Write) -> bool:
+    memory = write.memory
+    for alias in memory.aliases or ():
+        found = story.syntax.of(alias.call) if alias.call.time < write.call.time else None
+        if found and found[0].assigned(found[1]) and story.syntax.value_of(alias.call):
+            return True
+    own = _descendants(memory, write)
+    return any(identity not in own for _, identity in _later_readers(write))
+
+
+def _later_readers(write: Write) -> list[tuple[Call, int]]:
+    return [reader for reader in write.memory.readers or () if reader[0].time > write.call.time]
+
+
+def _descendants(memory: Memory, write: Write) -> set[int]:
+    """The written tensor, and the aliases made from it after the write."""
+    own = {write.target.identity} if write.target else set()
+    for alias in memory.aliases or ():
+        if alias.call.time > write.call.time and alias.parent in own:
+            own.add(alias.tensor)
+    return own
+
+
+def _read_by_name(story: Story, write: Write, name: str) -> bool:
+    """A global may have been handed to other code, so each later use must start from the name."""
+    written = story.syntax.of(write.call)
+    result = written[0].assigned(written[1]) if written else None
+    allowed = {name, getattr(result, "id", name)}
+    for call, identity in _later_readers(write):
+        stack = story.sites.user_stack(call)
+        found = story.syntax.at(stack[-1]) if stack else None
+        is_same_tensor = write.target and identity == write.target.identity
+        if is_same_tensor and found and allowed.isdisjoint(names_in(found[0].statement(found[1]))):
+            return False
+    return True
+
+
+def is_used_later(tree: Tree, call: Located, name: ast.Name) -> bool:
+    """Whether the name may be read after the call, before the statement binds it again."""
+    statement = tree.statement(call)
+    rebinds = isinstance(statement, ast.Assign) and _binds(statement.targets[0], name.id)
+    scope = statement if rebinds or isinstance(statement, ast.Return) else tree.function(call)
+    uses = [
+        n for n in ast.walk(scope) if isinstance(n, ast.Name) and n.id == name.id and n is not name
+    ]
+    reads = [use for use in uses if isinstance(use.ctx, ast.Load)]
+    if scope is statement:
+        return bool(reads)
+    return bool(tree.loops(call)) or any(use.lineno >= statement.lineno for use in reads)
+
+
+def only_result_is_used(tree: Tree, call: Located, target: ast.expr) -> bool:
+    if isinstance(tree.statement(call), ast.Expr):
+        return False
+    if isinstance(target, ast.Name):
+        return not is_used_later(tree, call, target)
+    return isinstance(target, ast.Call | ast.BinOp)
+
+
+def is_unshared_alias(story: Story, write: Write) -> bool:
+    """The write went through a detached alias of an activation that nothing else read later."""
+    target, save = write.target, story.save
+    if not (target and target.chain and save and save.is_result and not write.memory.owners):
+        return False
+    own = _descendants(write.memory, write)
+    is_detached = target.chain[-1].op in ("detach", ".data")
+    return (
+        is_detached
+        and not _is_read_after_backward(story)
+        and all(identity in own for _, identity in _later_readers(write))
+    )
+
+
+def _is_read_after_backward(story: Story) -> bool:
+    """The run ended at the error, so only the text can tell of what comes later."""
+    stack = story.sites.user_stack(story.backward_call) if story.backward_call else []
+    for tree, call in filter(None, map(story.syntax.at, stack)):
+        names = (node for node in ast.walk(tree.function(call)) if isinstance(node, ast.Name))
+        if any(name.id == story.base.plain and name.lineno > call.lineno for name in names):
+            return True
+    return False

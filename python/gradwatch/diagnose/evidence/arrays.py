@@ -1,0 +1,46 @@
+"""The NumPy array through which a saved tensor was changed."""
+
+import ast
+
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.source import syntax
+from gradwatch.trace.model import Call, Sight
+
+
+def exporting_call(story: Story) -> Call | None:
+    """The `.numpy()` since the save whose array the writing line names, in the same function."""
+    write, saved, site = story.write, story.saving_call, story.site_of_write(story.write)
+    if not (write and saved and site) or write.sight is not Sight.LINE:
+        return None
+    statement = story.syntax.tree(site.source).statement_on(site.span[0])
+    named = syntax.names_in(statement) if statement else set()
+    for call in reversed(write.memory.exports):
+        there = story.sites.of(call)
+        is_own = call.op == "numpy" and call.time > saved.time and syntax.is_direct(call)
+        if (
+            is_own
+            and there
+            and story.syntax.is_beside(there, site)
+            and _variable(story, call) in named
+        ):
+            return call
+    return None
+
+
+def _variable(story: Story, call: Call) -> str | None:
+    """The name that got the array, perhaps after a `transpose` or an index."""
+    found = story.syntax.of(call)
+    if found is None:
+        return None
+    tree, value = found[0], found[1]
+    for parent in tree.ancestors(value):
+        match parent:
+            case ast.Assign([ast.Name(name)]):
+                return name
+            case ast.Attribute(_, "mean" | "sum" | "min" | "max" | "std" | "copy"):
+                break
+            case ast.Attribute(inner) | ast.Subscript(inner) | ast.Call(inner) if inner is value:
+                value = parent
+            case _:
+                break
+    return None

@@ -1,0 +1,232 @@
+"""What the user's expressions stood for when the alarm was raised."""
+
+import ast
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from gradwatch.diagnose.source import flow
+from gradwatch.diagnose.source.flow import Access, Path
+from gradwatch.diagnose.source.syntax import Syntax, Tree
+from gradwatch.trace.model import Memory, Node
+from gradwatch.trace.variables import (
+    Constant,
+    Container,
+    Function,
+    Instance,
+    Role,
+    TensorValue,
+    Value,
+)
+
+MOST_CALL_DEPTH = 4
+MOST_UNROLLED = 16
+Values = Mapping[str, Value | None]
+"""A name that maps to None has a value that is not known."""
+
+
+def has_role(value: Value | None, *roles: Role) -> bool:
+    return isinstance(value, Instance) and value.role in roles
+
+
+def weights_of(value: Value | None) -> frozenset[Memory]:
+    if isinstance(value, TensorValue):
+        return frozenset([value.leaf] if value.leaf else [])
+    if isinstance(value, Container):
+        parts = (item for item in value.items.values() if not isinstance(item, Container))
+        return frozenset().union(*map(weights_of, parts))
+    return value.weights if isinstance(value, Instance) else frozenset()
+
+
+def members(value: Value | None) -> Iterator[tuple[str, Value]]:
+    """Each item or attribute, with the text that selects it."""
+    if isinstance(value, Container):
+        yield from ((f"[{key!r}]", item) for key, item in value.items.items())
+    elif isinstance(value, Instance):
+        for name, item in value.attributes.items():
+            if isinstance(name, str) and not isinstance(item, Function | Constant):
+                key = name if name.isdigit() else repr(name)
+                yield f".{name}" if name.isidentifier() else f"[{key}]", item
+
+
+def descendants(roots: list[tuple[Path, Value | None]]) -> Iterator[tuple[Path, Value]]:
+    """Everything within the roots, nearest first. An object is entered by one path only."""
+    pending, entered = deque(roots), set()
+    while pending:
+        path, value = pending.popleft()
+        if value is not None:
+            yield path, value
+            if value not in entered:
+                entered.add(value)
+                pending += (((*path, part), item) for part, item in members(value))
+
+
+def nodes_in(value: Value | None) -> set[Node]:
+    """The graphs that a tensor, or a collection of tensors, holds."""
+    parts = descendants([((), value)]) if isinstance(value, TensorValue | Container) else ()
+    return {part.node for _, part in parts if isinstance(part, TensorValue) and part.node}
+
+
+class Callee(NamedTuple):
+    tree: Tree
+    definition: ast.FunctionDef
+    bindings: "Bindings"
+    receiver: ast.expr | None
+
+
+class Bindings:
+    """The variables that one function sees."""
+
+    def __init__(self, syntax: Syntax, own: Values, outer: Values, depth: int = 0) -> None:
+        self.syntax = syntax
+        self.own = dict(own)
+        self.outer = outer
+        self.depth = depth
+
+    def copy(self) -> "Bindings":
+        return Bindings(self.syntax, self.own, self.outer, self.depth)
+
+    def everything(self) -> Iterator[tuple[Path, Value]]:
+        names = {**self.own, **{k: v for k, v in self.outer.items() if k not in self.own}}
+        return descendants([((name,), value) for name, value in names.items()])
+
+    def at(self, path: Path) -> Value | None:
+        return self.evaluate(ast.parse("".join(path), mode="eval").body)
+
+    def nearest(self, path: Path) -> Value | None:
+        """The value of the path, or else of what holds it."""
+        return next(filter(None, (self.at(path[:end]) for end in range(len(path), 0, -1))), None)
+
+    def evaluate(self, node: ast.AST | None) -> Value | None:
+        match node:
+            case ast.Name(name):
+                return self.own[name] if name in self.own else self.outer.get(name)
+            case ast.Constant(int() | float() | str() | None as literal):
+                return Constant(literal)
+            case ast.UnaryOp(ast.USub(), ast.Constant(int() as number)):
+                return Constant(-number)
+            case ast.Attribute(holder, name):
+                value = self.evaluate(holder)
+                if isinstance(value, Container):  # a model's output is a dict with attributes
+                    return value.items.get(name)
+                return value.attributes.get(name) if isinstance(value, Instance) else None
+            case ast.Subscript(holder, key):
+                return _item(self.evaluate(holder), self.evaluate(key))
+            case ast.Tuple(parts) | ast.List(parts):
+                return _sequence([self.evaluate(part) for part in parts])
+        return None
+
+    def within(self, node: ast.AST) -> Iterator[Value]:
+        """The values of the outermost references in an expression."""
+        if value := self.evaluate(node):
+            yield value
+        else:
+            for child in ast.iter_child_nodes(node):
+                yield from self.within(child)
+
+    def elements(self, node: ast.expr) -> list[Value | None] | None:
+        """What a loop over the expression goes through. A module stands for all its weights."""
+        match node:
+            case ast.Call(ast.Attribute(holder, "parameters")):
+                return [self.evaluate(holder)]
+            case ast.Call(ast.Attribute(holder, "values")):
+                return self.elements(holder)
+            case ast.Call(ast.Attribute(holder, "items")) | ast.Call(
+                ast.Name("enumerate"), [holder]
+            ):
+                values = self.elements(holder)
+                return values and [_sequence([None, value]) for value in values]
+            case ast.Call(ast.Name("zip"), columns):
+                found = [self.elements(column) or [] for column in columns]
+                rows = range(max(map(len, found), default=0))
+                return [
+                    _sequence([c[i] if i < len(c) else None for c in found]) for i in rows
+                ] or None
+        value = self.evaluate(node)
+        if isinstance(value, Container) and value.length <= MOST_UNROLLED:
+            keys = value.items if value.kind is dict else range(value.length)
+            return [value.items.get(key) for key in keys]
+        return None
+
+    def bind(self, target: ast.AST, value: Value | None) -> None:
+        if isinstance(target, ast.Name):
+            self.own[target.id] = value
+        elif isinstance(target, ast.Tuple | ast.List):
+            for index, part in enumerate(target.elts):
+                self.bind(part, _item(value, Constant(index)))
+
+    def callee(self, call: ast.Call) -> Callee | None:
+        """The user's function that the call runs, with its arguments in place."""
+        function, receiver = self.evaluate(call.func), None
+        if isinstance(function, Instance):
+            attributes, receiver = function.attributes, call.func
+            function = attributes.get("__call__") or attributes.get("forward")
+        elif isinstance(call.func, ast.Attribute):
+            receiver = call.func.value
+        found = self._enter(function)
+        if found is None:
+            return None
+        tree, definition, bindings = found
+        decorators = {tree.text(decorator) for decorator in definition.decorator_list}
+        in_class = isinstance(tree.parents[definition], ast.ClassDef)
+        receiver = receiver if in_class and "staticmethod" not in decorators else None
+        names = [
+            parameter.arg for parameter in (*definition.args.posonlyargs, *definition.args.args)
+        ]
+        passed = dict(zip(names, filter(None, (receiver, *call.args)), strict=False))
+        passed.update((given.arg, given.value) for given in call.keywords if given.arg)
+        if not any(isinstance(argument, ast.Starred) for argument in call.args):
+            bindings.own.update((name, self.evaluate(value)) for name, value in passed.items())
+        return Callee(tree, definition, bindings, receiver)
+
+    def _enter(self, function: Value | None) -> "tuple[Tree, ast.FunctionDef, Bindings] | None":
+        if not isinstance(function, Function) or self.depth >= MOST_CALL_DEPTH:
+            return None
+        found = self.syntax.definition(function.code)
+        own = dict.fromkeys((*function.code.co_varnames, *function.code.co_cellvars))
+        outer: Values = function.module_variables | function.enclosing
+        return found and (*found, Bindings(self.syntax, own, outer, self.depth + 1))
+
+    def access(self, *nodes: ast.AST) -> Access:
+        """What the nodes read and change, the attributes that their methods use included."""
+        return flow.access(nodes, self._within_call)
+
+    def _within_call(self, call: ast.Call) -> Access:
+        called, found = self.evaluate(call.func), Access()
+        if has_role(called, Role.MODULE):
+            # Whichever of its layers run, they may keep state.
+            for path, layer in descendants([(flow.holder_of(call.func) or (), called)]):
+                forward = layer.attributes.get("forward") if isinstance(layer, Instance) else None
+                if entered := self._enter(forward):
+                    found.then(_seen_from(path, *entered[1:]), is_certain=layer is called)
+        elif callee := self.callee(call):
+            receiver = flow.holder_of(callee.receiver) if callee.receiver else None
+            found = _seen_from(receiver, callee.definition, callee.bindings)
+        return found
+
+
+def _seen_from(receiver: Path | None, definition: ast.FunctionDef, inner: Bindings) -> Access:
+    """A function's access in its caller's terms: to its receiver, and to outer variables."""
+    first = definition.args.args[0].arg if receiver and definition.args.args else None
+
+    def outward(paths: set[Path]) -> set[Path]:
+        attributes = {(*receiver, *p[1:]) for p in paths if receiver and p[1:] and p[0] == first}
+        return attributes | {path for path in paths if path and path[0] not in inner.own}
+
+    found = inner.access(*definition.body)
+    return Access(outward(found.reads), outward(found.binds), outward(found.changes))
+
+
+def _sequence(items: list[Value | None]) -> Container:
+    return Container(tuple, False, len(items), {i: item for i, item in enumerate(items) if item})
+
+
+def _item(holder: Value | None, key: Value | None) -> Value | None:
+    if not isinstance(key, Constant):
+        return None
+    if isinstance(holder, Instance):
+        return holder.attributes.get(str(key.value))
+    if not isinstance(holder, Container):
+        return None
+    from_end = holder.kind is not dict and isinstance(key.value, int) and key.value < 0
+    return holder.items.get(holder.length + int(key.value or 0) if from_end else key.value)

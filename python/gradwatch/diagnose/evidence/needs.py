@@ -1,0 +1,33 @@
+"""Why a node keeps a tensor."""
+
+from gradwatch.diagnose.source import names
+from gradwatch.trace.model import CHECKPOINT_OP, Keeping, Node, Save
+
+
+def reason(node: Node, save: Save) -> str:
+    """The key of the sentence that says so."""
+    stem, slot = names.stem(node).lower(), save.slot
+    dtype = names.dtype_name(save.region.dtype)
+    if save.keeping is Keeping.REREAD or (save.call and save.call.op == CHECKPOINT_OP):
+        return "reread"
+    if stem == "compiledfunction":
+        return "compiled"
+    if save.call and save.call.op.endswith(".apply"):
+        return "custom"
+    if slot.startswith("running_"):
+        return "statistics"
+    if dtype == "bool" or "int" in dtype:
+        return "factor" if stem == "mul" else "index"
+    if stem in ("relu", "leakyrelu", "sigmoid", "tanh", "exp", "softmax") or (stem, slot) == (
+        "pow",
+        "self",
+    ):
+        return stem
+    is_layer = stem in ("convolution", "addmm") or (save.call and save.call.op == "linear")
+    if (slot == "weight" and "loss" not in stem) or (is_layer and save.memory.parameter):
+        return "weight"
+    if is_layer:
+        return "layer_input"
+    if stem in ("mul", "mm", "bmm", "mv", "dot"):
+        return "factor"
+    return "result" if save.is_result else "input"

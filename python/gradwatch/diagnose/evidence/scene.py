@@ -1,0 +1,136 @@
+"""An incident with its graph, and the functions that were running, worked out."""
+
+import ast
+from collections.abc import Iterable
+from functools import cached_property
+
+from gradwatch.diagnose.evidence.activations import Activation, is_same_place
+from gradwatch.diagnose.evidence.bindings import Bindings
+from gradwatch.diagnose.source.names import Namer
+from gradwatch.diagnose.source.syntax import Tree
+from gradwatch.trace import graphs
+from gradwatch.trace.model import Call, Incident, Node, Pass, Sight, Trouble, Write
+from gradwatch.trace.sources import Site
+
+Handover = tuple[Node, Node | None]
+"""An old node with the newer one that used its result, or with None if it is the loss."""
+
+
+class Scene:
+    def __init__(self, incident: Incident, namer: Namer) -> None:
+        self.incident = incident
+        self.namer = namer
+        self.syntax = namer.syntax
+        self.sites = namer.sites
+        self.trouble = incident.trouble
+        self.node = incident.node
+        self.save = incident.save
+        self.write: Write | None = incident.writes[0] if incident.writes else None
+        source = incident.save or incident.node
+        self.saving_call: Call | None = source.call if source else None
+        self.backward_call = incident.backward.run.call if incident.backward else None
+        self.backward_site = self.sites.of(self.backward_call)
+        self.roots = incident.backward.roots if incident.backward else []
+
+    def site_of_write(self, write: Write | None) -> Site | None:
+        seen = write is not None and write.sight not in (Sight.WINDOW, Sight.UNWATCHED)
+        return self.sites.of(write.call) if write and seen else None
+
+    @cached_property
+    def graph(self) -> list[Node]:
+        return graphs.reachable(self.roots)
+
+    @cached_property
+    def turning_call(self) -> Call | None:
+        """What parts the old graph from the new: the write, or the pass that freed it."""
+        turning = self.incident.previous_pass if self.trouble is Trouble.FREED else self.write
+        return turning.call if turning else None
+
+    @property
+    def turning_point(self) -> int:
+        return self.turning_call.time if self.turning_call else 1
+
+    def is_old(self, node: Node) -> bool:
+        return node.call is None or node.call.time < self.turning_point
+
+    def leading_to(self, targets: Iterable[Node]) -> set[Node]:
+        """The targets, and the nodes through which backward comes to them."""
+        found = set(targets)
+        return graphs.leading_to(self.graph, found) | found
+
+    @cached_property
+    def above(self) -> set[Node]:
+        return self.leading_to([self.node] if self.node else [])
+
+    def handovers_to(self, nodes: set[Node]) -> list[Handover]:
+        edges: list[Handover] = [(root, None) for root in self.roots]
+        edges += [(old, new) for new in self.graph if not self.is_old(new) for old in new.inputs]
+        return [(old, new) for old, new in edges if old in nodes and self.is_old(old)]
+
+    @cached_property
+    def handovers(self) -> list[Handover]:
+        """Those on the way to the fault."""
+        return self.handovers_to(self.above)
+
+    @cached_property
+    def passes_since_save(self) -> list[Pass]:
+        backward, since = self.incident.backward, self.saving_call.time if self.saving_call else 0
+        earlier = (*(backward.earlier if backward else ()), self.incident.previous_pass)
+        return [run for run in dict.fromkeys(earlier) if run and run.call.time > since]
+
+    @cached_property
+    def is_repeated(self) -> bool:
+        """This backward ran once already since the save: in a loop, or a cell run again."""
+        if not (self.saving_call and self.backward_call):
+            return False
+        here = self._lines_of(self.backward_call)
+        before = (run.call for run in self.passes_since_save if run.call.time <= self.turning_point)
+        return all(here) and any(self._lines_of(call) == here for call in before)
+
+    def _lines_of(self, call: Call) -> list[str]:
+        return [site.code for site in self.sites.user_stack(call)] or [""]
+
+    def is_same_route(self, one: Call | None, other: Call | None) -> bool:
+        """Whether two calls came through the very same expressions of the user's."""
+        first, second = (self.sites.user_stack(call) if call else [] for call in (one, other))
+        return 0 < len(first) == len(second) and all(map(is_same_place, first, second))
+
+    def is_alike(self, one: Node, other: Node) -> bool:
+        """Whether one expression made both, as in two turns of a loop."""
+        return one is other or (one.name == other.name and self.is_same_route(one.call, other.call))
+
+    @cached_property
+    def is_write_above_save(self) -> bool:
+        """Then the write came in a later call of their function, or a later turn of a loop."""
+        site = self.site_of_write(self.write)
+        saved = self.syntax.beside(self.saving_call, site)
+        return bool(site and saved and site.span[1] < saved.span[0])
+
+    @cached_property
+    def activations(self) -> list[Activation]:
+        """The user's functions that were running at the alarm, innermost first."""
+        call = self.backward_call or self.incident.refused
+        stack = self.sites.user_stack(call) if call else []
+        frames, found = list(self.incident.frames), []
+        for depth, site in enumerate(stack):
+            while frames and frames[0].code.co_name != site.function:
+                del frames[0]  # a hook or a custom backward, which ran within the call
+            frame = frames.pop(0) if frames else None
+            place = self.syntax.at(site)
+            if place is None or (site.function.startswith("<") and site.function != "<module>"):
+                continue
+            own = dict.fromkeys(frame.code.co_varnames) | frame.local_variables if frame else {}
+            bindings = Bindings(self.syntax, own, frame.module_variables if frame else {})
+            is_top = isinstance(place[0].function(place[1]), ast.Module)
+            cells = self._earlier_cells(place[0]) if is_top else []
+            callers = stack[:depth:-1]
+            found.append(Activation(*place, bindings, callers, cells, self.turning_call))
+        return found
+
+    def _earlier_cells(self, current: Tree) -> list[Tree]:
+        """The other cells that had a hand in the graph, in the order in which they ran."""
+        calls = {node.call for node in self.graph} | {run.call for run in self.passes_since_save}
+        in_order = sorted(filter(None, {*calls, self.turning_call}), key=lambda call: call.time)
+        sources = (site.source for call in in_order for site in self.sites.user_stack(call)[-1:])
+        trees = (self.syntax.tree(source) for source in dict.fromkeys(sources) if source.cell)
+        return [tree for tree in trees if tree is not current]

@@ -1,0 +1,170 @@
+"""The backward passes, steps and clearings of gradients that some statements will make.
+
+The run ended at the error, so only the source can tell what comes next. The recorded variables
+say which optimizer each expression is, and which of the user's functions each call enters.
+"""
+
+import ast
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from gradwatch.diagnose.evidence.bindings import Bindings, has_role, weights_of
+from gradwatch.diagnose.source.syntax import Tree
+from gradwatch.trace.model import Memory
+from gradwatch.trace.variables import Container, Function, Instance, Role, TensorValue
+
+Weights = frozenset[Memory]
+
+
+class Act(Enum):
+    BACKWARD = auto()
+    GRAD = auto()
+    """`autograd.grad`, which fills no `.grad`."""
+    STEP = auto()
+    USE_GRADS = auto()
+    """A mention of `.grad`, as in an update by hand."""
+    CLEAR = auto()
+    FREEZE = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Event:
+    act: Act
+    tree: Tree
+    node: ast.expr | ast.stmt
+    subject: ast.expr | None
+    """The loss, or the optimizer."""
+    bindings: Bindings
+    weights: Weights | None = None
+    """None where they are not known."""
+    is_next_turn: bool = False
+    """It comes only once a loop has gone round."""
+
+    @property
+    def is_step(self) -> bool:
+        return self.act in (Act.STEP, Act.USE_GRADS)
+
+    @property
+    def is_inner_gradient(self) -> bool:
+        """It is a part of the forward pass, as a gradient penalty is."""
+        return self.act is Act.GRAD
+
+    @property
+    def has_inputs(self) -> bool:
+        return any(given.arg == "inputs" for given in getattr(self.node, "keywords", ()))
+
+    def may_touch(self, weights: Iterable[Memory]) -> bool:
+        return self.weights is None or not self.weights.isdisjoint(weights)
+
+
+def of_kind(events: Iterable[Event], *acts: Act) -> list[Event]:
+    return [event for event in events if event.act in acts]
+
+
+def events_in(tree: Tree, nodes: Iterable[ast.AST], bindings: Bindings) -> Iterator[Event]:
+    """In the order in which they happen. Assignments on the way change `bindings`."""
+    for node in nodes:
+        match node:
+            case ast.FunctionDef() | ast.ClassDef() | ast.Lambda():
+                pass
+            case ast.For(target, items, body):
+                yield from _unrolled(tree, target, items, body, bindings)
+            case ast.ListComp(result, [ast.comprehension(target, items)]):
+                yield from _unrolled(tree, target, items, [result], bindings)
+            case ast.Assign([ast.Attribute(_, "requires_grad")], ast.Constant(False)):
+                yield Event(Act.FREEZE, tree, node, None, bindings)
+            case ast.Assign([ast.Attribute(holder, "grad")], ast.Constant(None)):
+                yield _on_weights(Act.CLEAR, tree, node, holder, bindings)
+            case ast.Assign([target], value):
+                yield from events_in(tree, [value, target], bindings)
+                if found := bindings.evaluate(value):
+                    bindings.bind(target, found)
+            case ast.Attribute(holder, "grad") if not tree.text(holder).endswith("autograd"):
+                yield _on_weights(Act.USE_GRADS, tree, node, holder, bindings)
+            case ast.Call(ast.Attribute(ast.Attribute(holder, "grad"), "zero_")):
+                yield _on_weights(Act.CLEAR, tree, node, holder, bindings)
+            case _:
+                yield from events_in(tree, ast.iter_child_nodes(node), bindings)
+                if isinstance(node, ast.Call):
+                    yield from _called(tree, node, bindings)
+
+
+def next_turn(tree: Tree, loop: ast.For | ast.While | ast.AsyncFor, now: Bindings) -> list[Event]:
+    bindings = now.copy()
+    if not isinstance(loop, ast.While):
+        bindings.bind(loop.target, None)
+    return [replace(event, is_next_turn=True) for event in events_in(tree, loop.body, bindings)]
+
+
+def _unrolled(
+    tree: Tree, target: ast.expr, items: ast.expr, body: Iterable[ast.AST], bindings: Bindings
+) -> Iterator[Event]:
+    for value in bindings.elements(items) or [None]:
+        inner = bindings.copy()
+        inner.bind(target, value)
+        yield from events_in(tree, body, inner)
+
+
+def _on_weights(
+    act: Act, tree: Tree, node: ast.expr | ast.stmt, owner: ast.expr, bindings: Bindings
+) -> Event:
+    value = bindings.evaluate(owner)
+    is_known = isinstance(value, TensorValue | Container) or bool(weights_of(value))
+    return Event(act, tree, node, owner, bindings, weights_of(value) if is_known else None)
+
+
+def _called(tree: Tree, call: ast.Call, bindings: Bindings) -> Iterator[Event]:
+    receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
+    name = getattr(call.func, "attr", None) or getattr(call.func, "id", None)
+    owner, first = bindings.evaluate(receiver), next(iter(call.args), None)
+    if receiver and name in ("step", "zero_grad") and has_role(owner, Role.OPTIMIZER):
+        yield _on_weights(Act.STEP if name == "step" else Act.CLEAR, tree, call, receiver, bindings)
+    elif callee := bindings.callee(call):
+        yield from events_in(callee.tree, callee.definition.body, callee.bindings)
+    elif name in ("backward", "manual_backward"):
+        by_library = isinstance(owner, Instance) or (
+            receiver and tree.text(receiver) == "torch.autograd"
+        )
+        yield Event(Act.BACKWARD, tree, call, first if by_library else receiver, bindings)
+    elif name == "grad" and not isinstance(bindings.evaluate(call.func), Function):
+        yield Event(Act.GRAD, tree, call, first, bindings)
+    elif name == "requires_grad_" and isinstance(first, ast.Constant) and first.value is False:
+        yield Event(Act.FREEZE, tree, call, None, bindings)
+    elif receiver and name == "zero_grad":
+        yield _on_weights(Act.CLEAR, tree, call, receiver, bindings)
+    elif receiver and name == "step" and owner is None:
+        yield Event(Act.STEP, tree, call, receiver, bindings)
+    else:
+        # Library code that is handed an optimizer, such as a scaler's `step`, steps with it.
+        for argument in call.args if name != "unscale_" else ():
+            is_scaled = name == "step" and has_role(owner, Role.SCALER)
+            if is_scaled or has_role(bindings.evaluate(argument), Role.OPTIMIZER):
+                yield _on_weights(Act.STEP, tree, call, argument, bindings)
+
+
+def next_steps(events: list[Event]) -> list[Event]:
+    """The updates that follow a backward, up to the backward after them."""
+    found: list[Event] = []
+    for event in events:
+        if event.act in (Act.STEP, Act.USE_GRADS):
+            found.append(event)
+        elif (event.act is Act.BACKWARD or event.is_next_turn) and of_kind(found, Act.STEP):
+            break
+    return of_kind(found, Act.STEP) or found
+
+
+def steps_that_use(events: list[Event], filled: Weights) -> list[Event]:
+    """The steps that are sure to use gradients which these weights hold now."""
+    found = []
+    for event in events:
+        if event.act is Act.CLEAR:
+            filled = filled - event.weights if event.weights is not None else frozenset()
+        elif event.act is Act.STEP and event.weights and event.weights & filled:
+            found.append(event)
+    return found
+
+
+def weights_in(events: Iterable[Event]) -> Weights | None:
+    found = [event.weights for event in events]
+    return None if None in found else frozenset().union(*filter(None, found))

@@ -1,0 +1,158 @@
+"""A scene with its names, for the parts that explain and fix it."""
+
+from functools import cached_property
+
+from gradwatch.diagnose.evidence.carriers import carrier_name
+from gradwatch.diagnose.evidence.scene import Scene
+from gradwatch.diagnose.evidence.training import Training
+from gradwatch.diagnose.source import names
+from gradwatch.diagnose.source.names import Name
+from gradwatch.trace.model import CHECKPOINT_OP, Incident, Keeping, Node, Sight, Trouble
+from gradwatch.trace.sources import Site
+from gradwatch.wording import code, listing, say
+
+RELATED = {
+    Trouble.FREED,
+    Trouble.DETACHED,
+    Trouble.LEAF,
+    Trouble.LEAF_VIEW,
+    Trouble.MULTI_VIEW,
+    Trouble.FUNCTION_VIEW,
+    Trouble.NO_GRAD_VIEW,
+    Trouble.STALE_VIEW,
+}
+"""The neighbours of the in-place error."""
+
+
+def _is_unchanged(incident: Incident) -> bool:
+    hits = incident.save.hits if incident.save else ()
+    all_seen = bool(hits) and hits[-1].write.after == incident.found_version
+    return all_seen and all(hit.changed is False for hit in hits)
+
+
+def _uses_parameter(node: Node) -> bool:
+    within_call = (inner for near in node.inputs if near.call is node.call for inner in near.inputs)
+    return any(source.leaf and source.leaf.parameter for source in (*node.inputs, *within_call))
+
+
+class Story(Scene):
+    @cached_property
+    def training(self) -> Training:
+        return Training(self)
+
+    @cached_property
+    def tensor(self) -> Name:
+        """The saved tensor: a view that has a name of its own, or else its base."""
+        view = self.save.chain[-1] if self.save and self.save.chain and self.save.hits else None
+        # Of a leaf's view, it is the leaf that the story is about.
+        name = None if self.trouble is Trouble.LEAF_VIEW else self.namer.assigned(view)
+        return Name.of_code(name) if name else self.base
+
+    @cached_property
+    def base(self) -> Name:
+        if self.save is None:
+            return Name(say("words.tensor"), say("words.a_tensor"))
+        first_view = self.save.chain[0] if self.save.chain else None
+        is_plain_leaf = self.trouble is Trouble.LEAF_VIEW and not self.save.memory.owners
+        if is_plain_leaf and (name := self.namer.argument(first_view, self.save.memory)):
+            return Name.of_code(name)
+        return self.namer.tensor(self.save.memory, self.save, self.write, self.node)
+
+    @property
+    def values_unchanged(self) -> bool:
+        """Every write that bumped the version is known to have left the saved values alone."""
+        return all(map(_is_unchanged, (self.incident, *self.incident.also)))
+
+    @property
+    def last_version(self) -> int:
+        """The version after the last write, which in a long loop is not among those kept."""
+        found, last = self.incident.found_version, self.incident.writes[-1].after
+        return found if found and self.save and self.save.is_full else last
+
+    @property
+    def is_counted(self) -> bool:
+        """The write bumped the version of the saved tensor."""
+        hits = self.save.hits if self.save else ()
+        return any(hit.bumped for hit in hits if hit.write is self.write)
+
+    @property
+    def is_write_seen(self) -> bool:
+        return self.write is not None and self.write.sight is Sight.CALL
+
+    @property
+    def write_op(self) -> str:
+        return self.write.op if self.write else ""
+
+    @property
+    def keeping(self) -> Keeping | None:
+        return self.save.keeping if self.save else None
+
+    @property
+    def is_related(self) -> bool:
+        return self.trouble in RELATED
+
+    @property
+    def is_by_step(self) -> bool:
+        return bool(self.write and self.write.call.step)
+
+    @property
+    def is_weight(self) -> bool:
+        """A plain leaf counts if it has a gradient and is updated whole, unlike sample points."""
+        save, write = self.save, self.write
+        if not (save and write):
+            return False
+        is_update = write.target and write.target.has_grad and write.op != "__setitem__"
+        return save.memory.parameter or self.is_by_step or bool(is_update)
+
+    @property
+    def feeds_another_model(self) -> bool:
+        """An old result is the input of a new forward pass, not just a term of the loss."""
+        return any(not self.is_old(node) and _uses_parameter(node) for node in self.above)
+
+    @property
+    def has_new_forward(self) -> bool:
+        return any(not self.is_old(node) and _uses_parameter(node) for node in self.graph)
+
+    @cached_property
+    def carrier_names(self) -> list[str]:
+        found = (carrier_name(self, old, new) for old, new in self.handovers)
+        return list(dict.fromkeys(filter(None, found)))
+
+    def line_words(self, site: Site | None) -> str:
+        if site is None:
+            return say("words.unknown_line")
+        here = self.backward_site
+        if site.source.cell and here and here.source is not site.source:
+            return say("words.line_in", line=site.line, source=site.source.cell.label)
+        return say("words.line", line=site.line)
+
+    @cached_property
+    def words(self) -> dict[str, str]:
+        """The values that any sentence about this story may use."""
+        namer = self.namer
+        made_view = self.save.chain[-1] if self.save and self.save.chain else None
+        view = namer.assigned(made_view) or (
+            self.write and self.save and namer.argument(self.write.call, self.save.memory)
+        )
+        if self.trouble is Trouble.STALE_VIEW and self.save:
+            view = namer.argument(self.incident.refused or self.saving_call, self.save.memory)
+        node = code(names.node_name(self.node)) if self.node else say("words.a_node")
+        backward = namer.expression(self.backward_call)
+        op = names.op_name(self.saving_call.op) if self.saving_call else None
+        if self.node and (op is None or op in ("backward", "grad")):
+            op = names.forward_name(self.node)
+        return {
+            "tensor": self.tensor.prose,
+            "base": self.base.prose,
+            "view": code(view) if view else say("words.its_input"),
+            "node": say("words.the_checkpoint") if op == CHECKPOINT_OP else node,
+            "op": code(op or "?"),
+            "writer": namer.writer(self.write) if self.write else say("words.unseen_writer"),
+            "backward": code(
+                backward if backward and not backward.startswith("(…)") else "backward"
+            ),
+            "carrier": next(map(code, self.carrier_names), say("words.old_result")),
+            "carriers": listing(list(map(code, self.carrier_names))) or say("words.old_result"),
+            "saved_line": self.line_words(self.sites.of(self.saving_call)),
+            "write_line": self.line_words(self.site_of_write(self.write)),
+        }

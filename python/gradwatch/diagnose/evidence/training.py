@@ -1,0 +1,195 @@
+"""Which weights a loss is meant to train, and which part of its graph can no longer run."""
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
+
+from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence.activations import Activation, Statement
+from gradwatch.diagnose.evidence.bindings import has_role, nodes_in, weights_of
+from gradwatch.diagnose.evidence.scene import Handover, Scene
+from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
+from gradwatch.trace import graphs
+from gradwatch.trace.model import Memory, Node, Trouble
+from gradwatch.trace.variables import Role
+
+
+def weights_under(nodes: Iterable[Node]) -> Weights:
+    return frozenset(node.leaf for node in graphs.reachable(nodes) if node.leaf)
+
+
+class Leak(NamedTuple):
+    """A backward fills the `.grad` of weights that are not its own, and a step uses that."""
+
+    backward: Event
+    step: Event
+
+
+class Training:
+    def __init__(self, scene: Scene) -> None:
+        self.scene = scene
+        backward = scene.incident.backward
+        self.running = set(backward.executing if backward else ())
+        self.reached: Weights = frozenset(node.leaf for node in self.running if node.leaf)
+        """The weights whose `.grad` this backward fills."""
+
+    def is_freed(self, node: Node) -> bool:
+        run = node.last_pass
+        by_earlier = run and run.call is not self.scene.backward_call and not run.retain_graph
+        is_blamed = node is self.scene.node and self.scene.trouble is Trouble.FREED
+        return is_blamed or node.freed_unwatched or bool(by_earlier and node.saves)
+
+    def is_stale(self, node: Node) -> bool:
+        hits = (hit for save in node.saves for hit in save.hits)
+        is_blamed = node is self.scene.node and self.scene.trouble is not Trouble.FREED
+        return is_blamed or any(hit.bumped or hit.changed for hit in hits)
+
+    def is_updated(self, weight: Memory, since: int) -> bool:
+        """Between that time and this backward."""
+        backward = self.scene.incident.backward
+        counted = backward.counted_steps.get(weight) if backward else None
+        calls = filter(None, (counted, *(write.call for write in weight.writes or ())))
+        end = backward.run.call.time if backward else math.inf
+        return any(since <= call.time < end for call in calls)
+
+    def _used_old_weights(self, node: Node) -> bool:
+        made = node.call.time if node.call else 0
+        return any(source.leaf and self.is_updated(source.leaf, made) for source in node.inputs)
+
+    @cached_property
+    def broken(self) -> set[Node]:
+        """The nodes that cannot run."""
+        return {node for node in self.running if self.is_stale(node) or self.is_freed(node)}
+
+    @cached_property
+    def doomed(self) -> set[Node]:
+        """The broken nodes, and all that lead to one."""
+        return self.scene.leading_to(self.broken)
+
+    @cached_property
+    def outdated(self) -> set[Node]:
+        """The nodes whose results were computed from values that have changed since."""
+        changed = (n for n in self.running if self.is_stale(n) or self._used_old_weights(n))
+        return set(filter(self.scene.is_old, self.scene.leading_to(changed)))
+
+    @cached_property
+    def handovers(self) -> list[Handover]:
+        return self.scene.handovers_to(self.doomed)
+
+    @cached_property
+    def carriers(self) -> list[Node]:
+        return list(dict.fromkeys(old for old, _ in self.handovers))
+
+    @cached_property
+    def fresh_nodes(self) -> set[Node]:
+        """Those that backward reaches without passing a carrier."""
+        carriers = set(self.carriers)
+        pending, found = list(self.scene.roots), set[Node]()
+        while pending:
+            if (node := pending.pop()) not in carriers and node not in found:
+                found.add(node)
+                pending += node.inputs
+        return found
+
+    @cached_property
+    def fresh_weights(self) -> Weights:
+        return frozenset(node.leaf for node in self.fresh_nodes if node.leaf)
+
+    @cached_property
+    def ahead(self) -> list[Event]:
+        """What the program would have done after this backward."""
+        activations = self.scene.activations
+        return self.after(activations[0], activations[0].running) if activations else []
+
+    def after(self, activation: Activation, statement: Statement) -> list[Event]:
+        outer = self.scene.activations[self.scene.activations.index(activation) + 1 :]
+        own = activation.events_after(statement.node) if statement.tree is activation.tree else []
+        return [*own, *chain.from_iterable(one.events_after(one.running.node) for one in outer)]
+
+    @cached_property
+    def steps(self) -> list[Event]:
+        """The updates that this backward is for."""
+        return schedule.next_steps(self.ahead)
+
+    @cached_property
+    def wanted(self) -> Weights | None:
+        """The weights that this loss is meant to train. None unless the evidence shows them."""
+        call = self.scene.backward_call
+        if not (call and call.op == "backward" and self.scene.incident.frames):
+            return None
+        found = schedule.weights_in(self.steps) if self.steps else self._all_but_a_finished_stage()
+        return found if found and found & self.reached else None
+
+    def _all_but_a_finished_stage(self) -> Weights | None:
+        """With no step in sight: a new model that is fed by one which has had its training."""
+        fresh = self.fresh_weights
+        since = self.scene.saving_call.time if self.scene.saving_call else 0
+        finished = {weight for weight in self.reached - fresh if self.is_updated(weight, since)}
+        if not (finished and any(weight.parameter for weight in fresh)):
+            return None
+        if any(owned & fresh and owned & finished for owned in self.optimizers):
+            return None
+        # To clear their gradients just before this backward is to mean it for them.
+        here = self.scene.activations[0] if self.scene.activations else None
+        turning = here.statement_of(self.scene.turning_call) if here else None
+        between = here.between(turning, here.running) if here and turning else []
+        clears = schedule.of_kind((event for s in between for event in s.events), Act.CLEAR)
+        return None if any(e.may_touch(finished) for e in clears) else self.reached - finished
+
+    @cached_property
+    def optimizers(self) -> set[Weights]:
+        """The weights of each optimizer that a variable holds."""
+        found = (v for one in self.scene.activations for _, v in one.bindings.everything())
+        return {weights_of(value) for value in found if has_role(value, Role.OPTIMIZER)}
+
+    @cached_property
+    def needed(self) -> set[Node]:
+        """The nodes through which the wanted gradients flow."""
+        wanted = self.reached if self.wanted is None else self.wanted
+        return self.scene.leading_to(node for node in self.running if node.leaf in wanted)
+
+    def is_missed(self, weights: Weights) -> bool:
+        """Whether these weights would miss the gradient that this backward gives them."""
+        steps = schedule.steps_that_use(self.ahead, weights)
+        readers = (e for e in schedule.of_kind(self.ahead, Act.USE_GRADS) if not e.is_next_turn)
+        # What is left for the next turn of a loop counts only if a step has already used it.
+        is_stepped_with = any(self.scene.is_repeated or not step.is_next_turn for step in steps)
+        return is_stepped_with or any(
+            event.weights and event.weights & weights for event in readers
+        )
+
+    def graph_of(self, backward: Event) -> list[Node]:
+        """What another backward runs through, as far as the variables in its loss still show."""
+        values = backward.bindings.within(backward.subject) if backward.subject else ()
+        return graphs.reachable(node for value in values for node in nodes_in(value))
+
+    def events_after(
+        self, activation: Activation, statement: Statement, event: Event
+    ) -> list[Event]:
+        own = statement.events
+        return [*own[own.index(event) + 1 :], *self.after(activation, statement)]
+
+    @cached_property
+    def leaks(self) -> list[Leak]:
+        """Of the backward passes that stand beside this one, and of this one."""
+        found: dict[object, Leak] = {}
+        for activation in self.scene.activations:
+            for statement in activation.statements[: activation.running.index + 1]:
+                if statement is activation.running and activation is not self.scene.activations[0]:
+                    continue
+                for backward in schedule.of_kind(statement.events, Act.BACKWARD):
+                    if leak := self._leak_of(activation, statement, backward):
+                        found.setdefault(leak.step.node, leak)
+        return list(found.values())
+
+    def _leak_of(self, activation: Activation, statement: Statement, event: Event) -> Leak | None:
+        later = self.events_after(activation, statement, event)
+        own = schedule.weights_in(schedule.next_steps(later))
+        if statement is activation.running:
+            filled = self.reached
+        else:
+            filled = frozenset() if event.has_inputs else weights_under(self.graph_of(event))
+        steps = schedule.steps_that_use(later, filled - own) if own else []
+        return Leak(event, steps[0]) if steps else None

@@ -1,0 +1,135 @@
+"""The variables by which one turn of a loop hands a graph to the next."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence.activations import Activation, Statement
+from gradwatch.diagnose.evidence.bindings import has_role, nodes_in, weights_of
+from gradwatch.diagnose.evidence.schedule import Act
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.source import flow, names
+from gradwatch.diagnose.source.flow import Path
+from gradwatch.diagnose.source.patch import known, require
+from gradwatch.trace import graphs
+from gradwatch.trace.model import Node
+from gradwatch.trace.variables import Container, Role, Value
+
+_SUMMING = {"Add", "Sub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", "Cat", "Unsqueeze", "View"}
+
+
+@dataclass
+class Holder:
+    """A variable or an attribute that lives from one turn to the next, with a graph in it."""
+
+    path: Path
+    value: Value
+    carriers: list[Node]
+
+    @property
+    def text(self) -> str:
+        return "".join(self.path)
+
+
+class Turn:
+    """One turn of the training loop: a loop's body, or a function that is called for each step."""
+
+    def __init__(self, story: Story, activation: Activation) -> None:
+        require(story.is_repeated)
+        self.story, self.activation = story, activation
+        self.turning = known(activation.statement_of(story.turning_call))
+        require(self.turning.tree is activation.tree)
+        self.loop = next((loop for loop in activation.loops if self.turning.is_inside(loop)), None)
+        require(self.loop or activation.home is not activation.tree.root)
+        self.statements = activation.inside(self.loop)[1:] if self.loop else activation.statements
+        body = self.loop.body if self.loop else getattr(activation.home, "body", [])
+        self.access = activation.bindings.access(*body)
+
+    @cached_property
+    def holders(self) -> list[Holder]:
+        """Between them they hold every old result that the failing loss uses."""
+        story, carriers, found = self.story, self.story.training.carriers, []
+        for path, value in self.activation.bindings.everything():
+            lives_on = self.loop or len(path) > 1 or path[0] not in self.activation.bindings.own
+            if lives_on and not path[-1].startswith("[") and self._is_handed_on(path):
+                held = nodes_in(value)
+                if self._is_renewed_after_backward(path):  # so all of it is from the last turn
+                    held = set(graphs.reachable(held))
+                alike = [old for old in carriers if any(story.is_alike(old, n) for n in held)]
+                found += [Holder(path, value, alike)] if alike else []
+        require({old for holder in found for old in holder.carriers} == set(carriers))
+        return found
+
+    def _is_handed_on(self, path: Path) -> bool:
+        is_read = any(flow.is_within(read, [path]) for read in self.access.reads)
+        return is_read and bool(flow.overlap([path], self.access.changes))
+
+    def _is_renewed_after_backward(self, path: Path) -> bool:
+        return all(s.index > self.activation.running.index for s in self.changing(path))
+
+    def changing(self, path: Path) -> list[Statement]:
+        return [s for s in self.statements if flow.overlap([path], s.access.changes)]
+
+    def end(self, holders: list[Holder]) -> ast.stmt:
+        """The statement after which this turn has no more use for the holders' graphs."""
+        last = max(
+            (
+                self.turning,
+                *(s for holder in holders for s in self.changing(holder.path)),
+                *(s for s in self.statements if self._is_part_of_update(s)),
+            ),
+            key=lambda statement: statement.index,
+        )
+        node, running = last.node, self.activation.running
+        while isinstance(block := last.tree.parents[node], ast.For | ast.With | ast.While):
+            if block is self.loop or (running.is_inside(block) and isinstance(block, ast.With)):
+                break
+            node = block
+        return node
+
+    def _is_part_of_update(self, statement: Statement) -> bool:
+        is_beside = statement.node in statement.tree.block(self.turning.node)
+        steps = is_beside and schedule.of_kind(statement.events, Act.STEP)
+        return bool(steps or schedule.of_kind(statement.events, Act.BACKWARD))
+
+    def is_collection(self, holder: Holder) -> bool:
+        """Terms of the loss pile up in it: the old ones reach the loss by arithmetic alone."""
+        story = self.story
+        above = story.leading_to(holder.carriers) - set(graphs.reachable(holder.carriers))
+        if not all(names.stem(node) in _SUMMING for node in above):
+            return False
+        has_new = any(not story.is_old(node) for node in nodes_in(holder.value))
+        return has_new and (self.is_grown(holder.path) or self._is_added_to(holder))
+
+    def is_grown(self, path: Path) -> bool:
+        """It is a list that is only ever added to."""
+        value = self.activation.bindings.at(path)
+        is_list = isinstance(value, Container) and value.kind is list
+        return is_list and path in self.access.changes and path not in self.access.binds
+
+    def _is_added_to(self, holder: Holder) -> bool:
+        nodes = nodes_in(holder.value)
+        sums = (node for node in graphs.reachable(nodes) if names.stem(node) in ("Add", "Sub"))
+        is_direct = any(old in node.inputs for node in sums for old in holder.carriers)
+        return is_direct and all(node.shape in ((), (1,)) for node in nodes)
+
+    def is_recurrent(self, holder: Holder) -> bool:
+        """Its new value was computed from its old one, or no forward pass gave it its first."""
+        new = [node for node in nodes_in(holder.value) if not self.story.is_old(node)]
+        if not set(graphs.reachable(new)).isdisjoint(self.story.training.carriers):
+            return True
+        return not any(_runs_a_model(statement) for statement in self.before(holder.path))
+
+    def before(self, path: Path) -> Iterator[Statement]:
+        """The statement that gives a variable its first value, if it stands before the loop."""
+        earlier = reversed(self.activation.statements[: self.statements[0].index])
+        if found := next((s for s in earlier if flow.is_within(path, s.access.binds)), None):
+            yield found
+
+
+def _runs_a_model(statement: Statement) -> bool:
+    called = (n.func for n in statement.walk() if isinstance(n, ast.Call))
+    values = map(statement.bindings.evaluate, called)
+    return any(has_role(value, Role.MODULE) and weights_of(value) for value in values)

@@ -1,0 +1,51 @@
+"""Putting the saved tensor out of the write's reach. All other code still sees the write."""
+
+import ast
+
+from gradwatch.diagnose.evidence import aliasing
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes.fix import Fix, offer
+from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
+from gradwatch.trace.model import CHECKPOINT_OP, Call, Keeping, Save
+from gradwatch.wording import code, listing, shorten
+
+
+def copy_at_the_save(story: Story) -> Fix:
+    save, call = known(story.save), known(story.saving_call)
+    tree, expression = known(story.syntax.of(call))
+    require(save.keeping is not Keeping.REREAD)
+    if save.is_result:
+        require(story.syntax.value_of(call) and len(call.results) == 1)
+        inputs = story.syntax.arguments_on(call, save.memory.address)
+        is_temporary = bool(inputs) and isinstance(inputs[0], ast.Call | ast.BinOp)
+        require(save.memory.address not in call.arguments or is_temporary)
+        require(not aliasing.passed_hooks(call))
+        key, copied = "copy_result", [as_kind(expression, ast.expr)]
+    else:
+        require(not _written_within(story, save, call))
+        key, copied = "copy_when_saved", _saved_arguments(story)
+    name = listing(list(dict.fromkeys(code(shorten(tree.text(node))) for node in copied)))
+    patch = edits.call_method(Patch(), tree, copied, "clone")
+    return offer(story, key, patch, keeps_result=True, effect="keeps_copy", name=name)
+
+
+def _saved_arguments(story: Story) -> list[ast.expr]:
+    """Each expression on the saving line that passed a spoiled tensor."""
+    found: dict[ast.expr, None] = {}
+    for incident in (story.incident, *story.incident.also):
+        save = known(incident.save)
+        arguments = story.syntax.arguments_on(known(save.call), save.address)
+        require(arguments and not syntax.is_store(arguments[0]))
+        found.update(dict.fromkeys(arguments))
+    return list(found)
+
+
+def _written_within(story: Story, save: Save, call: Call) -> bool:
+    """The expression that saved the tensor also writes it, and a copy would hide that write."""
+    scopes, site = set(syntax.library_scopes(call)), story.sites.of(call)
+    for write in (*story.incident.writes, *(save.memory.writes or ())):
+        in_checkpoint = call.op == CHECKPOINT_OP and site in story.sites.user_stack(write.call)
+        if write.call is call or in_checkpoint or scopes & set(syntax.library_scopes(write.call)):
+            return True
+    return False

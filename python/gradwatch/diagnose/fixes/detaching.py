@@ -1,0 +1,67 @@
+"""Finding the mentions of a tensor to detach, and the statements in which that is safe."""
+
+import ast
+from collections.abc import Collection, Iterable, Iterator
+
+from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence.activations import Activation, Statement
+from gradwatch.diagnose.evidence.schedule import Act
+from gradwatch.diagnose.source import edits, flow
+from gradwatch.diagnose.source.patch import Patch, known, require
+from gradwatch.trace.model import Node
+from gradwatch.trace.variables import Container, TensorValue, Value
+
+_NO_GRAPH = {"shape", "size", "dim", "device", "dtype", "detach", "item", "data", "tolist"}
+
+
+def mentions(statement: Statement, nodes: Collection[Node]) -> Iterator[tuple[ast.expr, Node]]:
+    """Where the statement uses a tensor that one of these nodes made."""
+    for reference, value in statement.references():
+        parent = statement.tree.parents[reference]
+        is_used = getattr(parent, "attr", None) not in _NO_GRAPH
+        if isinstance(value, TensorValue) and value.node and value.node in nodes and is_used:
+            yield reference, value.node
+
+
+def detach(patch: Patch, statement: Statement, references: Iterable[ast.expr]) -> Patch:
+    return edits.call_method(patch, statement.tree, references, "detach")
+
+
+def passes_in(statement: Statement) -> int:
+    return len(schedule.of_kind(statement.events, Act.BACKWARD, Act.GRAD))
+
+
+def feeding_other_losses(activation: Activation) -> set[Statement]:
+    """The statements whose results reach another backward than the failing one."""
+    running = activation.running
+    others = (s for s in activation.statements if passes_in(s) > (s is running))
+    return {statement for other in others for statement in activation.feeding(other)}
+
+
+def holder(activation: Activation, node: Node) -> str:
+    """The variable that the failing backward got this node's result from."""
+    reads = {path for s in activation.feeding(activation.running) for path in s.access.reads}
+    found = (
+        path
+        for path, value in activation.bindings.everything()
+        if isinstance(value, TensorValue) and value.node is node and not path[-1].startswith("[")
+    )
+    return "".join(known(next((path for path in found if flow.overlap(reads, [path])), None)))
+
+
+def detached(text: str, value: Value | None, depth: int = 0) -> str:
+    """An expression for a tensor, or a collection of them, without their graphs."""
+    if isinstance(value, TensorValue):
+        return f"{text}.detach()"
+    if not isinstance(value, Container) or depth > 1:
+        return known(None)
+    item = ("part", "t")[depth]
+    forms = {detached(item, inner, depth + 1) for inner in value.items.values()}
+    require(len(forms) == 1)
+    if value.kind is dict and not value.is_subclass:
+        return f"{{key: {forms.pop()} for key, {item} in {text}.items()}}"
+    parts = f"{forms.pop()} for {item} in {text}"
+    if value.kind is tuple:
+        return f"type({text})(*({parts}))" if value.is_subclass else f"tuple({parts})"
+    require(value.kind is list and not value.is_subclass)
+    return f"[{parts}]"

@@ -1,0 +1,121 @@
+"""Taking the gradient of an old term of the loss while its weights are still those that made it."""
+
+import ast
+
+from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence.activations import Activation, Statement
+from gradwatch.diagnose.evidence.bindings import has_role
+from gradwatch.diagnose.evidence.schedule import Weights
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.evidence.training import weights_under
+from gradwatch.diagnose.fixes import detaching, weights
+from gradwatch.diagnose.fixes.fix import Fix, offer
+from gradwatch.diagnose.fixes.ranking import in_some_function
+from gradwatch.diagnose.source import flow
+from gradwatch.diagnose.source.patch import Patch, known, require
+from gradwatch.diagnose.source.syntax import names_in
+from gradwatch.trace import graphs
+from gradwatch.trace.model import Node
+from gradwatch.trace.variables import Role, TensorValue
+from gradwatch.wording import code, say
+
+
+def _oldest_term(story: Story) -> Node:
+    """The one old number that the loss is built on. A loop may make one of them in each turn."""
+    terms = story.training.carriers
+    require(all(term.shape in ((), (1,)) for term in terms))
+    require(all(story.is_same_route(term.call, terms[0].call) for term in terms))
+    return terms[0]
+
+
+def _variable(activation: Activation, statement: Statement, term: Node) -> str:
+    """The expression that holds the term just after the statement."""
+    tree, made = known(activation.place_of(term.call))
+    match statement.node:
+        case ast.AugAssign(target) if made is statement.node:
+            return tree.text(target)
+        case ast.Assign([target], value) if value is made and flow.holder_of(target):
+            return tree.text(target)
+        case ast.Expr(ast.Call(ast.Attribute(holder, "append"), [value])) if value is made:
+            return f"{tree.text(holder)}[-1]"
+        case ast.Assign([ast.Tuple(targets)]):
+            for target in targets:
+                held = activation.bindings.evaluate(target)
+                if isinstance(held, TensorValue) and held.node is term:
+                    return tree.text(target)
+    return known(None)
+
+
+def _unused(name: str, activation: Activation) -> str:
+    taken = names_in(activation.home) | activation.bindings.outer.keys()
+    return name if name not in taken else _unused(f"old_{name}", activation)
+
+
+@in_some_function
+def gradient_first(story: Story, activation: Activation) -> Fix:
+    """The term is swapped for one with the same value and gradient, whose graph saves no weight."""
+    term, tree = _oldest_term(story), activation.tree
+    require(
+        story.write and not (story.is_repeated or known(story.incident.backward).run.create_graph)
+    )
+    require(getattr(activation.bindings.evaluate(ast.Name("torch")), "name", None) == "torch")
+    statement = known(activation.statement_of(term.call))
+    require(statement.tree is tree and statement is not activation.running)
+    require(statement is not activation.statement_of(story.turning_call))
+    name, behind = _variable(activation, statement, term), graphs.reachable([term])
+    hits = (hit for node in behind for save in node.saves for hit in save.hits)
+    is_running_sum = name in map("".join, statement.access.reads)
+    require(is_running_sum or all(hit.write.call.time > known(term.call).time for hit in hits))
+
+    listed, grads, slope = (_unused(word, activation) for word in ("weights", "grads", "slope"))
+    is_shared = any(node.saves and _has_other_user(story, node) for node in behind)
+    retain = ", retain_graph=True" if is_shared else ""
+    scaled, unscale = name, ""
+    if scaler := _scaler(story, activation):  # or small gradients would vanish in half precision
+        scaled, unscale = f"{scaler}.scale({name})", f" / {scaler}.get_scale()"
+    lines = [
+        f"# {say('fix.gradient_first.comment', name=name)}",
+        f"{listed} = {weights.list_of(activation, _weights(story, activation, statement, term))}",
+        f"{grads} = torch.autograd.grad({scaled}, {listed}{retain})",
+        f"{slope} = sum(((w - w.detach()) * g).sum() for w, g in zip({listed}, {grads}))",
+        f"{name} = {name}.detach() + {slope}{unscale}",
+    ]
+    patch = Patch().insert_after(tree, _outside_with(story, activation, statement), lines)
+    return offer(story, "gradient_first", patch, keeps_result=True, carrier=code(name))
+
+
+def _weights(story: Story, activation: Activation, statement: Statement, term: Node) -> Weights:
+    """Those behind the term, less any whose gradient from it nothing would use."""
+    training, behind = story.training, weights_under([term])
+    is_own = statement not in detaching.feeding_other_losses(activation)
+    if is_own and training.steps and training.wanted and behind & training.wanted:
+        unused = not schedule.steps_that_use(training.ahead, behind - training.wanted)
+        return behind & training.wanted if unused else behind
+    return behind
+
+
+def _outside_with(story: Story, activation: Activation, statement: Statement) -> ast.stmt:
+    """A backward pass does not belong under `autocast`."""
+    later = list(filter(None, (activation.running, activation.statement_of(story.turning_call))))
+    node = statement.node
+    while isinstance(block := activation.tree.parents[node], ast.With):
+        following = activation.inside(block)[-1].index + 1
+        readers = activation.statements[statement.index + 1 : following]
+        if any(
+            s in later or flow.overlap(s.access.reads, statement.access.changes) for s in readers
+        ):
+            break
+        node = block
+    return node
+
+
+def _has_other_user(story: Story, node: Node) -> bool:
+    by_earlier = node.last_pass is not None and node.last_pass.call is not story.backward_call
+    return by_earlier or node in story.training.fresh_nodes
+
+
+def _scaler(story: Story, activation: Activation) -> str | None:
+    innermost = story.activations[0]
+    used = [value for _, value in innermost.running.references() if has_role(value, Role.SCALER)]
+    names = ("".join(path) for path, value in activation.bindings.everything() if value in used)
+    return known(next(names, None)) if used else None

@@ -1,0 +1,43 @@
+"""A fix as the report offers it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.source.patch import Edit, Patch
+from gradwatch.wording import sentence
+
+
+@dataclass(frozen=True)
+class Fix:
+    title: str
+    effect: str
+    keeps_result: bool = False
+    patch: Patch = field(default_factory=Patch)
+    edits: list[Edit] = field(default_factory=list)
+
+
+Rewrite = Callable[[Story], Fix]
+"""It raises `UnsureError` where it does not apply, or cannot be shown to be right."""
+
+
+def offer(
+    story: Story,
+    key: str,
+    patch: Patch | None = None,
+    *,
+    keeps_result: bool = False,
+    effect: str | None = None,
+    **words: Any,
+) -> Fix:
+    """`key` names its wording. `effect` is the key of another sentence than its own."""
+    words, patch = {**story.words, **words}, patch or Patch()
+    title = sentence(f"fix.{key}.title", **words)
+    told = sentence(f"effect.{effect}" if effect else f"fix.{key}.effect", **words)
+    return Fix(title, told, keeps_result, patch, patch.edits())
+
+
+def advice(key: str) -> Rewrite:
+    """A fix in words alone."""
+    return lambda story: offer(story, key)

@@ -1,0 +1,173 @@
+"""Scoring again after the step, and keeping an earlier loss out of a graph that is not its own."""
+
+import ast
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import Any
+
+from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence.activations import Activation, Statement
+from gradwatch.diagnose.evidence.bindings import nodes_in
+from gradwatch.diagnose.evidence.schedule import Act, Event
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.evidence.training import weights_under
+from gradwatch.diagnose.fixes import detaching, retention
+from gradwatch.diagnose.fixes.fix import Fix, offer
+from gradwatch.diagnose.fixes.ranking import in_some_function
+from gradwatch.diagnose.fixes.repeating import repetition, statements_of
+from gradwatch.diagnose.source import flow
+from gradwatch.diagnose.source.patch import Patch, UnsureError, as_kind, known, only, require
+from gradwatch.diagnose.source.syntax import is_store, names_in
+from gradwatch.trace import graphs
+from gradwatch.trace.model import Node, Trouble
+from gradwatch.wording import code, listing
+
+
+@in_some_function
+def score_again(story: Story, activation: Activation) -> Fix:
+    training = story.training
+    is_in_loop = story.is_repeated and story.trouble is Trouble.FREED
+    rebuilt = set(filter(story.is_old, training.doomed)) if is_in_loop else training.outdated
+    again = repetition(story, activation, statements_of(activation, rebuilt))
+    # A loop that steps, with the new forward pass outside it, would fail in its second turn.
+    for loop in activation.loops:
+        stepped = (e for s in activation.inside(loop) for e in s.events if e.is_step)
+        is_spoiled = any(event.may_touch(weights_under(rebuilt)) for event in stepped)
+        require(again.is_inside(loop) or not is_spoiled)
+    old = (node for node in training.running if story.is_old(node) and not node.leaf)
+    kept = {node for node in old if activation.statement_of(node.call) not in again.statements}
+    require(not any(map(training.is_stale, kept)))
+    shared = {node for node in kept if node.last_pass or again.loop}
+    patch, names = Patch(), list[str]()
+    if any(node.saves or training.is_freed(node) for node in shared):
+        with suppress(UnsureError):
+            require(not again.loop)
+            patch, names = _spare(story, activation, kept, again.statements)
+            shared = set()
+    patch = retention.retain_freed(story, again.apply(patch), shared)
+    if all(map(again.is_inside, activation.loops)):
+        patch = retention.drop_needless(story, patch, shared)
+    words: dict[str, Any] = {
+        "spared": listing(list(map(code, names))),
+        "update": _update(story, activation),
+    }
+    effect = "forward_again_spared" if names else None
+    return offer(
+        story, "recompute" if again.loop else "forward_again", patch, effect=effect, **words
+    )
+
+
+def _update(story: Story, activation: Activation) -> str:
+    """What the forward pass comes after."""
+    turning = known(activation.statement_of(story.turning_call))
+    if story.write and len(story.sites.user_stack(story.write.call)) == len(activation.callers) + 1:
+        return story.words["writer"]
+    since = activation.statements[turning.index : activation.running.index]
+    steps = [s for s in since if any(event.is_step for event in s.events)]
+    last = steps[-1] if steps and not story.write else turning
+    return code(story.namer.brief(last.tree, last.node))
+
+
+@in_some_function
+def spare_from_earlier_loss(story: Story, activation: Activation) -> Fix:
+    """The earlier backward freed a graph that it had no use for."""
+    training = story.training
+    require(not training.outdated)
+    patch, names = _spare(story, activation, set(filter(story.is_old, training.doomed)), [])
+    return offer(story, "detach_earlier", patch, carriers=listing(list(map(code, names))))
+
+
+def _spare(
+    story: Story, activation: Activation, kept: set[Node], repeated: Collection[Statement]
+) -> tuple[Patch, list[str]]:
+    """Detach the kept graph in the earlier losses, none of which may be meant to train it."""
+    training, patch, names = story.training, Patch(), list[str]()
+    behind = weights_under(kept)
+    own = set(activation.feeding(activation.running)) - set(repeated)
+    earlier = {known(activation.statement_of(run.call)) for run in story.passes_since_save}
+    for statement in earlier:
+        require(statement.index < activation.running.index and statement.tree is activation.tree)
+        for backward in schedule.of_kind(statement.events, Act.BACKWARD, Act.GRAD):
+            later = training.events_after(activation, statement, backward)
+            trained = schedule.weights_in(schedule.next_steps(later))
+            require(backward.act is Act.BACKWARD and trained and trained.isdisjoint(behind))
+            require(not schedule.steps_that_use(later, behind))
+        for part in activation.feeding(statement):
+            if part not in own:
+                require(part is statement or not detaching.passes_in(part))
+                for place, reference in _uses(activation, part, kept):
+                    detaching.detach(patch, place, [reference])
+                    names.append(place.tree.text(reference))
+            else:  # the graph must not have passed through a variable that has moved on
+                require(_is_visible(activation, part, statement))
+    require(names)
+    return patch, list(dict.fromkeys(names))
+
+
+def _is_visible(activation: Activation, part: Statement, reader: Statement) -> bool:
+    later = activation.statements[reader.index : activation.running.index]
+    return not any(flow.overlap(s.access.changes, part.access.binds) for s in later)
+
+
+def _uses(
+    activation: Activation, statement: Statement, kept: set[Node]
+) -> Iterator[tuple[Statement, ast.expr]]:
+    """Each way by which the statement reaches the kept graph, also in a method that it calls."""
+    found = [reference for reference, _ in detaching.mentions(statement, kept)]
+    yield from ((statement, reference) for reference in found)
+    written = flow.access(statement.parts, lambda _: flow.Access()).reads
+    for reference, value in statement.references():
+        is_whole = not isinstance(statement.tree.parents[reference], ast.Attribute | ast.Subscript)
+        require(reference in found or not (is_whole and nodes_in(value) & kept))
+    hidden = [
+        p
+        for p in statement.access.reads - written
+        if nodes_in(activation.bindings.nearest(p)) & kept
+    ]
+    if hidden:
+        yield from _uses_in_method(statement, kept)
+
+
+def _uses_in_method(statement: Statement, kept: set[Node]) -> Iterator[tuple[Statement, ast.expr]]:
+    """Only the method that runs the earlier backward is that loss's own."""
+    backward: Event = known(next(iter(schedule.of_kind(statement.events, Act.BACKWARD)), None))
+    method = backward.tree.function(backward.node)
+    require(
+        isinstance(method, ast.FunctionDef)
+        and method is not statement.tree.function(statement.node)
+    )
+    body = (
+        Statement(backward.tree, node, 0, backward.bindings, False)
+        for node in as_kind(method, ast.FunctionDef).body
+    )
+    found = [(part, reference) for part in body for reference, _ in detaching.mentions(part, kept)]
+    require(found)
+    yield from found
+
+
+def derive_where_used(story: Story) -> Fix:
+    """An attribute that `__init__` computes from the weights moves to the method that uses it."""
+    old = only(story.training.carriers)
+    tree, made = known(story.syntax.of(old.call))
+    statement, setup = as_kind(tree.statement(made), ast.Assign), tree.function(made)
+    attribute = known(flow.path_of(statement.targets[0]))
+    require(isinstance(setup, ast.FunctionDef) and setup.name == "__init__" and len(attribute) == 2)
+    require(statement in tree.block(as_kind(setup, ast.FunctionDef).body[0]))
+    behind = (node.call for node in graphs.reachable([old]) if not node.leaf)
+    require(all(tree.statement(known(story.syntax.of(call))[1]) is statement for call in behind))
+    own = {n.arg for n in ast.walk(setup) if isinstance(n, ast.arg)} - {attribute[0]}
+    own |= {n.id for n in ast.walk(setup) if isinstance(n, ast.Name) and is_store(n)}
+    require(own.isdisjoint(names_in(statement.value)))
+
+    uses = [n for n in ast.walk(tree.parents[setup]) if flow.path_of(n) == attribute]
+    require([use for use in uses if is_store(use)] == statement.targets)
+    methods = {tree.function(use) for use in uses if not is_store(use)}
+    require(methods and setup not in methods)
+    patch, lines = Patch(), Patch().take_lines(tree, statement)
+    for method in methods:
+        body = as_kind(method, ast.FunctionDef).body
+        patch.insert_before(
+            tree, next(s for s in body if any(n in uses for n in ast.walk(s))), lines
+        )
+    patch = retention.drop_needless(story, patch.remove(tree, [statement]))
+    return offer(story, "recompute", patch, carrier=code("".join(attribute)))

@@ -1,0 +1,178 @@
+"""Sending the write to a new tensor."""
+
+import ast
+from itertools import takewhile
+from typing import NamedTuple
+
+from gradwatch.diagnose.evidence import aliasing
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes import inplace_modules
+from gradwatch.diagnose.fixes.fix import Fix, offer
+from gradwatch.diagnose.fixes.ranking import first_of
+from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
+from gradwatch.diagnose.source.syntax import Located, Tree
+from gradwatch.trace.model import Sight, Target, Write
+from gradwatch.wording import code, shorten
+
+_NO_TWIN = {"resize_", "resize_as_", "bernoulli_", "set_", "detach_"}
+"""Ops whose namesake without the underscore does something else."""
+
+
+class _Written(NamedTuple):
+    write: Write
+    target: Target
+    tree: Tree
+    expression: Located
+
+
+def _written(story: Story) -> _Written:
+    write = known(story.write)
+    require(write.sight is Sight.CALL)
+    # If an uncounted write came first, mending this one would only hide that.
+    earlier = takewhile(lambda hit: hit.write is not write, story.save.hits if story.save else ())
+    require(all(hit.changed is False for hit in earlier))
+    return _Written(write, known(write.target), *known(story.syntax.of(write.call)))
+
+
+def _offer(story: Story, key: str, patch: Patch, keeps: bool, **words: str) -> Fix:
+    if story.incident.refused:
+        effect, keeps = "new_output" if "module" in words else "new_tensor", False
+    else:
+        effect = "others_blind" if not keeps else "keeps_copy" if "name" in words else "keeps"
+    return offer(story, key, patch, keeps_result=keeps, effect=effect, **words)
+
+
+def module_out_of_place(story: Story) -> Fix:
+    write, _, tree, expression = _written(story)
+    module = known(story.namer.inplace_module(write.call))
+    patch = inplace_modules.switch_off(story, module, tree, expression)
+    keeps = inplace_modules.keeps_result(story, write, tree, expression)
+    return _offer(
+        story, "module_out_of_place", patch, keeps, module=code(story.namer.module(module))
+    )
+
+
+def copy_alias(story: Story) -> Fix:
+    write, target, _, _ = _written(story)
+    require(not story.namer.inplace_module(write.call) and aliasing.is_unshared_alias(story, write))
+    require(syntax.is_direct(target.chain[-1]))
+    tree, alias = known(story.syntax.of(target.chain[-1]))
+    # An alias that is written and then dropped was written for the original's sake.
+    require(not isinstance(tree.statement(alias), ast.Expr | ast.AugAssign))
+    require(not any(map(syntax.is_store, (alias, *tree.ancestors(alias)))))
+    patch = edits.call_method(Patch(), tree, [as_kind(alias, ast.expr)], "clone")
+    return _offer(story, "copy_before_write", patch, True, name=code(shorten(tree.text(alias))))
+
+
+def _replaceable(story: Story) -> tuple[ast.expr, bool]:
+    """The written expression, and whether nothing else can see the write."""
+    write, target, tree, expression = _written(story)
+    require(syntax.is_direct(write.call) and not (target.no_grad and target.leaf))
+    name = known(next(iter(story.syntax.arguments_on(write.call, write.memory.address)), None))
+    require(not write.memory.owners or (story.incident.refused and isinstance(name, ast.Name)))
+    private = aliasing.is_private(story, write, tree, name)
+    require(private or not (target.no_grad or _is_left_unread(tree, expression, name)))
+    return name, private
+
+
+def _use_twin(story: Story) -> Fix:
+    (write, target, tree, expression), (name, private) = _written(story), _replaceable(story)
+    alike = (other.writes[0].target for other in story.incident.also if other.writes)
+    has_twin = write.op not in _NO_TWIN and all(t and t.same_out_of_place for t in (target, *alike))
+    if isinstance(expression, ast.AugAssign):
+        # A subscript of a tensor makes a view first, and one of a list or dict does not.
+        require(has_twin and (isinstance(name, ast.Name) or not target.chain))
+        return _offer(story, "out_of_place", edits.spell_out(Patch(), tree, expression), private)
+    call, assign_to = as_kind(expression, ast.Call), None
+    require(not write.op.endswith("_") or (has_twin and write.call.is_method))
+    if isinstance(statement := tree.parents[call], ast.Expr):
+        assign_to = as_kind(name, ast.Name).id
+        require(_is_bound_here(tree, name) and statement.col_offset == call.col_offset)
+    else:
+        require(aliasing.only_result_is_used(tree, call, name))
+    patch = edits.call_out_of_place(Patch(), tree, call, write.op, assign_to)
+    return _offer(story, "out_of_place", patch, private)
+
+
+def _copy_before_write(story: Story) -> Fix:
+    (_, _, tree, expression), (name, private) = _written(story), _replaceable(story)
+    statement, saved = tree.statement(expression), story.syntax.of(story.saving_call)
+    require(not (saved and story.node and saved[0].statement(saved[1]) is statement))
+    require(isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr | ast.Return))
+    variable = as_kind(name, ast.Name).id
+    require(_is_bound_here(tree, name))
+    block = tree.block(statement)
+    match block[: block.index(statement)]:
+        case [*_, ast.Assign([ast.Name(bound)], ast.Name() as other)] if bound == variable:
+            patch = edits.call_method(Patch(), tree, [other], "clone")
+        case _:
+            patch = Patch().insert_before(tree, statement, [f"{variable} = {variable}.clone()"])
+    return _offer(story, "copy_before_write", patch, private, name=code(variable))
+
+
+to_new_tensor = first_of(module_out_of_place, _use_twin, _copy_before_write)
+
+
+def is_for_others(story: Story) -> bool:
+    """The written name is a loop's variable that is not read again, so a copy would be lost."""
+    found = written_name(story)
+    return found is not None and _is_loop_variable(*found) and _is_left_unread(*found)
+
+
+def _is_loop_variable(tree: Tree, write: Located, name: ast.Name) -> bool:
+    loops = (loop for loop in tree.loops(write) if isinstance(loop, ast.For))
+    return any(name.id in syntax.names_in(loop.target) for loop in loops)
+
+
+def is_handed_back(story: Story) -> bool:
+    """The written name is returned afterwards, so the caller would get a new tensor too."""
+    found = written_name(story)
+    if found is None:
+        return False
+    tree, write, name = found
+    match getattr(tree.function(write), "body", None):
+        case [*_, ast.Return(value)] if value:
+            return name.id in syntax.names_in(value)
+    return False
+
+
+def written_name(story: Story) -> tuple[Tree, Located, ast.Name] | None:
+    write = story.write
+    found = story.syntax.of(write.call) if write else None
+    match story.syntax.arguments_on(write.call, write.memory.address) if write else []:
+        case [ast.Name() as name, *_] if found:
+            return *found, name
+    return None
+
+
+def _is_left_unread(tree: Tree, write: Located, target: ast.expr) -> bool:
+    """Then the write was made for others to see, and a new tensor would just be dropped."""
+    statement = tree.statement(write)
+    if not (
+        isinstance(target, ast.Name)
+        and isinstance(statement, ast.AugAssign | ast.Expr | ast.Assign)
+    ):
+        return False
+    if isinstance(statement, ast.Assign) and not syntax.is_store(write):
+        return False
+    home = tree.function(statement)
+    names = [n for n in ast.walk(home) if isinstance(n, ast.Name) and n.id == target.id]
+    is_loop_variable = _is_loop_variable(tree, statement, target)
+    if not is_loop_variable and (home is tree.root or tree.loops(statement)):
+        return False
+    return not any(name.lineno > (statement.end_lineno or 0) for name in names)
+
+
+def _is_bound_here(tree: Tree, variable: ast.expr) -> bool:
+    """Assigning to a name from an outer scope would make it a local, and break its use."""
+    name, home = as_kind(variable, ast.Name), tree.function(variable)
+    nodes = list(ast.walk(home))
+    is_parameter = any(isinstance(node, ast.arg) and node.arg == name.id for node in nodes)
+    is_assigned = any(
+        isinstance(node, ast.Name) and node.id == name.id and isinstance(node.ctx, ast.Store)
+        for node in nodes
+    )
+    nested = (ast.Lambda, ast.ListComp, ast.GeneratorExp, ast.DictComp, ast.SetComp)
+    in_expression_scope = any(isinstance(up, nested) for up in tree.ancestors(name))
+    return (home is tree.root or is_parameter or is_assigned) and not in_expression_scope

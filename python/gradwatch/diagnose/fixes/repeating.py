@@ -1,0 +1,169 @@
+"""Running statements again, at the place where the failing loss first needs their results."""
+
+import ast
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gradwatch.diagnose.evidence.activations import Activation, Statement
+from gradwatch.diagnose.evidence.bindings import has_role
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.source import edits, flow
+from gradwatch.diagnose.source.flow import Path
+from gradwatch.diagnose.source.patch import Patch, known, require
+from gradwatch.trace.model import Node
+from gradwatch.trace.variables import Role
+
+_NOT_TWICE = (ast.Return, ast.Yield, ast.YieldFrom, ast.Await, ast.Break, ast.Continue)
+_PLAIN_BUILDERS = {"zeros", "zeros_like", "new_zeros", "tensor", "list", "dict", "size", "len"}
+
+
+@dataclass
+class Repetition:
+    activation: Activation
+    statements: list[Statement]
+    destination: Statement
+    """They go just before it."""
+    loop: ast.stmt | None
+    """The loop that they go into."""
+
+    @property
+    def moved(self) -> list[Statement]:
+        """Those whose results nothing uses where they stand now."""
+        found: list[Statement] = []
+        for statement in reversed(self.statements):
+            later = self.activation.statements[statement.index + 1 :]
+            readers = (s for s in later if flow.overlap(s.access.reads, statement.access.changes))
+            is_served = all(
+                reader in found or reader is self.destination or self._is_after_destination(reader)
+                for reader in readers
+            )
+            is_beside = statement.tree is self.destination.tree
+            if is_served and is_beside and statement.is_sure_before(self.destination):
+                found.append(statement)
+        return found
+
+    def is_inside(self, loop: ast.stmt) -> bool:
+        return self.destination.is_inside(loop) and self.destination.node is not loop
+
+    def _is_after_destination(self, statement: Statement) -> bool:
+        destination = self.destination
+        return statement.index > destination.index and destination.is_sure_before(statement)
+
+    def apply(self, patch: Patch, changes: Patch | None = None) -> Patch:
+        """`changes` are made in the copies alone."""
+        tree, destination = self.destination.tree, self.destination.node
+        copied = ((statement.tree, statement.node) for statement in self.statements)
+        lines = edits.copied_lines(changes or Patch(), copied, destination)
+        patch.insert_before(tree, destination, lines)
+        return patch.remove(tree, [statement.node for statement in (*self.moved, *self._wasted())])
+
+    def _wasted(self) -> Iterable[Statement]:
+        """A forward pass whose result was dropped, and which the copy now makes."""
+        last = self.statements[-1]
+        value = ast.dump(last.node.value) if isinstance(last.node, ast.Assign) else None
+        for statement in self.activation.between(last, self.destination):
+            if isinstance(statement.node, ast.Expr) and ast.dump(statement.node.value) == value:
+                yield statement
+
+
+def statements_of(activation: Activation, nodes: Iterable[Node]) -> set[Statement]:
+    return {known(activation.statement_of(call)) for call in {n.call for n in nodes if not n.leaf}}
+
+
+def repetition(story: Story, activation: Activation, seeds: set[Statement]) -> Repetition:
+    """The seeds, with each statement that must run again for their results to reach the loss."""
+    running, turning = activation.running, known(activation.statement_of(story.turning_call))
+    loop = next((loop for loop in activation.loops if turning.is_inside(loop)), None)
+    if turning.index < running.index:
+        boundary = _after_step(story, activation, turning)
+    else:
+        boundary = activation.statement_at(activation.tree, known(loop))
+    feeding = activation.feeding(running)
+    earlier = [statement for statement in feeding if statement.index <= boundary.index]
+    require(seeds and seeds <= set(earlier))
+    loop = None if loop and all(seed.is_inside(loop) for seed in seeds) else loop
+
+    chosen = set(seeds)
+    while True:
+        changed: set[Path] = set()
+        for statement in earlier:
+            if statement in chosen or flow.overlap(statement.access.reads, changed):
+                chosen.add(statement)
+                changed |= statement.access.changes
+        users = (s for s in feeding[len(earlier) :] if flow.overlap(s.access.reads, changed))
+        destination = _outside_with(activation, next(users, running), boundary)
+        end = activation.inside(loop)[-1].index + 1 if loop else destination.index
+        missing = _missing(activation, chosen, earlier, end)
+        if not missing:
+            break
+        chosen |= missing
+    require(destination is running or destination.is_sure_before(running))
+    statements = [statement for statement in activation.statements if statement in chosen]
+    _check_repeatable(story, activation, statements)
+    return Repetition(activation, statements, destination, loop)
+
+
+def _after_step(story: Story, activation: Activation, turning: Statement) -> Statement:
+    """After a backward that freed the graph, the step that goes with it."""
+    between = activation.between(turning, activation.running)
+    weights = story.training.reached
+    steps = [s for s in between if any(e.is_step and e.may_touch(weights) for e in s.events)]
+    return steps[-1] if steps and story.write is None else turning
+
+
+def _outside_with(activation: Activation, statement: Statement, boundary: Statement) -> Statement:
+    """The copies bring their own `with` blocks, and must not run under another."""
+    while isinstance(block := statement.tree.parents[statement.node], ast.With):
+        if boundary.is_inside(block):
+            break
+        statement = activation.statement_at(statement.tree, block)
+    return statement
+
+
+def _missing(
+    activation: Activation, chosen: set[Statement], feeding: list[Statement], end: int
+) -> set[Statement]:
+    """What else must run again, because a variable no longer holds what it held."""
+    found: set[Statement] = set()
+    for statement in chosen:
+        since = activation.statements[statement.index : end]
+        changed = {path for later in since for path in later.access.changes}
+        for path in statement.access.reads:
+            if flow.is_within(path, changed):
+                found.update(_sources(activation, statement, path))
+        found.update(
+            later
+            for later in feeding
+            if later.index > statement.index
+            and flow.overlap(later.access.changes, statement.access.changes)
+        )
+    return found - chosen
+
+
+def _sources(activation: Activation, reader: Statement, path: Path) -> list[Statement]:
+    """The statements that gave a variable the value that `reader` saw."""
+    found = []
+    for statement in reversed(activation.statements[: reader.index]):
+        if flow.overlap([path], statement.access.changes):
+            found.append(statement)
+            if flow.is_within(path, statement.access.binds):
+                return found
+    return known(None)
+
+
+def _check_repeatable(story: Story, activation: Activation, statements: list[Statement]) -> None:
+    """None may train, build a model, draw new data, or leave the function."""
+    made_by = {activation.statement_of(call) for call in {node.call for node in story.graph}}
+    leaves = (node.leaf for node in story.graph if node.leaf and node.leaf.parameter)
+    builders = {activation.statement_of(leaf.made_leaf or leaf.origin) for leaf in leaves}
+    for statement in statements:
+        require(not (statement.is_header or statement in builders))
+        require(all(event.is_inner_gradient for event in statement.events))
+        for node in statement.walk():
+            require(not isinstance(node, _NOT_TWICE))
+            if isinstance(node, ast.Call):
+                name = statement.tree.text(node.func).rpartition(".")[2]
+                called = statement.bindings.evaluate(node.func)
+                require(not has_role(called, Role.MODULE_CLASS, Role.OPTIMIZER_CLASS))
+                is_mere_value = name in _PLAIN_BUILDERS or flow.grown_by(node) is not None
+                require(name != "next" and (statement in made_by or is_mere_value))

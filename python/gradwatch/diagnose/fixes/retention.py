@@ -1,0 +1,78 @@
+"""Adding `retain_graph=True` where two passes share a graph, and dropping it where none do."""
+
+import ast
+from collections.abc import Collection
+from contextlib import suppress
+
+from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence.activations import Statement
+from gradwatch.diagnose.evidence.schedule import Act
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source.patch import Patch, UnsureError, known, require
+from gradwatch.diagnose.source.syntax import Tree
+from gradwatch.trace.model import Call, Node
+
+RETAIN = "retain_graph"
+
+
+def engine_call(story: Story, call: Call | None) -> tuple[Tree, ast.Call]:
+    """The user's own `backward(...)` or `grad(...)`, which takes PyTorch's keywords."""
+    tree, node = known(story.syntax.of(call))
+    require(syntax.is_within_torch(known(call)))
+    if not isinstance(node, ast.Call) or len(node.args) > (
+        1 if known(call).op == "backward" else 3
+    ):
+        raise UnsureError
+    require(tree.text(node.func).rpartition(".")[2] == known(call).op)
+    return tree, node
+
+
+def retain(story: Story, patch: Patch, call: Call | None) -> Patch:
+    return edits.set_keyword(patch, *engine_call(story, call), RETAIN, "True")
+
+
+def retain_freed(story: Story, patch: Patch, nodes: Collection[Node]) -> Patch:
+    """Have the passes that freed these nodes keep them."""
+    for node in filter(story.training.is_freed, nodes):
+        retain(story, patch, known(node.last_pass).call)
+    return patch
+
+
+def drop_needless(story: Story, patch: Patch, shared: Collection[Node] = ()) -> Patch:
+    """`shared` are the old nodes that the repaired backward and an earlier one may both run."""
+    passes = [*(run.call for run in story.passes_since_save), story.backward_call]
+    places = dict.fromkeys(filter(None, map(story.syntax.of, passes)))
+    others = schedule.of_kind(story.training.ahead, Act.BACKWARD, Act.GRAD)
+    unexplained = (e for e in others if not e.is_next_turn or (e.tree, e.node) not in places)
+    is_shared = any(node.saves for node in shared) or _reuses_a_graph(story)
+    if is_shared or any(e.act is Act.BACKWARD or not e.is_next_turn for e in unexplained):
+        return patch
+    here = story.syntax.of(story.backward_call)
+    for call in filter(None, passes):
+        with suppress(UnsureError):
+            tree, node = engine_call(story, call)
+            require(call.op == "backward" and edits.is_true(edits.keyword(node, RETAIN)))
+            # Another cell would have to run again for nothing, and a later one may want the graph.
+            require(patch.touches(tree) or not tree.source.cell or tree is known(here)[0])
+            require(story.training.steps or (tree, node) != here)
+            patch = patch.merged(edits.drop_keyword(Patch(), tree, node, RETAIN))
+    return patch
+
+
+def _reuses_a_graph(story: Story) -> bool:
+    """Whether the loop around this backward would still run some node twice."""
+    activation = next((one for one in story.activations if one.loops), None)
+    if activation is None:
+        return False
+    loop, running = activation.loops[0], activation.running
+    turning = activation.statement_of(story.turning_call)
+    if story.is_repeated and not (turning and _are_beside(turning, running)):
+        return turning is not None and turning.is_inside(loop)  # several passes precede a step
+    left = (node for node in story.training.fresh_nodes if node.saves)
+    made = (activation.statement_of(node.call) for node in left)
+    return any(statement is None or not statement.is_inside(loop) for statement in made)
+
+
+def _are_beside(one: Statement, other: Statement) -> bool:
+    return any(map(other.is_inside, one.tree.block(one.node)))

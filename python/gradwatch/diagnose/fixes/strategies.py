@@ -1,0 +1,104 @@
+"""The rankings that several causes share. The first rewrites that apply are the ones offered."""
+
+from gradwatch.diagnose.evidence import aliasing
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes import (
+    carried_state,
+    copies,
+    early_gradient,
+    forward_again,
+    old_terms,
+    out_of_place,
+    postponing,
+    untrained_branch,
+)
+from gradwatch.diagnose.fixes.fix import Rewrite, advice
+from gradwatch.diagnose.fixes.ranking import first_of, sure, when
+
+
+def _mixes_old_and_new(story: Story) -> bool:
+    """The loss has a new forward pass on the updated weights, so its old term is meant so."""
+    training = story.training
+    updated = {w for w in training.fresh_weights if training.is_updated(w, story.turning_point)}
+    return bool(updated) and not story.feeds_another_model
+
+
+def _is_no_reference(story: Story) -> bool:
+    return not old_terms.is_reference(story)
+
+
+FOR_AN_OLD_GRAPH: list[Rewrite] = [
+    postponing.one_backward_for_total,
+    postponing.step_after_backward,
+    first_of(
+        untrained_branch.detach_constant,
+        untrained_branch.detach_returned,
+        untrained_branch.detach_in_this_loss,
+        untrained_branch.own_weights_only,
+    ),
+    carried_state.reset_sequence_state,
+    carried_state.detach_state,
+    carried_state.reset_state,
+    forward_again.spare_from_earlier_loss,
+    when(lambda story: not story.passes_since_save, postponing.backward_first),
+    when(_mixes_old_and_new, early_gradient.gradient_first),
+    when(_is_no_reference, first_of(forward_again.score_again, forward_again.derive_where_used)),
+    first_of(
+        postponing.backward_first, postponing.write_after_backward, early_gradient.gradient_first
+    ),
+    first_of(postponing.step_once, old_terms.step_after_loop),
+]
+"""A step came between forward and backward, or a graph was used again."""
+
+OLD_GRAPH_ADVICE: list[Rewrite] = [
+    first_of(
+        when(old_terms.is_reference, advice("reference_by_hand")),
+        when(carried_state.is_carried_state, advice("detach_by_hand")),
+        when(lambda story: story.is_repeated, advice("recompute_by_hand")),
+        when(lambda story: story.write, advice("forward_again_by_hand")),
+        advice("recompute_by_hand"),
+    )
+]
+
+MOVE_THE_WRITE_BY_HAND = first_of(
+    when(lambda story: story.is_write_above_save, advice("write_once")), advice("write_first")
+)
+
+SURE_AT_THE_WRITE: list[Rewrite] = [out_of_place.copy_alias, sure(out_of_place.to_new_tensor)]
+
+
+def _is_argument_given_away(story: Story) -> bool:
+    return out_of_place.is_handed_back(story) and aliasing.is_given_away(story)
+
+
+def for_an_overwrite(by_hand: Rewrite, *, saves_first: bool = False) -> list[Rewrite]:
+    """An edit that another holder of the tensor might notice comes after the advice."""
+    at_write, at_save = SURE_AT_THE_WRITE, [copies.copy_at_the_save]
+    return [
+        when(_is_argument_given_away, out_of_place.to_new_tensor),
+        *(at_save + at_write if saves_first else at_write + at_save),
+        postponing.write_after_backward,
+        when(out_of_place.is_handed_back, out_of_place.to_new_tensor),
+        by_hand,
+        out_of_place.to_new_tensor,
+    ]
+
+
+COPY_BY_HAND = first_of(when(out_of_place.is_for_others, advice("rebuild")), advice("copy_by_hand"))
+
+
+def for_changed_weights(story: Story, *, can_copy: bool = True) -> list[Rewrite]:
+    if story.is_by_step or story.passes_since_save:
+        return [*FOR_AN_OLD_GRAPH, *OLD_GRAPH_ADVICE]
+    return [
+        postponing.write_after_backward,
+        *([copies.copy_at_the_save] if can_copy else []),
+        *FOR_AN_OLD_GRAPH,
+        MOVE_THE_WRITE_BY_HAND,
+    ]
+
+
+def for_an_uncounted_write(story: Story, *, can_copy: bool = True) -> list[Rewrite]:
+    if story.is_weight:
+        return for_changed_weights(story, can_copy=can_copy)
+    return for_an_overwrite(COPY_BY_HAND)

@@ -1,0 +1,214 @@
+"""Changes to the user's source, gathered and then given as edits of whole lines."""
+
+import ast
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
+
+from gradwatch.diagnose.source.syntax import Located, Tree
+from gradwatch.trace.frames import is_users_file
+from gradwatch.trace.sources import Source
+
+MOST_LINES_BRIDGED = 3
+_T = TypeVar("_T")
+Position = tuple[int, int]
+"""A line and a byte column."""
+
+
+class UnsureError(Exception):
+    """A rewrite does not apply here, or cannot be shown to be right."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise UnsureError
+
+
+def known(value: _T | None) -> _T:
+    if value is None:
+        raise UnsureError
+    return value
+
+
+def as_kind(value: object, kind: type[_T]) -> _T:
+    if not isinstance(value, kind):
+        raise UnsureError
+    return value
+
+
+def only(values: Collection[_T]) -> _T:
+    require(len(values) == 1)
+    return next(iter(values))
+
+
+class Edit(NamedTuple):
+    source: Source
+    line: int
+    old: str
+    new: str
+
+
+class Splice(NamedTuple):
+    start: Position
+    end: Position
+    text: str
+    lines: range
+    """The lines that it belongs to."""
+
+
+def _start(node: Located) -> Position:
+    return node.lineno, node.col_offset
+
+
+def _end(node: Located) -> Position:
+    return known(node.end_lineno), known(node.end_col_offset)
+
+
+def _lines(node: Located) -> range:
+    return range(node.lineno, _end(node)[0] + 1)
+
+
+def _indentation(tree: Tree, statement: ast.stmt) -> str:
+    """That of a statement which has its lines to itself."""
+    last, end = _end(statement)
+    before = tree.source.text_at(statement.lineno).encode()[: statement.col_offset].decode()
+    after = tree.source.text_at(last).encode()[end:].strip()
+    require(not before.strip() and after[:1] in (b"", b"#"))
+    require(not tree.text(statement).startswith("elif"))
+    require(not getattr(statement, "decorator_list", None))
+    return before
+
+
+def indentation_step(tree: Tree) -> str:
+    """One level of indentation, as this source has it."""
+    bodies = (getattr(statement, "body", None) for statement in tree.root.body)
+    inner = (tree.source.text_at(body[0].lineno) for body in bodies if body)
+    return next(filter(None, (line[: len(line) - len(line.lstrip())] for line in inner)), "    ")
+
+
+class Patch:
+    """Each method raises `UnsureError` where the source does not allow the change."""
+
+    def __init__(self) -> None:
+        self._splices: dict[Tree, list[Splice]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._splices)
+
+    def touches(self, tree: Tree) -> bool:
+        return tree in self._splices
+
+    def merged(self, other: "Patch") -> "Patch":
+        both = Patch()
+        for patch in (self, other):
+            for tree, splices in patch._splices.items():
+                for splice in splices:
+                    both._add(tree, splice)
+        return both
+
+    def _add(self, tree: Tree, splice: Splice) -> "Patch":
+        if splice not in self._splices.setdefault(tree, []):
+            self._splices[tree].append(splice)
+        return self
+
+    def splice(self, tree: Tree, start: Position, end: Position, text: str) -> "Patch":
+        return self._add(tree, Splice(start, end, text, range(start[0], end[0] + 1)))
+
+    def replace(self, tree: Tree, node: Located, text: str) -> "Patch":
+        return self.splice(tree, _start(node), _end(node), text)
+
+    def surround(self, tree: Tree, node: Located, before: str, after: str) -> "Patch":
+        if before:
+            self.splice(tree, _start(node), _start(node), before)
+        return self.splice(tree, _end(node), _end(node), after)
+
+    def insert_before(self, tree: Tree, statement: ast.stmt, new: Iterable[str]) -> "Patch":
+        at = statement.lineno
+        return self._insert(tree, statement, new, at, range(at, at + 1))
+
+    def insert_after(self, tree: Tree, statement: ast.stmt, new: Iterable[str]) -> "Patch":
+        require(not isinstance(statement, ast.Return | ast.Raise))
+        last = _end(statement)[0]
+        return self._insert(tree, statement, new, last + 1, range(last, last + 1))
+
+    def _insert(
+        self, tree: Tree, beside: ast.stmt, new: Iterable[str], line: int, owner: range
+    ) -> "Patch":
+        indent = _indentation(tree, beside)
+        text = "".join(f"{indent}{row}\n" if row else "\n" for row in new)
+        return self._add(tree, Splice((line, 0), (line, 0), text, owner))
+
+    def remove(self, tree: Tree, statements: list[ast.stmt]) -> "Patch":
+        """A `with` block that would be left empty goes too."""
+        for statement in statements:
+            parent = tree.parents[statement]
+            if isinstance(parent, ast.With) and all(inner in statements for inner in parent.body):
+                others = [other for other in statements if other not in parent.body]
+                return self.remove(tree, [*others, parent])
+        for statement in statements:
+            _indentation(tree, statement)
+            lines = _lines(statement)
+            self._add(tree, Splice((lines.start, 0), (lines.stop, 0), "", lines))
+        return self
+
+    def take_lines(self, tree: Tree, statement: ast.stmt) -> list[str]:
+        """The statement's lines, unindented, with the changes within it, which leave the patch."""
+        lines, indent = _lines(statement), _indentation(tree, statement)
+        strings = (n for n in ast.walk(statement) if isinstance(n, ast.Constant | ast.JoinedStr))
+        require(all(len(_lines(string)) == 1 for string in strings))
+        require(all(map(tree.source.shows_as_compiled, lines)))
+        splices = self._splices.pop(tree, [])
+        within = [s for s in splices if s.start[0] in lines and not s.text.endswith("\n")]
+        if others := [splice for splice in splices if splice not in within]:
+            self._splices[tree] = others
+        return [row.removeprefix(indent) for row in _spliced(tree, lines, within).split("\n")]
+
+    def edits(self) -> list[Edit]:
+        found = []
+        for tree, splices in self._splices.items():
+            source, runs = tree.source, list(_runs(splices))
+            require(is_users_file(source.filename))
+            whole = source.compiled.split("\n")
+            for lines in reversed(runs):
+                require(all(map(source.shows_as_compiled, lines)))
+                new = _spliced(tree, lines, [s for s in splices if s.lines.start in lines])
+                whole[lines.start - 1 : lines.stop - 1] = [new]
+                old = "\n".join(map(source.text_at, lines))
+                found.append(Edit(source, lines.start + source.shift, old, new))
+            require(_parses("\n".join(whole)))
+        return sorted(found, key=lambda edit: (edit.source.filename, edit.line))
+
+
+def _runs(splices: list[Splice]) -> Iterator[range]:
+    """The stretches of lines to show as one edit. A short gap is bridged, so a move reads whole."""
+    touched = sorted({line for splice in splices for line in splice.lines})
+    first = touched[0]
+    for line, following in pairwise(touched):
+        if following - line > MOST_LINES_BRIDGED + 1:
+            yield range(first, line + 1)
+            first = following
+    yield range(first, touched[-1] + 1)
+
+
+def _spliced(tree: Tree, lines: range, splices: list[Splice]) -> str:
+    rows = [tree.source.text_at(line).encode() + b"\n" for line in lines]
+
+    def offset(position: Position) -> int:
+        return sum(map(len, rows[: position[0] - lines.start])) + position[1]
+
+    text, parts, done = b"".join(rows), [], 0
+    for splice in sorted(splices, key=lambda one: (one.start, one.end, one.lines.start)):
+        require(offset(splice.start) >= done)
+        parts += [text[done : offset(splice.start)], splice.text.encode()]
+        done = offset(splice.end)
+    return b"".join([*parts, text[done:]]).decode().removesuffix("\n")
+
+
+def _parses(text: str) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ast.parse(text)
+    except SyntaxError:
+        return False
+    return True

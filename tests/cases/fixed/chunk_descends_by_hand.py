@@ -1,0 +1,22 @@
+"""The update runs under no_grad."""
+
+# expect: clean
+import torch
+
+torch.manual_seed(0)
+
+
+def refine(gates, goal, rate=0.1):
+    for start in range(0, 4, 2):
+        part = gates[:, start : start + 2].clone().requires_grad_()
+        for _ in range(3):
+            misfit = (part.sigmoid() - goal[:, start : start + 2]).square().sum()
+            misfit.backward()
+            with torch.no_grad():
+                part -= rate * part.grad
+            part.grad.zero_()
+        gates[:, start : start + 2] = part.detach()
+    return gates
+
+
+refined = refine(torch.randn(3, 4), torch.rand(3, 4))

@@ -1,0 +1,55 @@
+"""The TD error is handed over as a constant."""
+
+# expect: clean
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+
+
+class TwoLayers(nn.Module):
+    def __init__(self, n_out):
+        super().__init__()
+        self.inner, self.outer = nn.Linear(4, 5), nn.Linear(5, n_out)
+
+    def forward(self, x):
+        x = self.inner(x).relu()
+        return self.outer(x)
+
+
+class Chooser:
+    def __init__(self):
+        self.net = TwoLayers(2)
+        self.opt = torch.optim.Adam(self.net.parameters())
+
+    def update(self, seen, choice, surprise):
+        log_chance = self.net(seen).softmax(1)[0, choice].log()
+        gain = torch.mean(log_chance * surprise)
+        cost = -gain
+        self.opt.zero_grad()
+        cost.backward()
+        self.opt.step()
+
+
+class Appraiser:
+    def __init__(self):
+        self.net = TwoLayers(1)
+        self.opt = torch.optim.Adam(self.net.parameters())
+
+    def update(self, seen, reward, seen_next):
+        now, later = self.net(seen), self.net(seen_next)
+        surprise = reward + 0.9 * later - now
+        cost = surprise**2
+        self.opt.zero_grad()
+        cost.backward()
+        self.opt.step()
+        return surprise.detach()
+
+
+chooser, appraiser = Chooser(), Appraiser()
+here = torch.randn(1, 4)
+for tick in range(3):
+    there = torch.randn(1, 4)
+    td = appraiser.update(here, 1.0, there)
+    chooser.update(here, tick % 2, td)
+    here = there

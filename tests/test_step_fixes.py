@@ -1,0 +1,415 @@
+"""Steps and old graphs: the first fix trains as the expert's repair does, and no fix does harm."""
+
+import re
+
+import pytest
+
+import programs
+from programs import case, parse, run
+from trainings import apply, repaired, train
+
+ADVICE_ONLY = {"softmax_under_forward_mode"}
+
+
+@pytest.mark.parametrize("name", sorted({*programs.case_names("*.py")} - ADVICE_ONLY))
+def test_case_is_repaired_and_no_other_fix_does_harm(name):
+    program = case(name)
+    outcome, expert = run(program), train(case(f"fixed/{name}"))
+    first = train(repaired(program, outcome))
+    assert first.is_like(expert) or first.is_like(train(program, copying=True))
+    for index, fix in list(enumerate(outcome.alarms[0]["fixes"]))[1:]:
+        if fix["edits"]:
+            other = train(repaired(program, outcome, index))
+            assert other.learners >= expert.learners, fix["title"]
+            if fix["keeps_result"] and program.expect == "error":
+                assert other.is_like(train(program, copying=True)), fix["title"]
+
+
+SETUP = """
+def mlp(n_in=2, n_out=2):
+    return nn.Sequential(nn.Linear(n_in, 3), nn.Tanh(), nn.Linear(3, n_out))
+def sgd(*nets, lr=0.1):
+    return torch.optim.SGD([p for net in nets for p in net.parameters()], lr=lr)
+x = torch.randn(4, 2)
+"""
+GAN = "G, D = mlp(), mlp(2, 1)\ng_opt, d_opt = sgd(G), sgd(D)\n"
+ONE = "net = mlp()\nopt = sgd(net)\n"
+# Lines marked - are only in the broken program, and lines marked + only in the expert's repair.
+REPAIRS = {
+    "fake that was never detached": GAN
+    + """
+for _ in range(2):
+    fake = G(x)
+    d_opt.zero_grad()
+-    (D(fake).mean() - D(x).mean()).backward()
++    (D(fake.detach()).mean() - D(x).mean()).backward()
+    d_opt.step()
+    g_opt.zero_grad()
+    (-D(fake).mean()).backward()
+    g_opt.step()""",
+    "generator first, with optimizers in a dict": GAN
+    + """
+opts = {"g": g_opt, "d": d_opt}
+for _ in range(2):
+    fake = G(x)
+    opts["g"].zero_grad()
+-    D(fake).sum().backward(retain_graph=True)
++    D(fake).sum().backward()
+    opts["g"].step()
+-    loss = D(fake.tanh() - 1).square().sum()
++    loss = D(fake.detach().tanh() - 1).square().sum()
+    opts["d"].zero_grad()
+    loss.backward()
+    opts["d"].step()""",
+    "name that is used twice on the way": GAN
+    + """
+for _ in range(2):
+    with torch.autocast("cpu", enabled=False):
+        out = G(x)
+        out = D(out)
+        g_loss = -out.mean()
+        d_loss = D(x).mean()
+    d_opt.zero_grad()
+    (d_loss + out.mean()).backward(retain_graph=True)
+    d_opt.step()
+    g_opt.zero_grad()
++    g_loss = -D(G(x)).mean()
+    g_loss.backward()
+    g_opt.step()""",
+    "fake on self": GAN
+    + """
+class Model:
+    def forward(self):
+        self.fake = G(x)
+    def backward_d(self):
+-        (D(self.fake).mean() - D(x).mean()).backward()
++        (D(self.fake.detach()).mean() - D(x).mean()).backward()
+    def backward_g(self):
+        (-D(self.fake).mean()).backward()
+    def optimize(self):
+        self.forward()
+        d_opt.zero_grad()
+        self.backward_d()
+        d_opt.step()
+        g_opt.zero_grad()
+        self.backward_g()
+        g_opt.step()
+model = Model()
+model.optimize()
+model.optimize()""",
+    "trunk that both losses are meant to train": """
+trunk, a, b = mlp(), mlp(), mlp()
+opts = [sgd(net) for net in (trunk, a, b)]
+h = trunk(x)
+-a(h).sum().backward()
++a(h).sum().backward(retain_graph=True)
+opts[1].step()
+b(h).sum().backward()
+opts[2].step()
+opts[0].step()""",
+    "two losses in a row": ONE
+    + """
+h = net(x)
+one, two = h.sum(), h.square().sum()
+-one.backward()
+-two.backward()
++(one + two).backward()
+opt.step()""",
+    "step above backward": ONE
+    + """
+for _ in range(3):
+    loss = net(x).square().sum()
++    loss.backward()
+    opt.step()
+    opt.zero_grad()
+-    loss.backward()""",
+    "step and schedule before the other backward": GAN
+    + """
+schedule = torch.optim.lr_scheduler.StepLR(d_opt, 1)
+def losses():
+    fake = G(x)
+    return D(fake.detach()).mean() - D(x).mean(), -D(fake).mean()
+def update(d_loss, g_loss):
+    d_loss.backward()
++    g_loss.backward(inputs=list(G.parameters()))
+    d_opt.step()
+    schedule.step()
+    d_opt.zero_grad()
+-    g_loss.backward()
+    g_opt.step()
+    g_opt.zero_grad()
+for _ in range(2):
+    update(*losses())""",
+    "LSTM state in a tuple": """
+lstm, hidden = nn.LSTM(2, 2), None
+opt = sgd(lstm)
+for _ in range(3):
+    out, hidden = lstm(x[:, None], hidden)
+    out.sum().backward()
+    opt.step()
++    hidden = tuple(part.detach() for part in hidden)""",
+    "half of an LSTM state": """
+lstm, h, c = nn.LSTM(2, 2), torch.zeros(1, 1, 2), torch.zeros(1, 1, 2)
+opt = sgd(lstm)
+for _ in range(3):
+    out, (h, c) = lstm(x[:, None], (h.detach(), c))
+    out.sum().backward()
+    opt.step()
++    c = c.detach()""",
+    "state in a dict, through a helper": """
+cell, state = nn.GRUCell(2, 2), {"h": torch.zeros(4, 2), "steps": 0}
+opt = sgd(cell)
+def advance(state):
+    out = cell(x, state["h"])
+    out.sum().backward()
+    opt.step()
+    return {"h": out, "steps": state["steps"] + 1}
+for _ in range(3):
+    state = advance(state)
++    state["h"] = state["h"].detach()""",
+    "state on self, with steps every other batch": """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.h = nn.GRUCell(2, 2), None
+    def forward(self, x):
+        self.h = self.cell(x, self.h)
+        return self.h
+net = Net()
+opt = sgd(net)
+for i in range(6):
+    net(x).sum().backward(retain_graph=True)
+    if i % 2:
+        opt.step()
++        net.h = net.h.detach()
+        opt.zero_grad()""",
+    "state with a reset that nothing calls": """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRUCell(2, 2)
+        self.reset()
+    def reset(self):
+        self.h = torch.zeros(4, 2)
+    def forward(self, x):
+        self.h = self.cell(x, self.h)
+        return self.h
+net = Net()
+opt = sgd(net)
+for _ in range(3):
+    sum(net(x).sum() for _ in range(3)).backward()
+    opt.step()
++    net.reset()""",
+    "moving average": ONE
+    + """
+centre = 0.0
+for _ in range(3):
+    h = net(x)
+    (h - centre).square().sum().backward()
+    opt.step()
+-    centre = 0.9 * centre + 0.1 * h.mean()
++    centre = 0.9 * centre + 0.1 * h.mean().detach()""",
+    "running sum beside a state": """
+cell, h, total = nn.GRUCell(2, 2), None, 0
+opt = sgd(cell)
+for _ in range(3):
+    for _ in range(2):
+        h = cell(x, h)
+        total += h.sum()
+    total.backward(retain_graph=True)
+    opt.step()
++    h, total = h.detach(), 0""",
+    "lists that are filled side by side": ONE
+    + """
+scores, rewards = [], []
+for episode in range(3):
+    for step in range(2):
+        scores.append(net(x).sum())
+        rewards.append(episode - step)
+    sum(score * reward for score, reward in zip(scores, rewards)).backward()
+    opt.step()
++    scores, rewards = [], []""",
+    "terms that wait for their own steps": ONE
+    + """
+terms = [net(row).sum() for row in x]
+for term in terms:
+    (2 * term).backward()
+-    opt.step()
++opt.step()""",
+    "learned scale that is made once": """
+log_sigma = torch.zeros(1, requires_grad=True)
+opt = torch.optim.Adam([log_sigma])
+-sigma = log_sigma.exp()
+for _ in range(2):
++    sigma = log_sigma.exp()
+    (torch.ones(1) / sigma + log_sigma).backward()
+    opt.step()""",
+    "weight derived in __init__": """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.raw = nn.Parameter(torch.randn(2, 2))
+-        self.weight = self.raw.softmax(1)
+    def forward(self, x):
++        self.weight = self.raw.softmax(1)
+        return x @ self.weight
+net = Net()
+opt = sgd(net)
+for _ in range(2):
+    net(x).square().sum().backward()
+    opt.step()""",
+    "finished stage": ONE
+    + """
+probe = mlp()
+for _ in range(90):
+    codes = net(x)
+    codes.sum().backward()
+    opt.step()
+-probe(codes).sum().backward()
++probe(codes.detach()).sum().backward()""",
+}
+
+
+def variant(name, keep):
+    lines = (SETUP + REPAIRS[name]).split("\n")
+    kept = (line for line in lines if line[:1] not in "+-" or line[:1] in keep)
+    return parse("\n".join(re.sub("^[+-]", "", line) for line in kept))
+
+
+@pytest.mark.parametrize("name", REPAIRS)
+def test_one_fix_trains_as_the_expert_would(name):
+    program = variant(name, "-")
+    fixed = apply(program, run(program))
+    assert run(fixed).alarms == []
+    assert train(fixed).is_like(train(variant(name, "+")))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["hidden_state_kept_with_graph", "critic_returns_live_surprise", "physics_loss_after_step"],
+)
+def test_retain_graph_goes_once_nothing_needs_it(name):
+    assert "retain_graph=True" not in str(repaired(case(name)).cells)
+
+
+def offers(source):
+    return run(SETUP + source).alarms[0]["fixes"]
+
+
+def cuts(fixes):
+    edits = (edit for fix in fixes for edit in fix["edits"])
+    by_edit = [e["new"] for e in edits if "detach(" in e["new"] and "autograd.grad" not in e["new"]]
+    return by_edit + [fix["title"] for fix in fixes if "detach" in fix["title"].lower()]
+
+
+SECOND_LOSS = (
+    GAN
+    + """
+fake = G(x)
+D(fake).sum().backward(retain_graph=True)
+g_opt.step()
+g_opt.zero_grad()
+d_opt.zero_grad()
+D(fake - 1).square().sum().backward()
+"""
+)
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        "g_opt.step()",
+        "d_opt.step(); g_opt.step()",
+        "for opt in (d_opt, g_opt):\n    opt.step()",
+        "def both():\n    d_opt.step()\n    g_opt.step()\nboth()",
+        "d_opt.step()\nD(x).sum().backward()\ng_opt.step()",
+        "d_opt.step()\nprint(G[0].weight.grad)",
+        "(lambda: g_opt)().step()",
+        "",
+    ],
+)
+def test_no_cut_starves_an_optimizer_that_may_step(then):
+    assert cuts(offers(SECOND_LOSS + "d_opt.step()"))
+    source = SECOND_LOSS + then
+    if then.startswith("def"):  # a helper must exist by the time of the error
+        source = then.removesuffix("both()") + SECOND_LOSS + "both()"
+    assert cuts(offers(source)) == []
+
+
+def test_old_output_that_a_step_has_used_is_neither_cut_nor_computed_again():
+    (fix,) = offers(
+        ONE
+        + """
+old = net(x).log_softmax(1)
+for _ in range(2):
+    (net(x).log_softmax(1) - old).exp().sum().backward(retain_graph=True)
+    opt.step()"""
+    )
+    assert fix["edits"] == []
+    assert fix["title"] == "After the first step, go on with a detached `old`"
+
+
+def test_output_that_is_handed_to_the_next_step_to_learn_from_is_not_cut():
+    assert not cuts(
+        offers(
+            ONE
+            + """
+value = net(x)
+for _ in range(3):
+    following = net(x + 1)
+    (following - value).square().sum().backward(retain_graph=True)
+    opt.step()
+    value = following"""
+        )
+    )
+
+
+def test_forward_pass_that_advances_a_state_is_not_run_twice():
+    fixes = offers("""
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.h = nn.GRUCell(2, 2), None
+    def forward(self, x):
+        self.h = self.cell(x, self.h)
+        return self.h
+net = Net()
+opt = sgd(net)
+out = net(x.requires_grad_())
+out.sum().backward(retain_graph=True)
+opt.step()
+out.square().sum().backward()
+opt.step()""")
+    assert not any(
+        edit["new"].count("net(x") > edit["old"].count("net(x")
+        for fix in fixes
+        for edit in fix["edits"]
+    )
+
+
+@pytest.mark.parametrize(("clear", "leaks"), [("", True), ("g_opt.zero_grad()", False)])
+def test_gradient_that_another_optimizer_steps_with_is_pointed_out(clear, leaks):
+    finding = run(f"""{SETUP}{GAN}
+score = D(G(x)).mean()
+score.backward(retain_graph=True)
+d_opt.step()
+{clear}
+(-score).backward()
+g_opt.step()""").alarms[0]
+    told = [warning for warning in finding["warnings"] if "`g_opt.step()`" in warning["why"]]
+    assert ["`score.backward(" in warning["remedy"] for warning in told] == [True] * leaks
+
+
+def test_places_show_the_callers_of_a_shared_helper():
+    places = run(case("losses_built_before_shared_helper")).alarms[0]["places"]
+    assert [[site["code"].strip() for site in place.get("callers", ())] for place in places] == [
+        [],
+        ["descend(critic_opt, critic_loss)"],
+        ["descend(actor_opt, actor_loss)"],
+    ]
+
+
+def test_fixes_are_the_same_once_the_model_is_gone():
+    body = REPAIRS["fake that was never detached"].replace("\n+", "\n#").replace("\n-", "\n")
+    inside = "def main():\n" + "".join(f"    {line}\n" for line in body.split("\n")) + "main()"
+    assert [fix["title"] for fix in offers(inside)] == [fix["title"] for fix in offers(body)]
