@@ -77,7 +77,8 @@ def row(model: str, runs: list[dict[str, float]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3, help="runs of each model (default 3)")
-    runs = parser.parse_args().runs
+    parser.add_argument("models", nargs="*", help="parts of the names of the models to time")
+    options = parser.parse_args()
     print("| Model | Nodes kept | Boxes drawn | Fault on screen | Longest stall | Output |")
     print("|---|---|---|---|---|---|")
     with (
@@ -86,7 +87,9 @@ def main() -> None:
         chromium() as browser,
     ):
         for model, cells in LARGE_MODELS.items():
-            print(row(model, [measure(browser, server, cells) for _ in range(runs)]), flush=True)
+            if any(part in model for part in options.models or [model]):
+                runs = [measure(browser, server, cells) for _ in range(options.runs)]
+                print(row(model, runs), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 /** Turns whatever a host was given into a report, or says why it is not one. */
 import type { ErrorObject } from 'ajv';
-import { strFromU8, strToU8, unzlibSync } from 'fflate';
+import { gunzipSync, strFromU8, strToU8 } from 'fflate';
 import validate from 'report-validator';
 import { labels } from './labels';
 import type { Report } from './report';
@@ -31,7 +31,7 @@ export function readReport(data: unknown): Report {
 
 function unpack({ packed, ...rest }: Record<string, unknown>): unknown {
   try {
-    const tables = strFromU8(unzlibSync(strToU8(atob(packed as string), true)));
+    const tables = strFromU8(gunzipSync(strToU8(atob(packed as string), true)));
     return { ...rest, ...(JSON.parse(tables) as object), schema: 1 };
   } catch {
     throw new UnreadableReport(labels.badPacking);

@@ -1,6 +1,7 @@
 """Format 2: a large report with its long tables compressed, as files and notebooks hold it."""
 
 import base64
+import gzip
 import json
 import zlib
 from typing import Any
@@ -18,7 +19,7 @@ def pack(report: Report) -> dict[str, Any]:
     tables = json.dumps({name: fields.pop(name) for name in _LONG_TABLES}, separators=(",", ":"))
     if len(tables) <= LARGEST_PLAIN:
         return dict(report)
-    packed = base64.b64encode(zlib.compress(tables.encode())).decode()
+    packed = base64.b64encode(gzip.compress(tables.encode(), compresslevel=6, mtime=0)).decode()
     return fields | {"schema": PACKED_VERSION, "packed": packed}
 
 
@@ -28,7 +29,7 @@ def unpack(stored: dict[str, Any]) -> dict[str, Any]:
         return stored
     fields: dict[str, Any] = stored | {"schema": SCHEMA_VERSION}
     try:
-        fields.update(json.loads(zlib.decompress(base64.b64decode(fields.pop("packed")))))
-    except (KeyError, TypeError, ValueError, zlib.error):
+        fields.update(json.loads(gzip.decompress(base64.b64decode(fields.pop("packed")))))
+    except (EOFError, KeyError, OSError, TypeError, ValueError, zlib.error):
         raise ValueError("its packed tables cannot be unpacked") from None
     return fields

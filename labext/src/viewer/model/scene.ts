@@ -49,14 +49,21 @@ export const groupKey = (group: number) => `group-${group}`;
 export function buildScene(tables: Tables, options: SceneOptions): Scene {
   const { report } = tables;
   const marked = options.fault?.nodes.map(({ node }) => node) ?? [];
-  const ids = unique([...tables.graphOf(options.backward), ...marked]).sort((a, b) => a - b);
+  const graph = tables.graphOf(options.backward);
+  const ids = Uint32Array.from([...graph, ...marked.filter(id => !graph.has(id))]).sort();
+  // For each group, the outermost folded one around it, itself included. Parents come first.
+  const foldedInto: (number | undefined)[] = [];
+  report.groups.forEach(({ parent }, id) => {
+    const outer = parent === undefined ? undefined : foldedInto[parent];
+    foldedInto.push(outer ?? (options.open.has(id) ? undefined : id));
+  });
 
   const boxes = new Map<string, Box>();
   const boxOfNode = new Map<number, Box>();
   for (const id of ids) {
     const node = report.nodes[id];
     if (node.folded) continue;
-    const folded = tables.groupPath(node.group).find(group => !options.open.has(group));
+    const folded = node.group === undefined ? undefined : foldedInto[node.group];
     const box =
       folded === undefined
         ? nodeBox(tables, id)
