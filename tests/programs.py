@@ -74,11 +74,15 @@ def case_names(pattern="**/*.py"):
     return sorted(p.relative_to(CASES).with_suffix("").as_posix() for p in CASES.glob(pattern))
 
 
-@cache
 def shell():
+    """Other tests end the process's one shell, so there may be a new one to set up."""
     # IPython formats each traceback for its history, which is slow in the other modes.
     settings = {"HistoryManager": {"enabled": False}, "InteractiveShell": {"xmode": "Minimal"}}
-    made = InteractiveShell.instance(config=Config(settings))
+    return _set_up(InteractiveShell.instance(config=Config(settings)))
+
+
+@cache
+def _set_up(made):
     made.showtraceback = lambda *args, **kwargs: None
     made.extension_manager.load_extension("gradwatch")
     import_module("torch._dynamo")  # as the first optimizer would
