@@ -17,5 +17,5 @@ def _one_thread():
 @pytest.fixture(autouse=True)
 def _no_watch_is_left_running():
     yield
-    recorder = sys.modules.get("gradwatch.record.recorder")
-    assert not (recorder and recorder.state.recordings)
+    watches = sys.modules.get("gradwatch.record.watches")
+    assert not (watches and watches.running)

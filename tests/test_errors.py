@@ -330,17 +330,16 @@ def test_thread_from_before_the_watch_gets_a_tight_window():
         """
         # expect: error
         # %% plain
-        from concurrent.futures import ThreadPoolExecutor
-        pool = ThreadPoolExecutor(1)
-        pool.submit(int).result()
+        from multiprocessing.pool import ThreadPool
+        pool = ThreadPool(1)
         # %%
         w, x = torch.randn(3, requires_grad=True), torch.ones(3)
         y = w * x  # @saved
         z = y + 1
-        pool.submit(x.zero_).result()  # @write
+        pool.apply(x.zero_)  # @write
         z = z + 1
         z = z + 1
-        pool.shutdown()
+        pool.terminate()
         z.sum().backward()  # @backward
         """,
         window=True,

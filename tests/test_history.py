@@ -6,8 +6,6 @@ import pytest
 
 from programs import run
 
-pending = lambda reason: pytest.mark.xfail(strict=False, reason=reason)  # noqa: E731
-
 EXP = "x = torch.zeros(2, requires_grad=True)\ny = x.exp()\n"
 TRAINING = """
     net = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 1))
@@ -49,14 +47,12 @@ def step_texts(report, phase):
     return [step["text"] for step in report["steps"] if step["phase"] == phase]
 
 
-@pending("the recorder keys a call by file, first line and offset, not by its code object")
 def test_top_level_writes_of_one_form_get_a_row_each():
     report = report_of(EXP + "y += 1\nunused = x.tanh()\nunused += 2\ny.sum().backward()")
     rows = [(code(report, row), row["count"], row["harmless"]) for row in report["operations"]]
     assert rows == [("y += 1", 1, False), ("unused += 2", 1, True)]
 
 
-@pending("the recorder keys a call by file, first line and offset, not by its code object")
 def test_top_level_backwards_and_steps_are_kept_apart():
     twice = "loss = x.exp().sum()\nloss.backward()\nopt.step()\n" * 2
     report = report_of(EXP + "opt = torch.optim.SGD([x], lr=0.1)\n" + twice)
@@ -115,7 +111,6 @@ def test_each_write_keeps_its_own_result():
     assert [arrow["label"] for arrow in arrows] == ["saves", "writes v0 → v1", "v1 → v2"]
 
 
-@pending("the recorder prints the found values at a write, not when backward reads them")
 @pytest.mark.parametrize(
     "writes",
     [
@@ -131,7 +126,6 @@ def test_the_found_values_are_those_that_backward_read(writes):
     assert saves(outcome.reports[-1], "rows")[0]["found_values"] == "[3, 3]"
 
 
-@pending("the recorder prints four digits")
 def test_a_small_change_to_a_large_value_shows():
     source = "h = torch.full([2], 1e4)\nloss = (x * h).sum()\nh += 1\nloss.backward()"
     saved = run(EXP + source, "--values").alarms[0]["saved"]

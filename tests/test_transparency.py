@@ -550,11 +550,11 @@ def test_warnings_point_at_the_users_lines():
 
 
 def test_own_fault_costs_no_run_and_is_never_called_clean(monkeypatch):
-    from gradwatch.record import internals
+    from gradwatch.record.torch import nodes
 
     expected = outcome(train_once, nullcontext())
     monkeypatch.delenv("GRADWATCH_STRICT")
-    monkeypatch.setattr(internals, "saved_objects", lambda node: 1 / 0)
+    monkeypatch.setattr(nodes, "saved_objects", lambda node: 1 / 0)
     watcher = gradwatch.watch()
     assert outcome(train_once, watcher) == expected
     assert watcher.report.status == "incomplete"

@@ -46,7 +46,7 @@ class Watcher:
         if self._on_alarm:
             self._recording.on_silent = self._announce
         try:
-            recorder.start(self._recording, self._namespace)
+            recorder.start(self._recording)
         except BaseException:  # an interrupt, say
             self.stop()
             raise
@@ -74,7 +74,7 @@ class Watcher:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        from gradwatch.record.locations import prune_traceback
+        from gradwatch.record.intercept.tracebacks import prune_traceback
 
         self.stop(error=error)
         if error:
@@ -104,7 +104,7 @@ class Watcher:
 
         if self._find_sources:
             self._find_sources()
-        recorder.learn_names(self._namespace or {})
+        recorder.bring_up_to_date(self._recording, self._namespace or {})
         return Report(diagnose_safely(self._recording))
 
     def _announce(self) -> None:

@@ -127,7 +127,7 @@ def _gaps(recording: Recording) -> list[str]:
         gaps.append(say("notice.after_the_fact"))
     elif recording.unwatched_nodes:
         gaps.append(say("notice.unwatched_nodes"))
-    return gaps + ([say("notice.paused")] if recording.paused else [])
+    return gaps
 
 
 def _alarm(first: fmt.Finding) -> fmt.Verdict:

@@ -1,6 +1,7 @@
 """PyTorch to trace. Importing this package imports torch, and checks its version first."""
 
 import re
+from importlib import import_module
 
 from gradwatch.errors import UnsupportedTorchError
 
@@ -18,7 +19,8 @@ def _check_torch() -> None:
             f"{wanted}, but this is {torch.__version__}. Run: pip install --upgrade torch"
         )
     try:
-        import gradwatch.record.internals  # noqa: F401
+        for name in ("entrances", "nodes"):
+            import_module(f"{__name__}.torch.{name}")
     except (AttributeError, ImportError) as error:
         raise UnsupportedTorchError(
             f"This gradwatch does not support PyTorch {torch.__version__}: {error}"

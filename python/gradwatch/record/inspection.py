@@ -1,7 +1,5 @@
 """Looking at a graph that may never have been watched."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from traceback import walk_tb
 from types import CodeType, FrameType
@@ -9,13 +7,14 @@ from types import CodeType, FrameType
 import torch
 from torch import Tensor
 
-from gradwatch.record import failure, internals, namespaces, stacks
-from gradwatch.record.backward import Run
-from gradwatch.record.graph import real_nodes
-from gradwatch.record.internals import RealNode
-from gradwatch.record.recorder import state
+from gradwatch.record import watches
+from gradwatch.record.passes import failure, stale_saves
+from gradwatch.record.passes.examined import ExaminedPass
+from gradwatch.record.saves import alarms, graph, names
+from gradwatch.record.torch import entrances, modes, nodes
+from gradwatch.record.torch.nodes import RealNode
 from gradwatch.trace.frames import is_users_file, line_key
-from gradwatch.trace.model import Call, Incident, Sight, Trouble, Write
+from gradwatch.trace.model import Call, Incident, Pass, Sight, Trouble, Write
 from gradwatch.trace.recording import Recording
 
 
@@ -29,20 +28,18 @@ class StaleSave:
     write_text: str | None
 
 
-def stale_saves(roots: list[Tensor]) -> list[StaleSave]:
+def find_stale_saves(roots: list[Tensor]) -> list[StaleSave]:
     """Every saved tensor under the roots that PyTorch would refuse."""
-    with internals.no_function_modes():
-        state.coasting.catch_up()
+    with watches.lock, modes.no_function_modes():
         real_roots = [root.grad_fn for root in roots if root.grad_fn is not None]
-        for root in real_roots:
-            state.graph.record(root, None, state.thread.spans)
-        nodes = real_nodes(real_roots)
-        writers = {node.call: real for node, real in nodes.items() if node.is_result}
+        graph.record(real_roots)
+        reals = graph.real_nodes(real_roots)
+        writers = {node.call: real for node, real in reals.items() if node.is_result}
         found = []
-        for node, real in nodes.items():
-            for slot, refusal in failure.refusals_of(node, real):
+        for node, real in reals.items():
+            for slot, refusal in stale_saves.refusals_of(node, real):
                 if refusal.trouble is Trouble.VERSION:
-                    save = state.graph.stale_save(node, real, slot, refusal)
+                    save = stale_saves.refused_save(node, real, slot, refusal).save
                     write = next(hit.write for hit in save.hits if hit.bumped)
                     writer = writers.get(write.call) if write.sight is Sight.CALL else None
                     versions = refusal.expected, refusal.found
@@ -55,23 +52,27 @@ def _write_text(write: Write) -> str | None:
     return place and f"{write.op} at line {place[1]}"
 
 
-def after_the_fact(error: BaseException, namespace: namespaces.Namespace) -> Recording | None:
+def after_the_fact(error: BaseException, namespace: names.Namespace) -> Recording | None:
     """Explain an autograd error from the frames in its traceback. None for any other error."""
-    refusal = internals.read_error(error)
+    refusal = nodes.read_error(error)
     if refusal is None or error.__traceback__ is None:
         return None
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
-    call = Call(next(stacks.clock), "backward", _offsets(error)[::-1], None)
+    call = Call(next(watches.clock), "backward", _offsets(error)[::-1], None)
     recording = Recording(after_the_fact=True, torch_version=str(torch.__version__))
-    with _recording_only(recording):
-        engine = next((f for f in frames[::-1] if f.f_code.co_name == internals.ENGINE[1]), None)
+    others = watches.own()
+    watches.report_to((recording,))
+    try:
+        engine = next((f for f in frames[::-1] if f.f_code.co_name == entrances.ENGINE[1]), None)
         if engine:
-            _replay_failure(call, engine, error)
+            watches.safely(_replay_failure, recording, call, engine, error)
         if not recording.incidents:
             recording.add_incident(Incident(refusal.trouble, message=str(error), refused=call))
         # These frames have ended, so reading their locals keeps nothing alive any longer.
         own = [frame.f_locals for frame in frames if is_users_file(frame.f_code.co_filename)]
-        namespaces.learn_names({k: v for names in (*own, namespace) for k, v in names.items()})
+        watches.safely(names.learn, {k: v for scope in (*own, namespace) for k, v in scope.items()})
+    finally:
+        watches.report_to(others)
     return recording
 
 
@@ -83,22 +84,14 @@ def _offsets(error: BaseException) -> list[tuple[CodeType, int]]:
     return found
 
 
-def _replay_failure(call: Call, engine: FrameType, error: BaseException) -> None:
-    run = Run(state, call, internals.engine_arguments_in(engine))
-    try:
-        state.recordings[0].add_backward(run.backward)
-        run.backward.error = type(error).__name__
-        for incident in failure.explain_backward(run, error):
-            state.report(incident)
-    finally:
-        run.close()
-
-
-@contextmanager
-def _recording_only(recording: Recording) -> Iterator[None]:
-    others, state.recordings[:] = state.recordings[:], [recording]
-    try:
-        with state.guarded():
-            yield
-    finally:
-        state.recordings[:] = others
+def _replay_failure(
+    recording: Recording, call: Call, engine: FrameType, error: BaseException
+) -> None:
+    arguments = entrances.engine_arguments_in(engine)
+    run = Pass(call, bool(arguments["keep_graph"]), arguments["create_graph"])
+    roots = [real for real in map(ExaminedPass.node_of, arguments["outputs"]) if real is not None]
+    examined = ExaminedPass(run, roots, arguments, [])
+    examined.backward.error = type(error).__name__
+    recording.add_backward(examined.backward)
+    for incident in failure.explain(examined, error, None):
+        alarms.report(incident)

@@ -1,110 +1,106 @@
-"""Starting and stopping recordings. One recorder serves them all, so history carries across."""
+"""Starting and stopping watches. They share one log, so history carries from cell to cell."""
 
 import os
+import threading
+from contextlib import ExitStack
 
 import torch
 
-from gradwatch.record import custom_nodes, lines, namespaces, stacks
-from gradwatch.record.mode import Mode
-from gradwatch.record.namespaces import Namespace
-from gradwatch.record.patches import Patches
-from gradwatch.record.state import State
-from gradwatch.trace.model import UNKNOWN_OP, Keeping, Sight, Trouble
-from gradwatch.trace.recording import Options, Recording, story_lines
+from gradwatch.record import watches
+from gradwatch.record.calls import log, stacks
+from gradwatch.record.intercept import mode, optimizers, patches, unseen_calls
+from gradwatch.record.passes import running
+from gradwatch.record.saves import alarms, attention, graph, live, names, polling
+from gradwatch.record.saves.names import Namespace
+from gradwatch.trace.freezing import freeze
+from gradwatch.trace.model import UNKNOWN_OP, Sight
+from gradwatch.trace.recording import Recording
 
-state = State()
-_mode = Mode(state)
-_patches = Patches(_mode)
+_joined: dict[Recording, tuple[int, ExitStack]] = {}
+"""The watches that brought the mode to their thread, each with that thread and the way out."""
 
 
-def start(recording: Recording, namespace: Namespace) -> None:
-    with state.guarded():
-        state.coasting.stop()
-    recording.started = next(stacks.clock)
+def start(recording: Recording) -> None:
     recording.torch_version = str(torch.__version__)
-    state.recordings.append(recording)
-    _merge_options()
-    if len(state.recordings) == 1:
-        with state.guarded():
-            _patches.install()
-            state.poller.reset()
-            state.lines.budget, state.lines.alone = lines.BUDGET, True
-            if state.ledger.live:
-                namespaces.review_live_saves(state.ledger, namespace)
-                state.poller.everything(stacks.capture(UNKNOWN_OP), Sight.UNWATCHED)
-                state.ledger.fresh_hits.clear()
-    state.thread.watches += 1
-    if state.thread.watches == 1:
-        _mode.switch_on()
-        state.thread.hooks.enter_context(custom_nodes.watching_creation(state))
-    if state.ledger.exposed:
-        state.lines.start()
+    with watches.lock:
+        watches.add(recording)
+        watches.safely(_begin, is_first=len(watches.running) == 1)
+        if not mode.is_on():
+            _joined[recording] = threading.get_ident(), (way_out := ExitStack())
+            way_out.callback(_leave_thread)
+            way_out.enter_context(unseen_calls.watching_custom_nodes())
+        mode.join_thread()
+    if live.exposed:
+        attention.trace_lines()
+
+
+def _begin(is_first: bool) -> None:
+    if is_first:
+        patches.install()
+        running.under_way.clear()
+        polling.everything(stacks.capture(UNKNOWN_OP), Sight.UNWATCHED)
+    attention.begin_watch()
 
 
 def stop(recording: Recording, namespace: Namespace) -> None:
-    if recording not in state.recordings:  # in a forked child
+    if recording not in watches.running:  # in a forked child
         return
     try:
-        with state.guarded():
-            state.coasting.stop()
-            state.lines.settle()
-            state.lines.stop()
-            state.poller.everything(stacks.capture(UNKNOWN_OP))
-            namespaces.learn_names(namespace)
-            _add_latent(recording)
+        watches.safely(_conclude, recording, namespace)
     finally:
-        state.recordings.remove(recording)
-        _merge_options()
-        state.thread.watches -= 1
-        if state.thread.watches <= 0:
-            _leave_thread()
-        if not state.recordings:
-            _patches.remove()
+        with watches.lock:
+            watches.remove(recording)
+            _hand_over_thread(recording)
+            if not watches.running:
+                patches.remove()
 
 
-def learn_names(namespace: Namespace) -> None:
-    with state.guarded():
-        namespaces.learn_names(namespace)
+def _conclude(recording: Recording, namespace: Namespace) -> None:
+    attention.tracer.stop()
+    polling.everything(stacks.capture(UNKNOWN_OP))
+    _bring_up_to_date(recording, namespace)
+    alarms.add_latent(recording)
+    freeze(recording)
+
+
+def bring_up_to_date(recording: Recording, namespace: Namespace) -> None:
+    """For a report on a watch that is still running."""
+    watches.safely(_bring_up_to_date, recording, namespace)
+
+
+def _bring_up_to_date(recording: Recording, namespace: Namespace) -> None:
+    graph.catch_up()
+    alarms.draw_live_graphs(recording)
+    if not recording.is_empty:
+        names.learn(namespace)
+
+
+def _hand_over_thread(recording: Recording) -> None:
+    """A watch that is stopped from elsewhere leaves its thread at that thread's next call."""
+    thread, way_out = _joined.pop(recording, (None, None))
+    if way_out and thread == threading.get_ident():
+        if later := [one for one in watches.own() if one.started > recording.started]:
+            _joined[later[0]] = thread, way_out
+        else:
+            way_out.close()
+    if not watches.running:
+        _leave_thread()
 
 
 def _leave_thread() -> None:
-    thread = state.thread
-    thread.watches, thread.step, thread.resume, thread.compiled = 0, None, None, None
-    thread.hooks.close()
-    _mode.switch_off()
-
-
-def _merge_options() -> None:
-    wanted = [recording.options for recording in state.recordings]
-    state.ledger.options = Options(
-        break_on_write=any(options.break_on_write for options in wanted),
-        deep=any(options.deep for options in wanted),
-        values=any(options.values for options in wanted),
-    )
-
-
-def _add_latent(recording: Recording) -> None:
-    """Note the stale tensors that this recording made, and that no backward has asked for."""
-    ledger = state.ledger
-    found = list(recording.incidents.values())
-    reported = {one.save for first in found for one in (first, *first.also)}
-    lines_reported = {key[1] for key in recording.incidents}
-    for save in list(ledger.touched):
-        certain = save.keeping is Keeping.CHECKED and save not in ledger.unconfirmed
-        if certain and save not in reported:
-            incident = ledger.incident(Trouble.LATENT, save)
-            is_new = incident.writes and incident.writes[0].call.time > recording.started
-            if is_new and incident.node and story_lines(incident) not in lines_reported:
-                recording.add_incident(incident)
+    mode.leave_thread()
+    optimizers.forget_steps()
+    log.here.log.compiled, log.here.log.passes = None, 0
 
 
 def _leave_forked_child() -> None:
     """A DataLoader worker has no one to report to."""
-    if state.recordings:
-        state.recordings.clear()
-        state.lines.stop()
-        _patches.remove()
-        _leave_thread()
+    watches.lock._at_fork_reinit()
+    for recording in watches.running[:]:
+        watches.remove(recording)
+        _hand_over_thread(recording)
+        attention.tracer.stop()
+        patches.remove()
 
 
 if hasattr(os, "register_at_fork"):

@@ -14,9 +14,9 @@ from typing import Any
 import graphviz
 from torch import Tensor
 
-from gradwatch.record import internals
-from gradwatch.record.inspection import StaleSave, stale_saves
-from gradwatch.record.internals import RealNode
+from gradwatch.record.inspection import StaleSave, find_stale_saves
+from gradwatch.record.torch import modes, nodes, tensors
+from gradwatch.record.torch.nodes import RealNode
 from gradwatch.render import labels
 from gradwatch.render.palette import BLUE, BLUE_TINT, RED, RED_TINT
 from gradwatch.render.prose import printable
@@ -46,10 +46,10 @@ def make_dot(
     outputs = [root for root in roots if isinstance(root, Tensor)]
     if len(outputs) < len(roots):
         raise TypeError(f"make_dot takes a tensor or a tuple of tensors, not {type(var).__name__}")
-    stale = stale_saves(outputs)
+    stale = find_stale_saves(outputs)
     stand_ins = _StandIns(stale, read_saved=show_attrs or show_saved)
     names = {_escape(name): tensor for name, tensor in (params or {}).items()}
-    with internals.unobserved(), warnings.catch_warnings():
+    with modes.unobserved(), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # torchviz uses distutils
         import torchviz
 
@@ -81,10 +81,10 @@ class _StandIns:
         self._read_saved = read_saved
 
     def for_output(self, tensor: Tensor) -> object:
-        base = internals.base(tensor)
+        base = tensors.base(tensor)
         if tensor.grad_fn is None and base.grad_fn is None:
             return tensor
-        key = internals.identity(tensor)
+        key = tensors.identity(tensor)
         if key not in self._outputs:
             grad_fn = None if tensor.grad_fn is None else self._for_graph(tensor.grad_fn)
             drawn_base = None if base is tensor else self.for_output(base)
@@ -105,9 +105,9 @@ class _StandIns:
 
     def _for_node(self, node: RealNode) -> object:
         stand_in = _class_named(type(node).__name__)()
-        if isinstance(node, internals.AccumulateGrad):
+        if isinstance(node, nodes.AccumulateGrad):
             stand_in.variable = node.variable
-        if isinstance(node, internals.CustomNode):
+        if isinstance(node, nodes.CustomNode):
             try:
                 tensors = node.saved_tensors
             except RuntimeError:
@@ -132,7 +132,7 @@ class _StandIns:
         """A list of saved tensors that PyTorch refused as a whole, with gaps for the bad ones."""
         return tuple(
             item if isinstance(item, Tensor) and (node, name) not in self._stale else None
-            for name, item in internals.saved_objects(node)
+            for name, item in nodes.saved_objects(node)
             if name.startswith(f"{slot}[")
         )
 

@@ -67,10 +67,13 @@ def user_frame(call: Call) -> tuple[CodeType, int] | None:
     return next(outside, None)
 
 
-def instruction_key(call: Call) -> tuple[str, int, int] | None:
-    """Tells calling expressions apart with no source lookup."""
+def instruction_key(call: Call) -> tuple[int, int] | None:
+    """Tells calling expressions apart with no source lookup, for as long as the call is kept.
+
+    Only the code object itself will do: IPython compiles each top-level statement alone.
+    """
     frame = user_frame(call)
-    return frame and (frame[0].co_filename, frame[0].co_firstlineno, frame[1])
+    return frame and (id(frame[0]), frame[1])
 
 
 def line_key(call: Call | None) -> tuple[str, int] | None:

@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable
 
-from gradwatch.trace.model import Node
+from gradwatch.trace.model import Call, Node
 
 
 def reachable(roots: Iterable[Node]) -> list[Node]:
@@ -16,6 +16,16 @@ def reachable(roots: Iterable[Node]) -> list[Node]:
             if source not in seen:
                 seen.add(source)
                 found.append(source)
+    return found
+
+
+def made_by(call: Call, results: Iterable[Node]) -> list[Node]:
+    """A call's own nodes, found from those of its results."""
+    found = [node for node in dict.fromkeys(results) if node.call is call]
+    seen = set(found)
+    for node in found:
+        found += (new := [one for one in node.inputs if one.call is call and one not in seen])
+        seen.update(new)
     return found
 
 

@@ -104,7 +104,6 @@ class Memory:
     shape: tuple[int, ...]
     dtype: Any
     device: Any
-    handle: Any = None
     origin: Call | None = None
     made_leaf: Call | None = None
     exports: tuple[Call, ...] = ()
@@ -113,9 +112,6 @@ class Memory:
     owners: dict[int, tuple[Module, str]] | None = None
     """The parameters and buffers in it, by offset."""
     parameter: bool = False
-    saves: dict[Save, None] | None = None
-    fate: Verdict | None = None
-    """Why its last save ended."""
     aliases: list[Alias] | None = None
     writes: list[Write] | None = None
     readers: list[tuple[Call, int]] | None = None
@@ -128,6 +124,8 @@ class Verdict(StrEnum):
     UNSAVED = "unsaved"
     BACKWARD_DONE = "backward_done"
     GRAPH_DROPPED = "graph_dropped"
+    UNHELD = "unheld"
+    """One of the three above, on a graph that was never recorded."""
     UNTOUCHED = "untouched"
     SAVED = "saved"
 
@@ -158,6 +156,8 @@ class Write:
     target: Target | None = None
     own_counter: bool = False
     """It went through `.data`, so its versions are not those of the memory's other tensors."""
+    region: Region | None = None
+    """Where it wrote, if a save was live on its memory."""
 
 
 @dataclass(slots=True, eq=False)
@@ -211,20 +211,18 @@ class Save:
     identity: int
     version: int
     seen_version: int
-    counter: Any
-    """An empty tensor that shares the version counter."""
     keeping: Keeping = Keeping.CHECKED
     requires_grad: bool = False
     hits: tuple[Hit, ...] = ()
     chain: list[Call] | tuple[()] = ()
     unread: bool = False
     """Backward ignores its values, as with running statistics in training mode."""
-    digest: Any = None
     rebound_from: int = 0
     """The address that it had until `.data =` gave it other memory."""
     detached_by: Call | None = None
     values: str | None = None
     found_values: str | None = None
+    """What backward read, or would read now if none has come."""
 
     @property
     def address(self) -> int:
@@ -254,8 +252,12 @@ class Pass:
     call: Call
     retain_graph: bool
     create_graph: bool
-    skipped: bool = False
-    """It ran in a steady loop with no record of its graph, and freed all that the step built."""
+    has_inputs: bool = False
+    """It ran only the nodes that lead to some given inputs."""
+
+    @property
+    def frees_all(self) -> bool:
+        return not (self.retain_graph or self.has_inputs)
 
 
 @dataclass(slots=True, eq=False)
@@ -292,13 +294,8 @@ class Backward:
     roots: list[Node]
     executing: list[Node]
     earlier: list[Pass]
-    last_step: Call | None
     failed_at: Node | None = None
     error: str | None = None
-    trained: set[Memory] = field(default_factory=set)
-    """If it failed: the parameters of the optimizers that were zeroed and have yet to step."""
-    counted_steps: dict[Memory, Call] = field(default_factory=dict)
-    """If it failed: each parameter's last step, where a steady loop only counted that."""
     count: int = 1
     skipped_since: int = 0
     """The later passes from its line that were only counted."""

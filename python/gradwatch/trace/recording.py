@@ -64,6 +64,7 @@ class Recording:
     stop_message: Callable[[], str] = str
     after_the_fact: bool = False
     started: int = 0
+    stopped: bool = False
     torch_version: str = ""
     incidents: dict[tuple[Trouble, Hashable], Incident] = field(default_factory=dict)
     backwards: dict[Hashable, Backward] = field(default_factory=dict)
@@ -71,10 +72,9 @@ class Recording:
     loose_nodes: deque[Node] = field(default_factory=lambda: deque(maxlen=MOST_LOOSE_NODES))
     """The results of forward calls since the last backward."""
     passes: int = 0
+    nodes_recorded: int = 0
     unlisted_writes: int = 0
     unwatched_nodes: bool = False
-    paused: bool = False
-    """Some calls were missed after an optimizer step raised."""
     faults: list[str] = field(default_factory=list)
     """gradwatch's own failures."""
     _last_writer: Call | None = None
@@ -106,24 +106,12 @@ class Recording:
             recorded.count += 1
             recorded.skipped_since += 1
 
-    def count_again(self, call: Call) -> bool:
-        """Count a harmless write that is like those before. False if there were none."""
-        site = instruction_key(call)
-        latest: list[Operation] = []
-        for verdict in _HARMLESS:
-            if operation := self.operations.get((site, call.op, verdict)):
-                if not latest or operation.call.time > latest[0].call.time:
-                    latest = [operation]
-                elif operation.call is latest[0].call:
-                    latest.append(operation)
-        for operation in latest:
-            operation.count += 1
-            operation.shared += operation is not latest[0]
-        return bool(latest)
-
     def add_writes(self, writes: list[Write], verdict: Verdict) -> None:
         call = writes[0].call.step or writes[0].call
-        key = operation_key(writes[0], verdict)
+        site = instruction_key(call)
+        if verdict is Verdict.UNHELD:  # most likely as when this line's graphs were recorded
+            verdict = next((v for v in _HARMLESS if (site, call.op, v) in self.operations), verdict)
+        key = site, call.op, verdict
         operation = self.operations.get(key)
         if operation is None:
             if len(self.operations) >= MOST_OPERATIONS:

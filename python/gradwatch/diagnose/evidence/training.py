@@ -49,8 +49,7 @@ class Training:
     def is_updated(self, weight: Memory, since: int) -> bool:
         """Between that time and this backward."""
         backward = self.scene.incident.backward
-        counted = backward.counted_steps.get(weight) if backward else None
-        calls = filter(None, (counted, *(write.call for write in weight.writes or ())))
+        calls = (write.call for write in weight.writes or ())
         end = backward.run.call.time if backward else math.inf
         return any(since <= call.time < end for call in calls)
 

@@ -157,7 +157,7 @@ class Extension:
                     print(f"gradwatch: {refusal} The report is gradwatch.last().", file=sys.stderr)
 
     def _show_traceback(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        from gradwatch.record.locations import prune_traceback
+        from gradwatch.record.intercept.tracebacks import prune_traceback
 
         if error := sys.exception():
             prune_traceback(error)

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwatch.hosts.cli.repair.runs import Gradient, Key, Track, Use
 from gradwatch.hosts.cli.repair.trial.sketches import sketch, sketches
-from gradwatch.record import internals
+from gradwatch.record.torch import nodes
 from gradwatch.wording import say
 
 Leaves = dict[Tensor, int]
@@ -168,7 +168,7 @@ def leaves_behind(roots: Sequence[Any]) -> Leaves:
         for source in filter(None, (edge[0] for edge in node.next_functions)):
             if type(source).__name__ == "AccumulateGrad":
                 leaf = source.variable
-                leaves[leaf] = max(leaves.get(leaf, 0), internals.sequence_number(node))
+                leaves[leaf] = max(leaves.get(leaf, 0), nodes.sequence_number(node))
             elif source not in seen:
                 seen.add(source)
                 pending.append(source)

@@ -26,7 +26,7 @@ from gradwatch.hosts.cli.repair.runs import Plan, Position, Run, later, past
 from gradwatch.hosts.cli.repair.trial.gradients import GradientLog, leaves_behind
 from gradwatch.hosts.cli.repair.trial.imports import import_patched
 from gradwatch.hosts.cli.repair.trial.seeds import seed_alike
-from gradwatch.record import internals
+from gradwatch.record.torch import entrances, modes, nodes
 from gradwatch.trace.recording import Options, describe_fault
 from gradwatch.watcher import Watcher
 from gradwatch.wording import code, say
@@ -79,10 +79,10 @@ class WatchedRun:
             self._log.number(optimizer)
             build(optimizer, *args, **kwargs)
 
-        engine = functools.partial(self._run_pass, getattr(*internals.ENGINE))
+        engine = functools.partial(self._run_pass, getattr(*entrances.ENGINE))
         for owner, name, replacement in (
             (Optimizer, "__init__", build_numbered),
-            (*internals.ENGINE, engine),
+            (*entrances.ENGINE, engine),
             (os, "_exit", self._end),
         ):
             setattr(owner, name, replacement)
@@ -95,22 +95,22 @@ class WatchedRun:
             return contextlib.nullcontext()
 
         def copy(tensor: Tensor) -> Tensor:
-            with internals.no_function_modes():
+            with modes.no_function_modes():
                 self._log.note_precision(tensor.dtype)
                 return tensor.detach().clone()
 
         def copy_again(tensor: Tensor) -> Tensor:
             """A custom backward may write to what it is given."""
-            with internals.no_function_modes():
+            with modes.no_function_modes():
                 return tensor.clone()
 
         return torch.autograd.graph.saved_tensors_hooks(copy, copy_again)
 
     def _run_pass(self, engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        arguments = internals.engine_arguments(args, kwargs)
+        arguments = entrances.engine_arguments(args, kwargs)
         with self._noting():
             leaves = leaves_behind(arguments["outputs"])
-            if internals.running_node() is None:  # or a checkpoint runs it within another pass
+            if nodes.running_node() is None:  # or a checkpoint runs it within another pass
                 self._updates += self._log.before_pass()
                 self._stop_if_due()
                 self._passes += 1
@@ -148,7 +148,7 @@ class WatchedRun:
     def _noting(self) -> Iterator[None]:
         """For this class's own work, which the watcher must not see nor the program catch."""
         try:
-            with self._lock, internals.no_function_modes():
+            with self._lock, modes.no_function_modes():
                 if self._alarm_at is None and self._watcher.alarmed:
                     self._note_alarm()
                 yield

@@ -1,0 +1,29 @@
+"""An entry of the log. It is kept on the node of its call's result, and lives as long as that."""
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import ref
+
+from gradwatch.trace.model import Call
+
+ENTRY = "gradwatch.entry"
+RESULT = "gradwatch.result"
+"""Its call returned it. The address of that result, if the call had several."""
+EDGES = "gradwatch.edges"
+"""Once Python has seen a chain of nodes, PyTorch frees it recursively, and a long one overflows
+the C stack. With its edges held from the metadata too, Python frees it, and unwinds."""
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """A call, with the range of sequence numbers that its nodes got."""
+
+    call: Call
+    first: int
+    end: int
+    hooked: bool = False
+    """It ran under saved-tensor hooks."""
+    used: list[Any] | tuple[()] = ()
+    """The storages that its nodes may hold, other than those of logged results."""
+    saves: list[tuple[int, ref[Any]]] | tuple[()] = ()
+    """Live saves that no slot of its nodes shows, each with its node's sequence number."""

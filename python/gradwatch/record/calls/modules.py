@@ -1,0 +1,43 @@
+"""One record for each `nn.Module` that has been called or named."""
+
+import weakref
+
+from torch import Tensor, nn
+
+from gradwatch.record.calls import storages
+from gradwatch.record.torch import entrances, tensors
+from gradwatch.record.weak import forgetting
+from gradwatch.trace.model import Module
+
+_known: dict[int, tuple[Module, weakref.ref[nn.Module]]] = {}
+
+
+def of(real: nn.Module) -> Module:
+    known = _known.get(id(real))
+    return known[0] if known else describe(real)
+
+
+def describe(real: nn.Module, seen: set[int] | None = None) -> Module:
+    """Record a module's tree, and mark the memory of its parameters and buffers as theirs."""
+    key = id(real)
+    if key not in _known:
+        inplace = vars(real).get("inplace") is True
+        record = Module(type(real).__name__, inplace, type(real).__module__.startswith("torch.nn."))
+        _known[key] = record, weakref.ref(real, forgetting(_known, key))
+    module = _known[key][0]
+    seen = seen if seen is not None else set()
+    seen.add(key)
+    children, parameters, buffers = entrances.module_members(real)
+    for name, tensor in (*parameters.items(), *buffers.items()):
+        # torch.func.functional_call puts plain tensors in the place of parameters for a while.
+        if isinstance(tensor, nn.Parameter if name in parameters else Tensor):
+            memory = storages.memory_of(tensor)
+            memory.parameter = name in parameters
+            memory.owners = memory.owners or {}
+            memory.owners.setdefault(tensors.region(tensor).offset, (module, name))
+    for name, child in list(children.items()):
+        if isinstance(child, nn.Module) and id(child) not in seen:
+            record = describe(child, seen)
+            if record.parent is None and module.root is not record:
+                record.parent, record.attribute = module, name
+    return module

@@ -1,0 +1,132 @@
+"""What is known of each live storage, which views, `detach()` and `.data` all share."""
+
+import weakref
+from typing import Any
+
+from torch import Tensor
+
+from gradwatch.record.calls.entries import ENTRY
+from gradwatch.record.torch import nodes, tensors
+from gradwatch.record.watches import clock
+from gradwatch.record.weak import WeakBag, forgetting
+from gradwatch.trace.model import Alias, Call, Memory, Verdict, Write
+
+MOST_ALIASES = 16
+MOST_READERS = 40
+MOST_WRITES = 16
+MOST_WRITES_WITH_SAVES_WAITING = 4096
+
+
+class Storage(weakref.ref[Any]):
+    """A weak reference to a storage, with its history. Most never need a `Memory` record."""
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+    address = 0
+    tracked_at = 0
+    origin: Call | None = None
+    used = 0
+    """When a call that may have saved it was logged."""
+    exported = False
+    """Code outside PyTorch, such as NumPy, can write to it."""
+    is_gradient = False
+    aliases: list[Alias] | None = None
+    writes: list[Write] | None = None
+    saves: WeakBag[Any] | None = None
+    """The live saves on it that each write looks at."""
+    waiting: WeakBag[Any] | None = None
+    """Those that have met so many writes that they wait for backward instead."""
+    fate: Verdict | None = None
+    """Why its last save ended."""
+    memory: Memory | None = None
+
+    def look_for_outside_access(self) -> None:
+        """PyTorch cannot resize memory that it shares with NumPy, a file or another process."""
+        if (real := self()) is not None and not real.resizable():
+            self.exported = True
+
+    def describe(self, tensor: Tensor) -> Memory:
+        if self.memory is None:
+            whole = tensors.base(tensor)
+            self.aliases = self.aliases or []
+            self.memory = Memory(self.address, tensors.shape(whole), whole.dtype, whole.device)
+            self.memory.origin, self.memory.aliases = self.origin, self.aliases
+        return self.memory
+
+    def evidence(self, tensor: Tensor) -> Memory:
+        """Its record, with its writes. Those point back at it, so not every record gets them."""
+        memory = self.describe(tensor)
+        if memory.writes is None:
+            memory.writes = self.writes = self.writes or []
+        return memory
+
+    def claim(self, call: Call) -> None:
+        """A call has returned it, and packing it for a hook may have come upon it first."""
+        if self.origin is None and self.tracked_at > call.time:
+            self.origin = call
+            if self.memory:
+                self.memory.origin = call
+
+    def add_reader(self, call: Call, tensor: Tensor) -> None:
+        readers = self.memory.readers if self.memory else None
+        if readers is not None and len(readers) < MOST_READERS:
+            readers.append((call, tensors.identity(tensor)))
+
+    def add_write(self, write: Write) -> None:
+        if self.writes is None:
+            self.writes = []
+        self.writes.append(write)
+        del self.writes[: -(MOST_WRITES_WITH_SAVES_WAITING if self.waiting else MOST_WRITES)]
+
+    def add_alias(self, tensor: Tensor, parent: Tensor, call: Call) -> None:
+        if self.memory is None and tensors.base(tensor) is tensor:
+            self.describe(parent)  # a detached part of it no longer knows the whole
+        if self.aliases is None:
+            self.aliases = []
+        self.aliases.append(Alias(tensors.identity(tensor), tensors.identity(parent), call))
+        del self.aliases[:-MOST_ALIASES]
+
+    def alias_chain(self, identity: int, before: int) -> list[Call]:
+        """The calls that led from its first tensor to this one, in order."""
+        chain = []
+        for alias in reversed(self.aliases or ()):
+            if alias.tensor == identity and alias.call.time < before:
+                chain.append(alias.call)
+                identity = alias.parent
+        return chain[::-1]
+
+
+known: dict[int, Storage] = {}
+
+
+def of(tensor: Tensor) -> Storage:
+    address = tensors.address(tensor)
+    return known.get(address) or track(tensor, address)
+
+
+def track(tensor: Tensor, address: int, origin: Call | None = None) -> Storage:
+    """Most results of logged calls die untracked. For the others, the node tells of the call."""
+    if not address:
+        return nowhere()
+    storage = known[address] = Storage(tensors.storage(tensor), forgetting(known, address))
+    storage.address, storage.tracked_at, storage.origin = address, next(clock), origin
+    if origin is None and (real := nodes.of(tensors.base(tensor))) is not None:
+        storage.used = storage.tracked_at
+        entry = real.metadata.get(ENTRY)
+        if entry and address in entry.call.results and address not in entry.call.arguments:
+            storage.origin = entry.call
+    return storage
+
+
+def nowhere() -> Storage:
+    """For a tensor that has no storage, such as a sparse one: a reference that is already dead."""
+    return Storage(set())
+
+
+def mark_gradient(tensor: Tensor) -> None:
+    of(tensor).is_gradient = True
+
+
+def memory_of(tensor: Tensor) -> Memory:
+    return of(tensor).evidence(tensor)

@@ -1,0 +1,105 @@
+"""The work on a call that a log entry is not enough for.
+
+That is a call that writes, fails, runs under hooks or within a backward, or saves memory that can
+change with no call at all. It is also each of a watch's first calls.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from gradwatch.record import watches
+from gradwatch.record.calls import log
+from gradwatch.record.calls.entries import Entry
+from gradwatch.record.intercept import checkpoints
+from gradwatch.record.intercept.overwrites import Overwrites
+from gradwatch.record.intercept.saved_hooks import Packer
+from gradwatch.record.passes import running
+from gradwatch.record.saves import alarms, attention, graph, hidden, live, refused
+from gradwatch.record.saves.live import LiveSave
+from gradwatch.record.torch import ops, tensors
+from gradwatch.record.torch.nodes import RealNode
+from gradwatch.record.torch.ops import Kind, Op
+from gradwatch.trace.model import Call, Node
+
+
+class CloseLook:
+    packer: Packer | None = None
+    _overwrites: Overwrites | None = None
+    _run: running.RunningPass | None = None
+    _checkpoint: checkpoints.Checkpoint | None = None
+
+    def __init__(
+        self, op: Op, call: Call, args: tuple[Any, ...], operands: list[Tensor], versions: list[int]
+    ) -> None:
+        self._op, self._call, self._args = op, call, args
+        self._operands, self._versions = operands, versions
+        self._targets: list[Tensor] = []
+        self._written: list[Tensor] = []
+        self._spoiled: list[LiveSave] = []
+
+    def prepare(self, kwargs: dict[str, Any], hooks: Any, may_write: bool) -> None:
+        op, call = self._op, self._call
+        if running.under_way and (run := running.current()):
+            self._run, call.in_backward = run, True
+            run.poll(call)
+        elif (live.exposed or attention.is_eager) and attention.poll(call):
+            attention.trace_for_longer()
+        if may_write:
+            self._overwrites = Overwrites(op, call, self._args, kwargs, self._run)
+            self._targets = self._overwrites.targets
+        if self._run and self._run.is_tainted:
+            self._run.examine().before_call(ops.values_read(op, self._operands), self._targets)
+        if hooks or checkpoints.reentrant:
+            self.packer = Packer.around(hooks, call, self._run) if hooks else None
+            self._checkpoint = checkpoints.enclosing(self.packer and self.packer.hooks[0], call)
+            if self._checkpoint:
+                self._checkpoint.note_reads(call, self._operands, self._targets)
+
+    def record_writes(self, succeeded: bool = True) -> list[Tensor]:
+        now = tensors.versions(self._operands)
+        if self._overwrites or now != self._versions:
+            overwrites = self._overwrites or Overwrites(self._op, self._call, (), {}, self._run)
+            changed = overwrites.finish(self._operands, self._versions, now, succeeded)
+            self._written, self._spoiled = changed
+        return self._written
+
+    def fail(self, error: Exception) -> None:
+        self.record_writes(succeeded=False)
+        thread = log.here.log
+        if self._op.kind is Kind.ENCLOSING and thread.explained == str(error):
+            return
+        if incident := refused.explain(self._call, error, self._operands, self._targets):
+            alarms.report(incident)
+            thread.explained = incident.message
+
+    def finish(
+        self, entry: Entry | None, roots: list[RealNode], fresh: list[Tensor], cannot_wait: bool
+    ) -> None:
+        call = self._call
+        made = self._record_nodes(entry, roots, fresh, cannot_wait) if entry and roots else []
+        if self._run:
+            self._run.after_call(fresh + self._written, made, self._spoiled)
+        elif live.exposed:
+            attention.trace_lines(call if made or self._op.kind is Kind.EXPORT else None)
+        # A step is stopped at its end, not half done.
+        if self._spoiled and watches.options.break_on_write and not call.step:
+            alarms.stop_at_write(self._spoiled)
+
+    def _record_nodes(
+        self, entry: Entry, roots: list[RealNode], fresh: list[Tensor], cannot_wait: bool
+    ) -> list[Node]:
+        if region := log.here.log.compiled:
+            entry.call, region.results = region, [*region.results, *self._call.results]
+        if self.packer:
+            entry.saves = self.packer.take_saves()
+        if self._checkpoint and not self._checkpoint.is_reentrant:
+            entry.saves = [*entry.saves, *self._checkpoint.take_reads(entry.end - 1)]
+        made: dict[RealNode, Node] = {}
+        if self._written or self._op.kind is Kind.ENCLOSING:
+            guesses = ops.possibly_saved(self._op, self._args, self._operands) + fresh
+            made = hidden.record(entry, roots, guesses)
+        if cannot_wait or (self._run and self._run.is_tainted):
+            made |= graph.record_call(entry, roots, saves_only=True)
+        new = list(made.values())
+        return new + attention.draw(entry, roots) if attention.is_eager else new

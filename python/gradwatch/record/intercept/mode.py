@@ -1,0 +1,105 @@
+"""The function mode through which PyTorch shows its calls, and its place on the mode stack."""
+
+import sys
+import threading
+import warnings
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
+
+from gradwatch.record import watches
+from gradwatch.record.calls import storages, threads
+from gradwatch.record.intercept import user_warnings
+from gradwatch.record.intercept.observer import observe
+from gradwatch.record.torch import lost_arguments, modes, ops
+from gradwatch.record.torch.ops import Kind
+
+
+class Watching(TorchFunctionMode):
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs is None:
+            kwargs = {}
+        if is_compiling():
+            return function(*args, **kwargs)
+        op = ops.classified.get(function) or ops.classify(function)
+        if op.parameters > len(args) + len(kwargs):
+            kwargs = lost_arguments.restored(function, args, kwargs, sys._getframe(1))
+        if not watches.running:
+            _leave_soon()
+            return function(*args, **kwargs)
+        if not warnings.filters or warnings.filters[0] is not user_warnings.FILTER:
+            user_warnings.put_filter_first()
+        if op.kind is Kind.IGNORED or modes.is_jit_tracing():
+            return function(*args, **kwargs)
+        if op.kind is Kind.GRADIENT:
+            return _marked_as_gradient(function(*args, **kwargs))
+        return observe(op, function, args, kwargs, sys._getframe(1))
+
+
+def _marked_as_gradient(grad: Tensor | None) -> Tensor | None:
+    if grad is not None and modes.is_grad_enabled():
+        watches.safely(storages.mark_gradient, grad)
+    return grad
+
+
+MODE = Watching()
+
+
+def is_on() -> bool:
+    depth = modes.function_mode_count()
+    if depth < 2:
+        return depth == 1 and modes.function_mode_at(0) is MODE
+    return any(modes.function_mode_at(index) is MODE for index in range(depth))
+
+
+def switch_on() -> bool:
+    """Join this thread's mode stack. Returns whether that was a change."""
+    if is_on():
+        return False
+    modes.push_function_mode(MODE)
+    return True
+
+
+def switch_off() -> int | None:
+    """Leave the stack, wherever in it. Returns the place, for `switch_back`."""
+    place, above = None, []
+    while is_on():  # an interrupt in PyTorch's own popping and pushing can leave it there twice
+        if (mode := modes.pop_function_mode()) is not MODE:
+            above.append(mode)
+        place = modes.function_mode_count()
+    for mode in reversed(above):
+        modes.push_function_mode(mode)
+    return place
+
+
+def switch_back(place: int | None) -> None:
+    if place is not None and watches.running and not is_on():
+        above = []
+        while modes.function_mode_count() > place:
+            above.append(modes.pop_function_mode())
+        for mode in (MODE, *above[::-1]):
+            modes.push_function_mode(mode)
+
+
+def join_thread() -> bool:
+    threads.watched.add(threading.get_ident())
+    return switch_on()
+
+
+def leave_thread() -> bool:
+    threads.watched.discard(threading.get_ident())
+    return switch_off() is not None
+
+
+def _leave_soon() -> None:
+    """Leave a thread that outlived the watch. PyTorch puts the mode back after this call."""
+
+    def leave(frame: FrameType, event: str, argument: Any) -> None:
+        if watches.running or leave_thread():
+            sys.setprofile(None)
+
+    if sys.getprofile() is None:
+        sys.setprofile(leave)

@@ -1,0 +1,117 @@
+"""Recording one call into PyTorch: what it wrote, and what it made.
+
+Every call takes this path, and for most that means a stack, a few addresses and a log entry. It
+takes no lock and calls few functions, since on a small model each of those shows in the time.
+"""
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from gradwatch.record import watches
+from gradwatch.record.calls import log, stacks, storages
+from gradwatch.record.calls.entries import Entry
+from gradwatch.record.intercept import checkpoints
+from gradwatch.record.intercept.close_look import CloseLook
+from gradwatch.record.passes import running
+from gradwatch.record.saves import attention, live
+from gradwatch.record.torch import modes, nodes, ops, tensors
+from gradwatch.record.torch.ops import Kind, Op
+from gradwatch.trace.model import Call
+
+_PLAIN = Kind.PLAIN
+
+
+def observe(
+    op: Op,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    caller: FrameType,
+) -> Any:
+    """Make the call, and record it."""
+    look = None
+    try:
+        with modes.no_function_modes():
+            call = stacks.capture(op.name, caller)
+            operands, call.arguments, versions = tensors.survey(args, kwargs, op.lists_operands)
+            call.is_method = op.is_method
+            hooks = modes.active_saved_hooks(False)
+            is_special = op.kind is not _PLAIN or (kwargs and ops.may_write(kwargs))
+            is_enclosed = hooks or checkpoints.reentrant or running.under_way
+            if is_special or is_enclosed or attention.is_eager or live.exposed:
+                with watches.lock:
+                    look = CloseLook(op, call, args, operands, versions)
+                    look.prepare(kwargs, hooks, bool(is_special))
+    except Exception as error:
+        watches.fault(error)
+        return function(*args, **kwargs)
+
+    first_node = nodes.next_sequence_number()
+    try:
+        if look is None or look.packer is None:
+            result = function(*args, **kwargs)
+        else:
+            try:
+                modes.push_saved_hooks(look.packer, look.packer.unpack)
+                result = function(*args, **kwargs)
+            finally:
+                modes.pop_saved_hooks()
+    except Exception as error:
+        watches.safely((look or CloseLook(op, call, args, operands, versions)).fail, error)
+        raise
+    end = nodes.next_sequence_number()
+
+    try:
+        with modes.no_function_modes():
+            results = [result] if isinstance(result, Tensor) else tensors.among((result,))
+            call.results = tensors.tensor_addresses(results)
+            if look is None and tensors.versions(operands) != versions:
+                look = CloseLook(op, call, args, operands, versions)
+            written = watches.safely(look.record_writes) or [] if look else []
+            if live.touched and not call.in_backward:
+                _note_readers(call, operands)
+            fresh = _note_results(call, operands, results, is_logged=end != first_node and not look)
+            entry, roots, cannot_wait = None, [], False
+            if end != first_node:
+                entry = Entry(call, first_node, end, hooks is not None)
+                roots = log.here.log.add_results(entry, fresh + written if written else fresh)
+                cannot_wait = not attention.is_eager and log.mark_used(entry, operands, fresh)
+                cannot_wait |= op.takes_index and ops.has_array(args[1])
+            if look or cannot_wait:
+                with watches.lock:
+                    look = look or CloseLook(op, call, args, operands, versions)
+                    look.finish(entry, roots, fresh, cannot_wait)
+    except Exception as error:
+        watches.fault(error)
+    return result
+
+
+def _note_results(
+    call: Call, operands: list[Tensor], results: list[Tensor], is_logged: bool
+) -> list[Tensor]:
+    """Note where each new tensor came from, and return those."""
+    fresh = []
+    for tensor, address in zip(results, call.results):  # noqa: B905
+        for operand in operands:
+            if tensor is operand:
+                break
+        else:
+            fresh.append(tensor)
+            if address and address in call.arguments:
+                parent = operands[tensors.tensor_addresses(operands).index(address)]
+                storages.of(parent).add_alias(tensor, parent, call)
+            elif storage := storages.known.get(address):
+                storage.claim(call)
+            elif not (is_logged and tensor.requires_grad):  # or else its node can tell
+                storages.track(tensor, address, call)
+    return fresh
+
+
+def _note_readers(call: Call, operands: list[Tensor]) -> None:
+    """Who uses a tensor after the write decides whether the write can be made out of place."""
+    for tensor, address in zip(operands, tensors.tensor_addresses(operands), strict=True):
+        if (storage := storages.known.get(address)) and storage.memory:
+            storage.add_reader(call, tensor)

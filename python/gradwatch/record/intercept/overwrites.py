@@ -1,0 +1,128 @@
+"""What one call overwrites: looked at before it runs, and recorded after."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from gradwatch.record.calls import log, storages
+from gradwatch.record.passes.running import RunningPass
+from gradwatch.record.saves import graph, live, polling, writes
+from gradwatch.record.saves.live import LiveSave
+from gradwatch.record.saves.writes import Change
+from gradwatch.record.torch import ops, tensors
+from gradwatch.record.torch.ops import Kind, Op
+from gradwatch.trace.frames import user_frame
+from gradwatch.trace.model import Call, Region, Sight
+
+MOST_EXPORTS = 4
+_TOUCH_THEIR_ARGUMENT = (Kind.REBIND, Kind.EXPORT, Kind.DETACH)
+
+
+class Overwrites:
+    _region: Region | None = None
+
+    def __init__(
+        self,
+        op: Op,
+        call: Call,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        run: RunningPass | None,
+    ) -> None:
+        self._op, self._call, self._args, self._run = op, call, args, run
+        self.targets = ops.expected_targets(op, args, kwargs)
+        if op.kind is Kind.NORM:
+            call.statistics = tensors.addresses(self.targets)
+        if op.kind is Kind.REBIND:
+            self._old = storages.of(args[0]), tensors.region(args[0])
+        for tensor in tensors.among(args[:1]) if op.kind in _TOUCH_THEIR_ARGUMENT else self.targets:
+            storage = storages.of(tensor)
+            if op.kind is Kind.EXPORT:
+                storage.exported = True
+            self._catch_up_on(storage, tensor)
+            if not storage.address:
+                polling.counters(call)
+            if storage.saves or storage.waiting:
+                self._prepare(storage, tensor)
+
+    def _catch_up_on(self, storage: storages.Storage, tensor: Tensor, late: bool = False) -> None:
+        if log.may_be_saved(storage, tensor):
+            graph.catch_up(after_a_write=late)
+
+    def _prepare(self, storage: storages.Storage, tensor: Tensor) -> None:
+        call, kind, saves = self._call, self._op.kind, live.on(storage)
+        writes.drop_freed_unwatched(saves)
+        if self._run and not all(one.save.unread for one in saves):
+            self._run.examine().examined.release_finished(saves)
+        saves = live.on(storage)
+        self._run.poll_counters(call, saves) if self._run else polling.counters(call, saves)
+        if kind is Kind.EXPORT:
+            memory = storage.evidence(tensor)
+            memory.exports = (*memory.exports, call)[-MOST_EXPORTS:]
+            for one in saves:
+                one.expose()
+        elif kind is Kind.DETACH:
+            writes.note_detach(call, tensor, saves)
+        else:
+            if self._op.name == "__setitem__":
+                self._region = tensors.indexed_region(tensor, self._args[1])
+            writes.prepare(saves, self._region or tensors.region(tensor))
+
+    def finish(
+        self, operands: list[Tensor], before: list[int], after: list[int], succeeded: bool
+    ) -> tuple[list[Tensor], list[LiveSave]]:
+        """Returns the tensors that were written, and the saves that this spoiled."""
+        call, kind = self._call, self._op.kind
+        if kind is Kind.REBIND and succeeded:
+            return [], writes.rebind(call, self._args[0], *self._old)
+        if kind is Kind.MAKE_LEAF and operands:
+            storages.of(operands[0]).describe(operands[0]).made_leaf = call
+        changes = self._changes(zip(operands, before, after, strict=True), succeeded)
+        if not changes:
+            return [], []
+        if (step := log.here.log.step) and user_frame(step) == user_frame(call):
+            call.step = step
+        spoiled = writes.record(call, changes, operands)
+        written = [change.tensor for change in changes]
+        if live.counted and not all(tensors.tensor_addresses(written)):
+            # With no storage to go by, only counters link it to saves.
+            spoiled += polling.counters(call, None, Sight.CALL)
+        return written, spoiled
+
+    def _changes(
+        self, versions: Iterable[tuple[Tensor, int, int]], succeeded: bool
+    ) -> list[Change]:
+        targets = set(map(id, self.targets))
+        changes, others = [], []
+        for tensor, before, after in versions:
+            if id(tensor) in targets:
+                targets.remove(id(tensor))
+                if after != before or (succeeded and self._may_write_uncounted(tensor)):
+                    changes.append(Change(tensor, before, after, self._region))
+            elif after != before:
+                others.append(Change(tensor, before, after))
+        return self._with_unannounced(changes, others) if others else changes
+
+    def _with_unannounced(self, changes: list[Change], others: list[Change]) -> list[Change]:
+        # An operand that is a view of the target changes version along with it.
+        done = {tensors.address(change.tensor) or id(change.tensor) for change in changes}
+        for change in others:
+            storage = storages.of(change.tensor)
+            if self._op.kind is Kind.ENCLOSING and storage.writes:
+                inner = storage.writes[-1]
+                if inner.call.time > self._call.time:
+                    change = change._replace(before=inner.after)
+            key = storage.address or id(change.tensor)
+            if key not in done and change.before < change.after:
+                done.add(key)
+                self._catch_up_on(storage, change.tensor, late=True)
+                changes.append(change)
+        return changes
+
+    def _may_write_uncounted(self, tensor: Tensor) -> bool:
+        if self._op.kind in (Kind.UNCOUNTED, Kind.NORM):
+            return True
+        # An in-place name with no bump is mostly a no-op, so only a fingerprint can convict it.
+        saves = live.on(storages.known.get(tensors.address(tensor)))
+        return bool(saves) and all(one.fingerprint for one in saves)

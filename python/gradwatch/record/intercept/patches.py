@@ -1,0 +1,121 @@
+"""The list of all that is wrapped, in place only while something is watched."""
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from concurrent.futures import thread as executors
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import optimizer as step_hooks
+
+from gradwatch.record import watches
+from gradwatch.record.calls import log
+from gradwatch.record.calls.entries import Entry
+from gradwatch.record.intercept import (
+    mode,
+    new_threads,
+    optimizers,
+    tracebacks,
+    unseen_calls,
+    user_warnings,
+)
+from gradwatch.record.intercept.engine import wrap_engine
+from gradwatch.record.intercept.replacements import Replacements, disguised
+from gradwatch.record.saves import attention
+from gradwatch.record.torch import entrances, nodes
+from gradwatch.trace.model import COMPILED_OP
+
+Function = Callable[..., Any]
+_FAST_PATH_MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+
+_lasting = Replacements()
+_traceable = Replacements()
+"""Those that the compiler could trace into, so they are off while it runs."""
+_handles: list[Any] = []
+
+
+def install() -> None:
+    remove()  # an interrupt may have cut the last removal short
+    wrap = _lasting.wrap
+    wrap(*entrances.ENGINE, wrap_engine)
+    wrap(*entrances.FUNCTION_APPLY, unseen_calls.function_apply)
+    wrap(*entrances.COMPILED_SWITCH, _compiled_switch)
+    wrap(*entrances.ANOMALY_STACK, tracebacks.plain_anomaly_stack)
+    for owner, name in entrances.SCRIPT_CALLS:
+        wrap(owner, name, partial(unseen_calls.opaque, "TorchScript"))
+    if hasattr(*entrances.DDP_BROADCAST):
+        wrap(*entrances.DDP_BROADCAST, partial(unseen_calls.opaque, "buffer broadcast"))
+    wrap(threading.Thread, "start", new_threads.thread_start)
+    wrap(threading.Thread, "_bootstrap_inner", new_threads.thread_body)
+    wrap(executors._WorkItem, "run", new_threads.executor_task)
+    wrap(warnings, "_showwarnmsg", user_warnings.reissuing)
+    _wrap_traceable()
+    entrances.hide_from_compiler(optimizers.before_step, optimizers.after_step)
+    _handles.append(step_hooks.register_optimizer_step_pre_hook(optimizers.before_step))
+    _handles.append(step_hooks.register_optimizer_step_post_hook(optimizers.after_step))
+
+
+def remove() -> None:
+    user_warnings.remove_filter()
+    _lasting.undo()
+    _traceable.undo()
+    for handle in _handles:
+        handle.remove()
+    _handles.clear()
+
+
+def _wrap_traceable() -> None:
+    def wrap(owner: type, name: str, make: Callable[[Function], Function]) -> None:
+        _traceable.wrap(owner, name, lambda original: disguised(make(original), original))
+
+    _traceable.undo()
+    for module in _FAST_PATH_MODULES:
+        wrap(module, "forward", unseen_calls.fast_path)
+    wrap(torch.optim.Optimizer, "zero_grad", optimizers.zero_grad_unseen)
+    wrap(entrances.PROFILER_BLOCK, "__exit__", _profiler_exit)
+    _traceable.wrap(torch.Tensor, "set_", unseen_calls.set_storage)
+
+
+def _profiler_exit(original: Function) -> Function:
+    def leave(block: Any, kind: type | None, *error: Any) -> Any:
+        if kind is not None:
+            optimizers.end_step(sys._getframe(2), succeeded=False)
+        return original(block, kind, *error)
+
+    return leave
+
+
+def _compiled_switch(original: Function) -> Function:
+    """Step out of a compiled call, so that the compiler sees what it would see unwatched."""
+    entered: dict[log.ThreadLog, tuple[int, int | None, int]] = {}
+
+    def enter(thread: log.ThreadLog, frame: int) -> None:
+        attention.tracer.stop()
+        thread.compiled = unseen_calls.before_unseen_writes(COMPILED_OP)
+        entered[thread] = frame, mode.switch_off(), nodes.next_sequence_number()
+        _traceable.undo()
+
+    def leave(thread: log.ThreadLog) -> None:
+        _, place, first_node = entered.pop(thread)
+        call, thread.compiled = thread.compiled, None
+        mode.switch_back(place)
+        if call and watches.running:
+            _wrap_traceable()
+            thread.add_unseen(Entry(call, first_node, nodes.next_sequence_number()))
+            unseen_calls.after_unseen_writes(call)
+
+    def switch(callback: Any) -> Any:
+        frame, thread = sys._getframe(1), log.here.log
+        if thread in entered:
+            if entered[thread][0] == id(frame):
+                watches.safely(leave, thread)
+        elif entrances.is_compiled_entry(frame) and mode.is_on():
+            watches.safely(enter, thread, id(frame))
+        return original(callback)
+
+    entrances.hide_from_compiler(switch)
+    return switch

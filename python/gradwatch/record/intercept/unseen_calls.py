@@ -1,0 +1,154 @@
+"""Wrappers for the calls that pass no function mode, or that a mode would change."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradwatch.record import watches
+from gradwatch.record.calls import log, stacks
+from gradwatch.record.calls.entries import Entry
+from gradwatch.record.intercept import checkpoints, mode
+from gradwatch.record.intercept.checkpoints import Checkpoint
+from gradwatch.record.intercept.observer import observe
+from gradwatch.record.saves import graph, hidden, live, polling
+from gradwatch.record.torch import entrances, modes, nodes, tensors
+from gradwatch.record.torch.nodes import RealNode
+from gradwatch.record.torch.ops import Kind, Op
+from gradwatch.trace.frames import PACKAGE_FOLDER
+from gradwatch.trace.model import Call, Sight
+
+Function = Callable[..., Any]
+
+
+def function_apply(_: Any) -> Any:
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        original = entrances.native_apply.__get__(None, cls)
+        if not (watches.is_recording() and (log.here.log.compiled or mode.is_on())):
+            return original(*args, **kwargs)
+        op = Op(f"{cls.__name__}.apply", Kind.ENCLOSING)
+        is_outermost = threading.get_ident() not in checkpoints.reentrant
+        is_checkpoint = is_outermost and entrances.is_checkpoint_function(cls)
+        seeing = _observe_checkpoint if is_checkpoint else observe
+        return seeing(op, original, args, kwargs, sys._getframe(1))
+
+    entrances.hide_from_compiler(apply)
+    return classmethod(apply)
+
+
+def _observe_checkpoint(op: Op, apply: Function, args: Any, kwargs: Any, caller: FrameType) -> Any:
+    checkpoint, thread = Checkpoint(next(watches.clock), is_reentrant=True), threading.get_ident()
+
+    def run_function(*args: Any, **kwargs: Any) -> Any:
+        try:
+            checkpoints.reentrant[thread] = checkpoint
+            return apply(*args, **kwargs)
+        finally:
+            del checkpoints.reentrant[thread]
+
+    result = observe(op, run_function, args, kwargs, caller)
+    watches.safely(_attach_reads, checkpoint, result)
+    return result
+
+
+def _attach_reads(checkpoint: Checkpoint, result: Any) -> None:
+    real = next(filter(None, map(nodes.of, tensors.among([result]))), None)
+    if node := graph.record_of(real):
+        graph.attach(real, node, checkpoint.reads)
+
+
+def watching_custom_nodes() -> AbstractContextManager[Any]:
+    """On newer PyTorch, an `apply` that was bound before the watch began passes no wrapper."""
+    if not (entrances.NATIVE_APPLY and entrances.node_creation_hook):
+        return nullcontext()
+
+    def created(real: RealNode) -> None:
+        if isinstance(real, nodes.CustomNode) and watches.is_recording():
+            caller = sys._getframe(1)
+            if not caller.f_code.co_filename.startswith(PACKAGE_FOLDER):
+                watches.safely(_record_custom_node, real, caller)
+
+    entrances.hide_from_compiler(created)
+    hook: AbstractContextManager[Any] = entrances.node_creation_hook(created)
+    return hook
+
+
+def _record_custom_node(real: RealNode, caller: FrameType) -> None:
+    thread, number = log.here.log, nodes.sequence_number(real)
+    op = real.name().removesuffix("Backward") + ".apply"
+    call = thread.compiled or stacks.capture(op, caller)
+    entry = Entry(call, number, number + 1, modes.active_saved_hooks(False) is not None)
+    thread.add_node(entry, real)
+    hidden.record(entry, [real], [])
+
+
+def opaque(name: str, original: Function) -> Function:
+    op = Op(name, Kind.ENCLOSING)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if watches.is_recording() and mode.is_on():
+            return observe(op, original, args, kwargs, sys._getframe(1))
+        return original(*args, **kwargs)
+
+    entrances.hide_from_compiler(call)
+    return call
+
+
+def before_unseen_writes(op: str) -> Call:
+    """From here to `after_unseen_writes`, every bump is known to be this call's."""
+    graph.catch_up()
+    call = stacks.capture(op)
+    polling.counters(call)
+    return call
+
+
+def after_unseen_writes(call: Call) -> None:
+    polling.counters(call, None, Sight.CALL)
+
+
+def set_storage(original: Function) -> Function:
+    """The one in-place method that PyTorch hides from modes."""
+
+    def set_(*args: Any, **kwargs: Any) -> Any:
+        is_of_use = watches.is_recording() and (live.counted or log.has_unsearched_results())
+        call = watches.safely(before_unseen_writes, "set_") if is_of_use else None
+        result = original(*args, **kwargs)
+        if call:
+            watches.safely(after_unseen_writes, call)
+        return result
+
+    return set_
+
+
+def fast_path(original: Function) -> Function:
+    """Under any function mode these modules skip their fused kernels, and give other values."""
+    op = Op(original.__qualname__.partition(".")[0], Kind.ENCLOSING)
+
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if module.training or not watches.is_recording() or _needs_grad(module, args):
+            return original(module, *args, **kwargs)
+        place = None
+        try:
+            if (place := mode.switch_off()) is None:
+                return original(module, *args, **kwargs)
+            return observe(op, functools.partial(original, module), args, kwargs, sys._getframe())
+        finally:
+            mode.switch_back(place)
+
+    return forward
+
+
+def _needs_grad(module: nn.Module, args: tuple[Any, ...]) -> bool:
+    """If so, the fast path is ruled out anyway."""
+    with modes.no_function_modes():
+        if not torch.is_grad_enabled():
+            return False
+        return any(tensor.requires_grad for tensor in tensors.among(args[:1])) or all(
+            parameter.requires_grad for parameter in module.parameters()
+        )

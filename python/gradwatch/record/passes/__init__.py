@@ -1,0 +1,1 @@
+"""A backward pass, what it read, and why it failed."""

@@ -1,0 +1,80 @@
+"""A backward pass whose graph has been recorded."""
+
+from typing import Any
+
+from torch import Tensor
+
+from gradwatch.record import watches
+from gradwatch.record.saves import graph, live
+from gradwatch.record.saves.live import LiveSave
+from gradwatch.record.torch import nodes, tensors
+from gradwatch.record.torch.nodes import RealNode
+from gradwatch.trace import graphs
+from gradwatch.trace.model import Backward, Keeping, Node, Pass
+
+
+class ExaminedPass:
+    def __init__(
+        self, run: Pass, roots: list[RealNode], arguments: dict[str, Any], earlier: list[Pass]
+    ) -> None:
+        records = graph.record(roots)
+        self.real: dict[Node, RealNode] = graph.real_nodes(roots)
+        executing = graphs.reachable(records)
+        if inputs := arguments.get("inputs"):
+            executing = self._needed_for(inputs, executing, arguments.get("accumulate_grad", True))
+        self.backward = Backward(run, records, executing, earlier)
+        self.executing = set(executing)
+
+    @staticmethod
+    def node_of(end: Any) -> RealNode:
+        """The node of a tensor or a gradient edge."""
+        return nodes.of(end) if isinstance(end, Tensor) else end.node
+
+    def _needed_for(
+        self, inputs: tuple[Any, ...], whole: list[Node], runs_them: bool
+    ) -> list[Node]:
+        leaves = {tensors.identity(end) for end in inputs if isinstance(end, Tensor)}
+        targets = {node for node in whole if node.identity in leaves}
+        targets.update(filter(None, (graph.record_of(self.node_of(end)) for end in inputs)))
+        needed = graphs.leading_to(whole, targets) | (targets if runs_them else set())
+        return [node for node in whole if node in needed]
+
+    def live_saves(self) -> list[LiveSave]:
+        return [one for node in self.backward.executing if node.saves for one in live.of(node)]
+
+    def gradients(self) -> list[Tensor]:
+        leaves = (real.variable for node, real in self.real.items() if node.leaf)
+        return [leaf.grad for leaf in leaves if leaf.grad is not None]
+
+    def drop_freed_unwatched(self) -> None:
+        """Call it before the pass starts to free nodes itself."""
+        for node in self.backward.executing:
+            is_old = not (node.leaf or (node.call and node.call.time > watches.unbroken_since))
+            if is_old and self.can_unpack(node) and nodes.is_freed(self.real[node]):
+                node.freed_unwatched = not (node.last_pass and not node.last_pass.retain_graph)
+                self._release(node)
+
+    @staticmethod
+    def can_unpack(node: Node) -> bool:
+        """Without running a hook of the user's."""
+        return nodes.PEEKS_AT_SAVED or (node.call is not None and not node.hooked)
+
+    def release_finished(self, saves: list[LiveSave]) -> None:
+        """Let go of those saves whose nodes this pass has already run and freed."""
+        for one in saves:
+            in_pass = one.node in self.executing and one.save.keeping is Keeping.CHECKED
+            if one.node and in_pass and one.is_live and nodes.is_freed(self.real[one.node]):
+                self._release(one.node)
+
+    def mark_run(self, ran: list[Node]) -> None:
+        run = self.backward.run
+        for node in ran:
+            if not node.leaf:
+                node.last_pass = run
+            if node.saves and not run.retain_graph:
+                self._release(node)
+
+    @staticmethod
+    def _release(node: Node) -> None:
+        for one in live.of(node):
+            one.release()

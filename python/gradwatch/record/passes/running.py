@@ -1,0 +1,234 @@
+"""One run of the engine. A healthy one is only counted, and its graph is never walked."""
+
+import sys
+from collections import deque
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from gradwatch.record import watches
+from gradwatch.record.calls import log, stacks, storages
+from gradwatch.record.calls.entries import Entry
+from gradwatch.record.passes import failure
+from gradwatch.record.passes.examined import ExaminedPass
+from gradwatch.record.passes.stale_reads import StaleReads
+from gradwatch.record.saves import alarms, attention, graph, live, polling
+from gradwatch.record.saves.live import LiveSave
+from gradwatch.record.torch import modes, nodes, tensors
+from gradwatch.record.torch.nodes import RealNode
+from gradwatch.trace import graphs
+from gradwatch.trace.frames import instruction_key
+from gradwatch.trace.model import ACCUMULATE_OP, Call, Node, Pass, Sight
+
+FEW_SAVES = 16
+"""So few are polled one and all, which is cheaper than finding out which are on the graph."""
+MOST_UNSEARCHED = 64
+
+under_way: list["RunningPass"] = []
+recent: deque[Pass] = deque(maxlen=32)
+
+
+def current() -> "RunningPass | None":
+    if not under_way or nodes.running_node() is None:
+        return None
+    # A GPU's nodes run on a thread of the engine's, not on the one that called backward.
+    own = log.here.log
+    return next((run for run in reversed(under_way) if run.thread is own), under_way[-1])
+
+
+class RunningPass:
+    """It holds real nodes, which the running engine keeps alive anyway."""
+
+    def __init__(self, call: Call, arguments: dict[str, Any]) -> None:
+        self.call = call
+        self.thread = log.here.log
+        self.outer = current()
+        self._arguments = arguments
+        self._accumulates = arguments.get("accumulate_grad", True)
+        ends = arguments["outputs"]
+        self._roots = [real for real in map(ExaminedPass.node_of, ends) if real is not None]
+        keeps, creates = bool(arguments["keep_graph"]), arguments["create_graph"]
+        self.record = Pass(call, keeps, creates, bool(arguments.get("inputs")))
+        self._first_node = nodes.next_sequence_number()
+        self._walk, self._walked = graph.under(self._roots), set[RealNode]()
+        self.reads: StaleReads | None = None
+        """None until the pass is examined."""
+        self.alarmed = False
+
+    def begin(self) -> None:
+        self.thread.explained = None
+        self._site = instruction_key(self.call)
+        attention.tracer.stop()
+        is_wanted = attention.is_eager if self.outer else attention.wants_picture(self._site)
+        builds_on_gradients = self._accumulates and (self.record.create_graph or live.on_gradients)
+        if is_wanted or builds_on_gradients or (live.by_save and self._meets_a_write()):
+            self.examine(has_begun=False)
+        under_way.append(self)
+        self.thread.passes += 1
+
+    def _meets_a_write(self) -> bool:
+        is_few = len(live.counted) + len(live.exposed) <= FEW_SAVES
+        polling.counters(self.call, None if is_few else self._live_saves)
+        if live.exposed and polling.values(
+            self.call, live.exposed.members() if is_few else self._live_saves
+        ):
+            attention.trace_for_longer()
+        return bool(live.touched) and any(map(live.touched.has, self._live_saves))
+
+    def _reaches(self, real: RealNode) -> bool:
+        """Walks no further than it must. A result that outlives the pass is mostly near its top."""
+        if real not in self._walked:
+            for found in self._walk:
+                self._walked.add(found)
+                if found is real:
+                    break
+        return real in self._walked
+
+    @cached_property
+    def _live_saves(self) -> list[LiveSave]:
+        self._walked.update(self._walk)
+        return [one for real in self._walked for one in graph.live_saves(real) if one.is_live]
+
+    def examine(self, has_begun: bool = True) -> StaleReads:
+        """Record the graph, and hook the nodes that a write has reached."""
+        if self.reads is None:
+            earlier = [run for run in recent if run.call.time < self.call.time]
+            examined = ExaminedPass(self.record, self._roots, self._arguments, earlier)
+            self.reads = StaleReads(examined)
+            if not has_begun:
+                examined.drop_freed_unwatched()
+            self.reads.begin()
+            for recording in () if self.outer else watches.audience():
+                recording.add_backward(examined.backward)
+        return self.reads
+
+    def succeed(self, results: Any) -> None:
+        if self.reads:
+            self.reads.examined.mark_run(self.reads.examined.backward.executing)
+            self._look_at_gradients()
+        else:
+            for recording in () if self.outer else watches.audience():
+                recording.count_skipped_pass(self._site)
+        if self.record.create_graph:
+            self._log_new_graph(tensors.among(results or ()))
+        self._account_for_freed()
+
+    def _account_for_freed(self) -> None:
+        run = self.record
+        if not self.reads and not run.retain_graph and self._may_have_freed_saves():
+            self._release_saves()
+        for real in self._roots:
+            graph.mark_run(real, run)
+        if self.outer or run.retain_graph:
+            return
+        if run.frees_all:
+            graph.drop_freed(self.thread, self._has_run)
+            return
+        results = self.thread.results.alive()
+        for _, _, real in results:
+            self._has_run(real)
+        if len(results) > MOST_UNSEARCHED:
+            graph.search(self.thread)
+
+    def _has_run(self, real: RealNode) -> bool:
+        if has_run := self._reaches(real):
+            graph.mark_run(real, self.record)
+        return has_run
+
+    @staticmethod
+    def _may_have_freed_saves() -> bool:
+        """One whose storage has gone, as a batch's does, needs no search."""
+        if len(live.counted) > FEW_SAVES:
+            return True
+        for one in live.counted.members():
+            if one.storage.address and one.storage() is None:
+                one.release()
+        return bool(live.counted)
+
+    def _release_saves(self) -> None:
+        self._walked.update(self._walk)
+        for real in self._walked:
+            if (node := graph.record_of(real)) and not node.leaf:
+                saves = live.of(node)
+                if self.record.frees_all or (saves and not node.hooked and nodes.is_freed(real)):
+                    node.last_pass = self.record
+                    for one in saves:
+                        one.release()
+
+    def _gradients(self) -> list[Tensor]:
+        return self.reads.examined.gradients() if self.reads and self._accumulates else []
+
+    def _look_at_gradients(self) -> None:
+        """A node may have saved a `.grad` that this pass added to."""
+        if live.by_save:
+            held = map(storages.known.get, tensors.addresses(self._gradients()))
+            saves = [one for storage in held for one in live.on(storage)]
+            polling.counters(self.call, saves, Sight.CALL, ACCUMULATE_OP)
+
+    @property
+    def is_tainted(self) -> bool:
+        return bool(self.reads and self.reads.tainted)
+
+    def poll(self, call: Call) -> None:
+        """A hook or a custom backward is making a call."""
+        if live.on_gradients:
+            self._look_at_gradients()
+        if (live.exposed or attention.is_eager) and (found := attention.poll(call)):
+            self.examine().suspect(found)
+
+    def poll_counters(self, call: Call, saves: list[LiveSave]) -> None:
+        if found := polling.counters(call, saves):
+            self.examine().suspect(found)
+
+    def after_call(
+        self, made: list[Tensor], new_nodes: list[Node], spoiled: list[LiveSave]
+    ) -> None:
+        if self.is_tainted:
+            self.examine().after_call(made, new_nodes)
+        if spoiled:
+            self.examine().suspect(spoiled)
+
+    def _log_new_graph(self, results: list[Tensor]) -> None:
+        end = nodes.next_sequence_number()
+        hooked = modes.active_saved_hooks(False) is not None
+        self.thread.add_unseen(entry := Entry(self.call, self._first_node, end, hooked))
+        if end == self._first_node:  # numbers are per thread, and a GPU's nodes are made on another
+            entry = Entry(self.call, 0, sys.maxsize, hooked)
+        roots = self.thread.add_results(entry, results + self._gradients())
+        if attention.is_eager:
+            graph.record(roots)
+
+    def fail(self, error: BaseException) -> None:
+        reads = self.examine()
+        examined, backward = reads.examined, reads.examined.backward
+        self._look_at_gradients()
+        polling.counters(stacks.capture(self.call.op), examined.live_saves())
+        backward.error = type(error).__name__
+        if self.thread.explained != str(error):
+            for incident in failure.explain(examined, error, reads.reached):
+                alarms.report(incident)
+                self.thread.explained = str(error)
+        if self.outer:
+            self.outer.thread.explained = self.thread.explained
+            outer = self.outer.examine().examined.backward
+            outer.failed_at = graph.record_of(nodes.running_node())
+        if backward.failed_at in examined.executing:
+            order = graphs.engine_order(backward.executing)
+            examined.mark_run(order[: order.index(backward.failed_at)])
+        else:
+            examined.release_finished(examined.live_saves())
+
+    def close(self) -> None:
+        if self in under_way:
+            under_way.remove(self)
+            self.thread.passes -= 1
+        if self.reads:
+            self.alarmed |= self.reads.alarmed
+            self.reads.close()
+        if self.outer:
+            self.outer.alarmed |= self.alarmed
+        else:
+            recent.append(self.record)
+            self.thread.last_pass_at = self.call.time
+            attention.after_pass()

@@ -1,0 +1,72 @@
+"""Handing incidents to the watches."""
+
+import sys
+from collections.abc import Iterable
+
+from gradwatch.errors import StaleWriteError
+from gradwatch.record import watches
+from gradwatch.record.saves import graph, live, variables
+from gradwatch.record.saves.live import LiveSave
+from gradwatch.record.torch import nodes
+from gradwatch.trace.model import Incident, Keeping, Sight, Trouble
+from gradwatch.trace.recording import Recording, story_lines
+
+MOST_LATENT = 2000
+
+
+def report(incident: Incident) -> None:
+    audience = watches.audience()
+    key = (incident.trouble, story_lines(incident))
+    if any(key not in recording.incidents for recording in audience):
+        # The incidents of one pass share one description.
+        known = (one for recording in audience for one in recording.incidents.values())
+        shared = (one.frames for one in known if one.backward is incident.backward is not None)
+        incident.frames = next(shared, ()) or variables.describe_stack(sys._getframe())
+    for recording in audience:
+        recording.add_incident(incident if len(audience) == 1 else incident.copy())
+
+
+def stop_at_write(saves: Iterable[LiveSave]) -> None:
+    """Raise if `--break` is on and a call has just spoiled one of these saves."""
+    stopping = [recording for recording in watches.audience() if recording.options.break_on_write]
+    last_hits = ((one, one.save.hits[-1]) for one in saves if stopping)
+    spoiled = _still_held(
+        one
+        for one, hit in last_hits
+        if (hit.bumped or hit.changed) and hit.write.sight is Sight.CALL
+    )
+    if spoiled:
+        draw_live_graphs(stopping[-1])
+        for one in spoiled:
+            report(one.incident(Trouble.STOPPED))
+        raise StaleWriteError(stopping[-1].stop_message())
+
+
+def add_latent(recording: Recording) -> None:
+    """Note the stale tensors that this watch made, and that no backward has asked for."""
+    reported = {one.save for first in recording.incidents.values() for one in (first, *first.also)}
+    lines_reported = {lines for _, lines in recording.incidents}
+    fresh = {}
+    for one in live.touched.newest(MOST_LATENT):
+        if one.save not in reported and (incident := one.incident(Trouble.LATENT)).writes:
+            is_new = incident.writes[0].call.time > recording.started
+            if is_new and story_lines(incident) not in lines_reported:
+                fresh[one] = incident
+    for one in _still_held(fresh):
+        recording.add_incident(fresh[one])
+
+
+def draw_live_graphs(recording: Recording) -> None:
+    """For the picture of a watch in which no backward ran."""
+    if not recording.passes:
+        graph.catch_up()
+        recording.loose_nodes.extend(graph.record(graph.live_roots(recording.started)))
+
+
+def _still_held(saves: Iterable[LiveSave]) -> list[LiveSave]:
+    """Those that PyTorch checks and that a backward could still come to, with their graphs."""
+    checked = [one for one in dict.fromkeys(saves) if one.save.keeping is Keeping.CHECKED]
+    found = graph.find(one.node for one in checked)
+    held = {node: real for node, real in found.items() if not nodes.is_freed(real)}
+    graph.record(list(held.values()))
+    return [one for one in checked if one.node in held]

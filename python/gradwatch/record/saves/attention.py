@@ -1,0 +1,126 @@
+"""When the recorder looks more closely than it has to.
+
+Nothing here decides whether a bug is found. Looking early gives a picture of a graph that is
+dropped unused, and a narrower place for a write that no call shows.
+"""
+
+from collections.abc import Hashable
+
+from gradwatch.record import watches
+from gradwatch.record.calls import log, threads
+from gradwatch.record.calls.entries import Entry
+from gradwatch.record.saves import graph, live, polling
+from gradwatch.record.saves.live import LiveSave
+from gradwatch.record.silent import line_tracer
+from gradwatch.record.torch.nodes import RealNode
+from gradwatch.trace import graphs
+from gradwatch.trace.frames import instruction_key
+from gradwatch.trace.model import Call, Node, Sight
+
+NODES_BEFORE_A_PASS = 2000
+NODES_IN_ALL = 200
+"""So a short loop on a toy model is recorded in full."""
+PICTURE_EVERY = 64
+"""One pass in so many from each line is recorded, so that a healthy loop's picture is recent."""
+TRACED_PASSES = 40
+"""For how long lines are traced after a new line saved NumPy's memory, or a change was missed."""
+
+COUNTERS_TO_POLL = 10_000
+"""Between a watch's first calls, for windows one call wide."""
+BYTES_TO_POLL = 1 << 23
+BYTES_PER_CALL = 1 << 12
+"""What each call adds to those, for the fingerprints of NumPy's memory."""
+
+is_eager = False
+"""Each call's nodes are recorded as soon as they are made."""
+_passes_to_trace = _counters_to_poll = _bytes_to_poll = 0
+_exposing_calls: dict[Hashable, Call] = {}
+
+
+def begin_watch() -> None:
+    global _passes_to_trace, _counters_to_poll, _bytes_to_poll
+    _counters_to_poll, _bytes_to_poll = COUNTERS_TO_POLL, BYTES_TO_POLL
+    _passes_to_trace = TRACED_PASSES
+    _exposing_calls.clear()
+    tracer.budget = line_tracer.BUDGET
+    live.expose_all(watches.options.deep or threads.are_some_unwatched())
+    review()
+
+
+def review() -> None:
+    global is_eager
+    is_eager = live.all_are_exposed or watches.options.values
+    for recording in watches.running:
+        most = NODES_IN_ALL if recording.passes else NODES_BEFORE_A_PASS
+        is_eager |= recording.nodes_recorded < most
+
+
+def draw(entry: Entry, roots: list[RealNode]) -> list[Node]:
+    """Record a call's nodes at once, and return those that saved something."""
+    log.here.log.unseen.append(entry)
+    made = graph.record(roots)
+    for recording in watches.audience():
+        recording.loose_nodes.extend(made)
+    review()
+    return [node for node in graphs.made_by(entry.call, made) if node.saves]
+
+
+def poll(call: Call) -> list[LiveSave]:
+    """Look for unseen writes between two calls, as far as the credit goes."""
+    global _counters_to_poll, _bytes_to_poll
+    found = []
+    if is_eager and _counters_to_poll > 0 and live.counted:
+        _counters_to_poll -= len(live.counted)
+        found += polling.counters(call)
+    _bytes_to_poll += BYTES_PER_CALL
+    if live.exposed and _bytes_to_poll > 0:
+        saves = live.exposed.newest(polling.MOST_POLLED)
+        _bytes_to_poll -= polling.cost_of_comparing(saves)
+        found += polling.values(call, saves)
+    return found
+
+
+def after_pass() -> None:
+    global _passes_to_trace
+    _passes_to_trace -= 1
+    if live.all_are_exposed:
+        live.expose_all(watches.options.deep or threads.are_some_unwatched())
+    if is_eager:
+        review()
+    if live.exposed:
+        trace_lines()
+
+
+def wants_picture(site: Hashable) -> bool:
+    latest = (recording.backwards.get(site) for recording in watches.audience())
+    return is_eager or any(not one or one.skipped_since >= PICTURE_EVERY - 1 for one in latest)
+
+
+def trace_lines(exposing: Call | None = None) -> None:
+    if (
+        exposing
+        and tracer.budget > 0
+        and (site := instruction_key(exposing)) not in _exposing_calls
+    ):
+        _exposing_calls[site] = exposing
+        trace_for_longer()
+    if _passes_to_trace > 0:
+        tracer.start()
+
+
+def trace_for_longer() -> None:
+    global _passes_to_trace
+    _passes_to_trace = TRACED_PASSES
+
+
+def _look_at_line(line: Call) -> int:
+    saves = live.exposed.newest(polling.MOST_POLLED)
+    if changed := [one for one in saves if one.has_changed()]:
+        is_alone = len(threads.watched) == 1 and not threads.others_at_work()
+        polling.values(line, changed, Sight.LINE if is_alone else Sight.WINDOW)
+    for one in saves:
+        one.compared_at = line
+    return polling.cost_of_comparing(saves)
+
+
+tracer = line_tracer.LineTracer(_look_at_line)

@@ -1,0 +1,298 @@
+"""Building the records of autograd nodes from the log. Each is kept in its node's metadata."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count
+
+from torch import Tensor
+
+from gradwatch.record import watches
+from gradwatch.record.calls import log, storages
+from gradwatch.record.calls.entries import EDGES, ENTRY, RESULT, Entry
+from gradwatch.record.calls.log import Results, ThreadLog
+from gradwatch.record.saves import live
+from gradwatch.record.saves.live import LiveSave, Packed
+from gradwatch.record.torch import nodes, tensors
+from gradwatch.record.torch.nodes import RealNode
+from gradwatch.trace.model import Keeping, Node, Pass, Trouble
+
+_NODE = "gradwatch"
+_SAVES = "gradwatch.saves"
+_LAST_PASS = "gradwatch.pass"
+_SEARCHED = "gradwatch.searched"
+"""Every save at or under this node has been recorded or freed."""
+_LINKED = "gradwatch.linked"
+"""Every node at or under this one has a record, with its inputs."""
+
+_serials = count()
+_searched_results = Results()
+"""The ways into the graphs that were alive when they were searched."""
+
+
+def record_of(real: RealNode) -> Node | None:
+    return None if real is None else real.metadata.get(_NODE)
+
+
+def is_logged(real: RealNode) -> bool:
+    return ENTRY in real.metadata or _NODE in real.metadata
+
+
+def under(roots: Iterable[RealNode]) -> Iterator[RealNode]:
+    """The real nodes under these, nearest first."""
+    queue = list(dict.fromkeys(roots))
+    seen = {None, *queue}
+    for real in queue:
+        yield real
+        real.metadata[EDGES] = edges = real.next_functions
+        for source, _ in edges:
+            if source not in seen:
+                seen.add(source)
+                queue.append(source)
+
+
+def real_nodes(roots: list[RealNode]) -> dict[Node, RealNode]:
+    """The real node of each record under these. Keep it only while the roots are in use."""
+    return {real.metadata[_NODE]: real for real in under(roots)}
+
+
+def live_saves(real: RealNode) -> list[LiveSave]:
+    """Those that the node holds, and those of its call that are held elsewhere."""
+    metadata = real.metadata
+    found: list[LiveSave] = metadata.get(_SAVES, [])
+    if (entry := metadata.get(ENTRY)) and entry.saves:
+        return found + [save for _, reference in entry.saves if (save := reference())]
+    return found
+
+
+def catch_up(after_a_write: bool = False) -> None:
+    """Record every saved tensor of the live graphs that are only logged."""
+    own = log.here.log
+    for thread in log.threads.members():
+        # Another thread's engine frees saved tensors at any moment, and holds no lock for that.
+        if thread.results and (thread is own or not thread.passes or nodes.running_node()):
+            search(thread, after_a_write=after_a_write)
+
+
+def search(thread: ThreadLog, after_a_write: bool = False) -> None:
+    roots = []
+    for tensor, version, real in thread.take_results().alive():
+        if not ((run := real.metadata.get(_LAST_PASS)) and run.frees_all):
+            roots.append(real)
+            _searched_results.add(tensor, version)
+    for real, entry in _claim(roots, _SEARCHED).items():
+        if _NODE not in real.metadata and _held(real, entry):
+            _describe(real, entry, after_a_write)
+        real.metadata[_SEARCHED] = True
+
+
+def drop_freed(thread: ThreadLog, is_freed: Callable[[RealNode], bool]) -> None:
+    """After a backward, keep in the log only the graphs that it left, such as a generator's.
+
+    Their own backward usually comes next. If they outlived the previous pass too, they may be
+    here to stay, and are searched once and for all.
+    """
+    left = [item for item in thread.take_results().alive() if not is_freed(item[2])]
+    for tensor, version, real in left:
+        (_searched_results if _SEARCHED in real.metadata else thread.results).add(tensor, version)
+    pending, seen, now = [real for _, _, real in left], {None}, next(watches.clock)
+    is_lasting = False
+    while pending:
+        if (real := pending.pop()) not in seen and _SEARCHED not in (metadata := real.metadata):
+            seen.add(real)
+            if not is_freed(real):
+                pending += [source for source, _ in real.next_functions]
+                if entry := metadata.get(ENTRY):
+                    is_lasting |= entry.call.time < thread.last_pass_at
+                    for storage in entry.used:
+                        storage.used = now
+    if is_lasting or (left and thread.has_unseen_calls):
+        search(thread)
+    thread.has_unseen_calls = False
+
+
+def record(roots: list[RealNode]) -> list[Node]:
+    """The records of these nodes, linked to those of all that lies under them."""
+    found = _claim(roots, _LINKED)
+    linked, pending = [], list(found)
+    while pending:
+        metadata = (real := pending[-1]).metadata
+        if _LINKED not in metadata:
+            sources = [source for source, _ in metadata[EDGES] if source is not None]
+            if waiting := [source for source in sources if _LINKED not in source.metadata]:
+                pending += waiting
+                continue
+            node = metadata.get(_NODE) or _describe(real, found[real])
+            node.serial, node.inputs = next(_serials), [one.metadata[_NODE] for one in sources]
+            metadata[_LINKED] = metadata[_SEARCHED] = True
+            linked.append(node)
+        pending.pop()
+    for node in reversed(linked):
+        _hand_down_last_pass(node)
+    for recording in watches.audience():
+        recording.nodes_recorded += len(linked)
+    return [real.metadata[_NODE] for real in roots]
+
+
+def record_call(entry: Entry, roots: list[RealNode], saves_only: bool) -> dict[RealNode, Node]:
+    """Record one call's own nodes, for what would be gone by the time that they are needed."""
+    own = _claim(roots, _LINKED, lambda real: not _is_within(real, entry))
+    wanted = (real for real in own if not saves_only or _held(real, entry))
+    return {real: record_of(real) or _describe(real, entry) for real in wanted}
+
+
+def find(wanted: Iterable[Node | None]) -> dict[Node, RealNode]:
+    """The real nodes of those records that a live tensor leads to, newest graphs first."""
+    missing, found = set(wanted) - {None}, {}
+    seen: set[RealNode] = set()
+    for results in (*(thread.results for thread in log.threads.members()), _searched_results):
+        for index in reversed(range(len(results))):
+            pending = [real for _, _, real in Results(results[index : index + 1]).alive()]
+            while pending and missing:
+                if (real := pending.pop()) is not None and real not in seen:
+                    seen.add(real)
+                    pending += [source for source, _ in real.next_functions]
+                    if (node := record_of(real)) in missing and node:
+                        missing.remove(node)
+                        found[node] = real
+            if not missing:
+                return found
+    return found
+
+
+def live_roots(since: int) -> list[RealNode]:
+    """The nodes of the live results of calls since that time. Catch up first."""
+    roots: list[RealNode] = []
+    for index in reversed(range(len(_searched_results))):
+        for _, _, real in Results(_searched_results[index : index + 1]).alive():
+            if (entry := real.metadata.get(ENTRY)) and entry.call.time < since:
+                return roots[::-1]
+            roots.append(real)
+    return roots[::-1]
+
+
+def mark_run(real: RealNode, run: Pass) -> None:
+    """The nodes under it learn of that pass if they are ever recorded."""
+    metadata = real.metadata
+    metadata[_LAST_PASS] = run
+    if (node := metadata.get(_NODE)) and not node.leaf:
+        node.last_pass = run
+    if run.frees_all:
+        metadata[_SEARCHED] = True
+
+
+def attach(real: RealNode, node: Node, saves: list[LiveSave]) -> None:
+    """Give a node saves that last as long as it does."""
+    real.metadata[_SAVES] = [*real.metadata.get(_SAVES, ()), *saves]
+    _list_saves(node, saves)
+
+
+def _list_saves(node: Node, saves: list[LiveSave]) -> None:
+    node.saves = [*node.saves, *(one.save for one in saves)]
+    for one in saves:
+        one.node = node
+
+
+def _hand_down_last_pass(node: Node) -> None:
+    if run := node.last_pass:
+        for source in node.inputs:
+            is_older = source.last_pass is None or source.last_pass.call.time < run.call.time
+            is_spared = run.has_inputs and not run.retain_graph and live.of(source)
+            if is_older and not (source.leaf or is_spared):
+                source.last_pass = run
+
+
+def _is_within(real: RealNode, entry: Entry) -> bool:
+    return entry.first <= nodes.sequence_number(real) < entry.end
+
+
+def _claim(
+    roots: list[RealNode], done: str, stop: Callable[[RealNode], bool] | None = None
+) -> dict[RealNode, Entry | None]:
+    """The nodes under the roots that are not marked `done`, each with the call that made it.
+
+    Only a call's result carries its entry, and the call's other nodes are found under that.
+    One that is first met from elsewhere is put off, since its own call may yet lead to it.
+    """
+    found: dict[RealNode, Entry | None] = {}
+    pending: list[tuple[RealNode, Entry | None]] = [(real, None) for real in roots]
+    put_off: list[tuple[RealNode, Entry | None]] = []
+    while pending or put_off:
+        is_last_chance = not pending
+        real, entry = (pending or put_off).pop()
+        metadata = real.metadata
+        if real in found or done in metadata or (stop and stop(real)):
+            continue
+        entry = metadata.get(ENTRY, entry)
+        if type(real) is nodes.AccumulateGrad:
+            entry = None
+        elif not (entry and _is_within(real, entry)):
+            if not is_last_chance:
+                put_off.append((real, None))
+                continue
+            unseen = reversed(log.here.log.unseen)
+            entry = next((one for one in unseen if _is_within(real, one)), None)
+        found[real] = entry
+        metadata[EDGES] = edges = real.next_functions
+        pending += [(source, entry) for source, _ in edges if source is not None]
+    return found
+
+
+def _held(real: RealNode, entry: Entry | None) -> list[tuple[str, Tensor]]:
+    """The tensors in its slots. Where looking means unpacking, that must run no hook."""
+    if not nodes.slots(real) or (entry.hooked if entry else not nodes.PEEKS_AT_SAVED):
+        return []
+    return [item for item in nodes.saved_objects(real) if isinstance(item[1], Tensor)]
+
+
+def _describe(real: RealNode, entry: Entry | None, after_a_write: bool = False) -> Node:
+    metadata = real.metadata
+    call = entry.call if entry else None
+    node = metadata[_NODE] = Node(
+        real.name(), next(_serials), nodes.sequence_number(real), call, []
+    )
+    if type(real) is nodes.AccumulateGrad:
+        _describe_leaf(node, real.variable)
+        return node
+    node.shape, node.dtype = nodes.result_form(real)
+    node.last_pass = metadata.get(_LAST_PASS)
+    if held := _held(real, entry):
+        saves = [live.begin(slot, tensor, call, Keeping.CHECKED) for slot, tensor in held]
+        attach(real, node, saves)
+        if after_a_write or entry is None:
+            _ask_for_versions(real, saves)
+    if entry:
+        is_tagged = metadata.get(ENTRY) is entry and RESULT in metadata
+        node.is_result = is_tagged or (not entry.call.results and node.priority + 1 == entry.end)
+        node.result_address, node.hooked = metadata.get(RESULT, 0), entry.hooked
+        if entry.saves:
+            _take_share(real, node, entry)
+    elif nodes.slots(real):
+        for recording in watches.audience():
+            recording.unwatched_nodes = True
+    return node
+
+
+def _describe_leaf(node: Node, tensor: Tensor) -> None:
+    node.name = "AccumulateGrad"
+    node.leaf = storages.memory_of(tensor)
+    node.identity = tensors.identity(tensor)
+    node.shape, node.dtype = tensors.shape(tensor), tensor.dtype
+    if node.leaf.owners and len(node.leaf.owners) > 1:
+        node.leaf_offset = tensors.region(tensor).offset
+
+
+def _ask_for_versions(real: RealNode, saves: list[LiveSave]) -> None:
+    """These may be stale already, and only PyTorch's refusal tells at which version they were."""
+    for slot, refusal in nodes.refusals(real):
+        for save in (one.save for one in saves if one.save.slot.partition("[")[0] == slot):
+            if refusal.trouble is Trouble.VERSION and save.version == refusal.found:
+                save.version = save.seen_version = refusal.expected
+
+
+def _take_share(real: RealNode, node: Node, entry: Entry) -> None:
+    """A node that hides its saves also hides the number of the node inside that made them."""
+    takes_all = nodes.hides_saves(real) or isinstance(real, nodes.CustomNode)
+    share = (ref() for number, ref in entry.saves if takes_all or number == node.priority)
+    _list_saves(node, [save for save in share if save and save.node is None])
+    for slot, held in nodes.saved_objects(real) if nodes.PEEKS_AT_SAVED else ():
+        if isinstance(held, Packed) and held.live:
+            held.live.save.slot = slot

@@ -1,0 +1,35 @@
+"""The saves that a node's slots do not show, which are known only while its call returns."""
+
+from typing import Any
+
+from torch import Tensor
+
+from gradwatch.record.calls.entries import Entry
+from gradwatch.record.saves import graph, live
+from gradwatch.record.torch import nodes, tensors
+from gradwatch.record.torch.nodes import RealNode
+from gradwatch.trace.model import Keeping, Node
+
+
+def record(entry: Entry, roots: list[RealNode], guesses: list[Tensor]) -> dict[RealNode, Node]:
+    """Record what a custom Function keeps on `ctx`, and what an opaque node may have saved."""
+    made: dict[RealNode, Node] = {}
+    for real in dict.fromkeys(roots):
+        if isinstance(real, nodes.CustomNode):
+            held = [(name, t) for name, value in vars(real).items() for t in _kept(name, value)]
+            keeping = Keeping.STASHED
+        elif guesses and nodes.hides_saves(real) and not entry.hooked:
+            held, keeping = [("tensor", tensor) for tensor in guesses], Keeping.GUESSED
+        else:
+            continue
+        made |= graph.record_call(entry, [real], saves_only=False)
+        if held and real in made:
+            saves = [live.begin(slot, tensor, entry.call, keeping) for slot, tensor in held]
+            graph.attach(real, made[real], saves)
+    return made
+
+
+def _kept(name: str, value: Any) -> list[Tensor]:
+    if name.startswith("_") and not isinstance(value, Tensor):  # PyTorch's own bookkeeping
+        return []
+    return tensors.among(value.values() if type(value) is dict else [value])

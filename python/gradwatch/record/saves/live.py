@@ -1,0 +1,246 @@
+"""The saves that PyTorch still holds.
+
+Each belongs to what holds its tensor: a node, a packed tensor or a checkpoint. Every list of them
+is weak, so they end with their holder and no code has to run for that.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+from weakref import ref
+
+from torch import Tensor
+
+from gradwatch.record import watches
+from gradwatch.record.calls import storages
+from gradwatch.record.calls.storages import Storage
+from gradwatch.record.silent import fingerprints, printing
+from gradwatch.record.torch import ops, tensors
+from gradwatch.record.weak import WeakBag, forgetting
+from gradwatch.trace.model import (
+    MOST_HITS,
+    Call,
+    Hit,
+    Incident,
+    Keeping,
+    Node,
+    Region,
+    Save,
+    Trouble,
+    Verdict,
+)
+
+
+class LiveSave:
+    node: Node | None = None
+    """None until its node is recorded."""
+    counter: Tensor | None = None
+    """An empty tensor that shares the version counter."""
+    fingerprint: fingerprints.Fingerprint | None = None
+    writes_met = 0
+    waiting_since = 0
+    was_read = False
+    """A backward has come to it, so later writes are not what that one found."""
+    was_blamed = False
+    _values: Any = None
+    _digits = printing.FEWEST_DIGITS
+
+    def __init__(self, save: Save, storage: Storage) -> None:
+        self.save = save
+        self.storage = storage
+        self.counted_at = self.compared_at = save.call
+        """The last calls at which its version, and its values, were known to be as expected."""
+        by_save[save] = ref(self, forgetting(by_save, save))
+        self.join(storage)
+
+    def join(self, storage: Storage) -> None:
+        if storage.saves is None:
+            storage.saves = WeakBag()
+        storage.saves.add(self)
+
+    def release(self) -> None:
+        """A backward has freed it."""
+        if by_save.pop(self.save, None):
+            self.storage.fate = Verdict.BACKWARD_DONE
+            storage = self.storage
+            for bag in (counted, touched, exposed, on_gradients, storage.saves, storage.waiting):
+                if bag:
+                    bag.discard(self)
+            self.counter = None
+
+    @property
+    def is_live(self) -> bool:
+        return self.save in by_save
+
+    @property
+    def version(self) -> int:
+        return self.save.seen_version if self.counter is None else tensors.version(self.counter)
+
+    def take_fingerprint(self) -> None:
+        save = self.save
+        if not (self.fingerprint or save.unread):
+            deep = watches.options.deep
+            self.fingerprint = fingerprints.take(self.storage(), save.region, save.signs_only, deep)
+
+    def expose(self) -> None:
+        """Its values could change with no sign."""
+        if not any(hit.changed is not False for hit in self.save.hits):
+            self.take_fingerprint()
+            if self.fingerprint:
+                exposed.add(self)
+
+    def has_changed(self) -> bool | None:
+        return fingerprints.differs(self.fingerprint, self.storage(), self.save.region)
+
+    def has_same_signs(self) -> bool:
+        return fingerprints.has_same_signs(self.fingerprint, self.storage(), self.save.region)
+
+    def overlaps(self, region: Region | None) -> bool:
+        return region is None or fingerprints.overlap(self.save.region, region)
+
+    def wait_for_backward(self) -> None:
+        """Or n writes to a tensor that n nodes have saved would take time in n²."""
+        storage = self.storage
+        if not self.save.hits:
+            self.take_fingerprint()
+        self.waiting_since = next(watches.clock)
+        if storage.saves:
+            storage.saves.discard(self)
+        if not self.save.is_full:
+            if storage.waiting is None:
+                storage.waiting = WeakBag()
+            storage.waiting.add(self)
+        touched.add(self)
+
+    def add_hit(self, hit: Hit) -> None:
+        save = self.save
+        if not save.hits:
+            if save.call:
+                save.chain = self.storage.alias_chain(save.identity, save.call.time)
+            if save.memory.readers is None:
+                save.memory.readers = []
+        is_first_bump = hit.bumped and not any(earlier.bumped for earlier in save.hits)
+        if len(save.hits) < MOST_HITS or is_first_bump:
+            save.hits += (hit,)
+        if hit.changed is not False:
+            exposed.discard(self)
+        if self.is_live:
+            touched.add(self)
+
+    def keep_values(self) -> None:
+        self._values = fingerprints.values(self.storage(), self.save.region)
+        if self._values is not None:
+            self.save.values = printing.printed(self._values)
+
+    def values_now(self) -> str | None:
+        """Until a backward comes, the latest values are also those that it would find."""
+        if self._values is None or self.was_blamed:
+            return None
+        now = fingerprints.values(self.storage(), self.save.region)
+        if now is None:
+            return None
+        self._digits = max(self._digits, printing.digits_to_tell_apart(self._values, now))
+        text = printing.printed(now, self._digits)
+        if not self.was_read:
+            self.save.values = printing.printed(self._values, self._digits)
+            self.save.found_values = text
+        return text
+
+    def note_read(self) -> None:
+        self.was_read = False
+        if self.save.hits:
+            self.values_now()
+        self.was_read = True
+
+    def incident(self, trouble: Trouble, node: Node | None = None) -> Incident:
+        """The evidence on it: the writes that bumped it, or else those that changed it."""
+        all_hits, node = self.save.hits, node or self.node
+        bumps = [] if trouble is Trouble.SILENT else [hit for hit in all_hits if hit.bumped]
+        hits = bumps or [hit for hit in all_hits if hit.changed is not False]
+        self.was_blamed |= self.was_read
+        return Incident(
+            trouble,
+            node,
+            self.save,
+            [hit.write for hit in hits],
+            found_version=self.version,
+            previous_pass=node.last_pass if node else None,
+        )
+
+
+class Packed:
+    """What PyTorch keeps of a tensor under saved-tensor hooks, with the user's own inside."""
+
+    __slots__ = ("live", "payload")
+
+    def __init__(self, live: LiveSave | None, payload: Any) -> None:
+        self.live = live
+        self.payload = payload
+
+
+by_save: dict[Save, ref[LiveSave]] = {}
+counted: WeakBag[LiveSave] = WeakBag()
+"""Those with a counter."""
+touched: WeakBag[LiveSave] = WeakBag()
+"""Those that a write has reached, or may have."""
+exposed: WeakBag[LiveSave] = WeakBag()
+"""Those whose values could change with no sign, and have not yet."""
+on_gradients: WeakBag[LiveSave] = WeakBag()
+all_are_exposed = False
+"""Under `--deep`, or while an unwatched thread could write to any of them."""
+
+
+def expose_all(wanted: bool) -> None:
+    global all_are_exposed
+    all_are_exposed = wanted
+
+
+def begin(
+    slot: str,
+    tensor: Tensor,
+    call: Call | None,
+    keeping: Keeping,
+    counter: bool = True,
+    unread: bool = False,
+) -> LiveSave:
+    storage, version = storages.of(tensor), tensors.version(tensor)
+    if call and storage.address in call.results and storage.address not in call.arguments:
+        storage.claim(call)  # a node keeps its own result without that node
+    region, identity = tensors.region(tensor), tensors.identity(tensor)
+    save = Save(slot, call, storage.evidence(tensor), region, identity, version, version, keeping)
+    save.requires_grad = tensor.requires_grad
+    save.unread = unread or (
+        keeping is not Keeping.REREAD and _is_never_read(storage.address, call)
+    )
+    storage.fate = Verdict.GRAPH_DROPPED if keeping is Keeping.CHECKED else Verdict.BACKWARD_DONE
+    live = LiveSave(save, storage)
+    if counter:
+        live.counter = tensors.counter_of(tensor)
+        counted.add(live)
+    storage.look_for_outside_access()
+    if all_are_exposed or storage.exported:
+        live.expose()
+    if storage.is_gradient:
+        on_gradients.add(live)
+    if watches.options.values:
+        live.keep_values()
+    return live
+
+
+def _is_never_read(address: int, call: Call | None) -> bool:
+    if call is None:
+        return False
+    if call.op in ops.SAVES_INPUT_FOR_ITS_SHAPE:
+        return address in call.arguments[:1] and address not in call.arguments[1:]
+    return address in call.statistics
+
+
+def of(node: Node) -> list[LiveSave]:
+    references = filter(None, map(by_save.get, node.saves))
+    return [live for reference in references if (live := reference())]
+
+
+def on(storage: Storage | None) -> list[LiveSave]:
+    if storage is None or not storage.saves:
+        return []
+    return [live for live in storage.saves.members() if live.is_live]

@@ -1,0 +1,108 @@
+"""Finding the writes that a save has not met: by NumPy, an extension, or unwatched code."""
+
+from collections.abc import Callable, Iterable
+
+from gradwatch.record.saves import live, writes
+from gradwatch.record.saves.live import LiveSave
+from gradwatch.record.silent import fingerprints
+from gradwatch.trace.model import UNKNOWN_OP, Call, Hit, Sight, Verdict, Write
+
+MOST_POLLED = 500
+"""The newest saves, so that the cost does not grow with the graphs that old cells keep alive."""
+BYTES_PER_FINGERPRINT = 1 << 14
+"""The fixed cost of one, in bytes that could be hashed in that time."""
+
+
+def cost_of_comparing(saves: list[LiveSave]) -> int:
+    return sum(BYTES_PER_FINGERPRINT + fingerprints.byte_count(one.save.region) for one in saves)
+
+
+def everything(call: Call, sight: Sight = Sight.WINDOW) -> None:
+    counters(call, None, sight)
+    values(call, live.exposed.newest(MOST_POLLED), sight)
+
+
+def counters(
+    call: Call,
+    saves: Iterable[LiveSave] | None = None,
+    sight: Sight = Sight.WINDOW,
+    op: str | None = None,
+) -> list[LiveSave]:
+    """Look for bumps. With `Sight.CALL`, they are known to be this call's."""
+    found = []
+    unseen: dict[object, Write] = {}
+
+    def unseen_write(one: LiveSave, before: int, after: int) -> Write:
+        name = op or (call.op if sight is Sight.CALL else UNKNOWN_OP)
+        write = Write(call, name, one.save.memory, before, after, sight, one.counted_at)
+        return unseen.setdefault((write.memory, before, write.since), write)
+
+    for one in live.counted.newest(MOST_POLLED) if saves is None else saves:
+        if (now := one.version) > one.save.seen_version:
+            account_for_bumps(one, now, unseen_write)
+            found.append(one)
+        one.counted_at = call
+    for write in unseen.values():
+        writes.tell([write], Verdict.SAVED)
+    return found
+
+
+def account_for_bumps(
+    one: LiveSave, found: int, unseen_write: Callable[[LiveSave, int, int], Write]
+) -> None:
+    """Find the writes up to that version in the memory's history, and stand in for the rest."""
+    save = one.save
+    reached, save.seen_version = save.seen_version, found
+    if save.is_full:
+        return
+    since = save.call.time if save.call else 0
+    history = one.storage.writes if one.storage.address else writes.without_storage
+    bumps: list[Write] = []
+    for write in history or ():
+        is_counted = reached <= write.before < write.after <= found and not write.own_counter
+        is_alike = one.storage.address or write.memory.shape == save.memory.shape
+        if is_counted and is_alike and write.call.time >= since:
+            if write.before > reached:
+                bumps.append(unseen_write(one, reached, write.before))
+            bumps.append(write)
+            reached = write.after
+    if reached < found:
+        bumps.append(unseen_write(one, reached, found))
+    for write in bumps:
+        is_last = write is bumps[-1]
+        changed, values = (one.has_changed(), one.values_now()) if is_last else (None, None)
+        one.add_hit(Hit(write, True, changed, values))
+
+
+def values(call: Call, saves: list[LiveSave], sight: Sight = Sight.WINDOW) -> list[LiveSave]:
+    """Compare the fingerprints of those that are exposed."""
+    found = []
+    for one in filter(live.exposed.has, saves):
+        if one.has_changed():
+            _add_change(one, _unseen_change(one, call, sight))
+            found.append(one)
+        one.compared_at = call
+    return found
+
+
+def account_for_waiting(one: LiveSave, call: Call) -> None:
+    """Backward is about to read a save that has stopped meeting writes."""
+    if one.save.unread or any(hit.changed is not False for hit in one.save.hits):
+        return
+    if (changed := one.has_changed()) is not False:
+        later = (w for w in one.storage.writes or () if w.call.time > one.waiting_since)
+        write = next((write for write in later if one.overlaps(write.region)), None)
+        if write:
+            one.add_hit(Hit(write, False, changed, one.values_now()))
+        elif changed:
+            _add_change(one, _unseen_change(one, call, Sight.WINDOW))
+
+
+def _unseen_change(one: LiveSave, call: Call, sight: Sight) -> Write:
+    version = one.save.seen_version
+    return Write(call, UNKNOWN_OP, one.save.memory, version, version, sight, one.compared_at)
+
+
+def _add_change(one: LiveSave, write: Write) -> None:
+    one.add_hit(Hit(write, False, True, one.values_now()))
+    writes.tell([write], Verdict.SAVED)

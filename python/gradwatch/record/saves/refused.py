@@ -1,0 +1,58 @@
+"""The evidence for a forward call that PyTorch refused."""
+
+from torch import Tensor
+
+from gradwatch.record.calls import storages
+from gradwatch.record.saves import graph, writes
+from gradwatch.record.torch import nodes, tensors
+from gradwatch.trace import graphs
+from gradwatch.trace.model import Call, Incident, Save, Trouble, Write
+
+
+def explain(
+    call: Call, error: BaseException, operands: list[Tensor], targets: list[Tensor]
+) -> Incident | None:
+    refusal = nodes.read_error(error)
+    if refusal is None or refusal.trouble in (Trouble.VERSION, Trouble.FREED, Trouble.DETACHED):
+        return None
+    incident = Incident(refusal.trouble, message=str(error), refused=call)
+    if refusal.trouble is Trouble.STALE_VIEW:
+        tensor = next(filter(_is_forbidden_view, operands), None)
+    else:
+        suspects = targets or operands
+        tensor = next((tensor for tensor in suspects if tensor.requires_grad), None)
+        tensor = suspects[0] if tensor is None and suspects else tensor
+    if tensor is None:
+        return incident
+    memory, identity = storages.memory_of(tensor), tensors.identity(tensor)
+    version = tensors.version(tensor)
+    chain = storages.of(tensor).alias_chain(identity, call.time)
+    made_by = chain[-1] if chain else memory.made_leaf or memory.origin
+    incident.save = Save(
+        "tensor", made_by, memory, tensors.region(tensor), identity, version, version
+    )
+    incident.save.chain = chain
+    if refusal.trouble is Trouble.STALE_VIEW:
+        since = made_by.time if made_by else 0
+        bumps = [write for write in memory.writes or () if write.after > write.before]
+        incident.writes = [write for write in bumps if write.call.time > since]
+        return incident
+    write = Write(call, call.op, memory, version, version)
+    write.target = writes.describe_target(write, tensor, operands)
+    sources = [real for other in operands if other is not tensor and (real := nodes.of(other))]
+    behind = graphs.reachable(graph.record(sources))
+    write.target.from_itself = any(node.leaf is memory for node in behind)
+    incident.writes = [write]
+    if refusal.trouble in (Trouble.MULTI_VIEW, Trouble.FUNCTION_VIEW) and (
+        real := nodes.of(tensor)
+    ):
+        (incident.node,) = graph.record([real])
+    return incident
+
+
+def _is_forbidden_view(tensor: Tensor) -> bool:
+    try:
+        tensor.grad_fn  # noqa: B018
+    except RuntimeError:
+        return True
+    return False

@@ -1,0 +1,226 @@
+"""Describing the variables on the stack, once an alarm is raised. None of the user's code runs."""
+
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from inspect import CO_OPTIMIZED
+from itertools import chain, islice
+from types import FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwatch.record.calls import storages
+from gradwatch.record.saves import graph
+from gradwatch.record.torch import entrances, nodes, tensors
+from gradwatch.trace.frames import is_users_file
+from gradwatch.trace.variables import (
+    Constant,
+    Container,
+    FrameVariables,
+    Function,
+    Instance,
+    Role,
+    TensorValue,
+    Value,
+    Variables,
+)
+
+MOST_VALUES = 30_000
+ITEMS_PER_END = 32
+MOST_KEYS = 1000
+_ROLES: dict[type, Role] = {
+    nn.Module: Role.MODULE,
+    Optimizer: Role.OPTIMIZER,
+    torch.optim.lr_scheduler.LRScheduler: Role.SCHEDULER,
+    torch.amp.GradScaler: Role.SCALER,
+}
+_CLASS_ROLES = {nn.Module: Role.MODULE_CLASS, Optimizer: Role.OPTIMIZER_CLASS}
+_OPEN_BOOKS = (nn.Module, SimpleNamespace, torch.distributions.Distribution)
+"""The library classes whose attributes hold the user's tensors."""
+_MODULE_PLUMBING = frozenset(vars(nn.Module()))
+
+
+def describe_stack(frame: FrameType | None) -> list[FrameVariables]:
+    """The user's frames, innermost first, out to the cell or script."""
+    describer, found = _Describer(), []
+    while frame is not None:
+        code = frame.f_code
+        if is_users_file(code.co_filename):
+            own = describer.variables(_locals_of(frame)) if code.co_flags & CO_OPTIMIZED else {}
+            found.append(FrameVariables(code, own, describer.module_variables(frame.f_globals)))
+            if code.co_name == "<module>":
+                break
+        frame = frame.f_back
+    describer.finish()
+    return found
+
+
+def _locals_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, asking leaves a copy on the frame that would keep its tensors alive."""
+    mirror = frame.f_locals
+    found = dict(mirror)
+    # A debugger writes the copy back to the frame, and `locals()` hands out the very same dict.
+    if type(mirror) is dict and not frame.f_trace and sys.getrefcount(mirror) <= 3:
+        code = frame.f_code
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            mirror.pop(name, None)
+    return found
+
+
+class _Describer:
+    """Goes breadth first, so that it is the distant values which are cut off."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[Any, Value]] = {}
+        self._modules: dict[int, Variables] = {}
+        self._pending: deque[tuple[dict[Any, Value], Iterable[tuple[Any, Any]]]] = deque()
+
+    def variables(self, namespace: Mapping[str, Any]) -> Variables:
+        found: Variables = {}
+        self._pending.append((found, list(namespace.items())))
+        return found
+
+    def module_variables(self, namespace: dict[str, Any]) -> Variables:
+        if id(namespace) not in self._modules:
+            own = {name: value for name, value in namespace.copy().items() if _is_own(name)}
+            self._modules[id(namespace)] = self.variables(own)
+        return self._modules[id(namespace)]
+
+    def finish(self) -> None:
+        while self._pending and len(self._seen) < MOST_VALUES:
+            described, members = self._pending.popleft()
+            for key, member in members:
+                if id(member) not in self._seen:
+                    self._seen[id(member)] = member, self._describe(member)
+                described[key] = self._seen[id(member)][1]
+
+    def _describe(self, value: Any) -> Value:
+        kind = type(value)
+        if kind in (bool, int, float, type(None)) or (kind is str and len(value) < 100):
+            return Constant(value)
+        if issubclass(kind, Tensor):
+            return _describe_tensor(value)
+        for base in (list, tuple, deque, dict):
+            if issubclass(kind, base):
+                container = Container(base, kind is not base, base.__len__(value))
+                self._pending.append((container.items, _items(base, value)))
+                return container
+        if function := _users_function(value):
+            return self._describe_function(function)
+        return self._describe_instance(value)
+
+    def _describe_function(self, function: FunctionType) -> Function:
+        enclosing = {}
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            with suppress(ValueError):  # not yet bound
+                enclosing[name] = cell.cell_contents
+        outer = self.module_variables(function.__globals__)
+        return Function(function.__code__, self.variables(enclosing), outer)
+
+    def _describe_instance(self, value: Any) -> Instance:
+        kind = type(value)
+        if kind is ModuleType:
+            module = Instance(Role.OTHER, str(vars(value).get("__name__")))
+            if is_users_file(vars(value).get("__file__") or "<built-in>"):
+                module.attributes = self.module_variables(vars(value))
+            return module
+        if issubclass(kind, type):
+            return Instance(_role(value, _CLASS_ROLES), value.__name__)
+        instance = Instance(_role(kind, _ROLES), kind.__name__)
+        weights = list(_weights(value))
+        instance.weights = frozenset(storages.memory_of(w) for w in weights if w.requires_grad)
+        instance.has_frozen_weights = not all(weight.requires_grad for weight in weights)
+        methods = {
+            name: member
+            for base in reversed(kind.__mro__)
+            for name, member in vars(base).items()
+            if _users_function(member)
+        }
+        # A class from a cell or a dataclass may have no method of the user's.
+        is_users = bool(methods) or kind.__module__ == "__main__"
+        if is_users or issubclass(kind, _OPEN_BOOKS):
+            self._pending.append((instance.attributes, (methods | _attributes(value)).items()))
+        return instance
+
+
+def _is_own(name: object) -> bool:
+    """Leaves out IPython's history, and what Python itself puts in a module."""
+    return type(name) is str and not name.startswith("_") and name not in ("In", "Out")
+
+
+def _role(kind: type, roles: Mapping[type, Role]) -> Role:
+    return next((role for base, role in roles.items() if base in kind.__mro__), Role.OTHER)
+
+
+def _describe_tensor(tensor: Tensor) -> TensorValue:
+    real = nodes.as_it_stands(tensor)
+    leaf = storages.memory_of(tensor) if real is None and tensor.requires_grad else None
+    # A graph that no watched call made is of no concern, and would count as a hole in the record.
+    node = graph.record([real])[0] if real is not None and graph.is_logged(real) else None
+    return TensorValue(node, leaf, tensors.shape(tensor))
+
+
+def _items(base: Any, container: Any) -> list[tuple[Any, Any]]:
+    length = base.__len__(container)
+    if base is dict:
+        items = list(dict.items(container)) if length <= MOST_KEYS else []
+        return [(key, item) for key, item in items if type(key) in (str, int)]
+    if length <= 2 * ITEMS_PER_END:
+        return list(enumerate(base.__iter__(container)))
+    ends = chain(range(ITEMS_PER_END), range(length - ITEMS_PER_END, length))
+    return [(index, base.__getitem__(container, index)) for index in ends]
+
+
+def _users_function(value: Any) -> FunctionType | None:
+    """The function behind any decorators."""
+    for _ in range(8):
+        if type(value) in (staticmethod, MethodType):
+            value = value.__func__
+        elif type(value) is FunctionType and "__wrapped__" in vars(value):
+            value = vars(value)["__wrapped__"]
+        else:
+            break
+    is_users = type(value) is FunctionType and is_users_file(value.__code__.co_filename)
+    return value if is_users else None
+
+
+def _own_attributes(value: Any) -> dict[str, Any]:
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        return {}
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    found = _own_attributes(value)
+    if issubclass(type(value), nn.Module) and found.keys() >= _MODULE_PLUMBING:
+        found = {name: member for name, member in found.items() if name not in _MODULE_PLUMBING}
+        for members in entrances.module_members(value):
+            found.update(islice(members.items(), MOST_KEYS))
+    return found
+
+
+def _weights(value: Any) -> Iterator[Tensor]:
+    if issubclass(type(value), Optimizer):
+        attributes = _own_attributes(value)
+        for group in attributes.get("param_groups", ()):
+            yield from group["params"]
+        # A framework's wrapper keeps the real optimizer as an attribute.
+        for inner in attributes.values():
+            if issubclass(type(inner), Optimizer):
+                for group in _own_attributes(inner).get("param_groups", ()):
+                    yield from group["params"]
+    modules = [value] if issubclass(type(value), nn.Module) else []
+    seen = set(map(id, modules))
+    for module in modules:
+        if _own_attributes(module).keys() >= _MODULE_PLUMBING:
+            children, parameters, _ = entrances.module_members(module)
+            yield from (weight for weight in parameters.values() if weight is not None)
+            modules += [c for c in children.values() if c is not None and id(c) not in seen]
+            seen.update(map(id, children.values()))

@@ -1,0 +1,200 @@
+"""The writes that calls make, and what they do to the live saves on their memory."""
+
+from collections import deque
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradwatch.record import watches
+from gradwatch.record.calls import log, storages
+from gradwatch.record.calls.storages import Storage
+from gradwatch.record.saves import graph, live
+from gradwatch.record.saves.live import LiveSave
+from gradwatch.record.torch import nodes, tensors
+from gradwatch.trace.model import (
+    MOST_HITS,
+    Call,
+    Hit,
+    Keeping,
+    Region,
+    Sight,
+    Target,
+    Verdict,
+    Write,
+)
+
+without_storage: deque[Write] = deque(maxlen=64)
+"""The latest writes to sparse tensors and the like, which only versions can link to a save."""
+
+
+class Change(NamedTuple):
+    tensor: Tensor
+    before: int
+    after: int
+    region: Region | None = None
+    """None for the whole tensor."""
+
+
+def prepare(saves: list[LiveSave], region: Region) -> None:
+    """Fingerprint what a coming write could change, to tell afterwards whether it did."""
+    for one in saves:
+        hits = one.save.hits
+        is_known_changed = hits and hits[-1].changed is not False
+        if not (one.fingerprint or is_known_changed) and one.overlaps(region):
+            one.take_fingerprint()
+
+
+def drop_freed_unwatched(saves: list[LiveSave]) -> None:
+    """Between two watches, a backward may have freed them without our knowing."""
+    old = [
+        one.node
+        for one in saves
+        if not one.writes_met
+        and not (one.save.call and one.save.call.time > watches.unbroken_since)
+    ]
+    for node, real in graph.find(old).items() if old else ():
+        if not node.hooked and nodes.is_freed(real):
+            node.freed_unwatched = True
+            for one in live.of(node):
+                one.release()
+
+
+def record(call: Call, changes: list[Change], operands: list[Tensor]) -> list[LiveSave]:
+    """Record the writes of one call, and return the saves that they reached."""
+    by_verdict: dict[Verdict, list[Write]] = {}
+    contested: dict[Storage, list[tuple[Write, Tensor]]] = {}
+    for tensor, before, after, region in changes:
+        storage = storages.of(tensor)
+        write = Write(call, call.op, storage.memory or storage.describe(tensor), before, after)
+        if storage.aliases:
+            chain = storage.alias_chain(tensors.identity(tensor), call.time)
+            write.own_counter = any(made.op == ".data" for made in chain)
+        storage.add_write(write)
+        if not storage.address:
+            without_storage.append(write)
+        if storage.saves or storage.waiting:
+            write.region = region or tensors.region(tensor)
+            contested.setdefault(storage, []).append((write, tensor))
+        elif write.memory.parameter or not call.step or tensor.requires_grad:
+            by_verdict.setdefault(_harmless(storage), []).append(write)
+    reached: list[LiveSave] = []
+    for storage, made in contested.items():
+        saves = live.on(storage)
+        hit = [one for one in saves if _meet(one, storage, made, operands)]
+        if hit or storage.waiting:
+            verdict = Verdict.SAVED
+        else:
+            verdict = Verdict.UNTOUCHED if saves else _harmless(storage)
+        by_verdict.setdefault(verdict, []).extend(write for write, _ in made)
+        reached += hit
+    for verdict, writes in by_verdict.items():
+        tell(writes, verdict)
+    return reached
+
+
+def tell(writes: list[Write], verdict: Verdict) -> None:
+    for recording in watches.audience():
+        recording.add_writes(writes, verdict)
+
+
+def _harmless(storage: Storage) -> Verdict:
+    if storage.fate:
+        return storage.fate
+    is_new = storage.origin and storage.origin.time > log.here.log.last_pass_at
+    return Verdict.UNHELD if storage.used and not is_new else Verdict.UNSAVED
+
+
+def _meet(
+    one: LiveSave, storage: Storage, made: list[tuple[Write, Tensor]], operands: list[Tensor]
+) -> bool:
+    """Whether a call's writes to a storage spoil this save. Several weights may share one."""
+    save = one.save
+    overlapping = [pair for pair in made if one.storage is storage and one.overlaps(pair[0].region)]
+    write, tensor = (overlapping or made)[0]
+    _withdraw_guess(one, write)
+    bumped = _take_bump(one, write)
+    if save.call is write.call and not bumped:
+        return False
+    if bumped:
+        write.own_counter = False
+    elif overlapping and write.after > write.before and not write.target:
+        write.own_counter = True
+    changed = one.has_changed() if overlapping else False
+    is_spoiled = bumped or (changed is not False and not save.unread)
+    if is_spoiled:
+        write.target = write.target or describe_target(write, tensor, operands)
+        one.add_hit(Hit(write, bumped, changed, one.values_now()))
+    one.writes_met += 1
+    if one.writes_met >= MOST_HITS:
+        one.wait_for_backward()
+    return is_spoiled
+
+
+def _withdraw_guess(one: LiveSave, write: Write) -> None:
+    """A poll may have noticed this write while it was still under way."""
+    save = one.save
+    if save.hits:
+        guess = save.hits[-1].write
+        if guess.sight in (Sight.WINDOW, Sight.LINE) and guess.call.time > write.call.time:
+            save.hits, save.seen_version = save.hits[:-1], guess.before
+
+
+def _take_bump(one: LiveSave, write: Write) -> bool:
+    seen, now = one.save.seen_version, one.version
+    if one.counter is None and write.before == seen and not write.own_counter:
+        now = write.after
+    one.save.seen_version = now
+    return now > seen
+
+
+def rebind(call: Call, tensor: Tensor, old: Storage, old_region: Region) -> list[LiveSave]:
+    """`tensor.data = ...` swapped its memory under every node that saved this very tensor."""
+    new, region = storages.of(tensor), tensors.region(tensor)
+    if new is old and region == old_region:
+        return []
+    memory = new.evidence(tensor)
+    if old.memory and old.memory.owners and old_region.offset in old.memory.owners:
+        memory.owners = {
+            **(memory.owners or {}),
+            region.offset: old.memory.owners[old_region.offset],
+        }
+        memory.parameter = old.memory.parameter
+    version = tensors.version(tensor)
+    write = Write(call, call.op, memory, version, version)
+    saves, reached = live.on(old) + (old.waiting.members() if old.waiting else []), []
+    for one in saves:
+        save = one.save
+        one.join(new)  # views of the old memory still share its counter
+        if save.identity == tensors.identity(tensor) and not save.unread:
+            save.rebound_from, save.memory, save.region = save.address, memory, region
+            one.storage = new
+            if new is not old and old.saves:
+                old.saves.discard(one)
+            write.target = write.target or describe_target(write, tensor, [])
+            one.add_hit(Hit(write, False, one.has_changed(), one.values_now()))
+            reached.append(one)
+    tell([write], Verdict.SAVED if reached else Verdict.UNTOUCHED if saves else _harmless(old))
+    return reached
+
+
+def note_detach(call: Call, tensor: Tensor, saves: list[LiveSave]) -> None:
+    for one in saves:
+        is_itself = one.save.identity == tensors.identity(tensor)
+        if is_itself and one.save.keeping is Keeping.CHECKED and nodes.of(tensor) is not None:
+            one.save.detached_by = call
+
+
+def describe_target(write: Write, tensor: Tensor, operands: list[Tensor]) -> Target:
+    identity, whole = tensors.identity(tensor), tensors.base(tensor)
+    same_dtype = all(operand.dtype in (tensor.dtype, torch.bool) for operand in operands)
+    return Target(
+        identity,
+        storages.of(tensor).alias_chain(identity, write.call.time),
+        leaf=whole.is_leaf and tensor.requires_grad,
+        has_grad=whole.is_leaf and whole.grad is not None,
+        no_grad=not torch.is_grad_enabled(),
+        parameter=isinstance(whole, torch.nn.Parameter),
+        operands_need_grad=any(other.requires_grad for other in operands if other is not tensor),
+        same_out_of_place=same_dtype and hasattr(Tensor, write.op.strip("_")),
+    )

@@ -1,0 +1,1 @@
+"""Tools that tell whether values changed, on which line, and whether that matters."""

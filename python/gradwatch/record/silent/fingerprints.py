@@ -1,0 +1,171 @@
+"""Reading saved values in place: fingerprints, overlap and the values themselves."""
+
+import ctypes
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from gradwatch.record.torch import modes, tensors
+from gradwatch.trace.model import Region
+
+MOST_VALUES = 16
+_GATHER_BYTES = 1 << 16
+_MOST_OVERLAP_WORK: Any = 1000
+_NUMPY_FLOATS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
+
+
+class Fingerprint(NamedTuple):
+    order: list[int]
+    """The order in which dimensions were read, so that a new layout can be compared."""
+    value: int
+    signs: int | None = None
+    """Of which entries are positive, for a node that reads nothing else."""
+
+
+def byte_count(region: Region) -> int:
+    return math.prod(region.shape) * int(region.dtype.itemsize)
+
+
+def _extent(region: Region) -> int:
+    """The number of elements from the region's first to its last."""
+    return 1 + sum(
+        (size - 1) * step for size, step in zip(region.shape, region.stride, strict=True)
+    )
+
+
+def _is_strided(region: Region) -> bool:
+    sizes = (region.offset, *region.shape, *region.stride)
+    return len(region.shape) == len(region.stride) and all(type(size) is int for size in sizes)
+
+
+def _is_readable(storage: Any, region: Region) -> bool:
+    """Whether the storage lives, and still holds the whole region."""
+    if storage is None or not _is_strided(region) or 0 in region.shape:
+        return False
+    try:
+        end = (region.offset + _extent(region)) * region.dtype.itemsize
+        return bool(end <= storage.nbytes() and storage.data_ptr())
+    except RuntimeError:  # a wrapper subclass has no data of its own
+        return False
+
+
+def _as_tensor(storage: Any, region: Region) -> torch.Tensor:
+    blank = torch.empty(0, dtype=region.dtype, device=storage.device)
+    tensors.set_storage(blank, storage, region.offset, region.shape, region.stride)
+    return blank
+
+
+def _as_array(pointer: int, region: Region) -> np.ndarray[Any, Any]:
+    # Tensor.numpy() would mark the storage as not resizable, which the user's program can notice.
+    size = region.dtype.itemsize
+    interface = {
+        "version": 3,
+        "data": (pointer + region.offset * size, True),
+        "typestr": f"<u{size}" if size <= 8 else f"|V{size}",
+        "shape": tuple(region.shape),
+        "strides": tuple(step * size for step in region.stride),
+    }
+    return np.asarray(_Foreign(interface))
+
+
+class _Foreign:
+    def __init__(self, interface: dict[str, Any]) -> None:
+        self.__array_interface__ = interface
+
+
+def take(storage: Any, region: Region, signs: bool, any_device: bool) -> Fingerprint | None:
+    """Other devices than the CPU cost a copy and a wait."""
+    if not _is_readable(storage, region):
+        return None
+    on_cpu = storage.device.type == "cpu"
+    if not (on_cpu or any_device):
+        return None
+    order = sorted(range(len(region.shape)), key=region.stride.__getitem__, reverse=True)
+    of_signs = _hash_signs(storage.data_ptr(), region, order) if signs and on_cpu else None
+    return Fingerprint(order, _hash_on_any_device(storage, region, order), of_signs)
+
+
+def differs(then: Fingerprint | None, storage: Any, region: Region) -> bool | None:
+    """Whether the values have changed since, or None if that cannot be told."""
+    if then is None or not _is_readable(storage, region):
+        return None
+    if len(then.order) != len(region.shape):
+        return True
+    return _hash_on_any_device(storage, region, then.order) != then.value
+
+
+def has_same_signs(then: Fingerprint | None, storage: Any, region: Region) -> bool:
+    if then is None or then.signs is None or not _is_readable(storage, region):
+        return False
+    is_comparable = storage.device.type == "cpu" and len(then.order) == len(region.shape)
+    return is_comparable and _hash_signs(storage.data_ptr(), region, then.order) == then.signs
+
+
+def _hash_on_any_device(storage: Any, region: Region, order: list[int]) -> int:
+    if storage.device.type == "cpu":
+        return _hash(storage.data_ptr(), region, order)
+    with modes.unobserved():
+        copy = _as_tensor(storage, region).cpu()
+        return _hash(copy.data_ptr(), tensors.region(copy), order)
+
+
+def _hash(pointer: int, region: Region, order: list[int]) -> int:
+    count = 1
+    for dim in reversed(order):
+        if region.shape[dim] != 1 and region.stride[dim] != count:
+            break
+        count *= region.shape[dim]
+    else:
+        size = region.dtype.itemsize
+        block = (ctypes.c_char * (count * size)).from_address(pointer + region.offset * size)
+        return xxhash.xxh3_64_intdigest(block)
+    return _hash_pieces(_pieces(pointer, region, order))
+
+
+def _hash_signs(pointer: int, region: Region, order: list[int]) -> int | None:
+    kind = _NUMPY_FLOATS.get(region.dtype)
+    pieces = _pieces(pointer, region, order)
+    return _hash_pieces(piece.view(kind) <= 0 for piece in pieces) if kind else None
+
+
+def _pieces(pointer: int, region: Region, order: list[int]) -> Iterator[np.ndarray[Any, Any]]:
+    array = _as_array(pointer, region).transpose(order)
+    flags: Any = ["external_loop", "buffered"]
+    return map(np.asarray, np.nditer(array, flags, order="C", buffersize=_GATHER_BYTES))
+
+
+def _hash_pieces(pieces: Iterator[np.ndarray[Any, Any]]) -> int:
+    hasher = xxhash.xxh3_64()
+    for piece in pieces:
+        hasher.update(piece.tobytes())
+    return hasher.intdigest()
+
+
+def overlap(first: Region, second: Region) -> bool:
+    """Whether two regions of one memory share an element. True if that is too hard to tell."""
+    if not (_is_strided(first) and _is_strided(second)):
+        return True
+    if first.dtype is second.dtype and (
+        first.offset + _extent(first) <= second.offset
+        or second.offset + _extent(second) <= first.offset
+    ):
+        return False
+    nowhere = 1 << 12  # only addresses are compared
+    try:
+        return np.shares_memory(
+            _as_array(nowhere, first), _as_array(nowhere, second), max_work=_MOST_OVERLAP_WORK
+        )
+    except (RuntimeError, ValueError):
+        return True
+
+
+def values(storage: Any, region: Region) -> Any:
+    """The values of a tiny region as nested lists, or else None."""
+    if not _is_readable(storage, region) or math.prod(region.shape) > MOST_VALUES:
+        return None
+    with modes.unobserved():
+        return _as_tensor(storage, region).tolist()

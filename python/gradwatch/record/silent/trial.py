@@ -1,0 +1,114 @@
+"""Whether a node's gradient depends on a saved tensor's values at all.
+
+Nodes save tensors that they use only for a shape, or only for a gradient that this pass skips.
+So the node is run on the side, as it is and with other values in the tensor's place.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwatch.record.silent import fingerprints
+from gradwatch.record.torch import modes, nodes, tensors
+from gradwatch.record.torch.nodes import RealNode
+from gradwatch.trace.model import Save
+
+Probe = Callable[[Tensor, Tensor], Tensor]
+"""Makes other values from the present ones, and from noise between 0 and 1."""
+MOST_THRESHOLDS = 4
+_NEAR = 1e-3
+_ROUNDING = 1e-5
+
+
+class _Disturb(modes.DispatchMode):
+    """Hands every op a probe's values in the place of the saved tensor."""
+
+    def __init__(self, save: Save, probe: Probe | None) -> None:
+        super().__init__()
+        self._save = save
+        self._probe = probe
+        self.is_passed = False
+        self.thresholds: list[float] = []
+        """The numbers that ops were given with it, such as the bounds of a clamp."""
+
+    def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(self._is_saved, tensors.among((*args, *(kwargs or {}).values())))):
+            self.is_passed = True
+            self.thresholds += [value for value in args if type(value) in (int, float)]
+        named = {name: self._swap(value) for name, value in (kwargs or {}).items()}
+        return function(*self._swap(args), **named)
+
+    def _is_saved(self, tensor: Tensor) -> bool:
+        on_memory = tensors.address(tensor) == self._save.memory.address
+        return on_memory and fingerprints.overlap(tensors.region(tensor), self._save.region)
+
+    def _swap(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._swap, value))
+        if not (self._probe and isinstance(value, Tensor) and self._is_saved(value)):
+            return value
+        if value.dtype is torch.bool:
+            return ~value
+        noise = torch.rand(value.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        return torch.empty_like(value).copy_(self._probe(value, noise))
+
+
+def _probes(thresholds: list[float]) -> Iterator[Probe]:
+    """A slope may be flat around the present values, so the far ends and each kink are tried."""
+    yield lambda value, noise: noise - 1.5 * value - 0.25
+    yield lambda _, noise: noise
+    for side in (1, -1):
+        yield partial(_beside, 0, side * 1e3)
+        for threshold in list(dict.fromkeys(thresholds))[:MOST_THRESHOLDS]:
+            yield partial(_beside, threshold, side * _NEAR * (1 + abs(threshold)))
+
+
+def _beside(level: float, distance: float, _: Tensor, noise: Tensor) -> Tensor:
+    return level + distance * (1 + noise)
+
+
+def asks_for_saved_tensors(real: RealNode) -> bool:
+    """False for a custom backward whose code never mentions them, as in a straight-through one."""
+    code = nodes.custom_backward_code(real)
+    return code is None or any(name.startswith("saved_") for name in code.co_names)
+
+
+def depends_on(real: RealNode, grads: tuple[Tensor | None, ...], save: Save) -> bool:
+    """Call it just before the engine runs the node. True wherever the trial cannot be made."""
+    dtype = save.region.dtype
+    is_index = not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
+    if isinstance(real, nodes.CustomNode) or is_index or save.memory.device.type != "cpu":
+        return True
+    try:
+        with torch.no_grad(), modes.no_dispatch_modes():
+            # A NaN that flows in would hide whatever the saved values do.
+            grads = tuple(grad if grad is None else _finite(grad) for grad in grads)
+            looking = _Disturb(save, None)
+            plain = _run(real, grads, looking)
+            # Some formulas, such as that of prod, read other tensors when a mode is on.
+            if _differ(plain, _run(real, grads, nullcontext()), _ROUNDING):
+                return True
+            probes = _probes(looking.thresholds) if looking.is_passed else ()
+            return any(_differ(plain, _run(real, grads, _Disturb(save, one))) for one in probes)
+    except RuntimeError:
+        return True
+
+
+def _run(real: RealNode, grads: tuple[Tensor | None, ...], mode: Any) -> tuple[Any, ...]:
+    with mode:
+        results = real(*grads)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _finite(grad: Tensor) -> Tensor:
+    return grad.nan_to_num(1, 1, -1) if grad.layout is torch.strided else grad
+
+
+def _differ(first: tuple[Any, ...], second: tuple[Any, ...], tolerance: float = 0) -> bool:
+    same = partial(torch.allclose, rtol=tolerance, atol=tolerance / 1000, equal_nan=True)
+    pairs = zip(first, second, strict=True)
+    return any(one is not None and not same(one, other) for one, other in pairs)

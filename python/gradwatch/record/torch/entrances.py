@@ -1,0 +1,99 @@
+"""The places in PyTorch that gradwatch wraps, and the frames and hooks that it recognises."""
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+import torch._dynamo.eval_frame
+import torch.fx.traceback
+from torch.optim import optimizer as optimizers
+
+_C: Any = torch._C
+
+MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+MODULE_CALL_BODY = torch.nn.Module._call_impl.__code__
+DISPATCHER = torch.overrides.handle_torch_function.__code__
+"""It hands a Python function's call to the mode, which then calls that function again."""
+
+NATIVE_APPLY = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+"""If so, as in 2.16, an `apply` that was bound before the watch began passes no wrapper."""
+node_creation_hook = getattr(torch.autograd.graph, "node_creation_hook", None)
+
+# The calls that a function mode does not see, each as its owner and attribute.
+ENGINE = (torch.autograd, "_engine_run_backward")
+FUNCTION_APPLY = (
+    torch.autograd.Function if NATIVE_APPLY else torch.autograd.function._SingleLevelFunction,
+    "apply",
+)
+native_apply = vars(_C._FunctionBase)["apply"]
+COMPILED_SWITCH = (torch._dynamo.eval_frame, "_maybe_set_eval_frame")
+SCRIPT_CALLS = [(_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")]
+DDP_BROADCAST = (torch.distributed, "_broadcast_coalesced")
+ANOMALY_STACK = (torch.fx.traceback, "format_stack")
+PROFILER_BLOCK = torch.autograd.profiler.record_function
+"""`Optimizer.step` runs inside one, which is left even if the step raises."""
+for _owner, _attribute in (ENGINE, FUNCTION_APPLY, COMPILED_SWITCH, *SCRIPT_CALLS):
+    getattr(_owner, _attribute)
+
+
+def engine_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = ("outputs", "grads", "keep_graph", "create_graph", "inputs")
+    return dict(zip(names, args, strict=False), **kwargs)
+
+
+def engine_arguments_in(frame: FrameType) -> dict[str, Any]:
+    variables = frame.f_locals
+    return engine_arguments((variables["t_outputs"], *variables["args"]), variables["kwargs"])
+
+
+def is_checkpoint_pack(pack: Callable[..., Any]) -> bool:
+    return getattr(pack, "__qualname__", "").startswith("_checkpoint_hook.")
+
+
+def enclosing_checkpoint(frame: FrameType | None) -> tuple[FrameType, tuple[Any, ...]] | None:
+    """The innermost running `checkpoint(...)`, and the arguments for its function."""
+    while frame:
+        module = frame.f_globals.get("__name__")
+        if module == "torch.utils.checkpoint" and frame.f_code.co_name == "checkpoint":
+            return frame, frame.f_locals["args"]
+        frame = frame.f_back
+    return None
+
+
+def is_recomputation_pack(pack: Callable[..., Any]) -> bool:
+    return getattr(pack, "__qualname__", "").startswith("_recomputation_hook.")
+
+
+def is_checkpoint_function(function: type) -> bool:
+    return function.__name__ == "CheckpointFunction"
+
+
+def is_compiled_entry(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper"
+
+
+def hide_from_compiler(*functions: Callable[..., Any]) -> None:
+    """Keep `torch.compile` from compiling these functions, or what they call."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Besides gradwatch's own two."""
+    shared = len(optimizers._global_optimizer_pre_hooks) + len(
+        optimizers._global_optimizer_post_hooks
+    )
+    return shared > 2 or bool(
+        optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    )
+
+
+def module_members(
+    module: torch.nn.Module,
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Children, parameters and buffers, without running any method that a user may override."""
+    state = vars(module)
+    return state.get("_modules", {}), state.get("_parameters", {}), state.get("_buffers", {})

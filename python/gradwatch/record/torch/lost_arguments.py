@@ -1,0 +1,44 @@
+"""Some of PyTorch's Python functions leave an argument out when they hand their call to a mode.
+
+`F.l1_loss` loses its `weight` that way. The function's own frame is still running, and has it.
+"""
+
+import inspect
+import sys
+from types import FrameType, FunctionType
+from typing import Any
+
+from gradwatch.record.torch.entrances import DISPATCHER
+
+
+def parameter_count(function: Any) -> int:
+    """A call with fewer arguments than this may have lost one."""
+    if not isinstance(function := inspect.unwrap(function), FunctionType):
+        return 0
+    code = function.__code__
+    takes_any_number = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    has_optional = function.__defaults__ or function.__kwdefaults__
+    return sys.maxsize if takes_any_number and has_optional else _count(function)
+
+
+def _count(function: FunctionType) -> int:
+    return function.__code__.co_argcount + function.__code__.co_kwonlyargcount
+
+
+def restored(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
+) -> dict[str, Any]:
+    function, frame = inspect.unwrap(function), caller.f_back
+    code = function.__code__
+    if caller.f_code is not DISPATCHER or frame is None or frame.f_code is not code:
+        return kwargs
+    positional = code.co_varnames[: code.co_argcount]
+    defaults = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False))
+    defaults |= function.__kwdefaults__ or {}
+    passed, variables = positional[: len(args)], frame.f_locals
+    lost = {
+        name: variables[name]
+        for name, default in defaults.items()
+        if name not in passed and name not in kwargs and variables[name] is not default
+    }
+    return kwargs | lost

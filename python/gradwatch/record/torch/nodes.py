@@ -1,0 +1,201 @@
+"""Looking at autograd nodes, and reading the errors that they raise."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import cache
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from gradwatch.record.torch import modes, tensors
+from gradwatch.trace.model import Trouble
+
+RealNode = Any
+"""A node of PyTorch's graph, as opposed to its record."""
+
+_C: Any = torch._C
+
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+running_node: Callable[[], RealNode] = _C._current_autograd_node
+AccumulateGrad = _C._functions.AccumulateGrad
+CustomNode = _C._FunctionBase
+PEEKS_AT_SAVED = hasattr(_C._autograd.SavedTensor, "data")
+"""Whether a saved tensor can be had with no version check and no unpack hook. Not so in 2.8."""
+
+_NODE_CLASSES = vars(_C._functions)
+
+
+def of(tensor: Tensor) -> RealNode:
+    """None for a forbidden stale view, which is for PyTorch to complain of when it is used."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
+def are_tangents_made() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def as_it_stands(tensor: Tensor, fresh_version: int = 0) -> RealNode:
+    """The node of a view that has been written would be rebuilt by asking, so take its base's."""
+    return of(tensor if tensors.version(tensor) == fresh_version else tensors.base(tensor))
+
+
+def sequence_number(node: RealNode) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def result_form(node: RealNode) -> tuple[tuple[int, ...] | None, torch.dtype | None]:
+    """The shape and dtype of the first result of a node's forward op."""
+    try:
+        form = node._input_metadata[0]
+        return tuple(form.shape), form.dtype
+    except (RuntimeError, IndexError, TypeError):
+        return None, None
+
+
+class Slot(NamedTuple):
+    """A place where a node may save tensors, with the attributes that peek at it and unpack it."""
+
+    name: str
+    raw: str
+    unpacked: str
+
+
+_CUSTOM_SLOTS = (Slot("tensors", "_raw_saved_tensors", "saved_tensors"),)
+
+
+@cache
+def _builtin_slots(kind: type) -> tuple[Slot, ...]:
+    names = (name for name in vars(kind) if name.startswith("_raw_saved_"))
+    return tuple(Slot(name.removeprefix("_raw_saved_"), name, name[4:]) for name in names)
+
+
+def slots(node: RealNode) -> tuple[Slot, ...]:
+    if isinstance(node, CustomNode):
+        return _CUSTOM_SLOTS
+    return _builtin_slots(type(node))  # type: ignore[arg-type]
+
+
+def saved_objects(node: RealNode) -> list[tuple[str, Any]]:
+    """What the node holds, by slot: tensors, or what a pack hook made of them.
+
+    Without `PEEKS_AT_SAVED` this unpacks, so the caller must know that no hook packed them.
+    """
+    if PEEKS_AT_SAVED or not modes.dispatch_mode_count():
+        return _saved_objects(node)
+    with modes.no_dispatch_modes():  # unpacking calls detach
+        return _saved_objects(node)
+
+
+def _saved_objects(node: RealNode) -> list[tuple[str, Any]]:
+    found = []
+    for slot, raw, unpacked in slots(node):
+        try:
+            held = getattr(node, raw if PEEKS_AT_SAVED else unpacked)
+        except RuntimeError:  # freed or stale
+            continue
+        if type(held) is tuple:
+            items = [(f"{slot}[{index}]", item) for index, item in enumerate(held)]
+            found += [(name, item.data if PEEKS_AT_SAVED else item) for name, item in items]
+        else:
+            found.append((slot, held.data if PEEKS_AT_SAVED else held))
+    return found
+
+
+def custom_backward_code(node: RealNode) -> CodeType | None:
+    function = getattr(node, "_forward_cls", None)
+    if function is None or function.__name__ == "CompiledFunction":
+        return None
+    return getattr(inspect.unwrap(function.backward), "__code__", None)
+
+
+def hides_saves(node: RealNode) -> bool:
+    return type(node).__name__ in ("CopySlices", "CppFunction")
+
+
+@cache
+def slots_of_op(op: str) -> frozenset[str] | None:
+    """The slots of the nodes that an in-place op may make, or None for an unknown op."""
+    stem = op.strip("_").replace("_", "") + "backward"
+    kinds = [
+        kind for name, kind in _NODE_CLASSES.items() if name.lower().rstrip("0123456789") == stem
+    ]
+    return (
+        frozenset(slot.name for kind in kinds for slot in _builtin_slots(kind)) if kinds else None
+    )
+
+
+class Refusal(NamedTuple):
+    """One of the autograd errors that gradwatch explains."""
+
+    trouble: Trouble
+    shape: tuple[int, ...] = ()
+    found: int = 0
+    expected: int = 0
+
+
+_VERSION_ERROR = re.compile(
+    r"modified by an inplace operation: \[(.*?)\](?:, which .*?,)? is at version (\d+); "
+    r"expected version (\d+)"
+)
+_RELATED_ERRORS = {
+    "backward through the graph a second time": Trouble.FREED,
+    "has been detached in-place": Trouble.DETACHED,
+    "No grad accumulator for a saved leaf": Trouble.DETACHED,
+    "a view of a leaf Variable that requires grad": Trouble.LEAF_VIEW,
+    "a leaf Variable that requires grad": Trouble.LEAF,
+    "its base or another view of its base has been modified": Trouble.STALE_VIEW,
+    "mode and is being modified inplace": Trouble.NO_GRAD_VIEW,
+    "function that returns multiple views": Trouble.MULTI_VIEW,
+    "view was created inside a custom Function": Trouble.FUNCTION_VIEW,
+}
+
+
+def read_error(error: BaseException) -> Refusal | None:
+    if not isinstance(error, RuntimeError):
+        return None
+    text = str(error)
+    if match := _VERSION_ERROR.search(text):
+        shape = tuple(map(int, re.findall(r"\d+", match[1].rpartition("[")[2])))
+        return Refusal(Trouble.VERSION, shape, int(match[2]), int(match[3]))
+    return next((Refusal(kind) for words, kind in _RELATED_ERRORS.items() if words in text), None)
+
+
+def unpacking_errors(node: RealNode) -> Iterator[tuple[str, RuntimeError]]:
+    """Ask PyTorch itself to unpack each slot, unless that would run a hook of the user's."""
+    for slot, raw, unpacked in slots(node):
+        try:
+            held = getattr(node, raw)
+            items = held if type(held) is tuple else (held,)
+            if not (PEEKS_AT_SAVED and any(item.unpack_hook for item in items)):
+                with modes.no_dispatch_modes() if modes.dispatch_mode_count() else nullcontext():
+                    getattr(node, unpacked)
+        except RuntimeError as error:
+            yield slot, error.with_traceback(None)
+
+
+def refusals(node: RealNode) -> list[tuple[str, Refusal]]:
+    read = ((slot, read_error(error)) for slot, error in unpacking_errors(node))
+    return [(slot, refusal) for slot, refusal in read if refusal]
+
+
+def is_freed(node: RealNode) -> bool:
+    return any(refusal.trouble is Trouble.FREED for _, refusal in refusals(node))
+
+
+def rehearse(node: RealNode) -> Refusal | None:
+    """Run a `CopySlices` node on zeros: only its error tells what it saved. It frees nothing."""
+    try:
+        form = node._input_metadata[0]
+        with torch.no_grad():
+            node(torch.zeros(form.shape, dtype=form.dtype, device=form.device))
+    except RuntimeError as error:
+        return read_error(error)
+    return None

@@ -1,0 +1,145 @@
+"""What to expect of a PyTorch function, known from its name alone.
+
+Names only prepare for a write. Whether one happened is read from version counters and values.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from gradwatch.record.torch import lost_arguments, nodes, tensors
+from gradwatch.trace.model import REBIND_OP
+
+
+class Kind(Enum):
+    PLAIN = auto()
+    IGNORED = auto()
+    IN_PLACE = auto()
+    UNCOUNTED = auto()
+    """Writes to its first argument and leaves the version alone."""
+    NORM = auto()
+    """May move running statistics, and leaves their version alone."""
+    REBIND = auto()
+    DETACH = auto()
+    MAKE_LEAF = auto()
+    EXPORT = auto()
+    GRADIENT = auto()
+    """Hands out a `.grad`, which a later backward adds to."""
+    ENCLOSING = auto()
+    """Runs code whose own calls are recorded too."""
+
+
+@dataclass(slots=True, frozen=True)
+class Op:
+    name: str
+    kind: Kind = Kind.PLAIN
+    is_method: bool = False
+    takes_index: bool = False
+    lists_operands: bool = False
+    """Its tensors may come in a list, or one by one."""
+    parameters: int = 0
+    """For a function written in Python, the number of arguments that shows that none was lost."""
+
+
+# Reading a tensor's attributes inside other attribute access can deadlock the engine.
+_WATCHED_GETTERS = {"data", "T", "mT", "H", "mH", "real", "imag"}
+_IGNORED = {
+    *("size", "dim", "numel", "stride", "storage_offset", "element_size", "data_ptr"),
+    *("is_floating_point", "is_complex", "is_contiguous", "untyped_storage", "__len__", "__hash__"),
+    *("_set_grad_enabled", "_record_function_enter_new", "_record_function_exit"),
+    *("backward", "grad"),  # recorded where they enter the engine
+    *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "share_memory_"),
+}
+_IN_PLACE_OPERATORS = {
+    f"__i{name}__"
+    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
+}
+_KINDS = {
+    "__setitem__": Kind.IN_PLACE,
+    "detach_": Kind.DETACH,
+    "requires_grad_": Kind.MAKE_LEAF,
+    **dict.fromkeys(_IN_PLACE_OPERATORS, Kind.IN_PLACE),
+    **dict.fromkeys(("numpy", "__array__", "__dlpack__"), Kind.EXPORT),
+    **dict.fromkeys(("batch_norm", "native_batch_norm", "instance_norm"), Kind.NORM),
+    **dict.fromkeys(("all_reduce", "broadcast", "reduce", "recv"), Kind.UNCOUNTED),
+    **dict.fromkeys(("all_gather_into_tensor", "reduce_scatter_tensor"), Kind.UNCOUNTED),
+}
+SAVES_INPUT_FOR_ITS_SHAPE = frozenset(("gather", "take", "take_along_dim", "masked_select"))
+"""They read a little of a tensor that may be huge, so it must not be fingerprinted."""
+_MOST_REMEMBERED = 5000
+
+classified: dict[Callable[..., Any], Op] = {}
+
+
+def classify(function: Callable[..., Any]) -> Op:
+    op = replace(_classify(function), parameters=lost_arguments.parameter_count(function))
+    is_lasting = "<locals>" not in getattr(function, "__qualname__", "")
+    if is_lasting and len(classified) < _MOST_REMEMBERED:
+        classified[function] = op
+    return op
+
+
+def _classify(function: Any) -> Op:
+    name = getattr(function, "__name__", "call").partition(".")[0]
+    if name in ("__get__", "__set__", "__delete__"):
+        attribute = getattr(function.__self__, "__name__", "")
+        if name == "__get__" and attribute in _WATCHED_GETTERS:
+            return Op(f".{attribute}")
+        if (name, attribute) == ("__get__", "grad"):
+            return Op(".grad", Kind.GRADIENT)
+        is_rebinding = (name, attribute) == ("__set__", "data")
+        return Op(REBIND_OP, Kind.REBIND) if is_rebinding else Op(attribute, Kind.IGNORED)
+    if name in _IGNORED:
+        return Op(name, Kind.IGNORED)
+    kind = _KINDS.get(name, Kind.PLAIN)
+    if kind is Kind.PLAIN and name.endswith("_") and not name.endswith("__"):
+        kind = Kind.UNCOUNTED if name.startswith("_fused_") else Kind.IN_PLACE
+    is_method = getattr(function, "__qualname__", "").startswith("Tensor")
+    return Op(name, kind, is_method, name in ("__getitem__", "__setitem__"), name == "einsum")
+
+
+def has_array(index: Any) -> bool:
+    """PyTorch saves a NumPy index without copying it."""
+    return any(map(has_array, index)) if type(index) is tuple else isinstance(index, np.ndarray)
+
+
+def values_read(op: Op, operands: list[Tensor]) -> list[Tensor]:
+    """The arguments without those that give only a shape or a dtype."""
+    if op.name.endswith("_like") or op.name.startswith("new_"):
+        return []
+    return operands[:1] if op.name.endswith("_as") or op.name == "to" else operands
+
+
+def may_write(kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("inplace") is True or kwargs.get("out") is not None
+
+
+def expected_targets(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    if op.kind is Kind.NORM:
+        return _moving_statistics(op, args, kwargs)
+    if op.kind in (Kind.IN_PLACE, Kind.UNCOUNTED) or kwargs.get("inplace") is True:
+        return tensors.among(args[:1] or list(kwargs.values())[:1])
+    return tensors.among([kwargs.get("out")])
+
+
+def _moving_statistics(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    # torch.nn.functional passes its flag by keyword; torch's own functions have another order.
+    flag = "use_input_stats" if op.name == "instance_norm" else "training"
+    if len(args) > 5:
+        return tensors.among(args[3:5]) if args[5] else []
+    statistics = [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]
+    return tensors.among(statistics) if kwargs.get(flag) else []
+
+
+def possibly_saved(op: Op, args: tuple[Any, ...], operands: list[Tensor]) -> list[Tensor]:
+    """The arguments that an op may save. In place, its first argument is also its result."""
+    if op.name == "__setitem__":
+        return tensors.among(args[1:2])
+    slots = frozenset() if op.name == "copy_" else nodes.slots_of_op(op.name)
+    if slots is None or "result" in slots:
+        return operands
+    return operands[1:] if slots else []

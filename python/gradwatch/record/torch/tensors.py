@@ -1,0 +1,218 @@
+"""Looking at a tensor of any kind. Looking never raises, and changes nothing."""
+
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwatch.record.torch import modes
+from gradwatch.trace.model import Region
+
+_C: Any = torch._C
+
+set_storage = _C.TensorBase.set_
+_shape: Callable[[Tensor], torch.Size] = _C.TensorBase.shape.__get__
+"""Past any subclass's own property, such as the one that raises for a lazy parameter."""
+_version = attrgetter("_version")
+_storage_address: Callable[[Tensor], int] = _C._storage_address
+_holders: Callable[[Tensor], int] = _C.TensorBase._use_count
+_storage_holders: Callable[[int], int] = _C._storage_Use_Count
+_is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
+_unwrap_functorch = _C._functorch.get_unwrapped
+_SEQUENCES = (list, tuple)
+_NOTHING = torch.empty(0, device="cpu")
+
+
+def among(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among these values, and in the lists and tuples among them."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, _SEQUENCES) and value and not _is_plain_data(value):
+            found += among(value)
+    return found
+
+
+def survey(
+    args: tuple[Any, ...], kwargs: dict[str, Any], flatten: bool
+) -> tuple[list[Tensor], list[int], list[int]]:
+    """A call's tensors, the address of each positional argument, and the tensors' versions."""
+    found, where = [], []
+    try:
+        for value in args:
+            if isinstance(value, Tensor):
+                found.append(value)
+                where.append(_storage_address(value))
+            else:
+                where.append(0)
+                if isinstance(value, _SEQUENCES):
+                    found += among((value,))
+        if kwargs:
+            found += among(kwargs.values())
+        if not flatten:
+            return found, where, list(map(_version, found))
+    except RuntimeError:
+        found = among((*args, *kwargs.values()))
+    return found, addresses((None, *found) if flatten else args), versions(found)
+
+
+def _is_plain_data(values: Sequence[Any]) -> bool:
+    # The argument of torch.tensor can be a very long list, or a list of such lists.
+    if len(values) <= 8:
+        return False
+    first = values[0]
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    return isinstance(first, int | float)
+
+
+def version(tensor: Tensor) -> int:
+    """-1 for an inference tensor, which has no counter."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return -1
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
+
+
+def identity(tensor: Tensor) -> int:
+    """The same for as long as the tensor lives, whatever becomes of its Python object."""
+    return tensor._cdata
+
+
+def base(tensor: Tensor) -> Tensor:
+    found = tensor._base
+    return tensor if found is None else found
+
+
+def unwrap(tensor: Tensor) -> Tensor:
+    """The plain tensor under the wrappers of `torch.func`."""
+    while _is_functorch_wrapper(tensor):
+        tensor = _unwrap_functorch(tensor)
+    return tensor
+
+
+def layers(tensor: Tensor) -> list[Tensor]:
+    """The tensor, and those that `torch.func` wrapped in it. Each may have a graph of its own."""
+    found = [tensor]
+    while _is_functorch_wrapper(found[-1]):
+        found.append(_unwrap_functorch(found[-1]))
+    return found
+
+
+def storage(tensor: Tensor) -> Any:
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:
+        return unwrap(tensor).untyped_storage()
+
+
+def address(tensor: Tensor) -> int:
+    """The identity of a tensor's storage, or 0 if it has none."""
+    try:
+        return _storage_address(tensor)
+    except RuntimeError:
+        return address(unwrap(tensor)) if _is_functorch_wrapper(tensor) else 0
+
+
+def addresses(values: Sequence[Any]) -> list[int]:
+    """The address of each value that is a tensor, and 0 for the others."""
+    try:
+        return [_storage_address(value) if isinstance(value, Tensor) else 0 for value in values]
+    except RuntimeError:
+        return [address(value) if isinstance(value, Tensor) else 0 for value in values]
+
+
+def tensor_addresses(tensors: list[Tensor]) -> list[int]:
+    """The same for tensors alone, at half the cost."""
+    try:
+        return list(map(_storage_address, tensors))
+    except RuntimeError:
+        return list(map(address, tensors))
+
+
+def shape(tensor: Tensor) -> tuple[int, ...]:
+    return () if tensor.is_nested else _shape(tensor)
+
+
+def region(tensor: Tensor) -> Region:
+    try:
+        tensor = unwrap(tensor)
+        offset: Any = tensor.storage_offset()
+        return Region(offset, _shape(tensor), tensor.stride(), tensor.dtype)
+    except RuntimeError:  # not strided
+        return Region(0, shape(tensor), (), tensor.dtype)
+
+
+def indexed_region(tensor: Tensor, index: Any) -> Region:
+    """What `tensor[index] = ...` writes to. For an index that is no plain slice, all of it."""
+    parts = index if type(index) is tuple else (index,)
+    if type(tensor) in (Tensor, torch.nn.Parameter) and all(map(_is_plain_slice, parts)):
+        whole = region(tensor)
+        try:
+            with modes.unobserved():
+                blank = torch.empty_strided(whole.shape, whole.stride, device="meta")
+                part = region(blank[index])
+            return Region(whole.offset + part.offset, part.shape, part.stride, whole.dtype)
+        except (RuntimeError, IndexError, ValueError, TypeError):
+            pass
+    return region(tensor)
+
+
+def _is_plain_slice(part: Any) -> bool:
+    ends = (part.start, part.stop, part.step) if type(part) is slice else (part,)
+    return all(end is None or end is Ellipsis or type(end) is int for end in ends)
+
+
+def is_sole_holder(tensor: Tensor) -> bool:
+    """Whether PyTorch's reference counts prove that no node holds this memory.
+
+    A node holds either the tensor itself or another one on its storage. Each count includes the
+    Python object, which is why the storage's is kept in a variable.
+    """
+    try:
+        held, whole = tensor.untyped_storage(), tensor._base
+    except RuntimeError:
+        return False
+    holders = _storage_holders(held._cdata)
+    if whole is None:
+        return holders == 2 and _holders(tensor) == 1
+    return holders == 3 and _holders(tensor) == 1 and _holders(whole) == 2
+
+
+def counter_of(tensor: Tensor) -> Tensor | None:
+    """A tensor that shares this one's version counter but keeps none of its memory alive."""
+    if modes.is_transforming() or tensor.is_nested:
+        return None
+    try:
+        if type(tensor) is Tensor and not modes.dispatch_mode_count():
+            counter = tensor.detach()
+        else:
+            with modes.no_python_dispatch():
+                counter = tensor.detach()
+        counter.data = _NOTHING
+    except RuntimeError:  # meta and wrapper tensors take no other storage
+        return _sparse_counter(tensor) if "sparse" in str(tensor.layout) else None
+    return counter
+
+
+def _sparse_counter(tensor: Tensor) -> Tensor | None:
+    """A sparse tensor's indices are a view that shares its counter."""
+    compressed_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
+    try:
+        with modes.no_python_dispatch():
+            plain = tensor.detach()
+            if plain.is_sparse:
+                return counter_of(plain._indices())
+            return counter_of(plain.col_indices() if compressed_rows else plain.row_indices())
+    except RuntimeError:
+        return None

@@ -1,0 +1,99 @@
+"""The watches that are running, which of them a thread reports to, and gradwatch's own faults."""
+
+import os
+import threading
+from collections.abc import Callable
+from itertools import count
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from gradwatch.errors import StaleWriteError
+from gradwatch.record.torch import modes
+from gradwatch.trace.recording import STRICT_VARIABLE, Options, Recording, describe_fault
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+lock: Any = threading.RLock()
+"""Held for all of the recorder's own work, and never while the user's call runs."""
+clock = count(1)
+running: list[Recording] = []
+options = Options()
+"""All that any running watch asks for."""
+unbroken_since = 0
+"""The time since which there has always been a watch running."""
+
+
+class _Chosen(threading.local):
+    recordings: tuple[Recording, ...] = ()
+
+
+_chosen = _Chosen()
+
+
+def add(recording: Recording) -> None:
+    global unbroken_since
+    recording.started = next(clock)
+    if not running:
+        unbroken_since = recording.started
+    running.append(recording)
+    report_to((*own(), recording))
+    _merge_options()
+
+
+def remove(recording: Recording) -> None:
+    recording.stopped = True
+    running.remove(recording)
+    report_to(own())
+    _merge_options()
+
+
+def _merge_options() -> None:
+    global options
+    wanted = [recording.options for recording in running]
+    options = Options(
+        break_on_write=any(one.break_on_write for one in wanted),
+        deep=any(one.deep for one in wanted),
+        values=any(one.values for one in wanted),
+    )
+
+
+def own() -> tuple[Recording, ...]:
+    """The watches that this thread started, or was started under."""
+    return tuple([recording for recording in _chosen.recordings if not recording.stopped])
+
+
+def report_to(recordings: tuple[Recording, ...]) -> None:
+    _chosen.recordings = recordings
+
+
+def audience() -> tuple[Recording, ...]:
+    """A thread with no watch of its own, as in a pool, may be working for any of them."""
+    chosen = _chosen.recordings
+    return chosen if len(chosen) == 1 and not chosen[0].stopped else own() or tuple(running)
+
+
+def is_recording() -> bool:
+    return bool(running) and not (torch.compiler.is_compiling() or modes.is_jit_tracing())
+
+
+def safely(
+    work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Result | None:
+    """Do gradwatch's own work: no mode sees it, no thread disturbs it, and no failure escapes."""
+    try:
+        # Both are written in C, so no interrupt can come between entering and the block.
+        with lock, modes.no_function_modes():
+            return work(*args, **kwargs)
+    except Exception as error:
+        fault(error)
+        return None
+
+
+def fault(error: Exception) -> None:
+    """Note a failure of gradwatch's own, so that the user's program can go on."""
+    if isinstance(error, StaleWriteError) or os.environ.get(STRICT_VARIABLE):
+        raise error
+    for recording in audience():
+        recording.faults = recording.faults or [describe_fault(error)]
