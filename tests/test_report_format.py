@@ -56,6 +56,13 @@ def test_the_first_releases_reports_open_whole(load, saved):
         assert finding.captions.writer_detail in report.to_graphviz().source
 
 
+def test_a_version_2_report_still_opens():
+    """Never regenerate this file either."""
+    data = gradwatch.load(SAVED_REPORT.with_name("version2.gradwatch.json")).to_dict()
+    assert data["schema"] == 1
+    assert data["nodes"][data["findings"][0]["node"]["id"]]["name"] == "ExpBackward0"
+
+
 def test_the_generated_files_are_current():
     root = Path(__file__).parents[1]
     if not (root / "labext/node_modules").exists():

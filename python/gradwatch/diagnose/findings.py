@@ -12,12 +12,13 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import best_fixes
 from gradwatch.diagnose.picture.picture import Picture
-from gradwatch.diagnose.picture.tables import Tables, plain_shape, present
+from gradwatch.diagnose.picture.tables import Tables, plain_shape
 from gradwatch.diagnose.places import Places
 from gradwatch.diagnose.rerun import with_reruns
 from gradwatch.diagnose.source import names
 from gradwatch.diagnose.source.patch import UnsureError
 from gradwatch.format import types as fmt
+from gradwatch.format.types import present
 from gradwatch.trace.model import Incident, Trouble, Write
 from gradwatch.trace.recording import STRICT_VARIABLE, Recording, describe_fault
 from gradwatch.wording import code, listing, say, sentence

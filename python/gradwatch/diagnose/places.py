@@ -6,9 +6,9 @@ from itertools import takewhile
 from gradwatch.diagnose.evidence.activations import is_same_place
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.picture.picture import Picture
-from gradwatch.diagnose.picture.tables import present
 from gradwatch.diagnose.source import windows
 from gradwatch.format import types as fmt
+from gradwatch.format.types import present
 from gradwatch.trace.model import STEP_OP, Call, Keeping, Save, Sight, Trouble, Write
 from gradwatch.wording import code, say
 

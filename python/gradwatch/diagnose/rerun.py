@@ -10,7 +10,6 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TypeVar
 
 from gradwatch.diagnose.picture.tables import Tables
 from gradwatch.diagnose.source.dataflow import Dataflow, closure, providers_first
@@ -24,7 +23,6 @@ from gradwatch.trace.recording import STRICT_VARIABLE
 from gradwatch.trace.sources import Cell, cells
 from gradwatch.wording import code, listing, say
 
-FixT = TypeVar("FixT", fmt.Fix, fmt.Json)
 _PYTHON_MAGICS = re.compile(r"\A(\s*%%(gradwatch|time|capture|prun)\b.*\n)*")
 
 
@@ -39,7 +37,7 @@ class _Ran:
     edited: set[Statement] = field(default_factory=set)
 
 
-def with_reruns(fixes: list[FixT], incident: Incident, tables: Tables) -> list[FixT]:
+def with_reruns(fixes: list[fmt.Fix], incident: Incident, tables: Tables) -> list[fmt.Fix]:
     """The fixes, each that has edits with its `rerun`, if the incident happened in a cell."""
     call = incident.backward.run.call if incident.backward else incident.refused
     last = _cell_of(call or (incident.writes[0].call if incident.writes else None))

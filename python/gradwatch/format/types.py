@@ -19,9 +19,6 @@ PACKED_VERSION: Final = 2
 """The same report as it is stored when it is large: see packing.py."""
 MIME_TYPE = "application/vnd.gradwatch+json"
 
-Json = dict[str, Any]
-"""An object of the format, in code that does not name its type yet."""
-
 
 def present(**fields: object) -> dict[Any, Any]:
     """Those of some optional fields that have something to say, to unpack into their object."""

@@ -4,9 +4,10 @@ from bisect import bisect
 from collections import Counter, defaultdict
 
 from gradwatch.diagnose.picture.selection import Selection
-from gradwatch.diagnose.picture.tables import Tables, present
+from gradwatch.diagnose.picture.tables import Tables
 from gradwatch.diagnose.source import names, syntax
 from gradwatch.format import types as fmt
+from gradwatch.format.types import present
 from gradwatch.trace.model import STEP_OP, Incident, Memory, Sight, Trouble, Verdict, Write
 from gradwatch.trace.recording import Operation, Recording, operation_key
 from gradwatch.wording import code, say

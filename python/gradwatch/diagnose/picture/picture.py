@@ -6,9 +6,10 @@ from gradwatch.diagnose.picture.folding import Folded, Folder
 from gradwatch.diagnose.picture.history import History
 from gradwatch.diagnose.picture.replay import Replay, shown_saves
 from gradwatch.diagnose.picture.selection import select
-from gradwatch.diagnose.picture.tables import Tables, plain_shape, present
+from gradwatch.diagnose.picture.tables import Tables, plain_shape
 from gradwatch.diagnose.source import names
 from gradwatch.format import types as fmt
+from gradwatch.format.types import present
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Backward, Incident, Node, Save, Sight, Trouble, Write
 from gradwatch.trace.recording import Recording

@@ -6,9 +6,10 @@ from math import ceil
 
 from gradwatch.diagnose.picture.history import History, is_located
 from gradwatch.diagnose.picture.selection import Selection
-from gradwatch.diagnose.picture.tables import Tables, present
+from gradwatch.diagnose.picture.tables import Tables
 from gradwatch.diagnose.source import names, syntax
 from gradwatch.format import types as fmt
+from gradwatch.format.types import present
 from gradwatch.trace import graphs
 from gradwatch.trace.model import (
     Backward,

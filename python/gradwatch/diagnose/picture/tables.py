@@ -8,7 +8,7 @@ from gradwatch.diagnose.display.clipping import clip_site
 from gradwatch.diagnose.source import names, syntax
 from gradwatch.diagnose.source.names import Namer
 from gradwatch.format import types as fmt
-from gradwatch.format.types import present as present
+from gradwatch.format.types import present
 from gradwatch.trace.frames import PACKAGE_FOLDER, all_frames, is_torch_file, is_users_file
 from gradwatch.trace.model import Call, Memory, Save, Write
 from gradwatch.trace.sources import Site, Source
