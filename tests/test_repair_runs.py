@@ -110,6 +110,21 @@ def test_a_program_that_can_run_only_once_is_told_so(project):
     assert outcome.says("fails early with `FileExistsError")
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "torch.compile(torch.sin, backend='aot_eager')(w).sum().backward()",
+        "torch.autograd.functional.jacobian(torch.sin, w, vectorize=True)",
+        "torch.func.vmap(torch.func.grad(torch.sin))(w)",
+    ],
+    ids=["compile", "jacobian", "vmap"],
+)
+def test_a_program_may_differentiate_tensors_that_have_no_values(project, line):
+    project.write(f"w = torch.ones(2, requires_grad=True)\n{line}{BUG}")
+    outcome = project.fix()
+    assert "y = y + 1" in outcome.text, outcome.printed
+
+
 def test_a_program_may_start_workers_its_own_way(project):
     workers = """
 import multiprocessing

@@ -135,14 +135,14 @@ class Syntax:
     def definition(self, code: CodeType) -> tuple[Tree, ast.FunctionDef] | None:
         key = code.co_filename, code  # code objects of two files can be equal
         if key not in self._definitions:
-            tree = self.tree_of(code.co_filename)
+            source, first_line = self.sites.start(code)
+            tree = self.tree(source)
             named = (n for n in tree.parents if isinstance(n, ast.FunctionDef))
             fitting = (
                 (tree, node)
                 for node in named
                 if node.name == code.co_name
-                and min([node.lineno, *(d.lineno for d in node.decorator_list)])
-                == code.co_firstlineno
+                and min([node.lineno, *(d.lineno for d in node.decorator_list)]) == first_line
             )
             self._definitions[key] = next(fitting, None)
         return self._definitions[key]

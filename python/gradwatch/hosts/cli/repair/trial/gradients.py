@@ -1,5 +1,6 @@
 """Noting each gradient at the moment that it is used."""
 
+import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -91,10 +92,11 @@ class GradientLog:
             self._reached[leaf] = max(use, self._reached.get(leaf, 0))
         owned = {id(weight) for optimizer in self.optimizers for weight in _weights(optimizer)}
         loose = [leaf for leaf in leaves if id(leaf) not in owned]
-        places = list(map(self._place, loose))
         if returned is not None:
-            self._note_returned(list(returned))
+            with contextlib.suppress(RuntimeError):  # under `vmap`, values cannot be read
+                self._note_returned(list(returned))
             return
+        places = list(map(self._place, loose))
         self._ends_in_step = False
         gradients = sketches(list(map(_grad, loose)))
         for leaf, place, gradient in zip(loose, places, gradients, strict=True):

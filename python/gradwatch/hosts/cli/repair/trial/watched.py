@@ -107,6 +107,8 @@ class WatchedRun:
         return torch.autograd.graph.saved_tensors_hooks(copy, copy_again)
 
     def _run_pass(self, engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # it traces a pass, on tensors that have no values
+            return engine(*args, **kwargs)
         arguments = entrances.engine_arguments(args, kwargs)
         with self._noting():
             leaves = leaves_behind(arguments["outputs"])
