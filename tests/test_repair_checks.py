@@ -2,6 +2,9 @@
 
 import pytest
 
+import gradwatch
+from gradwatch.hosts.cli.repair import search
+from gradwatch.hosts.cli.repair.candidates import candidates
 from repairing import Project
 
 GAN = """
@@ -282,6 +285,20 @@ def test_the_best_fix_that_holds_is_the_one_written(project):
     project.offer(*(project.candidate(("y += b", new)) for new in news))
     outcome = project.fix()
     assert [new in outcome.text for new in news] == [False, True, False]
+
+
+def test_an_edit_that_ranks_below_advice_must_keep_the_result(project, monkeypatch):
+    def after_advice(report):
+        data = report.to_dict()
+        fix = data["findings"][0]["fixes"][0] | {"keeps_result": False}
+        fix["edits"] = [fix["edits"][0] | {"line": 6, "old": "y += b", "new": "y = y - b"}]
+        data["findings"][0]["fixes"] = [fix | {"edits": []}, fix]
+        return candidates(gradwatch.Report(data))
+
+    monkeypatch.setattr(search, "candidates", after_advice)
+    project.write(NO_UPDATE)
+    outcome = project.fix()
+    assert (outcome.status, outcome.says(DIFFERS)) == (1, True), outcome.printed
 
 
 def test_an_unseeded_program_gets_the_same_numbers_in_every_run(project):

@@ -15,13 +15,17 @@ class Candidate(NamedTuple):
 
 
 def candidates(report: Report) -> list[Candidate]:
-    """Best first. Advice with no edit cannot be tried."""
+    """Best first. Advice with no edit cannot be tried.
+
+    An edit that ranks below advice is a doubtful one, so it is held to keeping the result.
+    """
     paths, labels = _paths(report), [source["label"] for source in report.to_dict()["sources"]]
-    found = []
+    found, is_doubtful = [], False
     for fix in report.alarms[0].fixes:
         edits = [Edit(paths[e.source], labels[e.source], e.line, e.old, e.new) for e in fix.edits]
         if edits:
-            found.append(Candidate(fix.title, fix.effect, fix.keeps_result, edits))
+            found.append(Candidate(fix.title, fix.effect, fix.keeps_result or is_doubtful, edits))
+        is_doubtful |= not edits
     return found
 
 
