@@ -267,6 +267,14 @@ def test_blank_tensor_that_is_filled_with_results_needs_no_requires_grad():
     assert first_edit(source) == (3, "out = torch.zeros(2, 3)")
 
 
+def test_item_of_a_list_is_replaced():
+    source = START + "levels = [layer(w) for layer in (nn.Sequential(nn.Tanh()), nn.Tanh())]\n"
+    source += "levels[0] += levels[1]\nlevels[0].sum().backward()"
+    program = parse(source)
+    repaired, _ = with_fix(program, run(program))
+    torch.testing.assert_close(gradients(run(repaired)), reference(program))
+
+
 def test_update_of_a_lists_items_is_not_sent_to_a_copy():
     offers = titles("""
         fast = [torch.randn(2, requires_grad=True) * 1]

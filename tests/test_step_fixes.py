@@ -209,6 +209,49 @@ for _ in range(3):
     opt.step()
 -    centre = 0.9 * centre + 0.1 * h.mean()
 +    centre = 0.9 * centre + 0.1 * h.mean().detach()""",
+    "average that starts as the first value": ONE
+    + """
+baseline = None
+for step in range(3):
+    reward = net(x + step).sum()
+    baseline = reward if baseline is None else 0.9 * baseline + 0.1 * reward
+    (net(x).sum() * (reward - baseline)).backward(retain_graph=True)
+    opt.step()
++    baseline = baseline.detach()""",
+    "output that becomes the next step's": ONE
+    + """
+value = net(x)
+for step in range(3):
+    following = net(x + step)
+    (following.detach() + 1 - value).square().sum().backward()
+    opt.step()
+-    value = following
++    value = net(x + step)""",
+    "gradient that comes in two parts": GAN
+    + """
+opt = sgd(G, D)
+for _ in range(2):
+    opt.zero_grad(set_to_none=False)
+    sent = G(x)
+    received = sent.detach().requires_grad_()
+    D(received).sum().backward()
+-    opt.step()
+    sent.backward(received.grad)
++    opt.step()""",
+    "two critics that step before the actor": GAN
+    + """
+E = mlp(2, 1)
+e_opt = sgd(E)
+def descend(opt, loss):
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+for _ in range(2):
+-    loss = torch.min(D(G(x)), E(G(x))).sum() + D(G(x)).sum()
+    descend(d_opt, D(x).square().sum())
+    descend(e_opt, E(x).square().sum())
++    loss = torch.min(D(G(x)), E(G(x))).sum() + D(G(x)).sum()
+    descend(g_opt, loss)""",
     "running sum beside a state": """
 cell, h, total = nn.GRUCell(2, 2), None, 0
 opt = sgd(cell)

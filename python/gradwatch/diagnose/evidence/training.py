@@ -12,7 +12,7 @@ from gradwatch.diagnose.evidence.bindings import has_role, nodes_in, weights_of
 from gradwatch.diagnose.evidence.scene import Handover, Scene
 from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Memory, Node, Trouble
+from gradwatch.trace.model import Memory, Node, Trouble, Write
 from gradwatch.trace.variables import Role
 
 
@@ -61,6 +61,12 @@ class Training:
     def broken(self) -> set[Node]:
         """The nodes that cannot run."""
         return {node for node in self.running if self.is_stale(node) or self.is_freed(node)}
+
+    @cached_property
+    def spoiling_writes(self) -> list[Write]:
+        """All that reached a tensor which this backward needs, in order."""
+        hits = (hit for node in self.running for save in node.saves for hit in save.hits)
+        return sorted({hit.write for hit in hits}, key=lambda write: write.call.time)
 
     @cached_property
     def doomed(self) -> set[Node]:

@@ -50,24 +50,32 @@ class Turn:
     @cached_property
     def holders(self) -> list[Holder]:
         """Between them they hold every old result that the failing loss uses."""
-        story, carriers, found = self.story, self.story.training.carriers, []
-        for path, value in self.activation.bindings.everything():
-            lives_on = self.loop or len(path) > 1 or path[0] not in self.activation.bindings.own
-            if lives_on and not path[-1].startswith("[") and self._is_handed_on(path):
-                held = nodes_in(value)
-                if self._is_renewed_after_backward(path):  # so all of it is from the last turn
-                    held = set(graphs.reachable(held))
-                alike = [old for old in carriers if any(story.is_alike(old, n) for n in held)]
-                found += [Holder(path, value, alike)] if alike else []
+        story, carriers, own = (
+            self.story,
+            self.story.training.carriers,
+            self.activation.bindings.own,
+        )
+        found = [
+            Holder(
+                path, value, [old for old in carriers if any(story.is_alike(old, n) for n in held)]
+            )
+            for path, value in self.activation.bindings.everything()
+            if (self.loop or len(path) > 1 or path[0] not in own)
+            and not path[-1].startswith("[")
+            and self._is_handed_on(path)
+            and (held := nodes_in(value))
+        ]
+        # An old result may also have gone into a holder by way of other ops, as into an average.
+        others = [old for old in carriers if not any(old in holder.carriers for holder in found)]
+        for holder in found if others else ():
+            behind = set(graphs.reachable(nodes_in(holder.value)))
+            holder.carriers += [old for old in others if old in behind]
         require({old for holder in found for old in holder.carriers} == set(carriers))
-        return found
+        return [holder for holder in found if holder.carriers]
 
     def _is_handed_on(self, path: Path) -> bool:
         is_read = any(flow.is_within(read, [path]) for read in self.access.reads)
         return is_read and bool(flow.overlap([path], self.access.changes))
-
-    def _is_renewed_after_backward(self, path: Path) -> bool:
-        return all(s.index > self.activation.running.index for s in self.changing(path))
 
     def changing(self, path: Path) -> list[Statement]:
         return [s for s in self.statements if flow.overlap([path], s.access.changes)]

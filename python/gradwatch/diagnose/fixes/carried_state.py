@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Callable
 
-from gradwatch.diagnose.evidence.activations import Activation
+from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import has_role, nodes_in
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.turns import Holder, Turn
@@ -11,7 +11,7 @@ from gradwatch.diagnose.fixes import detaching, retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.source import flow
-from gradwatch.diagnose.source.patch import Patch, indentation_step, known, require
+from gradwatch.diagnose.source.patch import Patch, as_kind, indentation_step, known, only, require
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Node
 from gradwatch.trace.variables import Container, Function, Instance, Role, TensorValue
@@ -198,3 +198,27 @@ def is_carried_state(story: Story) -> bool:
 
     is_safe = story.is_repeated and keeps_every_weight_training(story)
     return is_safe and story.feeds_another_model and all(map(has_successor, training.carriers))
+
+
+@in_some_function
+def score_handed_on(story: Story, activation: Activation) -> Fix:
+    """An output from before the step becomes the next turn's, as in `value = next_value`."""
+    turn = Turn(story, activation)
+    patch, tree = Patch(), activation.tree
+    for holder in turn.holders:
+        handing = only(turn.changing(holder.path))
+        name = as_kind(_value_for(handing, holder.path), ast.Name)
+        making = only(turn.changing((name.id,)))
+        require(making.index < turn.turning.index < handing.index and not making.events)
+        since = activation.statements[making.index : handing.index]
+        require(not flow.overlap(making.access.reads, (p for s in since for p in s.access.changes)))
+        patch.replace(tree, name, tree.text(_value_for(making, (name.id,))))
+    patch = retention.drop_needless(story, patch)
+    return offer(story, "score_handed_on", patch, carriers=_names(turn.holders))
+
+
+def _value_for(statement: Statement, path: flow.Path) -> ast.expr:
+    """The expression that the statement assigns to the variable."""
+    values = (n for n in statement.walk() if isinstance(n, ast.expr))
+    targets = ((value, statement.tree.assigned(value)) for value in values)
+    return only([value for value, target in targets if target and flow.path_of(target) == path])

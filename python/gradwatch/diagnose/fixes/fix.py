@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from gradwatch.diagnose.evidence.activations import Statement
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.source.names import Namer
 from gradwatch.diagnose.source.patch import Edit, Patch
-from gradwatch.wording import sentence
+from gradwatch.wording import code, sentence
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,12 @@ def offer(
     title = sentence(f"fix.{key}.title", **words)
     told = sentence(f"effect.{effect}" if effect else f"fix.{key}.effect", **words)
     return Fix(title, told, keeps_result, patch, patch.edits())
+
+
+def label(story: Story, statement: Statement) -> str:
+    """A statement that writes, as a title names it. For a whole block, that is the write."""
+    is_block = hasattr(statement.node, "body")
+    return story.words["writer"] if is_block else code(Namer.brief(statement.tree, statement.node))
 
 
 def advice(key: str) -> Rewrite:

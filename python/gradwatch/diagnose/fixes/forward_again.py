@@ -3,7 +3,6 @@
 import ast
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from typing import Any
 
 from gradwatch.diagnose.evidence import schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
@@ -12,7 +11,7 @@ from gradwatch.diagnose.evidence.schedule import Act, Event
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.fixes import detaching, retention
-from gradwatch.diagnose.fixes.fix import Fix, offer
+from gradwatch.diagnose.fixes.fix import Fix, label, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.fixes.repeating import repetition, statements_of
 from gradwatch.diagnose.source import flow
@@ -47,25 +46,14 @@ def score_again(story: Story, activation: Activation) -> Fix:
     patch = retention.retain_freed(story, again.apply(patch), shared)
     if all(map(again.is_inside, activation.loops)):
         patch = retention.drop_needless(story, patch, shared)
-    words: dict[str, Any] = {
-        "spared": listing(list(map(code, names))),
-        "update": _update(story, activation),
-    }
-    effect = "forward_again_spared" if names else None
     return offer(
-        story, "recompute" if again.loop else "forward_again", patch, effect=effect, **words
+        story,
+        "recompute" if again.loop else "forward_again",
+        patch,
+        effect="forward_again_spared" if names else None,
+        spared=listing(list(map(code, names))),
+        update=label(story, again.update),
     )
-
-
-def _update(story: Story, activation: Activation) -> str:
-    """What the forward pass comes after."""
-    turning = known(activation.statement_of(story.turning_call))
-    if story.write and len(story.sites.user_stack(story.write.call)) == len(activation.callers) + 1:
-        return story.words["writer"]
-    since = activation.statements[turning.index : activation.running.index]
-    steps = [s for s in since if any(event.is_step for event in s.events)]
-    last = steps[-1] if steps and not story.write else turning
-    return code(story.namer.brief(last.tree, last.node))
 
 
 @in_some_function

@@ -125,6 +125,13 @@ def _is_loop_variable(tree: Tree, write: Located, name: ast.Name) -> bool:
     return any(name.id in syntax.names_in(loop.target) for loop in loops)
 
 
+def is_passed_on(story: Story) -> bool:
+    """The new tensor would take the old one's place, in a list or with the caller."""
+    write, target, _, expression = _written(story)
+    is_item = isinstance(expression, ast.AugAssign) and isinstance(expression.target, ast.Subscript)
+    return (is_item and not (target.chain or write.memory.aliases)) or is_handed_back(story)
+
+
 def is_handed_back(story: Story) -> bool:
     """The written name is returned afterwards, so the caller would get a new tensor too."""
     found = written_name(story)

@@ -10,14 +10,13 @@ from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.fixes import retention, weights
-from gradwatch.diagnose.fixes.fix import Fix, offer
+from gradwatch.diagnose.fixes.fix import Fix, label, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.fixes.untrained_branch import limit_inputs
 from gradwatch.diagnose.source import edits, flow, syntax
 from gradwatch.diagnose.source.patch import Patch, known, only, require
 from gradwatch.trace.model import Call, Sight, Trouble
 from gradwatch.trace.variables import Role, Value
-from gradwatch.wording import code
 
 _LEAVING = (ast.Return, ast.Break, ast.Continue, ast.Yield)
 
@@ -43,7 +42,7 @@ class _Span:
     def moving(self) -> list[Statement]:
         """The write, with whatever follows from it: a clearing, a schedule, a moving average."""
         story, found = self.story, [self.first]
-        written = self.stepped | {write.memory for write in story.incident.writes}
+        written = self.stepped | {write.memory for write in story.training.spoiling_writes}
         feeding = self.activation.feeding(self.activation.running)
         for statement in (self.first, *self.between):
             require(not any(isinstance(node, _LEAVING) for node in statement.walk()))
@@ -77,7 +76,8 @@ def _is_bookkeeping(statement: Statement, value: Value) -> bool:
 
 def _span(story: Story, activation: Activation) -> _Span:
     running, tree = activation.running, activation.tree
-    turning = known(activation.statement_of(story.turning_call))
+    writes = story.training.spoiling_writes if story.write else []
+    turning = known(activation.statement_of(writes[0].call if writes else story.turning_call))
     require(turning.tree is tree and turning.index < running.index and not story.is_repeated)
     if story.write is None:  # it was the backward before that freed the graph
         later = activation.statements[turning.index : running.index]
@@ -111,7 +111,7 @@ def _check_result_is_kept(span: _Span, moving: list[Statement]) -> None:
         return bool(statement and any(statement.is_inside(mover.node) for mover in moving))
 
     saves = [save for node in story.training.running for save in node.saves if save.hits]
-    require(all(is_moving(hit.write.call) for save in saves for hit in save.hits))
+    require(all(is_moving(write.call) for write in story.training.spoiling_writes))
     readers = (call for save in saves for call, _ in save.memory.readers or ())
     require(all(is_moving(call) for call in readers if call.time > story.turning_point))
     written = span.stepped | {save.memory for save in saves}
@@ -126,7 +126,13 @@ def _steps_before_backward(span: _Span) -> bool:
     earlier = (s for s in scope if s.index < activation.running.index)
     has_own_loss = any(schedule.of_kind(statement.events, Act.BACKWARD) for statement in earlier)
     comes_again = any(not step.is_next_turn for step in training.steps)
-    return bool(span.stepped & training.reached) and not (has_own_loss or comes_again)
+    if not has_own_loss:
+        return bool(span.stepped & training.reached) and not comes_again
+    # One gradient may come in two parts, of which the second is cleared before any step uses it.
+    is_cleared = schedule.of_kind(training.ahead, Act.CLEAR)
+    is_wasted = is_cleared and not schedule.steps_that_use(training.ahead, training.reached)
+    stays = not any(schedule.of_kind(s.events, Act.CLEAR) for s in (span.first, *span.between))
+    return bool(is_wasted) and stays and training.reached <= span.stepped and not comes_again
 
 
 @in_some_function
@@ -136,7 +142,7 @@ def step_after_backward(story: Story, activation: Activation) -> Fix:
     moving = span.moving()
     _check_result_is_kept(span, moving)
     return offer(
-        story, "step_after_backward", span.move(Patch(), moving), update=_label(story, span)
+        story, "step_after_backward", span.move(Patch(), moving), update=label(story, span.first)
     )
 
 
@@ -160,7 +166,7 @@ def backward_first(story: Story, activation: Activation) -> Fix:
     if schedule.steps_that_use(events, training.reached):
         _fill_own_grads_only(story, patch, known(own))
     retention.retain_freed(story, patch, training.running)
-    return offer(story, "backward_first", span.move(patch, moving), update=_label(story, span))
+    return offer(story, "backward_first", span.move(patch, moving), update=label(story, span.first))
 
 
 def _fill_own_grads_only(story: Story, patch: Patch, own: Weights) -> None:
@@ -171,15 +177,6 @@ def _fill_own_grads_only(story: Story, patch: Patch, own: Weights) -> None:
         edits.set_keyword(
             patch, *retention.engine_call(story, story.backward_call), "inputs", inputs
         )
-
-
-def _label(story: Story, span: _Span) -> str:
-    is_block = hasattr(span.first.node, "body")
-    return (
-        story.words["writer"]
-        if is_block
-        else code(story.namer.brief(span.first.tree, span.first.node))
-    )
 
 
 @in_some_function
@@ -199,7 +196,7 @@ def write_after_backward(story: Story, activation: Activation) -> Fix:
         "write_after_backward",
         span.move(Patch(), moving),
         keeps_result=True,
-        update=_label(story, span),
+        update=label(story, span.first),
     )
 
 

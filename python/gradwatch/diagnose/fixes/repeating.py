@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import has_role
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import Patch, known, require
@@ -23,6 +24,8 @@ class Repetition:
     statements: list[Statement]
     destination: Statement
     """They go just before it."""
+    update: Statement
+    """They come after it."""
     loop: ast.stmt | None
     """The loop that they go into."""
 
@@ -75,7 +78,7 @@ def repetition(story: Story, activation: Activation, seeds: set[Statement]) -> R
     running, turning = activation.running, known(activation.statement_of(story.turning_call))
     loop = next((loop for loop in activation.loops if turning.is_inside(loop)), None)
     if turning.index < running.index:
-        boundary = _after_step(story, activation, turning)
+        boundary = _last_update(story, activation, turning)
     else:
         boundary = activation.statement_at(activation.tree, known(loop))
     feeding = activation.feeding(running)
@@ -100,15 +103,21 @@ def repetition(story: Story, activation: Activation, seeds: set[Statement]) -> R
     require(destination is running or destination.is_sure_before(running))
     statements = [statement for statement in activation.statements if statement in chosen]
     _check_repeatable(story, activation, statements)
-    return Repetition(activation, statements, destination, loop)
+    return Repetition(activation, statements, destination, boundary, loop)
 
 
-def _after_step(story: Story, activation: Activation, turning: Statement) -> Statement:
-    """After a backward that freed the graph, the step that goes with it."""
-    between = activation.between(turning, activation.running)
-    weights = story.training.reached
-    steps = [s for s in between if any(e.is_step and e.may_touch(weights) for e in s.events)]
-    return steps[-1] if steps and story.write is None else turning
+def _last_update(story: Story, activation: Activation, turning: Statement) -> Statement:
+    """The last statement before the backward that changes something which its old graph used."""
+    training = story.training
+    writing = {activation.statement_of(write.call) for write in training.spoiling_writes}
+    used = weights_under(training.outdated)
+    updates = [
+        statement
+        for statement in activation.between(turning, activation.running)
+        if statement in writing
+        or any(e.is_step and e.weights and e.weights & used for e in statement.events)
+    ]
+    return updates[-1] if updates else turning
 
 
 def _outside_with(activation: Activation, statement: Statement, boundary: Statement) -> Statement:

@@ -39,6 +39,7 @@ FOR_AN_OLD_GRAPH: list[Rewrite] = [
     carried_state.reset_sequence_state,
     carried_state.detach_state,
     carried_state.reset_state,
+    carried_state.score_handed_on,
     forward_again.spare_from_earlier_loss,
     when(lambda story: not story.passes_since_save, postponing.backward_first),
     when(_mixes_old_and_new, early_gradient.gradient_first),
@@ -78,7 +79,7 @@ def for_an_overwrite(by_hand: Rewrite, *, saves_first: bool = False) -> list[Rew
         when(_is_argument_given_away, out_of_place.to_new_tensor),
         *(at_save + at_write if saves_first else at_write + at_save),
         postponing.write_after_backward,
-        when(out_of_place.is_handed_back, out_of_place.to_new_tensor),
+        when(out_of_place.is_passed_on, out_of_place.to_new_tensor),
         by_hand,
         out_of_place.to_new_tensor,
     ]
