@@ -1,13 +1,13 @@
 """The rankings that several causes share. The first rewrites that apply are the ones offered."""
 
-from gradwatch.diagnose.evidence import aliasing
+from gradwatch.diagnose.evidence import aliasing, references
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import (
     carried_state,
     copies,
     early_gradient,
     forward_again,
-    old_terms,
+    merging,
     out_of_place,
     postponing,
     untrained_branch,
@@ -24,11 +24,11 @@ def _mixes_old_and_new(story: Story) -> bool:
 
 
 def _is_no_reference(story: Story) -> bool:
-    return not old_terms.is_reference(story)
+    return not references.is_reference(story)
 
 
 FOR_AN_OLD_GRAPH: list[Rewrite] = [
-    postponing.one_backward_for_total,
+    merging.one_backward_for_total,
     postponing.step_after_backward,
     first_of(
         untrained_branch.detach_constant,
@@ -47,13 +47,13 @@ FOR_AN_OLD_GRAPH: list[Rewrite] = [
     first_of(
         postponing.backward_first, postponing.write_after_backward, early_gradient.gradient_first
     ),
-    first_of(postponing.step_once, old_terms.step_after_loop),
+    first_of(merging.step_once, merging.step_after_loop),
 ]
 """A step came between forward and backward, or a graph was used again."""
 
 OLD_GRAPH_ADVICE: list[Rewrite] = [
     first_of(
-        when(old_terms.is_reference, advice("reference_by_hand")),
+        when(references.is_reference, advice("reference_by_hand")),
         when(carried_state.is_carried_state, advice("detach_by_hand")),
         when(lambda story: story.is_repeated, advice("recompute_by_hand")),
         when(lambda story: story.write, advice("forward_again_by_hand")),
