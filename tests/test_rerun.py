@@ -54,7 +54,7 @@ class Notebook:
 
     def repair(self, *replacements, status="clean"):
         """Makes the edits, does what their plan says, and returns the plan."""
-        assert gradwatch.last().status == "error"
+        assert gradwatch.last().alarms
         incident = next(iter(gradwatch.watcher._last._recording.incidents.values()))
         tables, edits = Tables(Namer()), []
         files = {cell.cell_id: name for name, cell in cells.items()}
@@ -194,6 +194,35 @@ def test_a_state_that_holds_the_old_graph_starts_again(notebook, start, state):
     notebook.run(build=f"net = nn.RNNCell(3, 3)\n{OPTIMIZER}\nlosses = []", start=start, loop=loop)
     plan = notebook.repair(("loop", "opt.step()", f"opt.step(); {state} = {state}.detach()"))
     assert list(plan) == ["start", "loop"]
+
+
+def test_so_does_a_model_that_keeps_the_old_graph_on_self(notebook):
+    net = """\
+        class Net(nn.RNNCell):
+            state = None
+
+            def forward(self, x):
+                self.state = super().forward(x, self.state)
+                return self.state"""
+    loop = """\
+        %%gradwatch
+        for _ in range(3):
+            opt.zero_grad()
+            net(rows).sum().backward(retain_graph=True)
+            opt.step()"""
+    notebook.run(net=net, build="net = Net(3, 3)", optimizer=OPTIMIZER, loop=loop)
+    plan = notebook.repair(("loop", "opt.step()", "opt.step(); vars(net).pop('state')"))
+    assert list(plan) == ["build", "optimizer", "loop"]
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_graph_that_backward_left_in_grad_is_built_again(notebook):
+    notebook.run(
+        build="net = nn.Linear(3, 1)",
+        first="%%gradwatch\nnet(rows).square().sum().backward(create_graph=True)",
+        last="%%gradwatch\ns = net.weight.grad.pow(2).sum()\nnet.zero_grad(False)\ns.backward()",
+    )
+    assert list(notebook.repair(("last", "(False)", "()"))) == ["first", "last"]
 
 
 def test_a_name_that_was_used_again_gets_each_value_in_turn(notebook):

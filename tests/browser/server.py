@@ -93,8 +93,8 @@ def jupyter_server(home):
 def wait_for_url(process, environment, log):
     deadline = time.monotonic() + START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
-        if "is running at" in log.read_text(errors="replace"):
-            (info,) = Path(environment["JUPYTER_RUNTIME_DIR"]).glob("jpserver-*.json")
-            return json.loads(info.read_text())["url"]
+        for info in Path(environment["JUPYTER_RUNTIME_DIR"]).glob("jpserver-*.json"):
+            if (text := info.read_text()).endswith("}"):  # or it is still being written
+                return json.loads(text)["url"]
         time.sleep(0.1)
     raise RuntimeError(f"JupyterLab did not start:\n{log.read_text(errors='replace')}")

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 
 from browser.locators import button
 from browser.pages import NotebookPage, make_notebook, wait_for_graph
-from browser.programs import LOAD
+from browser.programs import LOAD, case_cells
 from gradwatch.format.types import MIME_TYPE
 
 MODEL = """\
@@ -81,8 +81,9 @@ def test_a_model_in_a_file_is_repaired(page, server, app):
     assert run_counts(notebook) == [1, 6, 3, 7, 8]
 
 
-def test_a_class_in_another_cell_is_repaired(page, server):
-    notebook = NotebookPage(page, server, make_notebook([DATA, MODEL, BUILD, LOAD, TRAIN]))
+def test_a_class_in_another_cell_and_a_gan_are_repaired(page, server):
+    (gan,) = case_cells("discriminator_steps_before_generator")
+    notebook = NotebookPage(page, server, make_notebook([DATA, MODEL, BUILD, LOAD, TRAIN, gan]))
     notebook.run(*range(5))
     viewer = notebook.viewer(4)
     editor = notebook.cell(4).locator(".cm-content")
@@ -109,7 +110,18 @@ def test_a_class_in_another_cell_is_repaired(page, server):
     notebook.activate(4)
     button(viewer, "Run again").click()
     expect_all_clear(notebook, 4)
-    assert run_counts(notebook) == [1, 6, 7, 4, 8]
+    assert run_counts(notebook) == [1, 6, 7, 4, 8, None]
+
+    notebook.run(5)
+    viewer = notebook.viewer(5)
+    expect(viewer).to_have_attribute("data-status", "error")
+    button(viewer, "Apply to cell").first.click()
+    expect(viewer.locator(".gw-applied li")).to_have_text(["Run In [9], to check the fix"])
+    assert "judge(made)" in notebook.source(5).partition("judge_opt.step()")[2]
+    expect(edited_lines(notebook.cell(5)).last).to_have_text("made_score = judge(made).mean()")
+    expect(edited_lines(notebook.cell(5)).filter(has_text="step()")).to_have_count(0)
+    button(viewer, "Run again").click()
+    expect_all_clear(notebook, 5)
 
 
 def test_edits_in_several_places_are_one_step(page, server, executed):

@@ -168,7 +168,13 @@ export class LabRepair implements Repair {
     const editor = await target.editor?.();
     if (!editor || signal.aborted) return;
     const sites = editedLines(this.fix.edits.filter(edit => edit.source === source)).flat();
-    const marks = sites.filter(site => site.code.trim()).map(site => ({ site }));
+    // One edit may span lines that it keeps.
+    const diff = this.fix.diff?.find(one => one.source === source)?.lines;
+    const isAdded = (code: string) =>
+      diff?.some(line => line.change === 'added' && line.text.trim() === code) ?? true;
+    const marks = sites
+      .filter(({ code }) => code.trim() && isAdded(code.trim()))
+      .map(site => ({ site }));
     addMarks(editor, signal, marks);
     signal.addEventListener('abort', () => removeMarks(editor, signal));
     // Scrolling to a cell would take the report out of sight.

@@ -37,6 +37,14 @@ class _Ran:
     edited: set[Statement] = field(default_factory=set)
 
 
+@dataclass(frozen=True)
+class _Failure:
+    cell: str
+    builders: set[str | None]
+    has_old_graph: bool
+    """An earlier backward had run its node, so some object may be carrying that graph."""
+
+
 def with_reruns(fixes: list[fmt.Fix], incident: Incident, tables: Tables) -> list[fmt.Fix]:
     """The fixes, each that has edits with its `rerun`, if the incident happened in a cell."""
     call = incident.backward.run.call if incident.backward else incident.refused
@@ -44,10 +52,10 @@ def with_reruns(fixes: list[fmt.Fix], incident: Incident, tables: Tables) -> lis
     if last is None:
         return fixes
     try:
-        builders = _builders(incident)
+        failure = _Failure(_identity(last), _builders(incident), bool(incident.previous_pass))
         for fix in fixes:
             if fix["edits"]:
-                fix["rerun"] = _steps(fix["edits"], last, builders, tables)
+                fix["rerun"] = _steps(fix["edits"], failure, tables)
     except Exception:  # the viewer then offers a restart, which is always enough
         if os.environ.get(STRICT_VARIABLE):
             raise
@@ -65,9 +73,7 @@ def _builders(incident: Incident) -> set[str | None]:
     return {_identity(c) if c else None for c in map(_cell_of, one_of_each_scope.values())}
 
 
-def _steps(
-    edits: list[fmt.Edit], last: Cell, builders: set[str | None], tables: Tables
-) -> list[fmt.Rerun]:
+def _steps(edits: list[fmt.Edit], failure: _Failure, tables: Tables) -> list[fmt.Rerun]:
     sites, edited = tables.namer.sites, {edit["source"] for edit in edits}
     new_files, new_cells = {}, {}
     for index in edited:
@@ -77,8 +83,8 @@ def _steps(
         elif path := source.get("path"):
             new_files[path] = _patched("\n".join(sites.source(path).lines), own)
     reloading = Reloading(new_files)
-    plan = _Plan(_history(new_cells), _identity(last), reloading)
-    plan.renew(builders)
+    plan = _Plan(_history(new_cells), failure.cell, reloading)
+    plan.renew(failure)
     steps: list[fmt.Rerun] = [
         {
             "source": tables.source(sites.source(reloading.files[module])),
@@ -181,11 +187,13 @@ class _Plan:
         others = (ran for ran in self._history if ran is not self._last)
         return [*(ran for ran in others if ran in self._chosen), self._last]
 
-    def renew(self, builders: set[str | None]) -> None:
+    def renew(self, failure: _Failure) -> None:
         """Choose the cells that built the failing graph, and then all that this entails."""
-        if None in builders:
+        if None in failure.builders:
             self._choose({one for one in self._owners if self._flow.applies_an_object(one)})
-        self._chosen |= {ran for ran in self._needed if _identity(ran.cell) in builders}
+        self._chosen |= {ran for ran in self._needed if _identity(ran.cell) in failure.builders}
+        if failure.has_old_graph:
+            self._choose(set(filter(self._builds_a_carrier, self._owners)))
         count = 0
         while count != len(self._chosen):
             count = len(self._chosen)
@@ -213,6 +221,10 @@ class _Plan:
             if names := dict.fromkeys(name for one in found for name in sorted(one.binds)):
                 return say(f"rerun.{key}", names=listing(list(map(code, names))))
         return say("rerun.edited" if ran.is_edited else "rerun.feeds")
+
+    def _builds_a_carrier(self, statement: Statement) -> bool:
+        is_object = statement.kind is Kind.OTHER and bool(statement.binds)
+        return is_object and any(one.keeps_state for one in self._flow.runs(statement))
 
     def _choose(self, statements: set[Statement]) -> None:
         self._chosen |= {self._owners[statement] for statement in statements} & self._needed

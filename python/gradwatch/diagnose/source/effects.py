@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _STORING_METHODS = ("append", "extend", "insert", "add_module", "register_")
 _GRAPHLESS_CALLS = ("item", "tolist", "numpy", "detach", "float", "int")
@@ -46,26 +47,32 @@ class Statement:
     """Of a function's body, or of making an instance of a class."""
     when_used: Effects = field(default_factory=Effects)
     """Of a function's body, or of all the methods of a class."""
+    keeps_state: bool = False
+    """A class whose methods hand something on to their next call, on `self`."""
     module: str = ""
     member: str | None = None
     """What it imports from `module`, if not the module itself."""
 
 
 def statements(nodes: Iterable[ast.AST]) -> Iterator[Statement]:
+    for node in _flattened(nodes):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from _imports(node)
+        else:
+            yield _definition(node) if isinstance(node, _DEFINITIONS) else _simple(node)
+
+
+def _flattened(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """The simple statements in order, as though every branch ran and every loop ran once."""
     for node in nodes:
-        match node:
-            case ast.Import() | ast.ImportFrom():
-                yield from _imports(node)
-            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                yield _definition(node)
-            case ast.For() | ast.AsyncFor():
-                yield _simple(ast.Tuple([node.target, node.iter], ast.Load()))
-                yield from statements(node.body + node.orelse)
-            case _ if isinstance(getattr(node, "body", getattr(node, "cases", None)), list):
-                yield from statements(ast.iter_child_nodes(node))
-            case _:
-                yield _simple(node)
+        has_block = isinstance(getattr(node, "body", getattr(node, "cases", None)), list)
+        if isinstance(node, ast.For | ast.AsyncFor):
+            yield ast.Tuple([node.target, node.iter], ast.Load())
+            yield from _flattened(node.body + node.orelse)
+        elif has_block and not isinstance(node, _DEFINITIONS):
+            yield from _flattened(ast.iter_child_nodes(node))
+        else:
+            yield node
 
 
 def _imports(node: ast.Import | ast.ImportFrom) -> Iterator[Statement]:
@@ -100,7 +107,26 @@ def _definition(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> 
     header += [method.args for method in methods]
     effects = Effects(reads={name for part in header for name in _names(part, ast.Load)})
     bodies = _of_bodies(called), _of_bodies(methods)
-    return Statement(Kind.DEFINITION, ast.dump(node), {node.name}, effects, *bodies)
+    keeps_state = any(_keeps_state(method) for method in methods if method not in called)
+    return Statement(Kind.DEFINITION, ast.dump(node), {node.name}, effects, *bodies, keeps_state)
+
+
+def _keeps_state(method: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    """Whether it stores into its instance, or sets an attribute there after reading it."""
+    instance = {argument.arg for argument in method.args.args[:1]}
+    read: set[str] = set()
+    for statement in _flattened(method.body):
+        nodes = list(ast.walk(statement))
+        own = [n for n in nodes if isinstance(n, ast.Attribute) and _root(n) & instance]
+        adds = isinstance(statement, ast.AugAssign) and not isinstance(
+            statement.value, ast.Constant
+        )
+        read |= {node.attr for node in own if adds or isinstance(node.ctx, ast.Load)}
+        if any(isinstance(node.ctx, ast.Store) and node.attr in read for node in own):
+            return True
+        if any(isinstance(node, ast.Call) and _spoiled_by(node) & instance for node in nodes):
+            return True
+    return False
 
 
 def _constructing(
@@ -149,6 +175,8 @@ def _effects(tree: ast.AST, local: set[str]) -> Effects:
                 if isinstance(function, ast.Name):
                     calls.add(function.id)
                 spoils |= _spoiled_by(node)
+                if _called_name(node) == "backward":  # it fills the `.grad` of what it came from
+                    changes |= _names(function, ast.Load)
     changes |= spoils
     return Effects(
         reads - local, calls - local, changes - local, spoils - local, passes, bool(changes & local)
