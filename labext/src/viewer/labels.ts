@@ -118,6 +118,7 @@ export const labels = {
   stale: 'stale',
   writes: 'Writes',
   viewOf: (name: string, shape: string) => `, a view of ${name} ${shape}`,
+  savesUnseen: 'Not known: backward had freed them before this node was recorded',
   versions: 'Versions',
   neverWritten: (version: number) => `v${version}, with no write recorded`,
   aliases: 'Aliases',

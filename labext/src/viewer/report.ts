@@ -89,6 +89,10 @@ export interface GraphNode {
   dtype?: string;
   saved?: Saved[];
   /**
+   * It saved tensors, but a backward had freed them before it was recorded.
+   */
+  saves_unseen?: boolean;
+  /**
    * What its box says under its name.
    */
   note?: string;
@@ -233,6 +237,10 @@ export interface Backward {
    * How many there were. The report keeps the last, and those with a finding.
    */
   count: number;
+  /**
+   * Which of them this is, if the last ones were only counted.
+   */
+  number?: number;
   /**
    * Its graph is all that these reach through `inputs`.
    */

@@ -139,6 +139,8 @@ class GraphNode(TypedDict):
     shape: NotRequired[list[int]]
     dtype: NotRequired[str]
     saved: NotRequired[list[Saved]]
+    saves_unseen: NotRequired[bool]
+    """It saved tensors, but a backward had freed them before it was recorded."""
     note: NotRequired[str]
     """What its box says under its name."""
     folded: NotRequired[bool]
@@ -232,6 +234,8 @@ class Backward(TypedDict):
     stack: NotRequired[StackId]
     count: int
     """How many there were. The report keeps the last, and those with a finding."""
+    number: NotRequired[int]
+    """Which of them this is, if the last ones were only counted."""
     roots: list[NodeId]
     """Its graph is all that these reach through `inputs`."""
     failed_at: NotRequired[NodeId]

@@ -282,6 +282,8 @@ class Node:
     variable: str | None = None
     last_pass: Pass | None = None
     freed_unwatched: bool = False
+    saves_unseen: bool = False
+    """A backward had freed them before the node was recorded."""
     hooked: bool = False
     """It was made under saved-tensor hooks."""
 

@@ -71,7 +71,7 @@ function NodeRows({ id }: { id: number }) {
   return (
     <>
       <Row name={labels.result} items={[result]} />
-      <Row name={labels.saves} items={saves} />
+      <Row name={labels.saves} items={[...saves, node.saves_unseen && labels.savesUnseen]} />
       <Row
         name={labels.writes}
         items={report.writes.filter(write => write.node === id).map(writtenTensor)}

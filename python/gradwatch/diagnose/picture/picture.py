@@ -24,6 +24,9 @@ class Picture:
         self._history = History(recording, incidents, self.selection)
         self.replay = Replay(self.selection, self._history, tables)
         self._results = {n.call: n for n in reversed(self.selection.nodes) if n.is_result}
+        for node in reversed(self.selection.nodes):
+            if made := node.leaf or (node.call if node.is_result else None):
+                tables.makers[made] = node
         for incident in incidents:  # the stale tensors come first, and under their story's names
             for one in (incident, *incident.also):
                 if one.save and (one is incident or one.node in self.ids):
@@ -86,6 +89,7 @@ class Picture:
                 module=folded.modules.get(node),
                 dtype=names.dtype_name(node.dtype),
                 saved=[self._saved(node, save) for save in shown_saves(node)],
+                saves_unseen=node.saves_unseen,
             ),
         }
 
@@ -135,6 +139,9 @@ class Picture:
             "label": self.tables.namer.expression(call) or call.op,
             **self.tables.location(call),
             "count": backward.count,
+            **present(
+                number=backward.count - backward.skipped_since if backward.skipped_since else None
+            ),
             "roots": [self.ids[node] for node in roots],
             **present(failed_at=self.ids.get(failed) if failed else None),
         }

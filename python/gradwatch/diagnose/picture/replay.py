@@ -1,6 +1,7 @@
 """The steps of the replay: the graph grows line by line, writes land, and backward walks."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import ceil
 
@@ -113,19 +114,22 @@ class Replay:
             beat.call = beat.call or node.call
             beat.nodes.append(node)
         beats = sorted(by_time.values(), key=lambda beat: beat.time)
-        passes = sorted(backward.run.call.time for backward in self._selection.backwards)
-        stride = ceil(len(beats) / MOST_FORWARD_STEPS)
-        merged: list[Beat] = []
-        for index, beat in enumerate(beats):
-            last = merged[-1] if merged else None
-            same_line = last and not last.spans_lines and self._line(last) == self._line(beat)
-            joins = same_line or index % stride
-            parted = last and any(last.time < time <= beat.time for time in passes)
-            if last and joins and not (parted or last.writes or beat.writes):
-                last.nodes += beat.nodes
-                last.spans_lines = not same_line
-            else:
+        lines = self._merged(beats, lambda _, last, beat: self._line(last) == self._line(beat))
+        stride = ceil(len(lines) / MOST_FORWARD_STEPS)
+        return self._merged(lines, lambda index, *_: index % stride > 0)
+
+    def _merged(self, beats: list[Beat], joins: Callable[[int, Beat, Beat], bool]) -> list[Beat]:
+        """A write keeps a step of its own, and no step reaches across a backward."""
+        passes = [backward.run.call.time for backward in self._selection.backwards]
+        merged = beats[:1]
+        for index, beat in enumerate(beats[1:], 1):
+            last = merged[-1]
+            parted = any(last.time < time <= beat.time for time in passes)
+            if parted or last.writes or beat.writes or not joins(index, last, beat):
                 merged.append(beat)
+            else:
+                last.nodes += beat.nodes
+                last.spans_lines |= self._line(last) != self._line(beat)
         return merged
 
     def _time_of(self, write: Write, call: Call) -> float:

@@ -10,7 +10,7 @@ from gradwatch.diagnose.source.names import Namer
 from gradwatch.format import types as fmt
 from gradwatch.format.types import present
 from gradwatch.trace.frames import PACKAGE_FOLDER, all_frames, is_torch_file, is_users_file
-from gradwatch.trace.model import Call, Memory, Save, Write
+from gradwatch.trace.model import Call, Memory, Node, Save, Write
 from gradwatch.trace.sources import Site, Source
 
 MOST_ALIASES = 6
@@ -32,6 +32,8 @@ class Tables:
         self.sites: list[fmt.Site] = []
         self.stacks: list[list[int]] = []
         self.tensors: list[fmt.Tensor] = []
+        self.makers: dict[Call | Memory, Node] = {}
+        """The node of each call's result, and of each leaf."""
         self._sources: dict[Source, int] = {}
         self._sites: dict[object, int] = {}
         self._stacks: dict[tuple[int, ...], int] = {}
@@ -124,9 +126,10 @@ class Tables:
                 name := namer.assigned(alias.call) or namer.expression(alias.call)
             ):
                 aliases[name] = {"name": name, "op": op, **present(site=site)}
+        name = namer.tensor(memory, save, write).plain
         return {
-            "name": namer.tensor(memory, save, write).plain,
-            "shape": plain_shape(memory.shape),
+            "name": name,
+            "shape": plain_shape(self._shape_of(name, memory)),
             "dtype": names.dtype_name(memory.dtype),
             "device": str(memory.device or ""),
             "version": 0,
@@ -135,6 +138,13 @@ class Tables:
                 aliases=list(aliases.values())[:MOST_ALIASES],
             ),
         }
+
+    def _shape_of(self, name: str, memory: Memory) -> tuple[int, ...]:
+        """The named tensor may be a view of what an op made, as `linear`'s result is."""
+        for node in (self.makers.get(memory), memory.origin and self.makers.get(memory.origin)):
+            if node and node.shape is not None and self.namer.label(node) == name:
+                return node.shape
+        return memory.shape
 
 
 def _describe_source(source: Source) -> fmt.Source:

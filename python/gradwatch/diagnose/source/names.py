@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Callable, Collection
+from math import prod
 from typing import NamedTuple
 
 from gradwatch.diagnose.source import syntax
@@ -71,6 +72,14 @@ def _brief(tree: Tree, target: ast.expr) -> str:
     return shorten(tree.text(target))
 
 
+def _as_parameter(tree: Tree, value: ast.AST) -> ast.AST:
+    """`nn.Parameter(value)` is the same memory, and makes no call that can be seen."""
+    match tree.parents.get(value):
+        case ast.Call(func=ast.Attribute(attr="Parameter") | ast.Name("Parameter")) as wrapper:
+            return wrapper if wrapper.args[:1] == [value] else value
+    return value
+
+
 def _flattened(target: ast.expr) -> list[ast.expr]:
     """`out, (h, c)` as `out, h, c`."""
     if isinstance(target, ast.Tuple):
@@ -117,7 +126,7 @@ class Namer:
         target = (
             expression.target
             if isinstance(expression, ast.AugAssign)
-            else tree.assigned(expression)
+            else tree.assigned(_as_parameter(tree, expression))
         )
         if isinstance(target, ast.Tuple):
             index = call.results.index(address) if address in call.results else None
@@ -163,7 +172,7 @@ class Namer:
             or local
             or memory.variable
             or at_write
-            or (save and not memory.origin and self.argument(save.call, memory))
+            or (save and not memory.origin and self._name_at_save(save))
         )
         if known:
             return Name.of_code(known)
@@ -182,6 +191,14 @@ class Namer:
             words = {"op": code(op), "shape": list(save.region.shape)}
             return Name(say("words.input_of", op=op), say("words.the_input_of", **words))
         return Name(say("words.tensor"), say("words.a_tensor"))
+
+    def _name_at_save(self, save: Save) -> str | None:
+        """A saved slice is named for the whole that it was cut from."""
+        memory, aliases = save.memory, save.memory.aliases or []
+        views = {alias.tensor for alias in aliases}
+        is_part = prod(save.region.shape) < prod(memory.shape)
+        cuts = (alias.call for alias in aliases if is_part and alias.parent not in views)
+        return self.argument(next(cuts, None), memory) or self.argument(save.call, memory)
 
     def _name_at_write(self, write: Write, memory: Memory) -> str | None:
         chain = write.target.chain if write.target else []

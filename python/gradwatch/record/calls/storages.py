@@ -31,6 +31,8 @@ class Storage(weakref.ref[Any]):
     exported = False
     """Code outside PyTorch, such as NumPy, can write to it."""
     is_gradient = False
+    counter: Tensor | None = None
+    """For a gradient that the user writes to: an empty tensor that shares its counter."""
     aliases: list[Alias] | None = None
     writes: list[Write] | None = None
     saves: WeakBag[Any] | None = None

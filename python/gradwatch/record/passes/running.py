@@ -13,13 +13,13 @@ from gradwatch.record.calls.entries import Entry
 from gradwatch.record.passes import failure
 from gradwatch.record.passes.examined import ExaminedPass
 from gradwatch.record.passes.stale_reads import StaleReads
-from gradwatch.record.saves import alarms, attention, graph, live, polling
+from gradwatch.record.saves import alarms, attention, gradients, graph, live, polling, writes
 from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.torch import modes, nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
 from gradwatch.trace import graphs
 from gradwatch.trace.frames import instruction_key
-from gradwatch.trace.model import ACCUMULATE_OP, Call, Node, Pass, Sight
+from gradwatch.trace.model import ACCUMULATE_OP, Call, Node, Pass, Sight, Verdict
 
 FEW_SAVES = 16
 """So few are polled one and all, which is cheaper than finding out which are on the graph."""
@@ -52,6 +52,7 @@ class RunningPass:
         self.record = Pass(call, keeps, creates, bool(arguments.get("inputs")))
         self._first_node = nodes.next_sequence_number()
         self._walk, self._walked = graph.under(self._roots), set[RealNode]()
+        self._gradient_versions = {} if self.outer else gradients.versions()
         self.reads: StaleReads | None = None
         """None until the pass is examined."""
         self.alarmed = False
@@ -110,6 +111,8 @@ class RunningPass:
         else:
             for recording in () if self.outer else watches.audience():
                 recording.count_skipped_pass(self._site)
+        if sums := gradients.sums_by(self.call, self._gradient_versions):
+            writes.tell(sums, Verdict.UNSAVED)
         if self.record.create_graph:
             self._log_new_graph(tensors.among(results or ()))
         self._account_for_freed()

@@ -259,6 +259,8 @@ def _describe(real: RealNode, entry: Entry | None, after_a_write: bool = False) 
         attach(real, node, saves)
         if after_a_write or entry is None:
             _ask_for_versions(real, saves)
+    elif entry and not entry.hooked and nodes.slots(real):
+        node.saves_unseen = nodes.is_freed(real)
     if entry:
         is_tagged = metadata.get(ENTRY) is entry and RESULT in metadata
         node.is_result = is_tagged or (not entry.call.results and node.priority + 1 == entry.end)
@@ -283,9 +285,11 @@ def _describe_leaf(node: Node, tensor: Tensor) -> None:
 def _ask_for_versions(real: RealNode, saves: list[LiveSave]) -> None:
     """These may be stale already, and only PyTorch's refusal tells at which version they were."""
     for slot, refusal in nodes.refusals(real):
-        for save in (one.save for one in saves if one.save.slot.partition("[")[0] == slot):
+        for one in (one for one in saves if one.save.slot.partition("[")[0] == slot):
+            save = one.save
             if refusal.trouble is Trouble.VERSION and save.version == refusal.found:
                 save.version = save.seen_version = refusal.expected
+                one.forget_values()
 
 
 def _take_share(real: RealNode, node: Node, entry: Entry) -> None:

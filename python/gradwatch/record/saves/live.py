@@ -26,6 +26,7 @@ from gradwatch.trace.model import (
     Node,
     Region,
     Save,
+    Sight,
     Trouble,
     Verdict,
 )
@@ -119,6 +120,8 @@ class LiveSave:
                 save.chain = self.storage.alias_chain(save.identity, save.call.time)
             if save.memory.readers is None:
                 save.memory.readers = []
+        if hit.write.sight is Sight.INSIDE:
+            self.forget_values()
         is_first_bump = hit.bumped and not any(earlier.bumped for earlier in save.hits)
         if len(save.hits) < MOST_HITS or is_first_bump:
             save.hits += (hit,)
@@ -131,6 +134,10 @@ class LiveSave:
         self._values = fingerprints.values(self.storage(), self.save.region)
         if self._values is not None:
             self.save.values = printing.printed(self._values)
+
+    def forget_values(self) -> None:
+        """It was overwritten before it was first seen."""
+        self._values = self.save.values = self.save.found_values = None
 
     def values_now(self) -> str | None:
         """Until a backward comes, the latest values are also those that it would find."""
@@ -157,7 +164,7 @@ class LiveSave:
         all_hits, node = self.save.hits, node or self.node
         bumps = [] if trouble is Trouble.SILENT else [hit for hit in all_hits if hit.bumped]
         hits = bumps or [hit for hit in all_hits if hit.changed is not False]
-        self.was_blamed |= self.was_read
+        self.was_blamed |= self.was_read and trouble is not Trouble.LATENT
         return Incident(
             trouble,
             node,

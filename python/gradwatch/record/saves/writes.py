@@ -9,7 +9,7 @@ from torch import Tensor
 from gradwatch.record import watches
 from gradwatch.record.calls import log, storages
 from gradwatch.record.calls.storages import Storage
-from gradwatch.record.saves import graph, live
+from gradwatch.record.saves import gradients, graph, live
 from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.trace.model import (
@@ -71,6 +71,8 @@ def record(call: Call, changes: list[Change], operands: list[Tensor]) -> list[Li
             chain = storage.alias_chain(tensors.identity(tensor), call.time)
             write.own_counter = any(made.op == ".data" for made in chain)
         storage.add_write(write)
+        if storage.is_gradient and len(changes) == 1 and not (call.step or write.own_counter):
+            gradients.follow(storage, tensor)
         if not storage.address:
             without_storage.append(write)
         if storage.saves or storage.waiting:
