@@ -188,3 +188,21 @@ def test_the_replay_has_no_stray_write_from_an_earlier_turn():
     """)
     assert step_texts(report, "write") == []
     assert [row.get("tensors") for row in report["operations"] if row["count"] == 2] == [["y"]]
+
+
+def test_a_gradient_that_is_zeroed_in_place_has_backwards_sums_too():
+    loop = "for _ in range(3):\n    x.grad.zero_()\n    x.sum().backward()"
+    outcome = run(EXP + "y.sum().backward()\n" + loop)
+    report, version = outcome.reports[-1], outcome.namespace["x"].grad._version
+    assert report["tensors"][lane(report, "x.grad")]["version"] == version
+    assert versions(report, "x.grad")[-2:] == [(version - 2, version - 1), (version - 1, version)]
+
+
+def test_a_parameter_made_in_a_function_has_its_variables_name():
+    report = report_of("""
+        def main():
+            scale = nn.Parameter(torch.rand(2) + 1)
+            scale.square().sum().backward()
+        main()
+    """)
+    assert [tensor["name"] for tensor in report["tensors"]] == ["scale"]

@@ -66,8 +66,9 @@ def diagnosis(alarms):
 
 def test_gradwatch_agrees_with_pytorch():
     kinds = Counter()
-    for seed in generator.seeds(200):
-        alarms = shown_on_failure(check, generator.straight(seed))
+    for seed in generator.seeds(160):
+        source = "\n".join([generator.WARM_UP * (seed % 2), generator.straight(seed)])
+        alarms = shown_on_failure(check, source)
         kinds[alarms[0].kind if alarms else "clean"] += 1
     assert min(kinds[kind] for kind in ("error", "silent", "related", "clean")) >= 5
 

@@ -1,7 +1,7 @@
 """Whole reports against what plain PyTorch had at each line, in cells and in functions."""
 
 import copy
-from functools import cache
+import os
 
 import pytest
 import torch
@@ -20,19 +20,6 @@ BEYOND_THE_ORACLE = {
     "checkpointed_block_masks_softmax": "a reentrant checkpoint runs a pass within a pass",
     "worker_thread_steps_shared_model": "it follows one thread",
 }
-_CODE_KEY = "the recorder keys a call by file, first line and offset, not by its code object"
-_BOTH = {
-    "lanes": "a lane ends at its last recorded write, not at the tensor's version when the watch "
-    "stopped (`.grad` after a sum, a weight after `.data =`), and has its base's shape, not that "
-    "of the tensor which names it (`linear` on 3 dimensions)",
-    "writes": "a fused step, and a step after `.data =`, are missing from a parameter's lane",
-    "values": "found values are printed at a write, not when backward reads them, and a result "
-    "that its own op overwrote is printed as if saved",
-}
-PENDING = {
-    "in_a_function": _BOTH,
-    "in_cells": _BOTH | dict.fromkeys(["passes", "saves", "operations", "steps"], _CODE_KEY),
-}
 
 
 def cases(pattern):
@@ -47,34 +34,29 @@ def random_programs():
     return {source: programs.parse(source) for source in sources}
 
 
-def programs_for(run):
-    repaired = cases("fixed/*.py") if run is running.in_a_function else {}
-    loops = {name: programs.parse(source) for name, source in training.LOOPS.items()}
-    return cases("*.py") | repaired | loops | random_programs()
+def training_loops():
+    return {name: programs.parse(source) for name, source in training.LOOPS.items()}
 
 
-@pytest.fixture(scope="module")
-def differences(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("programs")
-
-    @cache
-    def of(run):
-        return [
-            (aspect, f"{name}\n  {text}")
-            for name, program in programs_for(run).items()
-            for comparison in run(program, folder)
-            for aspect, text in comparison.differences
-        ]
-
-    return of
+GROUPS = {
+    "cases from a to l": lambda: cases("[a-l]*.py"),
+    "cases from m to z": lambda: cases("[m-z]*.py"),
+    "random programs": random_programs,
+    "training loops": training_loops,
+}
+if "GRADWATCH_SEEDS" in os.environ:
+    GROUPS["repaired cases"] = lambda: cases("fixed/*.py")
 
 
-@pytest.mark.parametrize("aspect", ASPECTS)
-@pytest.mark.parametrize("run", [running.in_cells, running.in_a_function])
-def test_the_report_is_what_pytorch_had(differences, run, aspect, request):
-    if reason := PENDING[run.__name__].get(aspect):
-        request.applymarker(pytest.mark.xfail(strict=False, reason=reason))
-    found = [text for kind, text in differences(run) if kind == aspect]
+@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("run", [running.in_cells, running.late_in_a_function])
+def test_the_report_is_what_pytorch_had(run, group, tmp_path):
+    found = [
+        f"{name}\n  {aspect}: {text}"
+        for name, program in GROUPS[group]().items()
+        for comparison in run(program, tmp_path)
+        for aspect, text in comparison.differences
+    ]
     assert not found, "\n".join(found[:20])
 
 

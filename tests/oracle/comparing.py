@@ -9,6 +9,8 @@ import torch
 from oracle.tracing import Line
 
 ASPECTS = ["passes", "nodes", "saves", "lanes", "writes", "operations", "steps", "values"]
+CACHED_CAST = "ToCopyBackward0"
+"""Autocast shares it between calls, so the report may not know its line."""
 
 
 def shows(printed, tensor):
@@ -65,9 +67,11 @@ class Comparison:
         counts = Counter()
         for index, shown in enumerate(self.report["backwards"]):
             line, count = self.line(shown), shown["count"]
+            if not self.truth.times_of(line):  # the warm-up, which is not traced
+                continue
             counts[line] = max(counts[line], count)
             if count <= len(by_line[line]):
-                true = self.passes[index] = by_line[line][count - 1]
+                true = self.passes[index] = by_line[line][shown.get("number", count) - 1]
                 self._match_nodes(f"roots of {line}", shown["roots"], true.roots)
                 failed = true.ran[-1] if true.failed and true.ran else None
                 shown_failed = self.nodes.get(shown.get("failed_at"))
@@ -94,7 +98,7 @@ class Comparison:
         what = f"{node.name} of {self.truth.line_at(node.time)}"
         if node.leaf:
             self._check_name("nodes", shown.get("label"), node.leaf)
-        else:
+        elif "site" in shown or node.name != CACHED_CAST:
             self.expect("nodes", f"line of {what}", self.line(shown), self.truth.line_at(node.time))
         result = shown.get("shape"), f"torch.{shown.get('dtype')}"
         if "shape" in shown and result not in node.results:
@@ -119,7 +123,11 @@ class Comparison:
             memory = save.memory if save.reads else self.truth.memory_of(save.tensor)
             if self.memories.setdefault(saved["tensor"], memory) is not memory:
                 self.differ("lanes", f"`{lane['name']}` stands for two tensors")
-        if node.saves:
+        if shown.get("saves_unseen"):
+            self.expect(
+                "saves", f"{what} ran", True, any(node in one.ran for one in self.truth.passes)
+            )
+        elif node.saves:
             # The tensors that PyTorch makes of Python numbers are left out on purpose.
             slots = {saved["slot"] for saved in shown.get("saved", ())}
             needed = {
@@ -169,6 +177,7 @@ class Comparison:
                 memory in self.truth.named[lane["name"]],
                 sum(bool(self._times_of(write, memory)) for write in writes),
                 memory.version == lane["version"],
+                str(memory.first.dtype) == f"torch.{lane['dtype']}",
             )
 
         fits = {
@@ -260,7 +269,8 @@ class Comparison:
     def _check_steps(self):
         steps, nodes = self.report["steps"], self.report["nodes"]
         for index, node in self.nodes.items():
-            if not node.leaf:
+            spans_lines = "what follows" in steps[nodes[index]["step"]]["text"]
+            if "site" in nodes[index] and not (node.leaf or spans_lines):
                 self.times[nodes[index]["step"]].append(self.truth.run_of(node.time))
                 line = self.line(steps[nodes[index]["step"]])
                 self.expect(

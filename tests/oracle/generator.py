@@ -12,6 +12,9 @@ SETUP = [
     "array = torch.rand(2, 2).numpy().copy()",
     "(w * u).sum().backward()",
 ]
+WARM_UP = """import functools, torch
+functools.reduce(torch.Tensor.view_as, [torch.ones(1, requires_grad=True)] * 210).backward()"""
+"""Gradwatch records a watch's first nodes in full. This uses them up."""
 FORWARD = "t = [w * 1, u + 1, torch.from_numpy(array), w.exp()]"
 SAVES_ALL = "kept = t[0] * t[1] @ w + t[2] * u"
 LAST = "(sum(t) + w).sum().backward()"

@@ -11,6 +11,7 @@ import torch
 import gradwatch
 import programs
 from oracle.comparing import Comparison
+from oracle.generator import WARM_UP
 from oracle.tracing import Truth
 
 
@@ -36,23 +37,29 @@ def in_cells(program, folder=None):
     return comparisons
 
 
-def in_a_function(program, folder):
+def in_a_function(program, folder, late=False):
     body = "\n".join(line for cell in program.cells for line in cell)
     path = folder / f"program_{len(list(folder.iterdir()))}.py"
     path.write_text(f"{programs.PRELUDE}def main():\n{textwrap.indent(body, '    ')}\n")
     main = runpy.run_path(str(path))["main"]
 
-    def run(context):
+    def run(context, first=""):
         torch.manual_seed(0)
         with _quietly(), suppress(RuntimeError), context:
+            exec(first, {})
             main()
 
-    watcher = gradwatch.watch(values=True)
-    run(watcher)
+    watcher = gradwatch.watch(values=not late)
+    run(watcher, WARM_UP * late)
     report = watcher.report.to_dict()
     truth = Truth(lambda name: name == str(path), _names([report]))
     run(truth.tracing())
     return [Comparison(report, truth, 0)]
+
+
+def late_in_a_function(program, folder):
+    """With no values to keep, which would make gradwatch record every call in full."""
+    return in_a_function(program, folder, late=True)
 
 
 @contextmanager

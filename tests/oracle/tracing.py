@@ -169,19 +169,20 @@ class Truth(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function.__name__ in ("__get__", "__set__"):  # the engine holds a lock around some
-            result = function(*args)
-            if function == torch.Tensor.data.__set__:
-                self._rebound(args[0])
-            return result
+            return self._rebind(*args) if function == torch.Tensor.data.__set__ else function(*args)
         self._collect((args, kwargs))
         result = function(*args, **(kwargs or {}))
         self._collect(result)
         return result
 
-    def _rebound(self, tensor):
-        """After `tensor.data = ...` the new memory goes by that tensor's counter."""
-        memory = self.memory_of(tensor)
-        memory.first, memory.version = tensor.detach(), tensor._version
+    def _rebind(self, tensor, value):
+        """After `tensor.data = value`, that tensor's counter is the new memory's."""
+        old = self.memory_of(tensor)
+        old.first = old.first.data
+        torch._C._autograd._unsafe_set_version_counter([old.first], [tensor._version])
+        tensor.data = value
+        new = self.memory_of(tensor)
+        new.first, new.version = tensor.detach(), tensor._version
 
     def _collect(self, values):
         for memory in filter(None, map(self.memory_of, tree_leaves(values))):
