@@ -7,7 +7,7 @@ A fix works in the activation where the statements really meet. With a shared he
 import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from gradwatch.diagnose.evidence import schedule
 from gradwatch.diagnose.evidence.bindings import Bindings
@@ -88,6 +88,7 @@ class Activation:
         self.home = tree.function(current)
         self._trees = [*earlier_cells, tree]
         self._write = write
+        self.statement_of = cache(self._statement_of)
 
     def place_of(self, call: Call | None) -> tuple[Tree, Located] | None:
         """The expression here during which a call was made, if it came by the same callers."""
@@ -134,7 +135,7 @@ class Activation:
             self._by_node[up] for up in (node, *tree.ancestors(node)) if up in self._by_node
         )
 
-    def statement_of(self, call: Call | None) -> Statement | None:
+    def _statement_of(self, call: Call | None) -> Statement | None:
         place = self.place_of(call)
         return self.statement_at(*place) if place else None
 

@@ -2,9 +2,9 @@
 
 import ast
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
 
-from gradwatch.diagnose.evidence.activations import Activation, is_same_place
+from gradwatch.diagnose.evidence.activations import Activation
 from gradwatch.diagnose.evidence.bindings import Bindings
 from gradwatch.diagnose.source.names import Namer
 from gradwatch.diagnose.source.syntax import Tree
@@ -31,6 +31,7 @@ class Scene:
         self.backward_call = incident.backward.run.call if incident.backward else None
         self.backward_site = self.sites.of(self.backward_call)
         self.roots = incident.backward.roots if incident.backward else []
+        self.route = cache(self._route)
 
     def site_of_write(self, write: Write | None) -> Site | None:
         seen = write is not None and write.sight not in (Sight.WINDOW, Sight.UNWATCHED)
@@ -90,10 +91,12 @@ class Scene:
     def _lines_of(self, call: Call) -> list[str]:
         return [site.code for site in self.sites.user_stack(call)] or [""]
 
+    def _route(self, call: Call | None) -> list[object]:
+        return [(site.source, site.span) for site in self.sites.user_stack(call)] if call else []
+
     def is_same_route(self, one: Call | None, other: Call | None) -> bool:
         """Whether two calls came through the very same expressions of the user's."""
-        first, second = (self.sites.user_stack(call) if call else [] for call in (one, other))
-        return 0 < len(first) == len(second) and all(map(is_same_place, first, second))
+        return self.route(one) == self.route(other) != []
 
     def is_alike(self, one: Node, other: Node) -> bool:
         """Whether one expression made both, as in two turns of a loop."""
