@@ -301,6 +301,97 @@ opt = sgd(net)
 for _ in range(2):
     net(x).square().sum().backward()
     opt.step()""",
+    "helper that both losses go through": GAN
+    + """
+def backprop(sample, sign):
+    (sign * D(sample)).sum().backward(retain_graph=True)
+for _ in range(2):
+    fake = G(x)
+    g_opt.zero_grad()
+    backprop(fake, -1)
+    g_opt.step()
+    d_opt.zero_grad()
+-    backprop(fake, 1)
++    backprop(fake.detach(), 1)
+    d_opt.step()""",
+    "state that the loop sometimes drops": """
+lstm, hidden = nn.LSTM(2, 2), None
+opt = sgd(lstm)
+for step in range(5):
+    out, hidden = lstm(x[:, None], hidden)
+    if step == 2:
+        hidden = None
+    out.sum().backward()
++    hidden = hidden and tuple(part.detach() for part in hidden)
+    if step == 3:
+        continue
+    opt.step()""",
+    "states of several kinds, and a method that is no reset": """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru = nn.LSTMCell(2, 2), nn.GRUCell(2, 2)
+        self.states = [None, None]
+    def reset(self):
+        self.states = [None, None]
+        self.gru.reset_parameters()
+    def forward(self, x):
+        self.states[0] = self.lstm(x, self.states[0])
+        self.states[1] = self.gru(self.states[0][0], self.states[1])
+        return self.states[1]
+net = Net()
+opt = sgd(net)
+for _ in range(3):
+    (net(x) + net(x)).sum().backward()
+    opt.step()
++    net.states = [tuple(s.detach() for s in net.states[0]), net.states[1].detach()]""",
+    "sum that is logged": ONE
+    + """
+total = 0
+for step in range(3):
+    loss = net(x + step).sum()
+    total += loss
+    opt.zero_grad()
+-    total.backward(retain_graph=True)
++    loss.backward()
+    opt.step()
+net.zero_grad()
+(net(x).sum() * total.item()).backward()
+opt.step()""",
+    "sum with a count": ONE
+    + """
+total, count = 0, 0
+for step in range(6):
+    total, count = total + net(x + step).sum(), count + 1
+    if step % 2:
+        (total / count).backward()
+        opt.step()
++        total, count = 0, 0""",
+    "step above backward and clipping": ONE
+    + """
+for _ in range(3):
+    loss = net(x).square().sum()
+-    opt.step()
+    loss.backward()
+    nn.utils.clip_grad_norm_(net.parameters(), 0.01)
++    opt.step()""",
+    "old term in code that also evaluates": ONE
+    + """
+inner = sgd(net, lr=0.2)
+def adapt(training):
+    first = net(x).square().sum()
+    if training:
++        kept = torch.autograd.grad(first, list(net.parameters()))
+        net(x).sum().backward()
+        inner.step()
+        opt.zero_grad()
+-        (first + net(x).sum()).backward()
++        net(x).sum().backward()
++        torch.autograd.backward(list(net.parameters()), kept)
+        opt.step()
+adapt(True)
+with torch.no_grad():
+    adapt(False)""",
     "finished stage": ONE
     + """
 probe = mlp()
@@ -428,6 +519,45 @@ opt.step()""")
         for fix in fixes
         for edit in fix["edits"]
     )
+
+
+@pytest.mark.parametrize(
+    ("before", "forward"),
+    [
+        ("warmth = 1", "score = D(G(x * warmth)).sum()\n    warmth += 1"),
+        (
+            "batches = iter(x)\ndef scored():\n    return D(G(next(batches))).sum()",
+            "score = scored()",
+        ),
+    ],
+)
+def test_forward_pass_is_not_run_again_on_other_data(before, forward):
+    program = parse(f"""{SETUP}{GAN}{before}
+for _ in range(4):
+    {forward}
+    d_opt.zero_grad()
+    score.backward(retain_graph=True)
+    d_opt.step()
+    g_opt.zero_grad()
+    (-score).backward()
+    g_opt.step()""")
+    assert train(repaired(program)).is_like(train(program, copying=True))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        # The noise is meant to stay as it is.
+        "y = net(torch.randn(2))\nfor _ in range(2):\n    y.sum().backward()\n    opt.step()",
+        # The only step that would be left does not always run.
+        "y = net(x)\ny.sum().backward(retain_graph=True)\nopt.step()\ny.mean().backward()\n"
+        "if x is None:\n    opt.step()",
+    ],
+)
+def test_no_edit_redraws_what_was_fixed_or_loses_a_step(source):
+    edits = [edit for fix in offers(ONE + source) for edit in fix["edits"]]
+    assert not any("randn" in edit["new"] for edit in edits)
+    assert all(edit["new"].count("opt.step()") == edit["old"].count("opt.step()") for edit in edits)
 
 
 @pytest.mark.parametrize(("clear", "leaks"), [("", True), ("g_opt.zero_grad()", False)])

@@ -19,6 +19,7 @@ from gradwatch.trace.model import Call
 from gradwatch.trace.sources import Site
 from gradwatch.trace.variables import Value
 
+_LEAVING = (ast.Return, ast.Break, ast.Continue, ast.Yield, ast.YieldFrom)
 _OPENED = (ast.For, ast.While, ast.If, ast.With, ast.Try)
 
 
@@ -49,6 +50,20 @@ class Statement:
 
     def walk(self) -> Iterator[ast.AST]:
         return (node for part in self.parts for node in ast.walk(part))
+
+    def calls(self) -> Iterator[tuple[Tree, ast.Call]]:
+        """Those that it makes, and those within the user's functions that it calls."""
+        pending = [(self.tree, self.parts, self.bindings)]
+        for tree, parts, bindings in pending:
+            for call in (n for part in parts for n in ast.walk(part) if isinstance(n, ast.Call)):
+                yield tree, call
+                if callee := bindings.callee(call):
+                    pending.append((callee.tree, [callee.definition], callee.bindings))
+
+    @property
+    def may_leave(self) -> bool:
+        """It may end the function, or this turn of the loop."""
+        return any(isinstance(node, _LEAVING) for node in self.walk())
 
     def references(self) -> Iterator[tuple[ast.expr, Value]]:
         """Each variable, attribute or item that it reads, with its value at the alarm."""
@@ -146,6 +161,13 @@ class Activation:
     @cached_property
     def loops(self) -> list[Loop]:
         return self.tree.loops(self.current)
+
+    @property
+    def parameters(self) -> set[str]:
+        """Without a method's own object."""
+        listed = getattr(getattr(self.home, "args", None), "args", [])
+        is_method = isinstance(self.tree.parents.get(self.home), ast.ClassDef)
+        return {parameter.arg for parameter in listed[is_method:]}
 
     def between(self, first: Statement, last: Statement) -> list[Statement]:
         return self.statements[first.index + 1 : last.index]

@@ -32,7 +32,7 @@ def _kept_in(scene: Scene, old: Node, new: Node) -> str | None:
         scene.sites.of(call) is site and call.time > new.call.time for call in later if new.call
     ):
         return None
-    return scene.namer.nearest_label(new, lambda n: [up for up in scene.above if n in up.inputs])
+    return scene.namer.nearest_label(new, lambda node: scene.users.get(node, ()))
 
 
 def _passed_as(scene: Scene, old: Node, new: Node | None) -> str | None:

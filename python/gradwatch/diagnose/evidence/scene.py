@@ -63,6 +63,15 @@ class Scene:
     def above(self) -> set[Node]:
         return self.leading_to([self.node] if self.node else [])
 
+    @cached_property
+    def users(self) -> dict[Node, set[Node]]:
+        """For each node, those on the way to the fault that used its result."""
+        found: dict[Node, set[Node]] = {}
+        for user in self.above:
+            for source in user.inputs:
+                found.setdefault(source, set()).add(user)
+        return found
+
     def handovers_to(self, nodes: set[Node]) -> list[Handover]:
         edges: list[Handover] = [(root, None) for root in self.roots]
         edges += [(old, new) for new in self.graph if not self.is_old(new) for old in new.inputs]

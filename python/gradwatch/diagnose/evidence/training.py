@@ -113,6 +113,15 @@ class Training:
         own = activation.events_after(statement.node) if statement.tree is activation.tree else []
         return [*own, *chain.from_iterable(one.events_after(one.running.node) for one in outer)]
 
+    def is_shared(self, activation: Activation) -> bool:
+        """Whether a caller also comes through this function for another loss."""
+        activations = self.scene.activations
+        for outer in activations[activations.index(activation) + 1 :]:
+            events = (event for statement in outer.statements for event in statement.events)
+            if sum(event.node is activations[0].current for event in events) > 1:
+                return True
+        return False
+
     @cached_property
     def steps(self) -> list[Event]:
         """The updates that this backward is for."""

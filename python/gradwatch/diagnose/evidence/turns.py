@@ -1,6 +1,7 @@
 """The variables by which one turn of a loop hands a graph to the next."""
 
 import ast
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -82,20 +83,28 @@ class Turn:
 
     def end(self, holders: list[Holder]) -> ast.stmt:
         """The statement after which this turn has no more use for the holders' graphs."""
-        last = max(
-            (
-                self.turning,
-                *(s for holder in holders for s in self.changing(holder.path)),
-                *(s for s in self.statements if self._is_part_of_update(s)),
-            ),
-            key=lambda statement: statement.index,
-        )
-        node, running = last.node, self.activation.running
+        running = self.activation.running
+        updates = [s for s in self.statements if self._is_part_of_update(s)]
+        if self.story.write is None:  # with no step to wait for, it must come before any `continue`
+            leaving = (s.index for s in self.statements if s.index > running.index and s.may_leave)
+            limit = min(leaving, default=math.inf)
+            updates = [statement for statement in updates if statement.index < limit]
+        renewals = (self.changing(holder.path) for holder in holders)
+        late = (found[-1] for found in renewals if found[0].index > running.index)
+        last = max((self.turning, *updates, *late), key=lambda statement: statement.index)
+        node = last.node
         while isinstance(block := last.tree.parents[node], ast.For | ast.With | ast.While):
             if block is self.loop or (running.is_inside(block) and isinstance(block, ast.With)):
                 break
             node = block
         return node
+
+    def may_be_none(self, holder: Holder) -> bool:
+        """Something sets it to None between its renewal and the end of the turn."""
+        end = self.end([holder])
+        inner = (s for s in self.changing(holder.path)[1:] if s.node.lineno <= end.lineno)
+        constants = (n for s in inner for n in s.walk() if isinstance(n, ast.Constant))
+        return any(constant.value is None for constant in constants)
 
     def _is_part_of_update(self, statement: Statement) -> bool:
         is_beside = statement.node in statement.tree.block(self.turning.node)

@@ -11,9 +11,16 @@ from gradwatch.diagnose.fixes import detaching, retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.fixes.resetting import has_reset, is_unrolled, resetting, resetting_lines
-from gradwatch.diagnose.fixes.restarting import restart
+from gradwatch.diagnose.fixes.restarting import is_read_for_a_record, restart
 from gradwatch.diagnose.source import flow
-from gradwatch.diagnose.source.patch import Patch, as_kind, only, require
+from gradwatch.diagnose.source.patch import (
+    Patch,
+    UnsureError,
+    as_kind,
+    indentation_step,
+    only,
+    require,
+)
 from gradwatch.trace.model import Node
 from gradwatch.trace.variables import Container, TensorValue
 from gradwatch.wording import code, listing
@@ -31,10 +38,14 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
     piles = [holder for holder in turn.holders if turn.is_collection(holder)]
     states = [holder for holder in turn.holders if holder not in piles]
     require(all(map(turn.is_recurrent, states)))
+    # A sum that is also read for a log keeps its value. Without its graph it adds no gradient.
+    states += [pile for pile in piles if is_read_for_a_record(turn, pile)]
+    piles = [pile for pile in piles if pile not in states]
     for pile in piles:
         restart(patch, turn, pile)
     if states:
         require(keeps_every_weight_training(story))
+        key = "detach_sum" if all(map(turn.is_collection, states)) and not piles else key
         patch.insert_after(turn.activation.tree, turn.end(states), lines_for(turn, states))
     key = f"{key}_and_restart" if piles and states else "start_afresh" if piles else key
     patch = retention.drop_needless(story, patch)
@@ -46,19 +57,25 @@ def _names(holders: list[Holder]) -> str:
 
 
 def _detaching_lines(turn: Turn, states: list[Holder]) -> list[str]:
-    return [line for state in states for line in _detach(turn, state)]
+    lines, step = [], indentation_step(turn.activation.tree)
+    for state in states:
+        own = _detach(turn, state)
+        guarded = [f"if {state.text} is not None:", *(step + line for line in own)]
+        lines += guarded if turn.may_be_none(state) else own
+    return lines
 
 
 def _detach(turn: Turn, state: Holder) -> list[str]:
     value, text = state.value, state.text
-    if isinstance(value, Container) and value.kind is dict:
-        with_graph = {key: item for key, item in value.items.items() if nodes_in(item)}
-        if len(with_graph) < value.length:
-            items = ((f"{text}[{key!r}]", item) for key, item in with_graph.items())
-            return [f"{item} = {detaching.detached(item, held)}" for item, held in items]
     is_list = isinstance(value, Container) and value.kind is list
-    target = f"{text}[:]" if is_list and state.path not in turn.access.binds else text
-    return [f"{target} = {detaching.detached(text, value)}"]
+    try:
+        target = f"{text}[:]" if is_list and state.path not in turn.access.binds else text
+        return [f"{target} = {detaching.detached(text, value)}"]
+    except UnsureError:  # its items are of several kinds
+        mixed = as_kind(value, Container)
+        require(mixed.kind is not tuple and len(mixed.items) == mixed.length)
+        items = ((f"{text}[{key!r}]", item) for key, item in mixed.items.items() if nodes_in(item))
+        return [f"{item} = {detaching.detached(item, held)}" for item, held in items]
 
 
 @in_some_function
@@ -117,3 +134,10 @@ def _value_for(statement: Statement, path: flow.Path) -> ast.expr:
     values = (n for n in statement.walk() if isinstance(n, ast.expr))
     targets = ((value, statement.tree.assigned(value)) for value in values)
     return only([value for value, target in targets if target and flow.path_of(target) == path])
+
+
+@in_some_function
+def restart_by_hand(story: Story, activation: Activation) -> Fix:
+    turn = Turn(story, activation)
+    require(all(map(turn.is_collection, turn.holders)))
+    return offer(story, "start_afresh_by_hand", carriers=_names(turn.holders))

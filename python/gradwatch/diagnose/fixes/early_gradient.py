@@ -12,7 +12,7 @@ from gradwatch.diagnose.fixes import detaching, weights
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.source import flow
-from gradwatch.diagnose.source.patch import Patch, known, require
+from gradwatch.diagnose.source.patch import Patch, indentation_step, known, require
 from gradwatch.diagnose.source.syntax import names_in
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Node
@@ -73,25 +73,41 @@ def gradient_first(story: Story, activation: Activation) -> Fix:
     scaled, unscale = name, ""
     if scaler := _scaler(story, activation):  # or small gradients would vanish in half precision
         scaled, unscale = f"{scaler}.scale({name})", f" / {scaler}.get_scale()"
+    trained = _weights(story, activation, statement, term)
+    unused, check = "", ""
+    if not trained <= weights_under([term]) or _may_skip_layers(story, behind):
+        unused, check = ", allow_unused=True", " if g is not None"
     lines = [
         f"# {say('fix.gradient_first.comment', name=name)}",
-        f"{listed} = {weights.list_of(activation, _weights(story, activation, statement, term))}",
-        f"{grads} = torch.autograd.grad({scaled}, {listed}{retain})",
-        f"{slope} = sum(((w - w.detach()) * g).sum() for w, g in zip({listed}, {grads}))",
+        f"{listed} = {weights.list_of(activation, trained)}",
+        f"{grads} = torch.autograd.grad({scaled}, {listed}{retain}{unused})",
+        f"{slope} = sum(((w - w.detach()) * g).sum() for w, g in zip({listed}, {grads}){check})",
         f"{name} = {name}.detach() + {slope}{unscale}",
     ]
+    around = tree.ancestors(activation.running.node)
+    if any(isinstance(up, ast.If) and not statement.is_inside(up) for up in around):
+        # Where backward is optional, so is the graph: the same code may run for evaluation.
+        lines = [f"if {name}.requires_grad:", *(indentation_step(tree) + line for line in lines)]
     patch = Patch().insert_after(tree, _outside_with(story, activation, statement), lines)
     return offer(story, "gradient_first", patch, keeps_result=True, carrier=code(name))
 
 
 def _weights(story: Story, activation: Activation, statement: Statement, term: Node) -> Weights:
-    """Those behind the term, less any whose gradient from it nothing would use."""
+    """All that this loss trains, since another step's term may reach others than this one does."""
     training, behind = story.training, weights_under([term])
+    if not (training.steps and training.wanted and behind & training.wanted):
+        return behind
     is_own = statement not in detaching.feeding_other_losses(activation)
-    if is_own and training.steps and training.wanted and behind & training.wanted:
-        unused = not schedule.steps_that_use(training.ahead, behind - training.wanted)
-        return behind & training.wanted if unused else behind
-    return behind
+    is_rest_used = schedule.steps_that_use(training.ahead, behind - training.wanted)
+    return training.wanted if is_own and not is_rest_used else training.wanted | behind
+
+
+def _may_skip_layers(story: Story, nodes: list[Node]) -> bool:
+    """A weight was used under a condition."""
+    calls = {node.call for node in nodes if node.call and any(n.leaf for n in node.inputs)}
+    sites = {site for call in calls for site in story.sites.user_stack(call)}
+    places = filter(None, map(story.syntax.at, sites))
+    return any(isinstance(up, ast.If | ast.IfExp) for tree, n in places for up in tree.ancestors(n))
 
 
 def _outside_with(story: Story, activation: Activation, statement: Statement) -> ast.stmt:

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from gradwatch.diagnose.evidence import schedule
 from gradwatch.diagnose.evidence.activations import Statement
+from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source.names import Namer
 from gradwatch.diagnose.source.patch import Edit, Patch
@@ -41,9 +43,11 @@ def offer(
 
 
 def label(story: Story, statement: Statement) -> str:
-    """A statement that writes, as a title names it. For a whole block, that is the write."""
-    is_block = hasattr(statement.node, "body")
-    return story.words["writer"] if is_block else code(Namer.brief(statement.tree, statement.node))
+    """A statement that writes, as a title names it. A whole block goes by its step or write."""
+    if not hasattr(statement.node, "body"):
+        return code(Namer.brief(statement.tree, statement.node))
+    steps = schedule.of_kind(statement.events, Act.STEP)
+    return code(Namer.brief(steps[0].tree, steps[0].node)) if steps else story.words["writer"]
 
 
 def advice(key: str) -> Rewrite:

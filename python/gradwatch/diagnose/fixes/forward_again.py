@@ -1,7 +1,7 @@
 """Scoring again after the step, and keeping an earlier loss out of a graph that is not its own."""
 
 import ast
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 from gradwatch.diagnose.evidence import schedule
@@ -13,7 +13,12 @@ from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.fixes import detaching, retention
 from gradwatch.diagnose.fixes.fix import Fix, label, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
-from gradwatch.diagnose.fixes.repeating import repetition, statements_of
+from gradwatch.diagnose.fixes.repeating import (
+    Repetition,
+    makes_something_new,
+    repetition,
+    statements_of,
+)
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.patch import Patch, UnsureError, as_kind, known, only, require
 from gradwatch.diagnose.source.syntax import is_store, names_in
@@ -41,7 +46,7 @@ def score_again(story: Story, activation: Activation) -> Fix:
     if any(node.saves or training.is_freed(node) for node in shared):
         with suppress(UnsureError):
             require(not again.loop)
-            patch, names = _spare(story, activation, kept, again.statements)
+            patch, names = _spare(story, activation, kept, again)
             shared = set()
     patch = retention.retain_freed(story, again.apply(patch), shared)
     if all(map(again.is_inside, activation.loops)):
@@ -61,17 +66,17 @@ def spare_from_earlier_loss(story: Story, activation: Activation) -> Fix:
     """The earlier backward freed a graph that it had no use for."""
     training = story.training
     require(not training.outdated)
-    patch, names = _spare(story, activation, set(filter(story.is_old, training.doomed)), [])
+    patch, names = _spare(story, activation, set(filter(story.is_old, training.doomed)), None)
     return offer(story, "detach_earlier", patch, carriers=listing(list(map(code, names))))
 
 
 def _spare(
-    story: Story, activation: Activation, kept: set[Node], repeated: Collection[Statement]
+    story: Story, activation: Activation, kept: set[Node], again: Repetition | None
 ) -> tuple[Patch, list[str]]:
     """Detach the kept graph in the earlier losses, none of which may be meant to train it."""
     training, patch, names = story.training, Patch(), list[str]()
     behind = weights_under(kept)
-    own = set(activation.feeding(activation.running)) - set(repeated)
+    own = set(activation.feeding(activation.running)) - set(again.statements if again else ())
     earlier = {known(activation.statement_of(run.call)) for run in story.passes_since_save}
     for statement in earlier:
         require(statement.index < activation.running.index and statement.tree is activation.tree)
@@ -84,12 +89,22 @@ def _spare(
             if part not in own:
                 require(part is statement or not detaching.passes_in(part))
                 for place, reference in _uses(activation, part, kept):
+                    require(_serves_earlier_losses_only(activation, part, earlier, again))
                     detaching.detach(patch, place, [reference])
                     names.append(place.tree.text(reference))
             else:  # the graph must not have passed through a variable that has moved on
                 require(_is_visible(activation, part, statement))
     require(names)
     return patch, list(dict.fromkeys(names))
+
+
+def _serves_earlier_losses_only(
+    activation: Activation, part: Statement, earlier: set[Statement], again: Repetition | None
+) -> bool:
+    """Any other loss that uses its result, in another branch perhaps, gets the repeated one."""
+    others = (s for s in activation.statements if detaching.passes_in(s) and s not in earlier)
+    users = (s for s in others if s is not activation.running and part in activation.feeding(s))
+    return all(again and part in again.statements and again.is_before(user) for user in users)
 
 
 def _is_visible(activation: Activation, part: Statement, reader: Statement) -> bool:
@@ -146,6 +161,7 @@ def derive_where_used(story: Story) -> Fix:
     own = {n.arg for n in ast.walk(setup) if isinstance(n, ast.arg)} - {attribute[0]}
     own |= {n.id for n in ast.walk(setup) if isinstance(n, ast.Name) and is_store(n)}
     require(own.isdisjoint(names_in(statement.value)))
+    require(not any(map(makes_something_new, ast.walk(statement))))
 
     uses = [n for n in ast.walk(tree.parents[setup]) if flow.path_of(n) == attribute]
     require([use for use in uses if is_store(use)] == statement.targets)
@@ -157,5 +173,11 @@ def derive_where_used(story: Story) -> Fix:
         patch.insert_before(
             tree, next(s for s in body if any(n in uses for n in ast.walk(s))), lines
         )
-    patch = retention.drop_needless(story, patch.remove(tree, [statement]))
+    trees = {tree, *(activation.tree for activation in story.activations)}
+    named = (
+        n for one in trees for n in one.parents if f".{getattr(n, 'attr', '')}" == attribute[1]
+    )
+    if all(node in uses for node in named):  # other code may read it before the first call
+        patch.remove(tree, [statement])
+    patch = retention.drop_needless(story, patch)
     return offer(story, "recompute", patch, carrier=code("".join(attribute)))

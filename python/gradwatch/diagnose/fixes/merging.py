@@ -55,6 +55,15 @@ def step_once(story: Story, activation: Activation) -> Fix:
         and schedule.weights_in(again) == stretch.stepped
         and story.trouble is not Trouble.SILENT
     )
+    block = activation.tree.block(stretch.last.node)  # the step that stays must always run
+    require(all(step.tree.parents[step.node] in block for step in again))
+    require(
+        not any(
+            s.may_leave
+            for s in activation.statements[activation.running.index :]
+            if s.node.lineno < again[0].node.lineno
+        )
+    )
     dropped = [s for s in (stretch.first, *stretch.between) if s.events]
     require(all(isinstance(s.node, ast.Expr) and len(s.events) == 1 for s in dropped))
     require(

@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from gradwatch.diagnose.evidence import schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import has_role, weights_of
-from gradwatch.diagnose.evidence.schedule import Event, Weights
+from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, known, require
 from gradwatch.trace.model import Call, Sight
 from gradwatch.trace.variables import Role, Value
-
-_LEAVING = (ast.Return, ast.Break, ast.Continue, ast.Yield)
 
 
 @dataclass
@@ -40,7 +38,7 @@ class Stretch:
         written = self.stepped | {write.memory for write in story.training.spoiling_writes}
         feeding = self.activation.feeding(self.activation.running)
         for statement in (self.first, *self.between):
-            require(not any(isinstance(node, _LEAVING) for node in statement.walk()))
+            require(not (statement.may_leave or self.last.may_leave))
             values = list(filter(None, map(statement.bindings.nearest, statement.access.reads)))
             changed = {path for mover in found for path in mover.access.changes}
             follows = (
@@ -56,6 +54,20 @@ class Stretch:
                 read = {path for mover in found for path in mover.access.reads}
                 require(not flow.overlap(statement.access.changes, read))
         return found
+
+    def take_in_gradient_work(self) -> None:
+        """Extend it over what prepares the gradients for a step, such as clipping."""
+        tree, block = self.last.tree, self.last.tree.block(self.last.node)
+        for node in block[block.index(self.last.node) + 1 :]:
+            statement = Statement(tree, node, 0, self.activation.bindings, False)
+            called = (statement.bindings.evaluate(call.func) for _, call in statement.calls())
+            if any(has_role(value, Role.MODULE) for value in called) or statement.may_leave:
+                return
+            if any(event.act is not Act.USE_GRADS for event in statement.events):
+                return
+            values = map(statement.bindings.nearest, statement.access.reads)
+            if statement.events or any(weights_of(value) & self.stepped for value in values):
+                self.last = statement
 
     def move(self, patch: Patch, statements: list[Statement]) -> Patch:
         tree = self.last.tree

@@ -42,6 +42,7 @@ def step_after_backward(story: Story, activation: Activation) -> Fix:
     require(_steps_before_backward(stretch))
     moving = stretch.moving()
     check_nothing_reads_the_write(stretch, moving)
+    stretch.take_in_gradient_work()
     return offer(
         story,
         "step_after_backward",
@@ -60,6 +61,7 @@ def backward_first(story: Story, activation: Activation) -> Fix:
     events = [event for statement in moving for event in statement.events]
     own = training.wanted if training.steps else training.reached - stretch.stepped
     require(own and not any(e.may_touch(own) for e in events if e.is_step or e.act is Act.CLEAR))
+    require(len(schedule.of_kind(stretch.last.events, Act.BACKWARD)) == 1)
     overtaking = [event for event in stretch.last.events if event.is_step or event.act is Act.CLEAR]
     patch, passes = Patch(), schedule.of_kind(events, Act.BACKWARD)
     for backward in passes:  # a helper that holds both the backward and the step moves whole

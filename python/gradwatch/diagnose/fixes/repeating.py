@@ -10,11 +10,11 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.flow import Path
-from gradwatch.diagnose.source.patch import Patch, known, require
+from gradwatch.diagnose.source.patch import Patch, UnsureError, known, require
 from gradwatch.trace.model import Node
 from gradwatch.trace.variables import Role
 
-_NOT_TWICE = (ast.Return, ast.Yield, ast.YieldFrom, ast.Await, ast.Break, ast.Continue)
+_DRAWING = {"next", "pop", "popleft", "choice", "choices", "randperm", "permutation", "shuffle"}
 _PLAIN_BUILDERS = {"zeros", "zeros_like", "new_zeros", "tensor", "list", "dict", "size", "len"}
 
 
@@ -37,7 +37,7 @@ class Repetition:
             later = self.activation.statements[statement.index + 1 :]
             readers = (s for s in later if flow.overlap(s.access.reads, statement.access.changes))
             is_served = all(
-                reader in found or reader is self.destination or self._is_after_destination(reader)
+                reader in found or reader is self.destination or self.is_before(reader)
                 for reader in readers
             )
             is_beside = statement.tree is self.destination.tree
@@ -48,7 +48,7 @@ class Repetition:
     def is_inside(self, loop: ast.stmt) -> bool:
         return self.destination.is_inside(loop) and self.destination.node is not loop
 
-    def _is_after_destination(self, statement: Statement) -> bool:
+    def is_before(self, statement: Statement) -> bool:
         destination = self.destination
         return statement.index > destination.index and destination.is_sure_before(statement)
 
@@ -102,8 +102,9 @@ def repetition(story: Story, activation: Activation, seeds: set[Statement]) -> R
         chosen |= missing
     require(destination is running or destination.is_sure_before(running))
     statements = [statement for statement in activation.statements if statement in chosen]
-    _check_repeatable(story, activation, statements)
-    return Repetition(activation, statements, destination, boundary, loop)
+    again = Repetition(activation, statements, destination, boundary, loop)
+    _check_repeatable(story, again)
+    return again
 
 
 def _last_update(story: Story, activation: Activation, turning: Statement) -> Statement:
@@ -154,25 +155,46 @@ def _sources(activation: Activation, reader: Statement, path: Path) -> list[Stat
     found = []
     for statement in reversed(activation.statements[: reader.index]):
         if flow.overlap([path], statement.access.changes):
+            # One from before the loop gave it only its first value.
+            require(all(map(statement.is_inside, reader.tree.loops(reader.node))))
             found.append(statement)
             if flow.is_within(path, statement.access.binds):
                 return found
-    return known(None)
+    raise UnsureError
 
 
-def _check_repeatable(story: Story, activation: Activation, statements: list[Statement]) -> None:
+def _check_repeatable(story: Story, again: Repetition) -> None:
     """None may train, build a model, draw new data, or leave the function."""
+    activation = again.activation
     made_by = {activation.statement_of(call) for call in {node.call for node in story.graph}}
     leaves = (node.leaf for node in story.graph if node.leaf and node.leaf.parameter)
     builders = {activation.statement_of(leaf.made_leaf or leaf.origin) for leaf in leaves}
-    for statement in statements:
-        require(not (statement.is_header or statement in builders))
+    moved = again.moved
+    for statement in again.statements:
+        require(not (statement.is_header or statement.may_leave or statement in builders))
         require(all(event.is_inner_gradient for event in statement.events))
-        for node in statement.walk():
-            require(not isinstance(node, _NOT_TWICE))
-            if isinstance(node, ast.Call):
-                name = statement.tree.text(node.func).rpartition(".")[2]
-                called = statement.bindings.evaluate(node.func)
-                require(not has_role(called, Role.MODULE_CLASS, Role.OPTIMIZER_CLASS))
-                is_mere_value = name in _PLAIN_BUILDERS or flow.grown_by(node) is not None
-                require(name != "next" and (statement in made_by or is_mere_value))
+        for call in (node for node in statement.walk() if isinstance(node, ast.Call)):
+            called = statement.bindings.evaluate(call.func)
+            require(not has_role(called, Role.MODULE_CLASS, Role.OPTIMIZER_CLASS))
+            is_mere_value = called_name(call) in _PLAIN_BUILDERS or flow.grown_by(call)
+            require(statement in made_by or is_mere_value)
+        if again.loop or statement not in moved:
+            require(not any(_draws_data(call) for _, call in statement.calls()))
+        if again.loop:
+            require(not any(makes_something_new(call) for call in statement.walk()))
+
+
+def called_name(call: ast.AST) -> str:
+    function = getattr(call, "func", None)
+    return str(getattr(function, "attr", None) or getattr(function, "id", ""))
+
+
+def _draws_data(call: ast.Call) -> bool:
+    is_sample = called_name(call) == "sample" and len(call.args) > 1
+    return is_sample or called_name(call) in _DRAWING
+
+
+def makes_something_new(node: ast.AST) -> bool:
+    """Noise or a leaf, which code that runs once makes in order to keep."""
+    name, is_leaf = called_name(node), getattr(node, "arg", None) == "requires_grad"
+    return is_leaf or name.startswith("rand") or name in ("requires_grad_", "bernoulli", "normal")

@@ -2,7 +2,7 @@
 
 import ast
 
-from gradwatch.diagnose.evidence.bindings import has_role, nodes_in
+from gradwatch.diagnose.evidence.bindings import has_role, nodes_in, weights_of
 from gradwatch.diagnose.evidence.turns import Holder, Turn
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.patch import indentation_step, known
@@ -26,7 +26,7 @@ def resetting(turn: Turn, state: Holder) -> tuple[Instance, str]:
         access = flow.access(definition.body, lambda _: flow.Access())
         is_bare = len(definition.args.args) - len(definition.args.defaults) == 1
         resets = own in access.binds and not flow.overlap([own], access.reads)
-        if name != "__init__" and is_bare and resets:
+        if name != "__init__" and is_bare and resets and _only_sets_state(owner, definition):
             return owner, f".{name}()"
         if name == "__init__":
             for node in ast.walk(definition):
@@ -36,6 +36,18 @@ def resetting(turn: Turn, state: Holder) -> tuple[Instance, str]:
                     ):
                         first_value = f"{attribute} = {tree.text(value)}"
     return owner, known(first_value)
+
+
+def _only_sets_state(owner: Instance, method: ast.FunctionDef) -> bool:
+    """It gives attributes plain values, and touches no layer or weight."""
+    body = method.body[1:] if ast.get_docstring(method) else method.body
+    access = flow.access(body, lambda _: flow.Access())
+    own = (
+        p[1][1:] for p in access.reads | access.changes if p[0] == method.args.args[0].arg and p[1:]
+    )
+    values = [owner.attributes.get(name) for name in own]
+    is_plain = not any(weights_of(value) or isinstance(value, Function) for value in values)
+    return is_plain and all(isinstance(statement, ast.Assign) for statement in body)
 
 
 def resetting_lines(turn: Turn, states: list[Holder]) -> list[str]:

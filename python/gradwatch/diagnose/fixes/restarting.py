@@ -2,45 +2,95 @@
 
 import ast
 
+from gradwatch.diagnose.evidence.activations import Statement
 from gradwatch.diagnose.evidence.turns import Holder, Turn
 from gradwatch.diagnose.source import flow
-from gradwatch.diagnose.source.patch import Patch, require
-from gradwatch.trace.variables import Container
+from gradwatch.diagnose.source.flow import Path
+from gradwatch.diagnose.source.patch import Patch, known, require
+from gradwatch.trace.variables import Constant, Container, TensorValue
+
+
+def is_read_for_a_record(turn: Turn, pile: Holder) -> bool:
+    """Code that would meet the emptied sum reads it, other than to add to it."""
+    activations = turn.story.activations
+    callers = activations[activations.index(turn.activation) + 1 :]
+    outside = (v for one in callers for s in one.statements for _, v in s.references())
+    is_read = _later_readers(turn, pile.path) or any(value is pile.value for value in outside)
+    return isinstance(pile.value, TensorValue) and bool(is_read)
+
+
+def _later_readers(turn: Turn, path: Path) -> list[Statement]:
+    activation = turn.activation
+    last = (
+        turn.statements[-1] if _start(turn, path) else activation.inside(_last_of_block(turn))[-1]
+    )
+    later = activation.statements[last.index + 1 :]
+    return [statement for statement in later if flow.overlap([path], statement.access.reads)]
+
+
+def _start(turn: Turn, path: Path) -> ast.stmt | None:
+    """If each turn takes a step: the first statement of the turn that adds to it."""
+    first = turn.changing(path)[0]
+    if turn.loop and turn.turning.node in turn.loop.body and first.index < turn.turning.index:
+        return next(node for node in turn.loop.body if first.is_inside(node))
+    return None
+
+
+def _last_of_block(turn: Turn) -> ast.stmt:
+    block = turn.activation.tree.block(turn.end([]))
+    return block[-2 if isinstance(block[-1], ast.Return | ast.Continue | ast.Break) else -1]
+
+
+def _companions(turn: Turn, pile: Holder) -> list[Path]:
+    """What else piles up for the loss and must stay in step: a count, or a list of rewards."""
+    activation, found = turn.activation, []
+    feeding = activation.feeding(activation.running)
+    for path in sorted(turn.access.changes - {pile.path}):
+        value = activation.bindings.at(path)
+        readers = [s for s in feeding if any(flow.is_within(r, [path]) for r in s.access.reads)]
+        is_kept = path in turn.access.reads or turn.is_grown(path)
+        if not (is_kept and readers) or any(path == other.path for other in turn.holders):
+            continue
+        if isinstance(pile.value, Container):
+            length = getattr(value, "length", pile.value.length)
+            is_beside = (
+                not isinstance(value, Constant | TensorValue) and length == pile.value.length
+            )
+        else:
+            together = (s for s in readers if pile.path in s.access.reads)
+            is_beside = isinstance(value, Constant) and any(together)
+        found += [path] if is_beside else []
+    return found
 
 
 def restart(patch: Patch, turn: Turn, pile: Holder) -> None:
-    tree, running = turn.activation.tree, turn.activation.running
-    if isinstance(pile.value, Container):
-        # Lists that are filled side by side, as with rewards and log-probabilities, stay in step.
-        read = {path for s in turn.activation.feeding(running) for path in s.access.reads}
-        grown = (p for p in sorted(turn.access.changes) if turn.is_grown(p) and p != pile.path)
-        length = pile.value.length
-        beside = [
-            path
-            for path in grown
-            if getattr(turn.activation.bindings.at(path), "length", None) == length
-            and any(flow.is_within(one, [path]) for one in read)
-        ]
-        lines = [f"{''.join(path)}.clear()" for path in (pile.path, *beside)]
+    tree, start = turn.activation.tree, _start(turn, pile.path)
+    paths = [pile.path, *_companions(turn, pile)]
+    require(not _later_readers(turn, pile.path))
+    lines: list[str] = []
+    for path in paths:
+        original = next(turn.before(path), None)
+        if original and original.access.binds <= set(paths):
+            own = Patch().take_lines(original.tree, original.node)
+            lines += own if own[0] not in lines else []
+            if start and _can_move(turn, original):
+                patch.remove(tree, [original.node])
+        elif turn.is_grown(path):
+            lines.append(f"{''.join(path)}.clear()")
+        else:
+            require(path == pile.path or isinstance(turn.activation.bindings.at(path), Constant))
+            lines.append(f"{''.join(path)} = 0")
+    if start:
+        firsts = filter(None, (_start(turn, path) for path in paths))
+        patch.insert_before(tree, min(firsts, key=lambda node: node.lineno), lines)
     else:
-        lines = [f"{pile.text} = 0"]
-    first = turn.changing(pile.path)[0]
-    if turn.loop and turn.turning.node in turn.loop.body and first.index < turn.turning.index:
-        start = next(node for node in turn.loop.body if first.is_inside(node))
-        original = next(turn.before(pile.path), None)
-        if len(lines) == 1 and original and original.access.binds == {pile.path}:
-            lines = Patch().take_lines(original.tree, original.node)
-            if original.tree is tree and original.node in tree.block(turn.loop):
-                between = turn.activation.between(original, turn.statements[0])
-                if not any(flow.overlap([pile.path], s.access.reads) for s in between):
-                    patch.remove(tree, [original.node])
-        patch.insert_before(tree, start, lines)
-    else:
-        block = tree.block(turn.end([]))
-        is_returning = isinstance(block[-1], ast.Return | ast.Continue | ast.Break)
-        require(not (is_returning and flow.overlap([pile.path], _reads(turn, block[-1]))))
-        patch.insert_after(tree, block[-2 if is_returning else -1], lines)
+        patch.insert_after(tree, _last_of_block(turn), lines)
 
 
-def _reads(turn: Turn, node: ast.stmt) -> set[flow.Path]:
-    return turn.activation.bindings.access(node).reads
+def _can_move(turn: Turn, original: Statement) -> bool:
+    tree = turn.activation.tree
+    between = turn.activation.between(original, turn.statements[0])
+    is_beside = original.tree is tree and original.node in tree.block(known(turn.loop))
+    return is_beside and not any(
+        flow.overlap(original.access.binds, s.access.reads) for s in between
+    )

@@ -69,6 +69,8 @@ def _reuses_a_graph(story: Story) -> bool:
     turning = activation.statement_of(story.turning_call)
     if story.is_repeated and not (turning and _are_beside(turning, running)):
         return turning is not None and turning.is_inside(loop)  # several passes precede a step
+    if turning and any(s.may_leave for s in activation.between(running, turning)):
+        return True  # so too if the step can be skipped
     left = (node for node in story.training.fresh_nodes if node.saves)
     made = (activation.statement_of(node.call) for node in left)
     return any(statement is None or not statement.is_inside(loop) for statement in made)

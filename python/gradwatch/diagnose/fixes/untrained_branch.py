@@ -145,7 +145,10 @@ def detach_in_this_loss(story: Story, activation: Activation) -> Fix:
     users |= {s for s in activation.feeding(activation.running) if _starts_branch(story, s, users)}
     shared = detaching.feeding_other_losses(activation)
     found = {statement: list(detaching.mentions(statement, branch)) for statement in users}
-    require(_cuts_branch(story, activation, found))
+    require(_cuts_branch(story, activation, found) and not story.training.is_shared(activation))
+    # What a helper is handed is for its caller to detach: another caller may need the graph.
+    roots = {known(flow.holder_of(use))[0] for mentions in found.values() for use, _ in mentions}
+    require(activation is story.activations[-1] or roots.isdisjoint(activation.parameters))
     for statement, mentions in found.items():
         references = [reference for reference, _ in mentions]
         detaching.detach(changes if statement in shared else patch, statement, references)
@@ -193,7 +196,7 @@ def limit_inputs(story: Story, patch: Patch) -> Patch:
     """Give the failing backward `inputs=`, so that it fills only its own optimizer's `.grad`."""
     training, (tree, call) = story.training, retention.engine_call(story, story.backward_call)
     require(training.steps and story.activations[0].current is call)
-    inputs = weights.owned_by(story.activations[0], training.steps, known(training.wanted))
+    inputs = weights.owned_by(training)
     return edits.set_keyword(patch, tree, call, "inputs", inputs)
 
 

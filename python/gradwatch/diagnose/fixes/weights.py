@@ -1,14 +1,17 @@
 """An expression for some weights, in the names that a function can see."""
 
 import ast
+from collections.abc import Iterable
 
+from gradwatch.diagnose.evidence import schedule
 from gradwatch.diagnose.evidence.activations import Activation
 from gradwatch.diagnose.evidence.bindings import has_role, weights_of
-from gradwatch.diagnose.evidence.schedule import Event, Weights
-from gradwatch.diagnose.source import flow
+from gradwatch.diagnose.evidence.schedule import Act, Weights
+from gradwatch.diagnose.evidence.training import Training
 from gradwatch.diagnose.source.flow import Path
-from gradwatch.diagnose.source.patch import require
-from gradwatch.trace.variables import Instance, Role, TensorValue
+from gradwatch.diagnose.source.patch import known, only, require
+from gradwatch.diagnose.source.syntax import names_in
+from gradwatch.trace.variables import Instance, Role, TensorValue, Value
 
 
 def list_of(activation: Activation, weights: Weights, roots: set[str] | None = None) -> str:
@@ -29,49 +32,45 @@ def list_of(activation: Activation, weights: Weights, roots: set[str] | None = N
     ]
     is_one_module = len(items) == 1 and items[0].startswith("*")
     text = items[0][1:] if is_one_module else f"[{', '.join(items)}]"
-    if any(isinstance(value, Instance) and value.has_frozen_weights for _, value in parts):
+    if _may_be_frozen(activation, (value for _, value in parts)):
         return f"[p for p in {text} if p.requires_grad]"
     return f"list({text})" if is_one_module else text
 
 
-def varying_names(activation: Activation) -> set[str]:
+def _varying_names(activation: Activation) -> set[str]:
     """The variables that may mean another object at each call, or in each turn of a loop."""
-    targets = (loop.target for loop in activation.loops if not isinstance(loop, ast.While))
-    found = {path[0] for path in activation.bindings.access(*targets).changes}
-    for loop in activation.loops:
-        found |= {p[0] for p in activation.bindings.access(*loop.body).changes if len(p) == 1}
-    parameters = getattr(getattr(activation.home, "args", None), "args", [])
-    is_method = isinstance(activation.tree.parents.get(activation.home), ast.ClassDef)
-    return found | {parameter.arg for parameter in parameters[is_method:]}
+    changed = activation.bindings.access(*activation.loops).changes
+    return activation.parameters | {path[0] for path in changed if len(path) == 1}
 
 
-def owned_by(activation: Activation, steps: list[Event], weights: Weights) -> str:
-    """The weights of these steps, by an expression that changes when their optimizer does."""
-    varying = varying_names(activation)
-    local = [s.subject for s in steps if s.subject and activation.tree is s.tree]
-    local = [subject for subject in local if activation.tree.function(subject) is activation.home]
-    mentioned = {n.id for subject in local for n in ast.walk(subject) if isinstance(n, ast.Name)}
-    if not mentioned & varying:
+def _may_be_frozen(activation: Activation, owners: Iterable[Value | None]) -> bool:
+    """Backward refuses a weight that needs no gradient."""
+    events = (event for statement in activation.statements for event in statement.events)
+    is_frozen = any(isinstance(owner, Instance) and owner.has_frozen_weights for owner in owners)
+    return is_frozen or bool(schedule.of_kind(events, Act.FREEZE))
+
+
+def owned_by(training: Training) -> str:
+    """The wanted weights, by an expression that changes when their optimizer does."""
+    activation, steps, weights = (
+        training.scene.activations[0],
+        training.steps,
+        known(training.wanted),
+    )
+    tree, bindings, varying = activation.tree, activation.bindings, _varying_names(activation)
+    here = (step.subject for step in steps if step.tree is tree)
+    local = [subject for subject in here if subject and tree.function(subject) is activation.home]
+    if not any(names_in(subject) & varying for subject in local):
         # A step in another function could be that of another optimizer at the next call.
         require(len(local) == len(steps) or not activation.loops)
-        everything = {path[0] for path, _ in activation.bindings.everything()}
-        return list_of(activation, weights, everything - varying)
-    require(len(local) == len(steps) == 1)
-    (optimizer,) = local
-    owner = optimizer.value if isinstance(optimizer, ast.Attribute) else None
-    if (
-        owner
-        and flow.holder_of(owner)
-        and weights_of(activation.bindings.evaluate(owner)) == weights
-    ):
-        source = f"{activation.tree.text(owner)}.parameters()"
-        value = activation.bindings.evaluate(owner)
-        if not (isinstance(value, Instance) and value.has_frozen_weights):
-            return f"list({source})"
-    value = activation.bindings.evaluate(optimizer)
+        require(not training.is_shared(activation))
+        return list_of(activation, weights, {p[0] for p, _ in bindings.everything()} - varying)
+    require(len(steps) == 1)
+    optimizer = only(local)
+    value = bindings.evaluate(optimizer)
     require(has_role(value, Role.OPTIMIZER))
-    check = (
-        " if p.requires_grad" if isinstance(value, Instance) and value.has_frozen_weights else ""
-    )
-    groups = f"{activation.tree.text(optimizer)}.param_groups"
-    return f'[p for group in {groups} for p in group["params"]{check}]'
+    check = " if p.requires_grad" if _may_be_frozen(activation, [value]) else ""
+    owner = optimizer.value if isinstance(optimizer, ast.Attribute) else None
+    if owner and not check and weights_of(bindings.evaluate(owner)) == weights:
+        return f"list({tree.text(owner)}.parameters())"
+    return f'[p for group in {tree.text(optimizer)}.param_groups for p in group["params"]{check}]'
