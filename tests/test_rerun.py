@@ -10,7 +10,7 @@ from traitlets.config import Config
 
 import gradwatch
 from gradwatch.diagnose.picture.tables import Tables
-from gradwatch.diagnose.rerun import with_reruns
+from gradwatch.diagnose.rerun.plan import with_reruns
 from gradwatch.diagnose.source.names import Namer
 from gradwatch.trace.sources import cells
 

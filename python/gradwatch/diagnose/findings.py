@@ -14,7 +14,7 @@ from gradwatch.diagnose.fixes.ranking import best_fixes
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.picture.tables import Tables, plain_shape
 from gradwatch.diagnose.places import Places
-from gradwatch.diagnose.rerun import with_reruns
+from gradwatch.diagnose.rerun.plan import with_reruns
 from gradwatch.diagnose.source import names
 from gradwatch.diagnose.source.patch import UnsureError
 from gradwatch.format import types as fmt

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 from typing import TypeVar
 
-from gradwatch.diagnose.source.effects import Kind, Statement
+from gradwatch.diagnose.rerun.effects import Kind, TopStatement
 
 T = TypeVar("T", bound=Hashable)
 
@@ -39,22 +39,22 @@ def providers_first(items: Iterable[T], providers: Callable[[T], Iterable[T]]) -
 
 
 class Dataflow:
-    def __init__(self, statements: list[Statement]) -> None:
+    def __init__(self, statements: list[TopStatement]) -> None:
         self._positions = {statement: index for index, statement in enumerate(statements)}
-        self._binders: dict[str, list[Statement]] = defaultdict(list)
+        self._binders: dict[str, list[TopStatement]] = defaultdict(list)
         for statement in statements:
             for name in statement.binds:
                 self._binders[name].append(statement)
         self.runs = cache(self._runs)
         self.uses = cache(self._uses)
 
-    def is_before(self, first: Statement, second: Statement) -> bool:
+    def is_before(self, first: TopStatement, second: TopStatement) -> bool:
         return self._positions[first] < self._positions[second]
 
-    def binders(self, name: str) -> list[Statement]:
+    def binders(self, name: str) -> list[TopStatement]:
         return self._binders.get(name, [])
 
-    def resolve(self, names: Iterable[str], at: Statement) -> set[Statement]:
+    def resolve(self, names: Iterable[str], at: TopStatement) -> set[TopStatement]:
         """The statements whose bindings of these names `at` sees."""
         found = set()
         for binders in map(self.binders, names):
@@ -62,26 +62,28 @@ class Dataflow:
                 found.add(binders[index - 1])
         return found
 
-    def _runs(self, at: Statement) -> set[Statement]:
+    def _runs(self, at: TopStatement) -> set[TopStatement]:
         """The bindings that go into what it makes, through the functions that it may call."""
         read = self.resolve(at.effects.reads, at)
         return closure(read, lambda one: self.resolve(one.when_called.reads, at))
 
-    def _uses(self, at: Statement) -> set[Statement]:
+    def _uses(self, at: TopStatement) -> set[TopStatement]:
         """All the bindings that it may look up, also in the methods of its objects."""
 
-        def looked_up(one: Statement) -> set[Statement]:
+        def looked_up(one: TopStatement) -> set[TopStatement]:
             makers = self.resolve(one.effects.reads, one)
             classes = {maker for maker in makers if maker.kind is Kind.DEFINITION}
             return self.resolve(one.when_used.reads, at) | classes
 
         return closure(self.resolve(at.effects.reads, at), looked_up)
 
-    def spoils(self, at: Statement) -> set[Statement]:
+    def spoils(self, at: TopStatement) -> set[TopStatement]:
         names = at.effects.spoils.union(*(one.when_called.spoils for one in self.runs(at)))
         return {one for one in self.resolve(names, at) if one.kind in (Kind.OTHER, Kind.CONSTANT)}
 
-    def changes(self, at: Statement, is_users_module: Callable[[str], bool]) -> set[Statement]:
+    def changes(
+        self, at: TopStatement, is_users_module: Callable[[str], bool]
+    ) -> set[TopStatement]:
         """The objects that it may change, with those that they hold, as an optimizer does."""
         names = at.effects.changes.union(*(one.when_called.changes for one in self.runs(at)))
         for function, given in at.effects.passes.items():
@@ -95,12 +97,12 @@ class Dataflow:
                 names |= given
         return closure(self._objects(names, at), self._held_by)
 
-    def applies_an_object(self, at: Statement) -> bool:
+    def applies_an_object(self, at: TopStatement) -> bool:
         """Whether it calls something such as a model, as opposed to a function or a class."""
         return bool(self._objects(at.effects.calls, at))
 
-    def _held_by(self, holder: Statement) -> set[Statement]:
+    def _held_by(self, holder: TopStatement) -> set[TopStatement]:
         return self._objects(holder.effects.reads - holder.effects.calls, holder)
 
-    def _objects(self, names: Iterable[str], at: Statement) -> set[Statement]:
+    def _objects(self, names: Iterable[str], at: TopStatement) -> set[TopStatement]:
         return {one for one in self.resolve(names, at) if one.kind is Kind.OTHER}

@@ -37,7 +37,7 @@ class Effects:
 
 
 @dataclass(eq=False)
-class Statement:
+class TopStatement:
     kind: Kind
     text: str
     """Without comments or layout, to tell whether an edit changed it."""
@@ -54,7 +54,7 @@ class Statement:
     """What it imports from `module`, if not the module itself."""
 
 
-def statements(nodes: Iterable[ast.AST]) -> Iterator[Statement]:
+def statements(nodes: Iterable[ast.AST]) -> Iterator[TopStatement]:
     for node in _flattened(nodes):
         if isinstance(node, ast.Import | ast.ImportFrom):
             yield from _imports(node)
@@ -75,16 +75,16 @@ def _flattened(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
             yield node
 
 
-def _imports(node: ast.Import | ast.ImportFrom) -> Iterator[Statement]:
+def _imports(node: ast.Import | ast.ImportFrom) -> Iterator[TopStatement]:
     for alias in node.names:
         binds = {alias.asname or alias.name.partition(".")[0]}
-        statement = Statement(Kind.IMPORT, ast.dump(node), binds, module=alias.name)
+        statement = TopStatement(Kind.IMPORT, ast.dump(node), binds, module=alias.name)
         if isinstance(node, ast.ImportFrom):
             statement.module, statement.member = "." * node.level + (node.module or ""), alias.name
         yield statement
 
 
-def _simple(node: ast.AST) -> Statement:
+def _simple(node: ast.AST) -> TopStatement:
     private = _private_names(node)
     binds = _names(node, ast.Store) - private
     is_constant = isinstance(node, ast.Assign | ast.AnnAssign) and not any(
@@ -93,10 +93,10 @@ def _simple(node: ast.AST) -> Statement:
     )
     effects = _effects(node, private)
     kind = Kind.CONSTANT if is_constant and not effects.reads else Kind.OTHER
-    return Statement(kind, ast.dump(node), binds, effects)
+    return TopStatement(kind, ast.dump(node), binds, effects)
 
 
-def _definition(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> Statement:
+def _definition(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> TopStatement:
     header: list[ast.AST] = [*node.decorator_list]
     if isinstance(node, ast.ClassDef):
         methods = [part for part in node.body if isinstance(part, _FUNCTIONS)]
@@ -108,7 +108,7 @@ def _definition(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> 
     effects = Effects(reads={name for part in header for name in _names(part, ast.Load)})
     bodies = _of_bodies(called), _of_bodies(methods)
     keeps_state = any(_keeps_state(method) for method in methods if method not in called)
-    return Statement(Kind.DEFINITION, ast.dump(node), {node.name}, effects, *bodies, keeps_state)
+    return TopStatement(Kind.DEFINITION, ast.dump(node), {node.name}, effects, *bodies, keeps_state)
 
 
 def _keeps_state(method: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from gradwatch.diagnose.picture.tables import Tables
-from gradwatch.diagnose.source.dataflow import Dataflow, closure, providers_first
-from gradwatch.diagnose.source.effects import Effects, Kind, Statement
-from gradwatch.diagnose.source.reloading import Reloading, changed, is_tied_to_its_run, parse
+from gradwatch.diagnose.rerun.dataflow import Dataflow, closure, providers_first
+from gradwatch.diagnose.rerun.effects import Effects, Kind, TopStatement
+from gradwatch.diagnose.rerun.reloading import Reloading, changed, is_tied_to_its_run, parse
 from gradwatch.format import types as fmt
 from gradwatch.trace import graphs
 from gradwatch.trace.frames import all_frames
@@ -32,9 +32,9 @@ class _Ran:
 
     filename: str
     cell: Cell
-    statements: list[Statement]
+    statements: list[TopStatement]
     is_edited: bool = False
-    edited: set[Statement] = field(default_factory=set)
+    edited: set[TopStatement] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def _cell_of(call: Call | None) -> Cell | None:
     return next(reversed(cells.values())) if own else None  # another thread's stack
 
 
-def _statements(text: str) -> list[Statement]:
+def _statements(text: str) -> list[TopStatement]:
     return parse(text) or parse(_as_python(text))  # IPython is slow, and most cells are plain
 
 
@@ -160,10 +160,10 @@ def _history(edited: dict[str, str]) -> list[_Ran]:
     return providers_first(latest.values(), providers)
 
 
-def _edit(ran: _Ran, after: list[Statement]) -> None:
+def _edit(ran: _Ran, after: list[TopStatement]) -> None:
     # What the old text has spoiled stays spoiled.
     spoils = {name for statement in ran.statements for name in statement.effects.spoils}
-    damage = Statement(Kind.OTHER, "", set(), Effects(spoils=spoils))
+    damage = TopStatement(Kind.OTHER, "", set(), Effects(spoils=spoils))
     ran.is_edited, ran.edited = True, changed(ran.statements, after)
     ran.statements = [damage, *after]
 
@@ -175,7 +175,7 @@ class _Plan:
         self._last = next(ran for ran in history if _identity(ran.cell) == last)
         self._owners = {statement: ran for ran in history for statement in ran.statements}
         self._flow = Dataflow(list(self._owners))
-        self._changers: dict[Statement, list[Statement]] = defaultdict(list)
+        self._changers: dict[TopStatement, list[TopStatement]] = defaultdict(list)
         for statement, ran in self._owners.items():
             if not ran.cell.failed:  # it would only fail again
                 for target in self._flow.changes(statement, reloading.files.__contains__):
@@ -222,11 +222,11 @@ class _Plan:
                 return say(f"rerun.{key}", names=listing(list(map(code, names))))
         return say("rerun.edited" if ran.is_edited else "rerun.feeds")
 
-    def _builds_a_carrier(self, statement: Statement) -> bool:
+    def _builds_a_carrier(self, statement: TopStatement) -> bool:
         is_object = statement.kind is Kind.OTHER and bool(statement.binds)
         return is_object and any(one.keeps_state for one in self._flow.runs(statement))
 
-    def _choose(self, statements: set[Statement]) -> None:
+    def _choose(self, statements: set[TopStatement]) -> None:
         self._chosen |= {self._owners[statement] for statement in statements} & self._needed
 
     def _foundations(self, ran: _Ran) -> set[_Ran]:
@@ -238,9 +238,9 @@ class _Plan:
                 found |= {binder, *(c for c in changers if self._flow.is_before(c, statement))}
         return {self._owners[statement] for statement in found}
 
-    def _outdated(self) -> set[Statement]:
+    def _outdated(self) -> set[TopStatement]:
         """The statements whose work rests on old code, or on an object that is being replaced."""
-        outdated: set[Statement] = set()
+        outdated: set[TopStatement] = set()
         imports = set()
         for statement, ran in self._owners.items():
             if ran in self._needed and (
@@ -254,7 +254,7 @@ class _Plan:
                 imports.add(statement)
         return outdated | imports
 
-    def _lost(self) -> set[Statement]:
+    def _lost(self) -> set[TopStatement]:
         """The bindings that a chosen cell would not find as it found them the first time."""
         lost = set()
         for statement in (one for ran in self._chosen for one in ran.statements):
@@ -262,7 +262,7 @@ class _Plan:
             lost |= set(filter(self._is_rebound, self._flow.uses(statement)))
         return lost
 
-    def _is_rebound(self, binder: Statement) -> bool:
+    def _is_rebound(self, binder: TopStatement) -> bool:
         rivals = (one for name in binder.binds for one in self._flow.binders(name))
         return binder.kind is not Kind.IMPORT and any(
             self._flow.is_before(binder, rival) or self._owners[rival] in self._chosen

@@ -12,8 +12,8 @@ from functools import cache
 from importlib.util import resolve_name
 from types import ModuleType
 
-from gradwatch.diagnose.source.dataflow import closure, providers_first
-from gradwatch.diagnose.source.effects import Kind, Statement, statements
+from gradwatch.diagnose.rerun.dataflow import closure, providers_first
+from gradwatch.diagnose.rerun.effects import Kind, TopStatement, statements
 from gradwatch.trace.frames import is_users_file
 
 
@@ -29,13 +29,13 @@ def users_modules() -> dict[str, str]:
     return found
 
 
-def parse(text: str, package: str = "") -> list[Statement]:
+def parse(text: str, package: str = "") -> list[TopStatement]:
     """The statements, with each import's module by its full name, and each `*` spelled out."""
     return [one for found in _statements(text) for one in _spelled_out(replace(found), package)]
 
 
 @cache
-def _statements(text: str) -> list[Statement]:
+def _statements(text: str) -> list[TopStatement]:
     try:
         with warnings.catch_warnings(action="ignore"):  # the user has seen them once
             return list(statements(ast.parse(text).body))
@@ -43,7 +43,7 @@ def _statements(text: str) -> list[Statement]:
         return []
 
 
-def _spelled_out(statement: Statement, package: str) -> list[Statement]:
+def _spelled_out(statement: TopStatement, package: str) -> list[TopStatement]:
     if statement.module.startswith(".") and package:
         with suppress(ImportError):
             statement.module = resolve_name(statement.module, package)
@@ -55,7 +55,7 @@ def _spelled_out(statement: Statement, package: str) -> list[Statement]:
     return [statement]
 
 
-def changed(before: list[Statement], after: list[Statement]) -> set[Statement]:
+def changed(before: list[TopStatement], after: list[TopStatement]) -> set[TopStatement]:
     old = {statement.text for statement in before}
     return {statement for statement in after if statement.text not in old}
 
@@ -78,14 +78,14 @@ class Reloading:
     def is_edited(self, module: str) -> bool:
         return module in self._edited
 
-    def outdates(self, statement: Statement) -> bool:
+    def outdates(self, statement: TopStatement) -> bool:
         """Whether what was made from this import before the reload holds the old code."""
         if statement.member is None:
             inside = f"{statement.module}."
             return any(f"{name}.".startswith(inside) for name in self._outdated)
         return statement.member in self._outdated.get(statement.module, ())
 
-    def _outdated_names(self, module: str, before: list[Statement]) -> set[str]:
+    def _outdated_names(self, module: str, before: list[TopStatement]) -> set[str]:
         after = self._parse(module, self._edited[module]) if module in self._edited else before
         outdated = changed(before, after)
         outdated |= {one for one in after if self.outdates(one) or is_tied_to_its_run(one)}
@@ -96,11 +96,11 @@ class Reloading:
         )
 
     @staticmethod
-    def _parse(module: str, text: str) -> list[Statement]:
+    def _parse(module: str, text: str) -> list[TopStatement]:
         return parse(text, sys.modules[module].__package__ or "")
 
 
-def is_tied_to_its_run(statement: Statement) -> bool:
+def is_tied_to_its_run(statement: TopStatement) -> bool:
     """Whether running it again outdates what it had bound, even if nothing was edited.
 
     A class that names itself, as in `super(Net, self)`, would find its successor.

@@ -1,0 +1,1 @@
+"""What a notebook must run again after an edit, and which modules it must reload."""
