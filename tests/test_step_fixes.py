@@ -569,8 +569,8 @@ d_opt.step()
 {clear}
 (-score).backward()
 g_opt.step()""").alarms[0]
-    told = [warning for warning in finding["warnings"] if "`g_opt.step()`" in warning["why"]]
-    assert ["`score.backward(" in warning["remedy"] for warning in told] == [True] * leaks
+    told = [sentence for sentence in finding["explanation"] if "`g_opt.step()`" in sentence]
+    assert ["`score.backward(" in sentence for sentence in told] == [True] * leaks
 
 
 def test_places_show_the_callers_of_a_shared_helper():

@@ -113,6 +113,8 @@ class Findings:
         }
         if not quiet:
             with self._guarded():
+                found["explanation"] += cause.remarks()
+            with self._guarded():
                 found["innocent"] = cause.innocent(self._recording)
             with self._guarded():
                 found["warnings"] = [{"remedy": what, "why": why} for what, why in cause.warnings()]

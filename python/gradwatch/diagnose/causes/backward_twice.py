@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable
 
 from gradwatch.diagnose.causes.cause import Cause
-from gradwatch.diagnose.causes.old_graph import dropped_detach, leak_warnings
+from gradwatch.diagnose.causes.old_graph import dropped_detach, mixed_losses
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import (
     retention,
@@ -50,9 +50,12 @@ class BackwardTwice(Cause):
         needed_by_grad = story.backward_call is not None and story.backward_call.op == "grad"
         return by_grad and (needed_by_grad or not story.is_repeated)
 
+    def remarks(self) -> list[str]:
+        return mixed_losses(self.story)
+
     def warnings(self) -> list[tuple[str, str]]:
         hint = [] if self._is_freed_by_grad else [self.warning("retain_graph_hint")]
-        return [*dropped_detach(self), *leak_warnings(self), *hint]
+        return [*dropped_detach(self), *hint]
 
 
 def _keep_for_grad(key: str) -> Rewrite:

@@ -32,6 +32,10 @@ class Cause:
     def explanation(self) -> list[str]:
         return [text.format_map(self.story.words) for text in entry(f"cause.{self.name}.text")]
 
+    def remarks(self) -> list[str]:
+        """Other trouble nearby, which a fix will leave as it is."""
+        return []
+
     def innocent(self, recording: Recording) -> list[str]:
         return []
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.causes.overwrite import Overwrite
-from gradwatch.diagnose.evidence.schedule import Act
+from gradwatch.diagnose.evidence.schedule import Act, Event
+from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import strategies
 from gradwatch.diagnose.fixes.fix import Rewrite
 from gradwatch.trace.model import Trouble
@@ -16,6 +17,9 @@ from gradwatch.wording import code, say
 class OldGraph(Overwrite):
     def rewrites(self) -> Iterable[Rewrite]:
         return strategies.for_changed_weights(self.story)
+
+    def remarks(self) -> list[str]:
+        return mixed_losses(self.story)
 
     def innocent(self, recording: Recording) -> list[str]:
         story, cleared = self.story, []
@@ -50,19 +54,15 @@ class OldGraph(Overwrite):
             "data": not story.values_unchanged,
         }
         found = [self.warning(key) for key in self.remedies if applies.get(key, True)]
-        return [*dropped_detach(self), *leak_warnings(self), *found]
+        return [*dropped_detach(self), *found]
 
 
-def leak_warnings(cause: Cause) -> list[tuple[str, str]]:
-    brief = cause.story.namer.brief
-    return [
-        cause.warning(
-            "leak",
-            backward=code(brief(loss.tree, loss.node)),
-            step=code(brief(step.tree, step.node)),
-        )
-        for loss, step in cause.story.training.leaks
-    ]
+def mixed_losses(story: Story) -> list[str]:
+    def told(event: Event) -> str:
+        return code(story.namer.brief(event.tree, event.node))
+
+    leaks = story.training.leaks
+    return [say("explain.leak", backward=told(loss), step=told(step)) for loss, step in leaks]
 
 
 def dropped_detach(cause: Cause) -> list[tuple[str, str]]:

@@ -51,9 +51,10 @@ def score_again(story: Story, activation: Activation) -> Fix:
     patch = retention.retain_freed(story, again.apply(patch), shared)
     if all(map(again.is_inside, activation.loops)):
         patch = retention.drop_needless(story, patch, shared)
+    is_moved = len(again.moved) == len(again.statements)
     return offer(
         story,
-        "recompute" if again.loop else "forward_again",
+        "recompute" if again.loop else "forward_later" if is_moved else "forward_again",
         patch,
         effect="forward_again_spared" if names else None,
         spared=listing(list(map(code, names))),
