@@ -19,3 +19,13 @@ def _no_watch_is_left_running():
     yield
     watches = sys.modules.get("gradwatch.record.watches")
     assert not (watches and watches.running)
+
+
+@pytest.fixture
+def lazily(monkeypatch):
+    """Record as late in a long loop: no node before something needs it, and no pass for show."""
+    from gradwatch.record.saves import attention
+
+    monkeypatch.setattr(attention, "NODES_BEFORE_A_PASS", 0)
+    monkeypatch.setattr(attention, "NODES_IN_ALL", 0)
+    monkeypatch.setattr(attention, "wants_picture", lambda site: attention.is_eager)

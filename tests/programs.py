@@ -158,10 +158,10 @@ def place(site):
     return site and (site["line"], site["code"])
 
 
-def check(program, options="", window=False):
+def check(program, options="", window=False, plain_too=True):
     """Assert that the diagnosis is what the marks say, and return its headline finding."""
     program = parse(program) if isinstance(program, str) else program
-    outcome = run_unchanged(program, options)
+    outcome = (run_unchanged if plain_too else run)(program, options)
     assert bool(outcome.error) == (program.expect in ("error", "related")), outcome.error
     if program.expect == "clean":
         assert [finding["headline"] for finding in outcome.alarms] == []

@@ -1,4 +1,4 @@
-"""A steady loop is recorded lazily. Whatever happens late in it must be seen just as well."""
+"""Most steps of a loop are only logged. Whatever happens late in it must be seen just as well."""
 
 import gc
 import re

@@ -69,6 +69,16 @@ def scripted_transformer():
     return torch.jit.script(encoder().layers[0])(torch.randn(2, 5, 8))
 
 
+def profiled(x):
+    with torch.autograd.profiler.record_function("block"):
+        return x + 1
+
+
+def scripted_profiler_block():
+    needs_torchscript()
+    return torch.jit.script(profiled)(torch.ones(1))
+
+
 def traced():
     needs_torchscript()
     module = torch.jit.trace(nn.Sequential(nn.Linear(3, 3), nn.ReLU(True)), torch.randn(2, 3))
@@ -352,6 +362,7 @@ SCENARIOS = {
         function.__name__: function
         for function in (
             *(transformer_inference, frozen_transformer, scripted_transformer, traced, exported),
+            scripted_profiler_block,
             *(fx_traced, compiled_with_graph_break, compiled_training_step, sparse, meta, fake),
             *(inference, complex_numbers, quantized_and_mkldnn, subclass, wrapper_subclass),
             *(transforms, gradient_check, gradient_edges, workers, anomaly_mode, default_device),
@@ -453,7 +464,8 @@ def installed_state():
         dict(vars(torch.Tensor)),
         vars(torch._C.ScriptFunction)["__call__"],
         nn.MultiheadAttention.forward,
-        threading.Thread._bootstrap_inner,
+        dict(vars(threading.Thread)),
+        dict(vars(torch.autograd.profiler.record_function)),
         len(optimizer._global_optimizer_pre_hooks) + len(optimizer._global_optimizer_post_hooks),
         sys.gettrace(),
     )
@@ -547,6 +559,73 @@ def test_warnings_point_at_the_users_lines():
     plain = places(nullcontext())
     assert len(plain) == 3
     assert places(gradwatch.watch()) == plain
+
+
+def warned(action, context):
+    with warnings.catch_warnings(record=True) as caught, context:
+        warnings.simplefilter("always")
+        action()
+    return [(warning.filename, warning.lineno) for warning in caught]
+
+
+def backward_hook_warns():
+    layer = nn.Linear(2, 2)
+    layer.register_full_backward_hook(lambda *_: None)
+    layer(torch.ones(1, 2)).sum().backward()
+
+
+def hook_warns_at_each_level():
+    def warn(_):
+        for level in range(1, 6):
+            warnings.warn("", stacklevel=level)
+
+    result = leaf(1) * 1
+    result.register_hook(warn)
+    result.backward()
+
+
+@pytest.mark.parametrize(
+    "action", [backward_hook_warns, hook_warns_at_each_level, lambda: (leaf(1) * 1).grad]
+)
+def test_warnings_in_backward_and_in_attributes_point_where_they_would(action):
+    assert warned(action, gradwatch.watch()) == warned(action, nullcontext())
+
+
+@pytest.mark.parametrize(("elsewhere", "here"), [("error", "ignore"), ("ignore", "error")])
+def test_warning_filters_see_the_users_module(elsewhere, here):
+    with gradwatch.watch(), warnings.catch_warnings():
+        warnings.simplefilter(elsewhere)
+        warnings.filterwarnings(here, module=__name__)
+        with pytest.raises(UserWarning) if here == "error" else nullcontext():
+            torch.ones(1).std()
+
+
+def test_warning_filters_are_as_before():
+    before = warnings.filters[:]
+    with gradwatch.watch():
+        train_once()
+    assert warnings.filters == before
+
+
+def test_anomaly_mode_keeps_the_stack_of_a_plain_run():
+    def stack(context):
+        with context, torch.autograd.detect_anomaly():
+            return F.relu(leaf(1)).grad_fn.metadata["traceback_"]
+
+    watched, plain = map(stack, (gradwatch.watch(), nullcontext()))
+    assert watched == plain
+
+
+def test_another_patchs_default_is_kept(monkeypatch):
+    stock = torch.optim.Optimizer.zero_grad
+    monkeypatch.setattr(
+        torch.optim.Optimizer, "zero_grad", lambda self, set_to_none=False: stock(self, set_to_none)
+    )
+    weight = leaf(1)
+    with gradwatch.watch():
+        weight.sum().backward()
+        torch.optim.SGD([weight], 0.1).zero_grad()
+    assert weight.grad.tolist() == [0]
 
 
 def test_own_fault_costs_no_run_and_is_never_called_clean(monkeypatch):

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from gradwatch.hosts.ipython.magics import load_ipython_extension, unload_ipython_extension
     from gradwatch.render.torchviz import make_dot
     from gradwatch.report import Report, load
-    from gradwatch.watcher import Watcher, last, watch
+    from gradwatch.version import __version__ as __version__
+from gradwatch.watcher import Watcher, last, watch
 
 __all__ = [
     "GradwatchError",
@@ -30,7 +31,6 @@ __all__ = [
     "watch",
 ]
 
-__version__ = "0.1.0"
 
 _HOMES = {
     "Report": "report",

@@ -4,7 +4,6 @@ import os
 import platform
 from dataclasses import replace
 
-from gradwatch import __version__
 from gradwatch.diagnose.display.annotate import annotate
 from gradwatch.diagnose.ending import Ending
 from gradwatch.diagnose.findings import Findings
@@ -17,6 +16,7 @@ from gradwatch.format import types as fmt
 from gradwatch.trace.frames import line_key
 from gradwatch.trace.model import Incident, Sight, Trouble
 from gradwatch.trace.recording import STRICT_VARIABLE, Recording, describe_fault
+from gradwatch.version import __version__
 from gradwatch.wording import code, say
 
 MOST_FINDINGS = 25

@@ -69,7 +69,7 @@ def bring_up_to_date(recording: Recording, namespace: Namespace) -> None:
 
 
 def _bring_up_to_date(recording: Recording, namespace: Namespace) -> None:
-    graph.catch_up()
+    graph.search(log.here.log)
     alarms.draw_live_graphs(recording)
     if not recording.is_empty:
         names.learn(namespace)

@@ -18,23 +18,22 @@ def forgetting(table: dict[Any, Any], key: object) -> Any:
     return partial(table.pop, key)
 
 
-class WeakBag(dict[int, ref[Item]], Generic[Item]):
+class WeakBag(dict[ref[Item], None], Generic[Item]):
     """A weak set, in the order of adding. Items can die at any moment, so it hands out lists."""
 
     __slots__ = ()
 
     def add(self, item: Item) -> None:
-        if id(item) not in self:
-            self[id(item)] = ref(item, partial(self.pop, id(item)))
+        self[ref(item, self.pop)] = None
 
     def discard(self, item: Item) -> None:
-        self.pop(id(item), None)
+        self.pop(ref(item), None)
 
     def has(self, item: Item) -> bool:
-        return id(item) in self
+        return ref(item) in self
 
     def members(self) -> list[Item]:
-        return list(filter(None, map(call, self.copy().values())))
+        return list(filter(None, map(call, list(self))))
 
     def newest(self, count: int) -> list[Item]:
-        return list(filter(None, map(call, list(islice(reversed(self.values()), count))[::-1])))
+        return list(filter(None, map(call, list(islice(reversed(self), count))[::-1])))

@@ -106,11 +106,20 @@ class Recording:
             recorded.count += 1
             recorded.skipped_since += 1
 
-    def add_writes(self, writes: list[Write], verdict: Verdict) -> None:
-        call = writes[0].call.step or writes[0].call
+    def add_writes(self, call: Call, by_verdict: dict[Verdict, list[Write]]) -> None:
+        call = call.step or call
         site = instruction_key(call)
+        for verdict, writes in by_verdict.items():
+            self._add_to_operation(call, site, verdict, writes)
+
+    def _add_to_operation(
+        self, call: Call, site: Hashable, verdict: Verdict, writes: list[Write]
+    ) -> None:
         if verdict is Verdict.UNHELD:  # most likely as when this line's graphs were recorded
-            verdict = next((v for v in _HARMLESS if (site, call.op, v) in self.operations), verdict)
+            for known in _HARMLESS:
+                if (site, call.op, known) in self.operations:
+                    verdict = known
+                    break
         key = site, call.op, verdict
         operation = self.operations.get(key)
         if operation is None:

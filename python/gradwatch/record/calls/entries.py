@@ -7,8 +7,10 @@ from weakref import ref
 from gradwatch.trace.model import Call
 
 ENTRY = "gradwatch.entry"
-RESULT = "gradwatch.result"
-"""Its call returned it. The address of that result, if the call had several."""
+BELOW = "gradwatch.below"
+"""The entry of a call that returned a view of this node's result."""
+ADDRESS = "gradwatch.address"
+"""Which of its call's results the node stands for, if there were several."""
 EDGES = "gradwatch.edges"
 """Once Python has seen a chain of nodes, PyTorch frees it recursively, and a long one overflows
 the C stack. With its edges held from the metadata too, Python frees it, and unwinds."""

@@ -10,29 +10,33 @@ from weakref import ref
 
 from torch import Tensor
 
+from gradwatch.record import watches
 from gradwatch.record.calls import storages
-from gradwatch.record.calls.entries import EDGES, ENTRY, RESULT, Entry
+from gradwatch.record.calls.entries import ADDRESS, BELOW, EDGES, ENTRY, Entry
 from gradwatch.record.calls.storages import Storage
 from gradwatch.record.torch import modes, nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
-from gradwatch.record.watches import clock
 from gradwatch.record.weak import WeakBag
 from gradwatch.trace.model import Call
 
 _SHORT = 256
+_GOLDEN = 0.6180339887
 
 
 class Results(list[tuple[ref[Tensor], int]]):
     """Weak references to tensors, each with the version that it had."""
 
-    _limit = _SHORT
+    limit = _SHORT
 
     def add(self, tensor: Tensor, version: int) -> None:
         self.append((ref(tensor), version))
-        if len(self) > self._limit:
-            latest = {id(result): item for item in self if (result := item[0]()) is not None}
-            self[:] = latest.values()
-            self._limit = 2 * len(self) + _SHORT
+        if len(self) > self.limit:
+            self.compact()
+
+    def compact(self) -> None:
+        latest = {id(result): item for item in self if (result := item[0]()) is not None}
+        self[:] = latest.values()
+        self.limit = 2 * len(self) + _SHORT
 
     def alive(self) -> list[tuple[Tensor, int, RealNode]]:
         return [
@@ -63,32 +67,54 @@ class ThreadLog:
 
     def add_results(self, entry: Entry, results: list[Tensor]) -> list[RealNode]:
         """Log the tensors that a call made or wrote, and return their nodes."""
-        is_one_of_many = len(entry.call.results) > 1
-        if modes.is_transforming():
+        if modes.is_transforming() or nodes.are_tangents_made():
             results = [layer for tensor in results for layer in tensors.layers(tensor)]
-        if nodes.are_tangents_made():
             self.add_unseen(entry)
-        roots = []
+        roots, listed = [], self.results
         for tensor in results:
             if (real := nodes.of(tensor)) is not None:
-                self.add_node(entry, real, tensors.address(tensor) if is_one_of_many else 0)
-                self.results.add(tensor, tensor._version)
+                metadata = real.metadata
+                if metadata.setdefault(ENTRY, entry) is entry and len(entry.call.results) > 1:
+                    metadata[ADDRESS] = 0 if ADDRESS in metadata else tensors.address(tensor)
+                # One link in eight is enough, at a stride that no loop can fall in with.
+                if entry.end * _GOLDEN % 1 < 0.125:
+                    metadata[EDGES] = real.next_functions
+                listed.append((ref(tensor), tensor._version))
                 roots.append(real)
-            # A write to a view gives its base a node, and the view's own may be dropped.
-            if (whole := tensor._base) is not None and (below := nodes.of(whole)) is not None:
-                is_own = below.metadata.setdefault(ENTRY, entry) is entry
-                if is_own and nodes.hides_saves(below):
-                    self.add_node(entry, below)
-                    self.results.add(whole, 0)
-                    roots.append(below)
+            if (whole := tensor._base) is not None:
+                roots += self._add_base(entry, whole)
+        if len(listed) > listed.limit:
+            listed.compact()
         return roots
 
-    @staticmethod
-    def add_node(entry: Entry, real: RealNode, address: int = 0) -> None:
-        metadata = real.metadata
-        if metadata.setdefault(ENTRY, entry) is entry:
-            metadata[RESULT] = 0 if RESULT in metadata else address
-            metadata[EDGES] = real.next_functions
+    def _add_base(self, entry: Entry, whole: Tensor) -> list[RealNode]:
+        """A write to a view gives its base a node, and the view's own may be dropped."""
+        real = nodes.of(whole)
+        if real is None or ENTRY in real.metadata:
+            return []
+        if not nodes.hides_saves(real):
+            real.metadata.setdefault(BELOW, entry)
+            return []
+        real.metadata.update({ENTRY: entry, EDGES: real.next_functions})
+        self.results.add(whole, 0)
+        return [real]
+
+    def mark_used(self, entry: Entry, operands: list[Tensor], addresses: list[int]) -> bool:
+        """Returns whether the call may have saved memory that can change with no call at all."""
+        call, known, is_exposed = entry.call, storages.known, modes.is_transforming()
+        used = entry.used = []
+        for index, address in enumerate((*addresses, *call.results)):
+            if (storage := known.get(address)) is None:
+                if index >= len(operands) or not operands[index].is_leaf:
+                    continue
+                storage = storages.track(operands[index], address)
+            if address not in call.statistics:
+                if storage.looked_at <= watches.unbroken_since:
+                    storage.look_for_outside_access()
+                storage.used = call.time
+                used.append(storage)
+                is_exposed = is_exposed or storage.exported or storage.is_gradient
+        return is_exposed
 
     def add_unseen(self, entry: Entry) -> None:
         self.unseen.append(entry)
@@ -96,7 +122,7 @@ class ThreadLog:
 
     def take_results(self) -> Results:
         taken, self.results = self.results, Results()
-        self.searched_at = next(clock)
+        self.searched_at = next(watches.clock)
         return taken
 
 
@@ -111,33 +137,17 @@ class _Here(threading.local):
 here = _Here()
 
 
-def mark_used(entry: Entry, operands: list[Tensor], fresh: list[Tensor]) -> bool:
-    """Returns whether the call may have saved memory that can change with no call at all."""
-    call, searched_at, known = entry.call, here.log.searched_at, storages.known
-    is_exposed = modes.is_transforming()
-    used = entry.used = []
-    taken = operands + fresh
-    for tensor, address in zip(taken, tensors.tensor_addresses(taken)):  # noqa: B905
-        storage = known.get(address)
-        if storage is None and tensor.is_leaf:
-            storage = storages.track(tensor, address)
-        if storage is not None and address not in call.statistics:
-            used.append(storage)
-            if storage.used <= searched_at or storage.used == storage.tracked_at:
-                storage.look_for_outside_access()
-            storage.used = call.time
-            is_exposed = is_exposed or storage.exported or storage.is_gradient
-    return is_exposed
-
-
 def has_unsearched_results() -> bool:
-    return any(log.results for log in threads.members())
+    logs = threads.members() if len(threads) > 1 else None
+    return any(log.results for log in logs) if logs else bool(here.log.results)
 
 
 def may_be_saved(storage: Storage, tensor: Tensor) -> bool:
     """Whether a node that is only logged could be holding this memory."""
     for log in threads.members() if len(threads) > 1 else (here.log,):
-        is_used = storage.used > log.searched_at or log.has_unseen_calls or not storage.address
+        is_used = (
+            storage.used > log.searched_at or log.has_unseen_calls or not storage.links_aliases
+        )
         if is_used and log.results:
-            return not tensors.is_sole_holder(tensor)
+            return not (storage.links_aliases and tensors.is_sole_holder(tensor))
     return False

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradwatch.record.calls.entries import ENTRY
+from gradwatch.record.calls.entries import BELOW, ENTRY
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.record.watches import clock
 from gradwatch.record.weak import WeakBag, forgetting
@@ -24,7 +24,9 @@ class Storage(weakref.ref[Any]):
     __eq__ = object.__eq__
 
     address = 0
-    tracked_at = 0
+    links_aliases = False
+    """Every tensor on this memory has this storage, which is not so for sparse or jagged ones."""
+    tracked_at = looked_at = 0
     origin: Call | None = None
     used = 0
     """When a call that may have saved it was logged."""
@@ -45,6 +47,7 @@ class Storage(weakref.ref[Any]):
 
     def look_for_outside_access(self) -> None:
         """PyTorch cannot resize memory that it shares with NumPy, a file or another process."""
+        self.looked_at = next(clock)
         if (real := self()) is not None and not real.resizable():
             self.exported = True
 
@@ -82,12 +85,16 @@ class Storage(weakref.ref[Any]):
         del self.writes[: -(MOST_WRITES_WITH_SAVES_WAITING if self.waiting else MOST_WRITES)]
 
     def add_alias(self, tensor: Tensor, parent: Tensor, call: Call) -> None:
-        if self.memory is None and tensors.base(tensor) is tensor:
+        if self.memory is None and tensor._base is None:
             self.describe(parent)  # a detached part of it no longer knows the whole
         if self.aliases is None:
             self.aliases = []
         self.aliases.append(Alias(tensors.identity(tensor), tensors.identity(parent), call))
         del self.aliases[:-MOST_ALIASES]
+
+    def has_own_counter(self, tensor: Tensor, time: int) -> bool:
+        """It came through `.data`, so its versions are not those of the other tensors here."""
+        return any(made.op == ".data" for made in self.alias_chain(tensors.identity(tensor), time))
 
     def alias_chain(self, identity: int, before: int) -> list[Call]:
         """The calls that led from its first tensor to this one, in order."""
@@ -113,9 +120,10 @@ def track(tensor: Tensor, address: int, origin: Call | None = None) -> Storage:
         return nowhere()
     storage = known[address] = Storage(tensors.storage(tensor), forgetting(known, address))
     storage.address, storage.tracked_at, storage.origin = address, next(clock), origin
+    storage.links_aliases = not tensors.is_wrapper(tensor)
     if origin is None and (real := nodes.of(tensors.base(tensor))) is not None:
         storage.used = storage.tracked_at
-        entry = real.metadata.get(ENTRY)
+        entry = real.metadata.get(ENTRY) or real.metadata.get(BELOW)
         if entry and address in entry.call.results and address not in entry.call.arguments:
             storage.origin = entry.call
     return storage

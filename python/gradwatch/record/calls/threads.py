@@ -8,6 +8,23 @@ from gradwatch.trace.frames import is_users_file
 
 watched: set[int] = set()
 """The threads whose calls are seen."""
+has_company = False
+"""Since the watch began, a second thread has been able to run the user's code."""
+
+
+def join() -> None:
+    global has_company
+    watched.add(threading.get_ident())
+    has_company = has_company or (len(watched) > 1 and bool(others_at_work()))
+
+
+def leave() -> None:
+    watched.discard(threading.get_ident())
+
+
+def look_for_company() -> None:
+    global has_company
+    has_company = bool(others_at_work())
 
 
 def others_at_work() -> set[int]:

@@ -35,7 +35,7 @@ class CloseLook:
         self._op, self._call, self._args = op, call, args
         self._operands, self._versions = operands, versions
         self._targets: list[Tensor] = []
-        self._written: list[Tensor] = []
+        self.written: list[Tensor] = []
         self._spoiled: list[LiveSave] = []
 
     def prepare(self, kwargs: dict[str, Any], hooks: Any, may_write: bool) -> None:
@@ -56,13 +56,12 @@ class CloseLook:
             if self._checkpoint:
                 self._checkpoint.note_reads(call, self._operands, self._targets)
 
-    def record_writes(self, succeeded: bool = True) -> list[Tensor]:
+    def record_writes(self, succeeded: bool = True) -> None:
         now = tensors.versions(self._operands)
         if self._overwrites or now != self._versions:
             overwrites = self._overwrites or Overwrites(self._op, self._call, (), {}, self._run)
             changed = overwrites.finish(self._operands, self._versions, now, succeeded)
-            self._written, self._spoiled = changed
-        return self._written
+            self.written, self._spoiled = changed
 
     def fail(self, error: Exception) -> None:
         self.record_writes(succeeded=False)
@@ -79,7 +78,7 @@ class CloseLook:
         call = self._call
         made = self._record_nodes(entry, roots, fresh, cannot_wait) if entry and roots else []
         if self._run:
-            self._run.after_call(fresh + self._written, made, self._spoiled)
+            self._run.after_call(fresh + self.written, made, self._spoiled)
         elif live.exposed:
             attention.trace_lines(call if made or self._op.kind is Kind.EXPORT else None)
         # A step is stopped at its end, not half done.
@@ -96,7 +95,7 @@ class CloseLook:
         if self._checkpoint and not self._checkpoint.is_reentrant:
             entry.saves = [*entry.saves, *self._checkpoint.take_reads(entry.end - 1)]
         made: dict[RealNode, Node] = {}
-        if self._written or self._op.kind is Kind.ENCLOSING:
+        if (self.written or self._op.kind is Kind.ENCLOSING) and any(map(hidden.may_hide, roots)):
             guesses = ops.possibly_saved(self._op, self._args, self._operands) + fresh
             made = hidden.record(entry, roots, guesses)
         if cannot_wait or (self._run and self._run.is_tainted):

@@ -20,7 +20,6 @@ def wrap_engine(original: Callable[..., Any]) -> Callable[..., Any]:
         if run is None:
             return original(*args, **kwargs)
         try:
-            watches.safely(run.begin)
             if log.here.log.compiled or mode.is_on():
                 results = original(*args, **kwargs)
             else:
@@ -31,12 +30,9 @@ def wrap_engine(original: Callable[..., Any]) -> Callable[..., Any]:
                 finally:
                     modes.pop_function_mode()
         except BaseException as error:
-            watches.safely(run.fail, error)
+            watches.safely(run.end, None, error)
             raise
-        else:
-            watches.safely(run.succeed, results)
-        finally:
-            watches.safely(run.close)
+        watches.safely(run.end, results, None)
         if run.alarmed and not run.outer:
             _announce_silent()
         return results
@@ -48,7 +44,9 @@ def wrap_engine(original: Callable[..., Any]) -> Callable[..., Any]:
 def _new_pass(args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> RunningPass:
     arguments = entrances.engine_arguments(args, kwargs)
     op = "backward" if arguments.get("accumulate_grad") else "grad"
-    return RunningPass(stacks.capture(op, caller), arguments)
+    run = RunningPass(stacks.capture(op, caller), arguments)
+    run.begin()
+    return run
 
 
 def _announce_silent() -> None:

@@ -1,7 +1,6 @@
 """The function mode through which PyTorch shows its calls, and its place on the mode stack."""
 
 import sys
-import threading
 import warnings
 from types import FrameType
 from typing import Any
@@ -55,6 +54,10 @@ def is_on() -> bool:
     return any(modes.function_mode_at(index) is MODE for index in range(depth))
 
 
+def is_alone() -> bool:
+    return modes.function_mode_count() == 1 and modes.function_mode_at(0) is MODE
+
+
 def switch_on() -> bool:
     """Join this thread's mode stack. Returns whether that was a change."""
     if is_on():
@@ -65,6 +68,9 @@ def switch_on() -> bool:
 
 def switch_off() -> int | None:
     """Leave the stack, wherever in it. Returns the place, for `switch_back`."""
+    if is_alone():
+        modes.pop_function_mode()
+        return 0
     place, above = None, []
     while is_on():  # an interrupt in PyTorch's own popping and pushing can leave it there twice
         if (mode := modes.pop_function_mode()) is not MODE:
@@ -76,7 +82,9 @@ def switch_off() -> int | None:
 
 
 def switch_back(place: int | None) -> None:
-    if place is not None and watches.running and not is_on():
+    if place == 0 and watches.running and not modes.function_mode_count():
+        modes.push_function_mode(MODE)
+    elif place is not None and watches.running and not is_on():
         above = []
         while modes.function_mode_count() > place:
             above.append(modes.pop_function_mode())
@@ -85,12 +93,12 @@ def switch_back(place: int | None) -> None:
 
 
 def join_thread() -> bool:
-    threads.watched.add(threading.get_ident())
+    threads.join()
     return switch_on()
 
 
 def leave_thread() -> bool:
-    threads.watched.discard(threading.get_ident())
+    threads.leave()
     return switch_off() is not None
 
 

@@ -36,12 +36,15 @@ def observe(
     try:
         with modes.no_function_modes():
             call = stacks.capture(op.name, caller)
-            operands, call.arguments, versions = tensors.survey(args, kwargs, op.lists_operands)
+            operands, addresses, versions, call.arguments = tensors.survey(args, kwargs)
+            if op.lists_operands:
+                call.arguments = [0, *addresses]
             call.is_method = op.is_method
             hooks = modes.active_saved_hooks(False)
             is_special = op.kind is not _PLAIN or (kwargs and ops.may_write(kwargs))
             is_enclosed = hooks or checkpoints.reentrant or running.under_way
-            if is_special or is_enclosed or attention.is_eager or live.exposed:
+            is_polled = attention.is_eager or (live.exposed and attention.passes_to_trace > 0)
+            if is_special or is_enclosed or is_polled:
                 with watches.lock:
                     look = CloseLook(op, call, args, operands, versions)
                     look.prepare(kwargs, hooks, bool(is_special))
@@ -66,20 +69,21 @@ def observe(
 
     try:
         with modes.no_function_modes():
-            results = [result] if isinstance(result, Tensor) else tensors.among((result,))
-            call.results = tensors.tensor_addresses(results)
-            if look is None and tensors.versions(operands) != versions:
-                look = CloseLook(op, call, args, operands, versions)
-            written = watches.safely(look.record_writes) or [] if look else []
+            if look or tensors.versions(operands) != versions:
+                with watches.lock:
+                    look = look or CloseLook(op, call, args, operands, versions)
+                    look.record_writes()
             if live.touched and not call.in_backward:
-                _note_readers(call, operands)
-            fresh = _note_results(call, operands, results, is_logged=end != first_node and not look)
+                _note_readers(call, operands, addresses)
+            is_logged = end != first_node and not attention.is_eager
+            fresh = _note_results(call, result, operands, addresses, is_logged)
             entry, roots, cannot_wait = None, [], False
             if end != first_node:
-                entry = Entry(call, first_node, end, hooks is not None)
-                roots = log.here.log.add_results(entry, fresh + written if written else fresh)
-                cannot_wait = not attention.is_eager and log.mark_used(entry, operands, fresh)
-                cannot_wait |= op.takes_index and ops.has_array(args[1])
+                entry, thread = Entry(call, first_node, end, hooks is not None), log.here.log
+                roots = thread.add_results(entry, fresh + look.written if look else fresh)
+                cannot_wait = is_logged and thread.mark_used(entry, operands, addresses)
+                if op.takes_index and ops.has_array(args[1]):
+                    cannot_wait = True
             if look or cannot_wait:
                 with watches.lock:
                     look = look or CloseLook(op, call, args, operands, versions)
@@ -90,28 +94,28 @@ def observe(
 
 
 def _note_results(
-    call: Call, operands: list[Tensor], results: list[Tensor], is_logged: bool
+    call: Call, result: Any, operands: list[Tensor], addresses: list[int], is_logged: bool
 ) -> list[Tensor]:
     """Note where each new tensor came from, and return those."""
     fresh = []
-    for tensor, address in zip(results, call.results):  # noqa: B905
-        for operand in operands:
-            if tensor is operand:
-                break
-        else:
+    call.results = results = []
+    for tensor in (result,) if isinstance(result, Tensor) else tensors.among((result,)):
+        results.append(address := tensors.address(tensor))
+        if address not in addresses:
             fresh.append(tensor)
-            if address and address in call.arguments:
-                parent = operands[tensors.tensor_addresses(operands).index(address)]
-                storages.of(parent).add_alias(tensor, parent, call)
-            elif storage := storages.known.get(address):
+            if storage := storages.known.get(address):
                 storage.claim(call)
             elif not (is_logged and tensor.requires_grad):  # or else its node can tell
                 storages.track(tensor, address, call)
+        elif id(tensor) not in map(id, operands):
+            fresh.append(tensor)
+            parent = operands[addresses.index(address)]
+            storages.of(parent).add_alias(tensor, parent, call)
     return fresh
 
 
-def _note_readers(call: Call, operands: list[Tensor]) -> None:
+def _note_readers(call: Call, operands: list[Tensor], addresses: list[int]) -> None:
     """Who uses a tensor after the write decides whether the write can be made out of place."""
-    for tensor, address in zip(operands, tensors.tensor_addresses(operands), strict=True):
+    for tensor, address in zip(operands, addresses, strict=True):
         if (storage := storages.known.get(address)) and storage.memory:
             storage.add_reader(call, tensor)

@@ -8,7 +8,8 @@ import sys
 import threading
 from collections.abc import Callable
 from inspect import isfunction, unwrap
-from types import FrameType, NoneType
+from itertools import repeat
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,7 +20,6 @@ from gradwatch.record.calls import log, stacks, storages
 from gradwatch.record.intercept import mode
 from gradwatch.record.passes import running
 from gradwatch.record.saves import alarms, graph, live, writes
-from gradwatch.record.saves.writes import Change
 from gradwatch.record.torch import entrances, tensors
 from gradwatch.trace.frames import is_torch_file
 from gradwatch.trace.model import STEP_OP
@@ -72,8 +72,10 @@ class Step:
     def record(self, succeeded: bool) -> None:
         if self._is_one_event:
             after = tensors.versions(self._weights)
-            changes = map(Change, self._weights, self._versions, after)
-            writes.record(self._call, [c for c in changes if succeeded or c.after > c.before], [])
+            changes = list(zip(self._weights, self._versions, after, repeat(None)))
+            writes.record(
+                self._call, changes if succeeded else [c for c in changes if c[2] > c[1]], []
+            )
         elif succeeded and watches.options.break_on_write and not self._enclosing:
             hit = (one for one in live.touched.members() if one.save.hits)
             alarms.stop_at_write(
@@ -91,7 +93,8 @@ _open = _OpenSteps()
 
 def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if not (torch.compiler.is_compiling() or log.here.log.compiled):
-        has_closure = not set(map(type, (*args[1:], *kwargs.values()))) <= {NoneType}
+        given = args[1:] + tuple(kwargs.values())
+        has_closure = bool(given) and any(value is not None for value in given)
         if step := watches.safely(Step, optimizer, has_closure, sys._getframe(1)):
             step.open()
 
@@ -122,7 +125,7 @@ def zero_grad_unseen(original: Callable[..., Any]) -> Callable[..., Any]:
     def zero_grad(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         place = None
         try:
-            if drops_by_default and all(value is True for value in (*args, *kwargs.values())):
+            if drops_by_default and (*args, *kwargs.values()) in ((), (True,)):
                 place = mode.switch_off()
             return original(optimizer, *args, **kwargs)
         finally:

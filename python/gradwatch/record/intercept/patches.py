@@ -26,7 +26,7 @@ from gradwatch.record.intercept import (
 from gradwatch.record.intercept.engine import wrap_engine
 from gradwatch.record.intercept.replacements import Replacements, disguised
 from gradwatch.record.saves import attention
-from gradwatch.record.torch import entrances, nodes
+from gradwatch.record.torch import entrances, modes, nodes
 from gradwatch.trace.model import COMPILED_OP
 
 Function = Callable[..., Any]
@@ -76,15 +76,31 @@ def _wrap_traceable() -> None:
     for module in _FAST_PATH_MODULES:
         wrap(module, "forward", unseen_calls.fast_path)
     wrap(torch.optim.Optimizer, "zero_grad", optimizers.zero_grad_unseen)
+    wrap(entrances.PROFILER_BLOCK, "__enter__", _profiler_enter)
     wrap(entrances.PROFILER_BLOCK, "__exit__", _profiler_exit)
     _traceable.wrap(torch.Tensor, "set_", unseen_calls.set_storage)
+
+
+def _profiler_enter(original: Function) -> Function:
+    """The profiler's own ops are of no interest, and cost more under a mode than a tensor's."""
+
+    def enter(block: Any) -> Any:
+        if not mode.is_alone():
+            return original(block)
+        with modes.no_function_modes():
+            return original(block)
+
+    return enter
 
 
 def _profiler_exit(original: Function) -> Function:
     def leave(block: Any, kind: type | None, *error: Any) -> Any:
         if kind is not None:
             optimizers.end_step(sys._getframe(2), succeeded=False)
-        return original(block, kind, *error)
+        if not mode.is_alone():
+            return original(block, kind, *error)
+        with modes.no_function_modes():
+            return original(block, kind, *error)
 
     return leave
 

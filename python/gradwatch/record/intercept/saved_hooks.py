@@ -30,6 +30,7 @@ class Packer:
         self.hooks = hooks
         self._call = call
         self._recomputes = recomputes
+        self._is_checkpoints = entrances.is_checkpoint_pack(hooks[0])
         self._saves: list[tuple[int, ref[LiveSave]]] = []
 
     @classmethod
@@ -56,7 +57,7 @@ class Packer:
 
     def _note(self, tensor: Tensor) -> LiveSave | None:
         # What a checkpoint packs it drops, and only calls that are seen can write to it meanwhile.
-        is_dropped = entrances.is_checkpoint_pack(self.hooks[0])
+        is_dropped = self._is_checkpoints
         one = live.begin("tensor", tensor, self._call, Keeping.HOOKED, counter=not is_dropped)
         run = running.current() if self._call.in_backward else None
         if run and run.reads:

@@ -13,7 +13,7 @@ from torch import nn
 
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks
-from gradwatch.record.calls.entries import Entry
+from gradwatch.record.calls.entries import ENTRY, Entry
 from gradwatch.record.intercept import checkpoints, mode
 from gradwatch.record.intercept.checkpoints import Checkpoint
 from gradwatch.record.intercept.observer import observe
@@ -84,7 +84,7 @@ def _record_custom_node(real: RealNode, caller: FrameType) -> None:
     op = real.name().removesuffix("Backward") + ".apply"
     call = thread.compiled or stacks.capture(op, caller)
     entry = Entry(call, number, number + 1, modes.active_saved_hooks(False) is not None)
-    thread.add_node(entry, real)
+    real.metadata[ENTRY] = entry
     hidden.record(entry, [real], [])
 
 

@@ -85,11 +85,10 @@ def _garbled_version_incident(
 ) -> list[Incident]:
     """For some layouts, such as the jagged one, PyTorch fails while it words the error."""
     for node in order:
-        if examined.can_unpack(node) and (incident := _bumped_incident(Trouble.VERSION, [node])):
-            errors = nodes.unpacking_errors(examined.real[node])
-            if any(
-                str(own).partition("\n")[0] == str(error).partition("\n")[0] for _, own in errors
-            ):
+        real = examined.real[node]
+        for slot, own in nodes.unpacking_errors(real) if examined.can_unpack(node) else ():
+            if repr(own) == repr(error) and (stale := stale_saves.moved_save(node, real, slot)):
+                incident = stale.incident(Trouble.VERSION)
                 incident.message, incident.backward = str(error), examined.backward
                 examined.backward.failed_at = node
                 return [incident]

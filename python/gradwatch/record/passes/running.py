@@ -51,7 +51,7 @@ class RunningPass:
         keeps, creates = bool(arguments["keep_graph"]), arguments["create_graph"]
         self.record = Pass(call, keeps, creates, bool(arguments.get("inputs")))
         self._first_node = nodes.next_sequence_number()
-        self._walk, self._walked = graph.under(self._roots), set[RealNode]()
+        self._walk, self._walked = graph.under(self._roots), {*self._roots}
         self._gradient_versions = {} if self.outer else gradients.versions()
         self.reads: StaleReads | None = None
         """None until the pass is examined."""
@@ -60,12 +60,15 @@ class RunningPass:
     def begin(self) -> None:
         self.thread.explained = None
         self._site = instruction_key(self.call)
-        attention.tracer.stop()
+        if live.exposed:
+            attention.tracer.stop()
         is_wanted = attention.is_eager if self.outer else attention.wants_picture(self._site)
         builds_on_gradients = self._accumulates and (self.record.create_graph or live.on_gradients)
         if is_wanted or builds_on_gradients or (live.by_save and self._meets_a_write()):
             self.examine(has_begun=False)
         under_way.append(self)
+        if attention.is_eager:
+            attention.review()
         self.thread.passes += 1
 
     def _meets_a_write(self) -> bool:
@@ -104,7 +107,16 @@ class RunningPass:
                 recording.add_backward(examined.backward)
         return self.reads
 
-    def succeed(self, results: Any) -> None:
+    def end(self, results: Any, error: BaseException | None) -> None:
+        try:
+            if error is None:
+                self._succeed(results)
+            else:
+                self._fail(error)
+        finally:
+            self._close()
+
+    def _succeed(self, results: Any) -> None:
         if self.reads:
             self.reads.examined.mark_run(self.reads.examined.backward.executing)
             self._look_at_gradients()
@@ -119,10 +131,11 @@ class RunningPass:
 
     def _account_for_freed(self) -> None:
         run = self.record
-        if not self.reads and not run.retain_graph and self._may_have_freed_saves():
+        if live.counted and not (self.reads or run.retain_graph) and self._may_have_freed_saves():
             self._release_saves()
-        for real in self._roots:
-            graph.mark_run(real, run)
+        if self.outer or not run.frees_all or self.thread.has_unseen_calls:
+            for real in self._roots:
+                graph.mark_run(real, run)
         if self.outer or run.retain_graph:
             return
         if run.frees_all:
@@ -202,7 +215,7 @@ class RunningPass:
         if attention.is_eager:
             graph.record(roots)
 
-    def fail(self, error: BaseException) -> None:
+    def _fail(self, error: BaseException) -> None:
         reads = self.examine()
         examined, backward = reads.examined, reads.examined.backward
         self._look_at_gradients()
@@ -222,7 +235,7 @@ class RunningPass:
         else:
             examined.release_finished(examined.live_saves())
 
-    def close(self) -> None:
+    def _close(self) -> None:
         if self in under_way:
             under_way.remove(self)
             self.thread.passes -= 1

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 
+from torch import Tensor
+
 from gradwatch.record import watches
 from gradwatch.record.calls import stacks, storages
 from gradwatch.record.calls.storages import Storage
 from gradwatch.record.saves import graph, live, polling, writes
 from gradwatch.record.saves.live import LiveSave
-from gradwatch.record.torch import nodes
+from gradwatch.record.torch import nodes, tensors
 from gradwatch.record.torch.nodes import RealNode, Refusal
 from gradwatch.trace.model import (
     UNKNOWN_OP,
@@ -51,6 +53,16 @@ def refused_save(
         save.version, save.seen_version, save.hits = refusal.expected, refusal.expected, ()
         polling.account_for_bumps(found, refusal.found, _unexplained_write)
     return found
+
+
+def moved_save(node: Node, real: RealNode, slot: str) -> LiveSave | None:
+    """The save in that slot, if the tensor there has left the version at which it was recorded."""
+    held = dict(nodes.saved_objects(real)).get(slot)
+    one = next((one for one in live.of(node) if one.save.slot == slot), None)
+    if one is None or not isinstance(held, Tensor) or tensors.version(held) == one.save.version:
+        return None
+    polling.account_for_bumps(one, tensors.version(held), _unexplained_write)
+    return one
 
 
 def fits(one: LiveSave, refusal: Refusal) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from gradwatch.errors import StaleWriteError
 from gradwatch.record import watches
+from gradwatch.record.calls import log
 from gradwatch.record.saves import graph, live, variables
 from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.torch import nodes
@@ -59,7 +60,7 @@ def add_latent(recording: Recording) -> None:
 def draw_live_graphs(recording: Recording) -> None:
     """For the picture of a watch in which no backward ran."""
     if not recording.passes:
-        graph.catch_up()
+        graph.search(log.here.log)
         recording.loose_nodes.extend(graph.record(graph.live_roots(recording.started)))
 
 

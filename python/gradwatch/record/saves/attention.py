@@ -17,9 +17,9 @@ from gradwatch.trace import graphs
 from gradwatch.trace.frames import instruction_key
 from gradwatch.trace.model import Call, Node, Sight
 
-NODES_BEFORE_A_PASS = 2000
+NODES_BEFORE_A_PASS = 400
 NODES_IN_ALL = 200
-"""So a short loop on a toy model is recorded in full."""
+"""So every pass of a short loop on a toy model is recorded."""
 PICTURE_EVERY = 64
 """One pass in so many from each line is recorded, so that a healthy loop's picture is recent."""
 TRACED_PASSES = 40
@@ -33,15 +33,16 @@ BYTES_PER_CALL = 1 << 12
 
 is_eager = False
 """Each call's nodes are recorded as soon as they are made."""
-_passes_to_trace = _counters_to_poll = _bytes_to_poll = 0
+passes_to_trace = _counters_to_poll = _bytes_to_poll = 0
 _exposing_calls: dict[Hashable, Call] = {}
 
 
 def begin_watch() -> None:
-    global _passes_to_trace, _counters_to_poll, _bytes_to_poll
+    global passes_to_trace, _counters_to_poll, _bytes_to_poll
     _counters_to_poll, _bytes_to_poll = COUNTERS_TO_POLL, BYTES_TO_POLL
-    _passes_to_trace = TRACED_PASSES
+    passes_to_trace = TRACED_PASSES
     _exposing_calls.clear()
+    threads.look_for_company()
     tracer.budget = line_tracer.BUDGET
     live.expose_all(watches.options.deep or threads.are_some_unwatched())
     review()
@@ -51,15 +52,14 @@ def review() -> None:
     global is_eager
     is_eager = live.all_are_exposed or watches.options.values
     for recording in watches.running:
-        most = NODES_IN_ALL if recording.passes else NODES_BEFORE_A_PASS
-        is_eager |= recording.nodes_recorded < most
+        is_eager |= not recording.passes and recording.nodes_recorded < NODES_BEFORE_A_PASS
 
 
 def draw(entry: Entry, roots: list[RealNode]) -> list[Node]:
     """Record a call's nodes at once, and return those that saved something."""
     log.here.log.unseen.append(entry)
     made = graph.record(roots)
-    for recording in watches.audience():
+    for recording in () if entry.call.in_backward else watches.audience():
         recording.loose_nodes.extend(made)
     review()
     return [node for node in graphs.made_by(entry.call, made) if node.saves]
@@ -81,8 +81,8 @@ def poll(call: Call) -> list[LiveSave]:
 
 
 def after_pass() -> None:
-    global _passes_to_trace
-    _passes_to_trace -= 1
+    global passes_to_trace
+    passes_to_trace -= 1
     if live.all_are_exposed:
         live.expose_all(watches.options.deep or threads.are_some_unwatched())
     if is_eager:
@@ -92,8 +92,12 @@ def after_pass() -> None:
 
 
 def wants_picture(site: Hashable) -> bool:
-    latest = (recording.backwards.get(site) for recording in watches.audience())
-    return is_eager or any(not one or one.skipped_since >= PICTURE_EVERY - 1 for one in latest)
+    for recording in watches.audience():
+        latest = recording.backwards.get(site)
+        is_due = latest is None or latest.skipped_since >= PICTURE_EVERY - 1
+        if is_due or recording.nodes_recorded < NODES_IN_ALL:
+            return True
+    return is_eager
 
 
 def trace_lines(exposing: Call | None = None) -> None:
@@ -104,19 +108,19 @@ def trace_lines(exposing: Call | None = None) -> None:
     ):
         _exposing_calls[site] = exposing
         trace_for_longer()
-    if _passes_to_trace > 0:
+    if passes_to_trace > 0:
         tracer.start()
 
 
 def trace_for_longer() -> None:
-    global _passes_to_trace
-    _passes_to_trace = TRACED_PASSES
+    global passes_to_trace
+    passes_to_trace = TRACED_PASSES
 
 
 def _look_at_line(line: Call) -> int:
     saves = live.exposed.newest(polling.MOST_POLLED)
     if changed := [one for one in saves if one.has_changed()]:
-        is_alone = len(threads.watched) == 1 and not threads.others_at_work()
+        is_alone = not (threads.has_company or threads.others_at_work())
         polling.values(line, changed, Sight.LINE if is_alone else Sight.WINDOW)
     for one in saves:
         one.compared_at = line

@@ -18,6 +18,8 @@ def follow(storage: Storage, gradient: Tensor) -> None:
 
 def versions() -> dict[Storage, int]:
     """A gradient that a node has saved is left to that save's own polling."""
+    if not _followed:
+        return {}
     unsaved = (storage for storage in _followed.members() if not storage.saves)
     return {one: tensors.version(one.counter) for one in unsaved if one.counter is not None}
 

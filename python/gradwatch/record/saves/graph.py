@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.calls import log, storages
-from gradwatch.record.calls.entries import EDGES, ENTRY, RESULT, Entry
+from gradwatch.record.calls.entries import ADDRESS, BELOW, EDGES, ENTRY, Entry
 from gradwatch.record.calls.log import Results, ThreadLog
 from gradwatch.record.saves import live
 from gradwatch.record.saves.live import LiveSave, Packed
@@ -39,11 +39,11 @@ def is_logged(real: RealNode) -> bool:
 def under(roots: Iterable[RealNode]) -> Iterator[RealNode]:
     """The real nodes under these, nearest first."""
     queue = list(dict.fromkeys(roots))
-    seen = {None, *queue}
+    seen = set(queue)
     for real in queue:
         yield real
-        real.metadata[EDGES] = edges = real.next_functions
-        for source, _ in edges:
+        real.metadata[EDGES] = sources = _sources(real)
+        for source in sources:
             if source not in seen:
                 seen.add(source)
                 queue.append(source)
@@ -58,7 +58,7 @@ def live_saves(real: RealNode) -> list[LiveSave]:
     """Those that the node holds, and those of its call that are held elsewhere."""
     metadata = real.metadata
     found: list[LiveSave] = metadata.get(_SAVES, [])
-    if (entry := metadata.get(ENTRY)) and entry.saves:
+    if (entry := metadata.get(ENTRY) or metadata.get(BELOW)) and entry.saves:
         return found + [save for _, reference in entry.saves if (save := reference())]
     return found
 
@@ -67,9 +67,19 @@ def catch_up(after_a_write: bool = False) -> None:
     """Record every saved tensor of the live graphs that are only logged."""
     own = log.here.log
     for thread in log.threads.members():
-        # Another thread's engine frees saved tensors at any moment, and holds no lock for that.
-        if thread.results and (thread is own or not thread.passes or nodes.running_node()):
+        if thread.results and (thread is own or not _is_in_another_pass(thread)):
             search(thread, after_a_write=after_a_write)
+
+
+def _is_in_another_pass(thread: ThreadLog) -> bool:
+    """Its engine frees saved tensors at any moment, and holds no lock for that."""
+    own = log.here.log
+    works_for_it = not own.passes and nodes.running_node() is not None  # as a GPU's thread does
+    return thread is not own and thread.passes > 0 and not works_for_it
+
+
+def _can_look_around() -> bool:
+    return not any(map(_is_in_another_pass, log.threads.members()))
 
 
 def search(thread: ThreadLog, after_a_write: bool = False) -> None:
@@ -91,6 +101,9 @@ def drop_freed(thread: ThreadLog, is_freed: Callable[[RealNode], bool]) -> None:
     here to stay, and are searched once and for all.
     """
     left = [item for item in thread.take_results().alive() if not is_freed(item[2])]
+    has_unseen_calls, thread.has_unseen_calls = thread.has_unseen_calls, False
+    if not left:
+        return
     for tensor, version, real in left:
         (_searched_results if _SEARCHED in real.metadata else thread.results).add(tensor, version)
     pending, seen, now = [real for _, _, real in left], {None}, next(watches.clock)
@@ -100,13 +113,12 @@ def drop_freed(thread: ThreadLog, is_freed: Callable[[RealNode], bool]) -> None:
             seen.add(real)
             if not is_freed(real):
                 pending += [source for source, _ in real.next_functions]
-                if entry := metadata.get(ENTRY):
+                if entry := metadata.get(ENTRY) or metadata.get(BELOW):
                     is_lasting |= entry.call.time < thread.last_pass_at
                     for storage in entry.used:
                         storage.used = now
-    if is_lasting or (left and thread.has_unseen_calls):
+    if is_lasting or has_unseen_calls:
         search(thread)
-    thread.has_unseen_calls = False
 
 
 def record(roots: list[RealNode]) -> list[Node]:
@@ -116,7 +128,7 @@ def record(roots: list[RealNode]) -> list[Node]:
     while pending:
         metadata = (real := pending[-1]).metadata
         if _LINKED not in metadata:
-            sources = [source for source, _ in metadata[EDGES] if source is not None]
+            sources = metadata[EDGES]
             if waiting := [source for source in sources if _LINKED not in source.metadata]:
                 pending += waiting
                 continue
@@ -143,7 +155,7 @@ def find(wanted: Iterable[Node | None]) -> dict[Node, RealNode]:
     """The real nodes of those records that a live tensor leads to, newest graphs first."""
     missing, found = set(wanted) - {None}, {}
     seen: set[RealNode] = set()
-    for results in (*(thread.results for thread in log.threads.members()), _searched_results):
+    for results in (log.here.log.results, _searched_results if _can_look_around() else Results()):
         for index in reversed(range(len(results))):
             pending = [real for _, _, real in Results(results[index : index + 1]).alive()]
             while pending and missing:
@@ -159,9 +171,9 @@ def find(wanted: Iterable[Node | None]) -> dict[Node, RealNode]:
 
 
 def live_roots(since: int) -> list[RealNode]:
-    """The nodes of the live results of calls since that time. Catch up first."""
+    """The nodes of the live results of calls since that time. Search first."""
     roots: list[RealNode] = []
-    for index in reversed(range(len(_searched_results))):
+    for index in reversed(range(len(_searched_results) if _can_look_around() else 0)):
         for _, _, real in Results(_searched_results[index : index + 1]).alive():
             if (entry := real.metadata.get(ENTRY)) and entry.call.time < since:
                 return roots[::-1]
@@ -200,6 +212,10 @@ def _hand_down_last_pass(node: Node) -> None:
                 source.last_pass = run
 
 
+def _sources(real: RealNode) -> list[RealNode]:
+    return [source for source, _ in real.next_functions if source is not None]
+
+
 def _is_within(real: RealNode, entry: Entry) -> bool:
     return entry.first <= nodes.sequence_number(real) < entry.end
 
@@ -221,7 +237,7 @@ def _claim(
         metadata = real.metadata
         if real in found or done in metadata or (stop and stop(real)):
             continue
-        entry = metadata.get(ENTRY, entry)
+        entry = metadata.get(ENTRY) or metadata.get(BELOW) or entry
         if type(real) is nodes.AccumulateGrad:
             entry = None
         elif not (entry and _is_within(real, entry)):
@@ -231,8 +247,8 @@ def _claim(
             unseen = reversed(log.here.log.unseen)
             entry = next((one for one in unseen if _is_within(real, one)), None)
         found[real] = entry
-        metadata[EDGES] = edges = real.next_functions
-        pending += [(source, entry) for source, _ in edges if source is not None]
+        metadata[EDGES] = sources = _sources(real)
+        pending += [(source, entry) for source in sources]
     return found
 
 
@@ -262,9 +278,9 @@ def _describe(real: RealNode, entry: Entry | None, after_a_write: bool = False) 
     elif entry and not entry.hooked and nodes.slots(real):
         node.saves_unseen = nodes.is_freed(real)
     if entry:
-        is_tagged = metadata.get(ENTRY) is entry and RESULT in metadata
+        is_tagged = metadata.get(ENTRY) is entry
         node.is_result = is_tagged or (not entry.call.results and node.priority + 1 == entry.end)
-        node.result_address, node.hooked = metadata.get(RESULT, 0), entry.hooked
+        node.result_address, node.hooked = metadata.get(ADDRESS, 0), entry.hooked
         if entry.saves:
             _take_share(real, node, entry)
     elif nodes.slots(real):

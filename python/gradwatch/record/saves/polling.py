@@ -56,11 +56,11 @@ def account_for_bumps(
     if save.is_full:
         return
     since = save.call.time if save.call else 0
-    history = one.storage.writes if one.storage.address else writes.without_storage
+    history = one.storage.writes if one.storage.links_aliases else writes.without_storage
     bumps: list[Write] = []
     for write in history or ():
         is_counted = reached <= write.before < write.after <= found and not write.own_counter
-        is_alike = one.storage.address or write.memory.shape == save.memory.shape
+        is_alike = one.storage.links_aliases or write.memory.shape == save.memory.shape
         if is_counted and is_alike and write.call.time >= since:
             if write.before > reached:
                 bumps.append(unseen_write(one, reached, write.before))

@@ -1,6 +1,7 @@
 """The writes that calls make, and what they do to the live saves on their memory."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -60,7 +61,9 @@ def drop_freed_unwatched(saves: list[LiveSave]) -> None:
                 one.release()
 
 
-def record(call: Call, changes: list[Change], operands: list[Tensor]) -> list[LiveSave]:
+def record(
+    call: Call, changes: Sequence[tuple[Tensor, int, int, Region | None]], operands: list[Tensor]
+) -> list[LiveSave]:
     """Record the writes of one call, and return the saves that they reached."""
     by_verdict: dict[Verdict, list[Write]] = {}
     contested: dict[Storage, list[tuple[Write, Tensor]]] = {}
@@ -68,18 +71,17 @@ def record(call: Call, changes: list[Change], operands: list[Tensor]) -> list[Li
         storage = storages.of(tensor)
         write = Write(call, call.op, storage.memory or storage.describe(tensor), before, after)
         if storage.aliases:
-            chain = storage.alias_chain(tensors.identity(tensor), call.time)
-            write.own_counter = any(made.op == ".data" for made in chain)
+            write.own_counter = storage.has_own_counter(tensor, call.time)
         storage.add_write(write)
         if storage.is_gradient and len(changes) == 1 and not (call.step or write.own_counter):
             gradients.follow(storage, tensor)
-        if not storage.address:
+        if not storage.links_aliases:
             without_storage.append(write)
         if storage.saves or storage.waiting:
             write.region = region or tensors.region(tensor)
             contested.setdefault(storage, []).append((write, tensor))
-        elif write.memory.parameter or not call.step or tensor.requires_grad:
-            by_verdict.setdefault(_harmless(storage), []).append(write)
+        elif not call.step or write.memory.parameter or tensor.requires_grad:
+            by_verdict.setdefault(storage.fate or _harmless(storage), []).append(write)
     reached: list[LiveSave] = []
     for storage, made in contested.items():
         saves = live.on(storage)
@@ -90,21 +92,21 @@ def record(call: Call, changes: list[Change], operands: list[Tensor]) -> list[Li
             verdict = Verdict.UNTOUCHED if saves else _harmless(storage)
         by_verdict.setdefault(verdict, []).extend(write for write, _ in made)
         reached += hit
-    for verdict, writes in by_verdict.items():
-        tell(writes, verdict)
+    for recording in watches.audience():
+        recording.add_writes(call, by_verdict)
     return reached
 
 
 def tell(writes: list[Write], verdict: Verdict) -> None:
     for recording in watches.audience():
-        recording.add_writes(writes, verdict)
+        recording.add_writes(writes[0].call, {verdict: writes})
 
 
 def _harmless(storage: Storage) -> Verdict:
-    if storage.fate:
-        return storage.fate
+    if storage.fate or not storage.used:
+        return storage.fate or Verdict.UNSAVED
     is_new = storage.origin and storage.origin.time > log.here.log.last_pass_at
-    return Verdict.UNHELD if storage.used and not is_new else Verdict.UNSAVED
+    return Verdict.UNSAVED if is_new else Verdict.UNHELD
 
 
 def _meet(
@@ -120,7 +122,9 @@ def _meet(
         return False
     if bumped:
         write.own_counter = False
-    elif overlapping and write.after > write.before and not write.target:
+    elif (
+        overlapping and write.after > write.before and not write.target and one.counter is not None
+    ):
         write.own_counter = True
     changed = one.has_changed() if overlapping else False
     is_spoiled = bumped or (changed is not False and not save.unread)

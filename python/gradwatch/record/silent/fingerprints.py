@@ -24,6 +24,8 @@ class Fingerprint(NamedTuple):
     value: int
     signs: int | None = None
     """Of which entries are positive, for a node that reads nothing else."""
+    block: tuple[Region, int, int] | None = None
+    """A region with no gaps in the CPU's memory, with its first byte and its length."""
 
 
 def byte_count(region: Region) -> int:
@@ -39,7 +41,7 @@ def _extent(region: Region) -> int:
 
 def _is_strided(region: Region) -> bool:
     sizes = (region.offset, *region.shape, *region.stride)
-    return len(region.shape) == len(region.stride) and all(type(size) is int for size in sizes)
+    return len(region.shape) == len(region.stride) and set(map(type, sizes)) == {int}
 
 
 def _is_readable(storage: Any, region: Region) -> bool:
@@ -86,11 +88,19 @@ def take(storage: Any, region: Region, signs: bool, any_device: bool) -> Fingerp
         return None
     order = sorted(range(len(region.shape)), key=region.stride.__getitem__, reverse=True)
     of_signs = _hash_signs(storage.data_ptr(), region, order) if signs and on_cpu else None
+    if on_cpu and (length := _length_without_gaps(region, order)):
+        start = region.offset * region.dtype.itemsize
+        value = _hash_block(storage.data_ptr() + start, length)
+        return Fingerprint(order, value, of_signs, (region, start, length))
     return Fingerprint(order, _hash_on_any_device(storage, region, order), of_signs)
 
 
 def differs(then: Fingerprint | None, storage: Any, region: Region) -> bool | None:
     """Whether the values have changed since, or None if that cannot be told."""
+    if then and then.block and then.block[0] is region and storage is not None:
+        _, start, length = then.block
+        fits = start + length <= storage.nbytes()
+        return _hash_block(storage.data_ptr() + start, length) != then.value if fits else None
     if then is None or not _is_readable(storage, region):
         return None
     if len(then.order) != len(region.shape):
@@ -113,16 +123,23 @@ def _hash_on_any_device(storage: Any, region: Region, order: list[int]) -> int:
         return _hash(copy.data_ptr(), tensors.region(copy), order)
 
 
-def _hash(pointer: int, region: Region, order: list[int]) -> int:
+def _length_without_gaps(region: Region, order: list[int]) -> int:
+    """In bytes, or 0 if it has gaps when it is read in that order."""
     count = 1
     for dim in reversed(order):
         if region.shape[dim] != 1 and region.stride[dim] != count:
-            break
+            return 0
         count *= region.shape[dim]
-    else:
-        size = region.dtype.itemsize
-        block = (ctypes.c_char * (count * size)).from_address(pointer + region.offset * size)
-        return xxhash.xxh3_64_intdigest(block)
+    return count * int(region.dtype.itemsize)
+
+
+def _hash_block(pointer: int, length: int) -> int:
+    return xxhash.xxh3_64_intdigest((ctypes.c_char * length).from_address(pointer))
+
+
+def _hash(pointer: int, region: Region, order: list[int]) -> int:
+    if length := _length_without_gaps(region, order):
+        return _hash_block(pointer + region.offset * region.dtype.itemsize, length)
     return _hash_pieces(_pieces(pointer, region, order))
 
 

@@ -10,6 +10,8 @@ from typing import Any
 
 from gradwatch.record.torch.entrances import DISPATCHER
 
+_PASSED_UNDER_ANOTHER_NAME = {"grad_variables"}
+
 
 def parameter_count(function: Any) -> int:
     """A call with fewer arguments than this may have lost one."""
@@ -35,7 +37,7 @@ def restored(
     positional = code.co_varnames[: code.co_argcount]
     defaults = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False))
     defaults |= function.__kwdefaults__ or {}
-    passed, variables = positional[: len(args)], frame.f_locals
+    passed, variables = {*positional[: len(args)], *_PASSED_UNDER_ANOTHER_NAME}, frame.f_locals
     lost = {
         name: variables[name]
         for name, default in defaults.items()

@@ -70,6 +70,7 @@ _KINDS = {
 }
 SAVES_INPUT_FOR_ITS_SHAPE = frozenset(("gather", "take", "take_along_dim", "masked_select"))
 """They read a little of a tensor that may be huge, so it must not be fingerprinted."""
+_WRITE_THEIR_ARGUMENT = (Kind.IN_PLACE, Kind.UNCOUNTED)
 _MOST_REMEMBERED = 5000
 
 classified: dict[Callable[..., Any], Op] = {}
@@ -121,7 +122,7 @@ def may_write(kwargs: dict[str, Any]) -> bool:
 def expected_targets(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     if op.kind is Kind.NORM:
         return _moving_statistics(op, args, kwargs)
-    if op.kind in (Kind.IN_PLACE, Kind.UNCOUNTED) or kwargs.get("inplace") is True:
+    if op.kind in _WRITE_THEIR_ARGUMENT or kwargs.get("inplace") is True:
         return tensors.among(args[:1] or list(kwargs.values())[:1])
     return tensors.among([kwargs.get("out")])
 

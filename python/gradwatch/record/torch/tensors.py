@@ -37,26 +37,28 @@ def among(values: Iterable[Any]) -> list[Tensor]:
 
 
 def survey(
-    args: tuple[Any, ...], kwargs: dict[str, Any], flatten: bool
-) -> tuple[list[Tensor], list[int], list[int]]:
-    """A call's tensors, the address of each positional argument, and the tensors' versions."""
-    found, where = [], []
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Tensor], list[int], list[int], list[int]]:
+    """A call's tensors, their addresses and their versions, and each argument's address."""
+    found, where, counts, by_position = [], [], [], []
     try:
         for value in args:
             if isinstance(value, Tensor):
                 found.append(value)
-                where.append(_storage_address(value))
+                where.append(at := _storage_address(value))
+                counts.append(value._version)
+                by_position.append(at)
+            elif isinstance(value, _SEQUENCES) and among((value,)):
+                break
             else:
-                where.append(0)
-                if isinstance(value, _SEQUENCES):
-                    found += among((value,))
-        if kwargs:
-            found += among(kwargs.values())
-        if not flatten:
-            return found, where, list(map(_version, found))
+                by_position.append(0)
+        else:
+            if not (kwargs and among(kwargs.values())):
+                return found, where, counts, by_position
     except RuntimeError:
-        found = among((*args, *kwargs.values()))
-    return found, addresses((None, *found) if flatten else args), versions(found)
+        pass
+    found = among((*args, *kwargs.values()))
+    return found, tensor_addresses(found), versions(found), addresses(args)
 
 
 def _is_plain_data(values: Sequence[Any]) -> bool:
@@ -107,6 +109,11 @@ def layers(tensor: Tensor) -> list[Tensor]:
     while _is_functorch_wrapper(found[-1]):
         found.append(_unwrap_functorch(found[-1]))
     return found
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """A subclass that keeps its data in other tensors. Its aliases do not share its storage."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def storage(tensor: Tensor) -> Any:

@@ -1,0 +1,123 @@
+"""Threads that share a watch, have their own, stop each other's, or were there before it."""
+
+import queue
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import gradwatch
+
+
+@pytest.fixture
+def racing():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
+
+
+def side_by_side(*jobs):
+    results = {}
+    threads = [
+        threading.Thread(target=lambda job=job: results.update({job: job()})) for job in jobs
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return [results[job] for job in jobs]
+
+
+def double(tensor):
+    tensor.data.mul_(2)
+
+
+def spoiled_pass(write=double):
+    result = torch.zeros(3, requires_grad=True).exp()
+    write(result)
+    result.sum().backward()
+
+
+def test_threads_that_share_a_watch_are_clean(racing):
+    def train():
+        net = nn.Sequential(nn.Linear(4, 4), nn.ReLU(True), nn.BatchNorm1d(4), nn.Linear(4, 4))
+        opt = torch.optim.SGD(net.parameters(), 0.01)
+        for _ in range(30):
+            opt.zero_grad()
+            net(torch.randn(3, 4)).sum().backward()
+            opt.step()
+
+    with gradwatch.watch() as watcher:
+        side_by_side(lambda: train(), lambda: train(), lambda: train())
+    assert (watcher.report.status, watcher.report.findings) == ("clean", [])
+    assert "90 backward passes" in watcher.report.to_dict()["summary"]
+
+
+def test_each_threads_own_watch_tells_of_that_thread(racing):
+    def alarms(write):
+        found = set()
+        for _ in range(60):
+            with gradwatch.watch() as watcher:
+                spoiled_pass(write)
+            found.add(watcher.alarmed)
+        return found
+
+    jobs = (lambda: alarms(double), lambda: alarms(double), lambda: alarms(torch.sin))
+    assert side_by_side(*jobs) == [{True}, {True}, {False}]
+
+
+def test_a_watch_also_hears_the_watches_of_threads_started_under_it():
+    def watched():
+        with gradwatch.watch() as inner:
+            spoiled_pass()
+        return inner.alarmed
+
+    with gradwatch.watch() as outer:
+        assert side_by_side(watched) == [True]
+    assert outer.report.status == "silent"
+
+
+def test_a_watch_can_be_stopped_by_another_thread():
+    watcher = gradwatch.watch().start()
+    spoiled_pass()
+    side_by_side(watcher.stop)
+    torch.ones(1).sum()
+    assert (watcher.report.status, torch._C._len_torch_function_stack()) == ("silent", 0)
+    with gradwatch.watch() as again:
+        spoiled_pass()
+    assert again.report.status == "silent"
+
+
+def test_a_graph_outlives_the_thread_that_built_it(lazily):
+    weight = torch.ones(3, requires_grad=True)
+    with gradwatch.watch() as watcher:
+        (loss,) = side_by_side(lambda: weight.sin().sum())
+        double(weight)
+        loss.backward()
+    assert watcher.report.status == "silent"
+
+
+def test_write_by_a_pool_that_was_already_running_gets_its_line():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with gradwatch.watch() as watcher:
+            spoiled_pass(lambda result: pool.submit(double, result).result())
+    assert watcher.report.alarms[0].writes[0].site.code.strip() == "tensor.data.mul_(2)"
+
+
+def test_write_by_a_thread_that_was_already_running_gets_a_window(lazily):
+    jobs = queue.Queue()
+
+    def work():
+        double(jobs.get())
+
+    worker = threading.Thread(target=work)
+    worker.start()
+    with gradwatch.watch() as watcher:
+        spoiled_pass(lambda result: (jobs.put(result), worker.join()))
+    (alarm,) = watcher.report.alarms
+    assert (alarm.kind, alarm.writes[0].site) == ("silent", None)
