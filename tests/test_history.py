@@ -206,3 +206,12 @@ def test_a_parameter_made_in_a_function_has_its_variables_name():
         main()
     """)
     assert [tensor["name"] for tensor in report["tensors"]] == ["scale"]
+
+
+def test_a_long_loop_replays_one_turn_and_its_last_update():
+    report = report_of(TRAINING.format(steps=100, batch="X", after=""))
+    drawn = report["backwards"][0].get("number", 100)
+    assert f"only pass {drawn} of" in report["replay_notice"]
+    for name in ("net.0.bias", "net.2.weight"):
+        assert set(versions(report, name)) == {(drawn, drawn + 1), (100, 101)}
+    assert step_texts(report, "write")[-1].startswith("after turns" if drawn < 100 else "`opt")

@@ -209,6 +209,9 @@ class Comparison:
         changes = [
             change for change in memory.changes if change.time > min(saved, default=self.truth.now)
         ]
+        if any("number" in shown for shown in self.report["backwards"]):  # later turns are left out
+            end = max(one.time for one in self.passes.values())
+            changes = [change for change in changes if change.time <= end]
         bumps = {version for write in writes for version in range(write["before"], write["after"])}
         uncounted = Counter(self._line_of(write) for write in writes)
         for change in changes:

@@ -2,13 +2,14 @@
 
 from bisect import bisect
 from collections import Counter, defaultdict
+from math import inf
 
 from gradwatch.diagnose.picture.selection import Selection
 from gradwatch.diagnose.picture.tables import Tables
 from gradwatch.diagnose.source import names, syntax
 from gradwatch.format import types as fmt
 from gradwatch.format.types import present
-from gradwatch.trace.model import STEP_OP, Incident, Memory, Sight, Trouble, Verdict, Write
+from gradwatch.trace.model import STEP_OP, Call, Incident, Memory, Sight, Trouble, Verdict, Write
 from gradwatch.trace.recording import Operation, Recording, operation_key
 from gradwatch.wording import code, say
 
@@ -47,6 +48,25 @@ def _single_runs(operations: list[Operation]) -> list[Write]:
     ]
 
 
+def _end_of_turn(writes: list[Write], selection: Selection) -> float:
+    """When a loop's writes begin to repeat, if it went on after the last pass that is drawn."""
+    drawn = selection.backwards[-1] if selection.backwards else None
+    if not (drawn and drawn.skipped_since):
+        return inf
+    callers: dict[object, Call] = {}
+    forward = set()
+    for write in sorted(writes, key=lambda write: write.call.time):
+        call, expression = write.call.step or write.call, operation_key(write, Verdict.SAVED)
+        if call.time <= drawn.run.call.time:
+            forward.add(expression)
+        elif (
+            expression in forward
+            or callers.setdefault((expression, write.memory), call) is not call
+        ):
+            return call.time
+    return inf
+
+
 class History:
     def __init__(
         self, recording: Recording, incidents: list[Incident], selection: Selection
@@ -66,10 +86,16 @@ class History:
         hits = [hit.write for save in saves for hit in save.hits]
         told = [operation for operation in self._operations if not is_housekeeping(operation)]
         own = [write for operation in told for write in operation.writes]
-        chosen = [*_single_runs(told), *(write for write in own if write.call.time >= since)]
+        until = _end_of_turn([w for w in self._operation_of if w.call.time >= since], selection)
+        self.end_of_turn = until
+        chosen = [*_single_runs(told), *(w for w in own if since <= w.call.time < until)]
         # A lane that lacked a library's write would show a version that the tensor has left.
         lanes = drawn | {write.memory for write in chosen}
         recent = [w for w in self._operation_of if w.call.time >= since and w.memory in lanes]
+        recent.sort(key=lambda write: write.call.time)
+        # Of the turns after the one that is drawn, only what gave each lane its last version.
+        last = set({write.memory: write.call.step or write.call for write in recent}.values())
+        recent = [w for w in recent if w.call.time < until or (w.call.step or w.call) in last]
         recent.sort(key=lambda write: (write.memory not in drawn, -write.call.time))
         wanted = list(dict.fromkeys([*main, *hits, *recent, *chosen]))
         self.writes = sorted(wanted[: MOST_WRITES + len(main)], key=lambda write: write.call.time)

@@ -229,6 +229,8 @@ class Replay:
         text = say(
             "step.write_versions" if counted else "step.write", tensors=listing(tensors, 2), **words
         )
+        if first.call.time >= self._history.end_of_turn:
+            text = say("step.later", text=text)
         node = guilty[first].node if first in guilty and len(tensors) == 1 else None
         return (
             (say("step.write_stale", text=text, node=code(names.node_name(node))), text)
