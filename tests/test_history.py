@@ -215,3 +215,8 @@ def test_a_long_loop_replays_one_turn_and_its_last_update():
     for name in ("net.0.bias", "net.2.weight"):
         assert set(versions(report, name)) == {(drawn, drawn + 1), (100, 101)}
     assert step_texts(report, "write")[-1].startswith("after turns" if drawn < 100 else "`opt")
+
+
+def test_values_that_their_own_op_overwrote_are_not_shown_as_saved():
+    outcome = run(EXP + "z = y + 1\nz.mul_(z)\nz.sum().backward()", "--values")
+    assert outcome.alarms[0]["saved"].get("values", "[2, 2]") == "[2, 2]"

@@ -120,7 +120,7 @@ class LiveSave:
                 save.chain = self.storage.alias_chain(save.identity, save.call.time)
             if save.memory.readers is None:
                 save.memory.readers = []
-        if hit.write.sight is Sight.INSIDE:
+        if hit.write.sight is Sight.INSIDE or (hit.bumped and hit.write.call is save.call):
             self.forget_values()
         is_first_bump = hit.bumped and not any(earlier.bumped for earlier in save.hits)
         if len(save.hits) < MOST_HITS or is_first_bump:
