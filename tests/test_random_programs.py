@@ -17,13 +17,23 @@ def story(finding):
     return tuple(site and site.line for site in sites)
 
 
+def silent_story(finding, truth):
+    """Late in a loop, a write by NumPy may get a window of lines, which must hold the true one."""
+    saved, written, needed = story(finding)
+    if written is None and truth.result.steps > 1:
+        first, last = (site.line for site in finding.writes[0].between)
+        lines = (read.save.changed_on for read in truth.changed if read.save.line == saved)
+        written = next((line for line in lines if first <= line <= last), None)
+    return saved, written, needed
+
+
 def check_silent_findings(findings, plain, truth):
     """A wrong gradient needs an alarm, and an alarm needs a read of changed values."""
     right = truth.result.gradients
     if not torch.allclose(plain.gradients, right, rtol=1e-5, atol=1e-7, equal_nan=True):
         assert findings, "a wrong gradient raised no alarm"
     changed = {(read.save.line, read.save.changed_on, read.line) for read in truth.changed}
-    assert {story(finding) for finding in findings} <= changed
+    assert {silent_story(finding, truth) for finding in findings} <= changed
 
 
 def check(source):
@@ -57,9 +67,15 @@ def shown_on_failure(check_program, source):
 
 
 def diagnosis(alarms):
-    """All that must not depend on how long the loop has run."""
+    """What must not depend on the loop's length. `check` has compared the writing line."""
     return [
-        (alarm.kind, alarm.cause, alarm.node.name, story(alarm), [fix.title for fix in alarm.fixes])
+        (
+            alarm.kind,
+            alarm.cause,
+            alarm.node.name,
+            story(alarm)[::2],
+            [f.title for f in alarm.fixes],
+        )
         for alarm in alarms
     ]
 

@@ -15,6 +15,7 @@ class Result:
     error_line: int | None
     state: str
     gradients: torch.Tensor
+    steps: int
 
 
 def execute(source, context=None):
@@ -29,7 +30,7 @@ def execute(source, context=None):
     gradients = torch.stack([names["w"].grad, names["u"].grad])
     tensors = [names["w"], names["u"], names["w"].grad, names["u"].grad, *names["t"]]
     state = repr([(tensor.tolist(), tensor._version) for tensor in tensors])
-    return Result(error, line, state, gradients)
+    return Result(error, line, state, gradients, names.get("last", 0) + 1)
 
 
 @dataclass(eq=False)

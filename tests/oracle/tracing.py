@@ -170,6 +170,8 @@ class Truth(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function.__name__ in ("__get__", "__set__"):  # the engine holds a lock around some
             return self._rebind(*args) if function == torch.Tensor.data.__set__ else function(*args)
+        if function.__name__ in ("detach", "numpy"):  # a write by NumPy is no call into PyTorch
+            return function(*args, **(kwargs or {}))
         self._collect((args, kwargs))
         result = function(*args, **(kwargs or {}))
         self._collect(result)
