@@ -3,14 +3,14 @@
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.format import types as fmt
-from gradwatch.trace.model import Keeping, Sight, Trouble
+from gradwatch.trace.model import IncidentKind, KeptAs, KnownBy
 from gradwatch.wording import say
 
 
 def captions(story: Story, picture: Picture) -> fmt.Captions:
     save, write, incident = story.save, story.write, story.incident
     found = fmt.Captions(node="", writer="", writer_detail="", tensor="", saves="", writes="")
-    if story.trouble is Trouble.FREED:
+    if story.kind is IncidentKind.FREED:
         found["node"], found["writes"] = say("caption.freed"), say("caption.frees")
         found["writer"] = story.namer.expression(story.turning_call) or ""
         found["writer_detail"] = say("caption.earlier_backward")
@@ -18,7 +18,7 @@ def captions(story: Story, picture: Picture) -> fmt.Captions:
         return found
     counted = any(hit.bumped for hit in save.hits)
     label = story.namer.write_label(write)
-    seen = write.sight in (Sight.CALL, Sight.INSIDE)
+    seen = write.known_by in (KnownBy.CALL, KnownBy.INSIDE)
     in_graph = picture.writer(write, incident.backward) is not None
     inner = write.op if seen and "(" in label and write.op.endswith("_") else None
     outside = say("caption.outside") if seen else ""
@@ -31,15 +31,15 @@ def captions(story: Story, picture: Picture) -> fmt.Captions:
         writer=label,
         writer_detail=_in_place(label) if in_graph else inner or outside,
         tensor=say("caption.versions" if counted else "caption.values", **versions),
-        saves=say("caption.rereads" if save.keeping is Keeping.REREAD else "caption.saves"),
+        saves=say("caption.rereads" if save.kept_as is KeptAs.REREAD else "caption.saves"),
         writes=say("caption.writes" if counted else "caption.writes_uncounted", **change),
     )
-    if story.trouble is Trouble.DETACHED:
+    if story.kind is IncidentKind.DETACHED:
         found["tensor"], found["writes"] = "", say("caption.detaches")
     elif story.is_related and incident.refused:
         found["node"], found["saves"] = say("caption.made_view"), say("caption.makes")
         found["tensor"] = ""
-        if story.trouble is not Trouble.STALE_VIEW:
+        if story.kind is not IncidentKind.STALE_VIEW:
             found["writer_detail"] = say("caption.refused")
             found["writes"] = say("caption.would_write")
     return found

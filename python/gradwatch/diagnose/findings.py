@@ -19,16 +19,17 @@ from gradwatch.diagnose.source import names
 from gradwatch.diagnose.source.patch import UnsureError
 from gradwatch.format import types as fmt
 from gradwatch.format.types import present
-from gradwatch.trace.model import Incident, Trouble, Write
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import IncidentKind, Write
 from gradwatch.trace.recording import STRICT_VARIABLE, Recording, describe_fault
 from gradwatch.wording import code, listing, say, sentence
 
-_KINDS: dict[Trouble, tuple[fmt.FindingKind, str]] = {
-    Trouble.VERSION: ("error", "error"),
-    Trouble.SILENT: ("silent", "silent"),
-    Trouble.NEXT_VERSION: ("latent", "next"),
-    Trouble.STOPPED: ("latent", "stopped"),
-    Trouble.LATENT: ("latent", "latent"),
+_KINDS: dict[IncidentKind, tuple[fmt.FindingKind, str]] = {
+    IncidentKind.VERSION: ("error", "error"),
+    IncidentKind.SILENT: ("silent", "silent"),
+    IncidentKind.NEXT_VERSION: ("latent", "next"),
+    IncidentKind.STOPPED: ("latent", "stopped"),
+    IncidentKind.LATENT: ("latent", "latent"),
 }
 """The format's kind, and the key of the word for it."""
 
@@ -60,7 +61,7 @@ class Findings:
 
     def _fixes(self, cause: Cause) -> list[Fix]:
         with self._guarded():
-            if cause.story.trouble is not Trouble.LATENT:
+            if cause.story.kind is not IncidentKind.LATENT:
                 return best_fixes(cause.story, cause.rewrites(), self._guarded)
         return []
 
@@ -72,8 +73,8 @@ class Findings:
             story.save,
             Places(story, picture),
         )
-        kind, label = _KINDS.get(incident.trouble, ("related", "related"))
-        quiet = incident.trouble is Trouble.LATENT
+        kind, label = _KINDS.get(incident.kind, ("related", "related"))
+        quiet = incident.kind is IncidentKind.LATENT
         found: fmt.Finding = {
             "kind": kind,
             "kind_label": say(f"kind.{label}"),
@@ -108,7 +109,7 @@ class Findings:
             "warnings": [],
             "fixes": with_reruns([_fix(fix, tables) for fix in fixes], incident, tables),
             **present(
-                quiet=quiet, stopped=incident.trouble is Trouble.STOPPED, message=incident.message
+                quiet=quiet, stopped=incident.kind is IncidentKind.STOPPED, message=incident.message
             ),
         }
         if not quiet:
@@ -123,7 +124,7 @@ class Findings:
 
 def _offer_all_at_once(causes: list[Cause], fixes: list[list[Fix]]) -> None:
     """Put the sure edits for a whole failing graph first, so that one run mends it."""
-    if not (causes and causes[0].story.trouble is Trouble.VERSION and fixes[0]):
+    if not (causes and causes[0].story.kind is IncidentKind.VERSION and fixes[0]):
         return
     story, merged, count = causes[0].story, fixes[0][0], 1
     for cause, (first, *_) in (pair for pair in zip(causes, fixes, strict=True) if pair[1]):
@@ -152,10 +153,12 @@ def _writes(story: Story, places: Places) -> list[fmt.FindingWrite]:
         return [_write(story, write, places) for write in story.incident.writes]
     # For a freed graph the cause is no write, but the line that made the shared part.
     shared = (
-        story.handovers[0][0].call if story.trouble is Trouble.FREED and story.handovers else None
+        story.handovers[0][0].call if story.kind is IncidentKind.FREED and story.handovers else None
     )
-    cause = shared or (story.incident.refused if story.trouble is not Trouble.STALE_VIEW else None)
-    earlier = story.incident.previous_pass if story.trouble is Trouble.FREED else None
+    cause = shared or (
+        story.incident.refused if story.kind is not IncidentKind.STALE_VIEW else None
+    )
+    earlier = story.incident.previous_pass if story.kind is IncidentKind.FREED else None
     label = story.namer.expression(earlier.call) if earlier else None
     return [
         {

@@ -9,7 +9,7 @@ from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.source import windows
 from gradwatch.format import types as fmt
 from gradwatch.format.types import present
-from gradwatch.trace.model import STEP_OP, Call, Keeping, Save, Sight, Trouble, Write
+from gradwatch.trace.model import STEP_OP, Call, IncidentKind, KeptAs, KnownBy, Save, Write
 from gradwatch.wording import code, say
 
 MOST_CALLERS = 3
@@ -24,7 +24,7 @@ class Places:
 
     def to_json(self) -> list[fmt.Place]:
         story = self.story
-        if story.trouble is Trouble.FREED:
+        if story.kind is IncidentKind.FREED:
             return self._of_freed_graph()
         if story.save is None:
             refused = story.incident.refused or story.backward_call
@@ -32,7 +32,7 @@ class Places:
         places = [self._saved(story.save)]
         if story.write:
             places.append(self._written(story.write))
-        if story.trouble is Trouble.STALE_VIEW:
+        if story.kind is IncidentKind.STALE_VIEW:
             places.append(
                 self._place(3, "refused", "", story.incident.refused or story.backward_call)
             )
@@ -93,14 +93,14 @@ class Places:
     def _saved(self, save: Save) -> fmt.Place:
         story = self.story
         step = self.picture.replay.made.get(story.node) if story.node else None
-        if story.trouble in (Trouble.LEAF, Trouble.LEAF_VIEW):
+        if story.kind in (IncidentKind.LEAF, IncidentKind.LEAF_VIEW):
             made = save.memory.made_leaf or save.memory.origin
             return self._place(1, "made", say("place.made_leaf"), made)
-        if story.is_related and story.trouble is not Trouble.DETACHED:
+        if story.is_related and story.kind is not IncidentKind.DETACHED:
             return self._place(
                 1, "made", say("place.made_view"), save.chain[-1] if save.chain else save.call
             )
-        if save.keeping is Keeping.REREAD:
+        if save.kept_as is KeptAs.REREAD:
             return self._place(1, "read", say("place.by_checkpoint"), save.call, step)
         key = "place.at_version" if save.call else "place.at_version_unwatched"
         return self._place(1, "saved", say(key, version=save.version), save.call, step)
@@ -116,22 +116,22 @@ class Places:
             if counted
             else "changed"
         )
-        if write.sight in (Sight.WINDOW, Sight.UNWATCHED):
-            key = f"place.{write.sight.value}" + ("_versions" if counted else "")
+        if write.known_by in (KnownBy.WINDOW, KnownBy.UNWATCHED):
+            key = f"place.{write.known_by.value}" + ("_versions" if counted else "")
             place = self._place(2, title, say(key, **versions), None, step)
             return {**place, **present(between=self.between(write))}
-        if write.sight is Sight.LINE:
+        if write.known_by is KnownBy.LINE:
             return self._place(2, title, say("place.line_versions"), write.call, step)
         label = story.namer.write_label(write)
         writer = label if label == say("words.slice_assignment") else code(label)
         if write.op != STEP_OP and write.op.endswith("_") and "(" in label:
             writer = say("place.with_op", label=writer, op=code(write.op))
         if story.is_related:
-            titles = {Trouble.DETACHED: "detached", Trouble.STALE_VIEW: "overwritten"}
+            titles = {IncidentKind.DETACHED: "detached", IncidentKind.STALE_VIEW: "overwritten"}
             return self._place(
                 2,
-                titles.get(story.trouble, "refused"),
-                say("place.by", writer=writer) if story.trouble in titles else writer,
+                titles.get(story.kind, "refused"),
+                say("place.by", writer=writer) if story.kind in titles else writer,
                 write.call,
                 step,
             )
@@ -150,9 +150,9 @@ class Places:
     def _needed(self, save: Save) -> fmt.Place:
         story = self.story
         step = self.picture.replay.visit(story.node, story.incident.backward)
-        if story.trouble is Trouble.SILENT:
+        if story.kind is IncidentKind.SILENT:
             return self._place(3, "used", say("place.used_changed"), story.backward_call, step)
-        if story.trouble is Trouble.DETACHED:
+        if story.kind is IncidentKind.DETACHED:
             text = say("place.needed_history")
         else:
             text = say(

@@ -14,14 +14,15 @@ from gradwatch.diagnose.source.names import Namer
 from gradwatch.diagnose.source.outdated import outdated_notices
 from gradwatch.format import types as fmt
 from gradwatch.trace.frames import line_key
-from gradwatch.trace.model import Incident, Sight, Trouble
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import IncidentKind, KnownBy
 from gradwatch.trace.recording import STRICT_VARIABLE, Recording, describe_fault
 from gradwatch.version import __version__
 from gradwatch.wording import code, say
 
 MOST_FINDINGS = 25
 MOST_QUIET_FINDINGS = 5
-_RANKS = {Trouble.NEXT_VERSION: 1, Trouble.SILENT: 2, Trouble.LATENT: 3}
+_RANKS = {IncidentKind.NEXT_VERSION: 1, IncidentKind.SILENT: 2, IncidentKind.LATENT: 3}
 """What was raised comes first."""
 
 
@@ -55,7 +56,7 @@ def diagnose_safely(recording: Recording, ending: Ending | None = None) -> fmt.R
 
 def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
     ranked = _ranked(list(recording.incidents.values()))
-    loud = [incident for incident in ranked if incident.trouble is not Trouble.LATENT]
+    loud = [incident for incident in ranked if incident.kind is not IncidentKind.LATENT]
     # A note that a guilty write is fine for some other graph would read as a contradiction.
     guilty = {write.call.step or write.call for incident in loud for write in incident.writes}
     notes = [
@@ -107,18 +108,18 @@ def _ranked(incidents: list[Incident]) -> list[Incident]:
     pinned = {
         line_key(one.save.call): one
         for one in incidents
-        if one.save and one.writes and one.writes[0].sight is Sight.LINE
+        if one.save and one.writes and one.writes[0].known_by is KnownBy.LINE
     }
     merged = {one: one for one in incidents}
     for one in incidents:
-        windowed = one.trouble is Trouble.SILENT and one.writes[0].sight is Sight.WINDOW
+        windowed = one.kind is IncidentKind.SILENT and one.writes[0].known_by is KnownBy.WINDOW
         if windowed and one.save and (first := pinned.get(line_key(one.save.call))):
             known = merged[first]
             merged[first] = replace(
                 known, count=known.count + one.count, passes=known.passes + one.passes
             )
             del merged[one]
-    return sorted(merged.values(), key=lambda one: _RANKS.get(one.trouble, 0))
+    return sorted(merged.values(), key=lambda one: _RANKS.get(one.kind, 0))
 
 
 def _gaps(recording: Recording) -> list[str]:

@@ -14,7 +14,8 @@ from gradwatch.record.saves import alarms, graph, names
 from gradwatch.record.torch import entrances, modes, nodes
 from gradwatch.record.torch.nodes import RealNode
 from gradwatch.trace.frames import is_users_file, line_key
-from gradwatch.trace.model import Call, Incident, Pass, Sight, Trouble, Write
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import Call, IncidentKind, KnownBy, Pass, Write
 from gradwatch.trace.recording import Recording
 
 
@@ -38,17 +39,17 @@ def find_stale_saves(roots: list[Tensor]) -> list[StaleSave]:
         found = []
         for node, real in reals.items():
             for slot, refusal in stale_saves.refusals_of(node, real):
-                if refusal.trouble is Trouble.VERSION:
+                if refusal.kind is IncidentKind.VERSION:
                     save = stale_saves.refused_save(node, real, slot, refusal).save
                     write = next(hit.write for hit in save.hits if hit.bumped)
-                    writer = writers.get(write.call) if write.sight is Sight.CALL else None
+                    writer = writers.get(write.call) if write.known_by is KnownBy.CALL else None
                     versions = refusal.expected, refusal.found
                     found.append(StaleSave(real, slot, *versions, writer, _write_text(write)))
         return found
 
 
 def _write_text(write: Write) -> str | None:
-    place = line_key(write.call) if write.sight is Sight.CALL else None
+    place = line_key(write.call) if write.known_by is KnownBy.CALL else None
     return place and f"{write.op} at line {place[1]}"
 
 
@@ -67,7 +68,7 @@ def after_the_fact(error: BaseException, namespace: names.Namespace) -> Recordin
         if engine:
             watches.safely(_replay_failure, recording, call, engine, error)
         if not recording.incidents:
-            recording.add_incident(Incident(refusal.trouble, message=str(error), refused=call))
+            recording.add_incident(Incident(refusal.kind, message=str(error), refused=call))
         # These frames have ended, so reading their locals keeps nothing alive any longer.
         own = [frame.f_locals for frame in frames if is_users_file(frame.f_code.co_filename)]
         watches.safely(names.learn, {k: v for scope in (*own, namespace) for k, v in scope.items()})

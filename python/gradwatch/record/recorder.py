@@ -13,7 +13,7 @@ from gradwatch.record.passes import running
 from gradwatch.record.saves import alarms, attention, graph, live, names, polling
 from gradwatch.record.saves.names import Namespace
 from gradwatch.trace.freezing import freeze
-from gradwatch.trace.model import UNKNOWN_OP, Sight
+from gradwatch.trace.model import UNKNOWN_OP, KnownBy
 from gradwatch.trace.recording import Recording
 
 _joined: dict[Recording, tuple[int, ExitStack]] = {}
@@ -38,7 +38,7 @@ def _begin(is_first: bool) -> None:
     if is_first:
         patches.install()
         running.under_way.clear()
-        polling.everything(stacks.capture(UNKNOWN_OP), Sight.UNWATCHED)
+        polling.everything(stacks.capture(UNKNOWN_OP), KnownBy.UNWATCHED)
     attention.begin_watch()
 
 

@@ -7,7 +7,7 @@ frees the records of a finished training step.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from enum import Enum, StrEnum
 from types import CodeType
 from typing import Any, NamedTuple
@@ -130,7 +130,7 @@ class Verdict(StrEnum):
     SAVED = "saved"
 
 
-class Sight(Enum):
+class KnownBy(Enum):
     """How a write is known."""
 
     CALL = "call"
@@ -151,7 +151,7 @@ class Write:
     memory: Memory
     before: int
     after: int
-    sight: Sight = Sight.CALL
+    known_by: KnownBy = KnownBy.CALL
     since: Call | None = None
     target: Target | None = None
     own_counter: bool = False
@@ -188,7 +188,7 @@ class Hit(NamedTuple):
     """With `--values`: the saved tensor just after this write, printed."""
 
 
-class Keeping(Enum):
+class KeptAs(Enum):
     """How a node keeps a tensor for backward."""
 
     CHECKED = "checked"
@@ -211,7 +211,7 @@ class Save:
     identity: int
     version: int
     seen_version: int
-    keeping: Keeping = Keeping.CHECKED
+    kept_as: KeptAs = KeptAs.CHECKED
     requires_grad: bool = False
     hits: tuple[Hit, ...] = ()
     chain: list[Call] | tuple[()] = ()
@@ -289,7 +289,7 @@ class Node:
 
 
 @dataclass(slots=True, eq=False)
-class Backward:
+class RecordedPass:
     """A pass with its graph."""
 
     run: Pass
@@ -303,7 +303,7 @@ class Backward:
     """The later passes from its line that were only counted."""
 
 
-class Trouble(Enum):
+class IncidentKind(Enum):
     VERSION = "version"
     NEXT_VERSION = "next_version"
     """Stale on the graph of a backward that failed elsewhere."""
@@ -318,29 +318,3 @@ class Trouble(Enum):
     FUNCTION_VIEW = "function_view"
     NO_GRAD_VIEW = "no_grad_view"
     STALE_VIEW = "stale_view"
-
-
-@dataclass(slots=True, eq=False)
-class Incident:
-    """The evidence for a finding."""
-
-    trouble: Trouble
-    node: Node | None = None
-    save: Save | None = None
-    writes: list[Write] = field(default_factory=list)
-    backward: Backward | None = None
-    found_version: int | None = None
-    message: str | None = None
-    refused: Call | None = None
-    """The forward call that PyTorch refused."""
-    previous_pass: Pass | None = None
-    """The last pass to run the node before this one."""
-    also: list[Incident] = field(default_factory=list)
-    count: int = 1
-    passes: int = 1
-    latest_pass: Pass | None = None
-    frames: Sequence[Any] = ()
-    """For an alarm, the `FrameVariables` of the user's stack, innermost first."""
-
-    def copy(self) -> Incident:
-        return replace(self, also=[])

@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from gradwatch.trace.frames import instruction_key, line_key
-from gradwatch.trace.model import Backward, Call, Incident, Node, Trouble, Verdict, Write
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import Call, IncidentKind, Node, RecordedPass, Verdict, Write
 from gradwatch.trace.versions import remember_files
 
 STRICT_VARIABLE = "GRADWATCH_STRICT"
@@ -66,8 +67,8 @@ class Recording:
     started: int = 0
     stopped: bool = False
     torch_version: str = ""
-    incidents: dict[tuple[Trouble, Hashable], Incident] = field(default_factory=dict)
-    backwards: dict[Hashable, Backward] = field(default_factory=dict)
+    incidents: dict[tuple[IncidentKind, Hashable], Incident] = field(default_factory=dict)
+    backwards: dict[Hashable, RecordedPass] = field(default_factory=dict)
     operations: dict[Hashable, Operation] = field(default_factory=dict)
     loose_nodes: deque[Node] = field(default_factory=lambda: deque(maxlen=MOST_LOOSE_NODES))
     """The results of forward calls since the last backward."""
@@ -81,13 +82,13 @@ class Recording:
 
     @property
     def alarmed(self) -> bool:
-        return any(found.trouble is not Trouble.LATENT for found in self.incidents.values())
+        return any(found.kind is not IncidentKind.LATENT for found in self.incidents.values())
 
     @property
     def is_empty(self) -> bool:
         return not (self.incidents or self.backwards or self.operations or self.loose_nodes)
 
-    def add_backward(self, backward: Backward) -> None:
+    def add_backward(self, backward: RecordedPass) -> None:
         if not self.passes:
             remember_files()
         key = instruction_key(backward.run.call)
@@ -138,11 +139,11 @@ class Recording:
     def add_incident(self, incident: Incident) -> None:
         """Incidents with the same saving and writing lines become one, with a count."""
         lines = story_lines(incident)
-        raised = self.incidents.get((Trouble.VERSION, lines))
-        if raised and incident.trouble is Trouble.NEXT_VERSION:
+        raised = self.incidents.get((IncidentKind.VERSION, lines))
+        if raised and incident.kind is IncidentKind.NEXT_VERSION:
             first = raised
         else:
-            first = self.incidents.setdefault((incident.trouble, lines), incident)
+            first = self.incidents.setdefault((incident.kind, lines), incident)
         if first is incident:
             return
         first.count += 1

@@ -14,7 +14,7 @@ from typing import Any
 from gradwatch.trace import loaded
 from gradwatch.trace.bytecode import Listing, Placement
 from gradwatch.trace.frames import all_frames, is_users_file
-from gradwatch.trace.model import Incident
+from gradwatch.trace.incident import Incident
 
 _MOST_TEXTS = 8
 _texts: dict[str, list[str]] = {}

@@ -15,14 +15,14 @@ from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.fixes.ranking import first_of
 from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.patch import Patch, as_kind, require
-from gradwatch.trace.model import Trouble
+from gradwatch.trace.model import IncidentKind
 
 
 class BackwardTwice(Cause):
     name = "backward_twice"
 
     def applies(self) -> bool:
-        return self.story.trouble is Trouble.FREED
+        return self.story.kind is IncidentKind.FREED
 
     def headline_key(self) -> str:
         return "freed"

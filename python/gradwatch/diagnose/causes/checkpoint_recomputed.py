@@ -6,17 +6,17 @@ from gradwatch.diagnose.causes.uncounted import Uncounted
 from gradwatch.diagnose.fixes import postponing, strategies
 from gradwatch.diagnose.fixes.fix import Rewrite, advice
 from gradwatch.diagnose.fixes.ranking import when
-from gradwatch.trace.model import Keeping, Trouble
+from gradwatch.trace.model import IncidentKind, KeptAs
 
 
 class CheckpointRecomputed(Uncounted):
     name = "checkpoint_recomputed"
 
     def applies(self) -> bool:
-        return self.is_unchecked and self.story.keeping is Keeping.REREAD
+        return self.is_unchecked and self.story.kept_as is KeptAs.REREAD
 
     def headline_key(self) -> str:
-        return "checkpoint" if self.story.trouble is Trouble.SILENT else super().headline_key()
+        return "checkpoint" if self.story.kind is IncidentKind.SILENT else super().headline_key()
 
     def rewrites(self) -> Iterable[Rewrite]:
         if self.story.is_by_step:

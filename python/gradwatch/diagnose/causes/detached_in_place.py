@@ -8,7 +8,7 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
-from gradwatch.trace.model import Trouble
+from gradwatch.trace.model import IncidentKind
 
 
 class DetachedInPlace(Cause):
@@ -16,7 +16,7 @@ class DetachedInPlace(Cause):
     remedies = ("retain_graph",)
 
     def applies(self) -> bool:
-        return self.story.trouble is Trouble.DETACHED
+        return self.story.kind is IncidentKind.DETACHED
 
     def headline_key(self) -> str:
         return "detached" if self.story.write else "bare"

@@ -1,7 +1,7 @@
 """An in-place op on a view that a custom Function returned."""
 
 from gradwatch.diagnose.causes.refusal import RefusedWrite
-from gradwatch.trace.model import Trouble
+from gradwatch.trace.model import IncidentKind
 
 
 class FunctionView(RefusedWrite):
@@ -9,4 +9,4 @@ class FunctionView(RefusedWrite):
     remedies = ("data", "no_grad")
 
     def applies(self) -> bool:
-        return self.story.trouble is Trouble.FUNCTION_VIEW
+        return self.story.kind is IncidentKind.FUNCTION_VIEW

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from gradwatch.diagnose.causes.old_graph import OldGraph
 from gradwatch.diagnose.fixes import strategies
 from gradwatch.diagnose.fixes.fix import Rewrite
-from gradwatch.trace.model import Trouble
+from gradwatch.trace.model import IncidentKind
 
 
 class GraphCarriedOver(OldGraph):
@@ -17,7 +17,7 @@ class GraphCarriedOver(OldGraph):
         return story.is_repeated or (story.is_weight and story.feeds_another_model)
 
     def headline_key(self) -> str:
-        return "latent" if self.story.trouble is Trouble.LATENT else "carried"
+        return "latent" if self.story.kind is IncidentKind.LATENT else "carried"
 
     def explanation(self) -> list[str]:
         return [*self.what_happened(), *self.why_it_was_saved()]

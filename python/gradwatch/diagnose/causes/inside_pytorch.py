@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 from gradwatch.diagnose.causes.overwrite import Overwrite
 from gradwatch.diagnose.fixes.fix import Rewrite, advice
-from gradwatch.trace.model import Sight
+from gradwatch.trace.model import KnownBy
 
 
 class InsidePytorch(Overwrite):
     name = "inside_pytorch"
 
     def applies(self) -> bool:
-        return self.story.write is not None and self.story.write.sight is Sight.INSIDE
+        return self.story.write is not None and self.story.write.known_by is KnownBy.INSIDE
 
     def rewrites(self) -> Iterable[Rewrite]:
         return [advice("spell_out")]

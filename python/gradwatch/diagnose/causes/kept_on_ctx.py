@@ -10,7 +10,7 @@ from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.fixes.ranking import first_of
 from gradwatch.diagnose.source import edits, flow, syntax
 from gradwatch.diagnose.source.patch import Patch, UnsureError, as_kind, known, only, require
-from gradwatch.trace.model import Keeping
+from gradwatch.trace.model import KeptAs
 from gradwatch.trace.sources import cell_files
 from gradwatch.wording import code
 
@@ -21,7 +21,7 @@ class KeptOnCtx(Uncounted):
     name = "kept_on_ctx"
 
     def applies(self) -> bool:
-        return self.is_unchecked and self.story.keeping is Keeping.STASHED
+        return self.is_unchecked and self.story.kept_as is KeptAs.STASHED
 
     def rewrites(self) -> Iterable[Rewrite]:
         by_hand = advice("save_for_backward_by_hand")

@@ -11,7 +11,7 @@ from gradwatch.diagnose.fixes import out_of_place
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
-from gradwatch.trace.model import Trouble
+from gradwatch.trace.model import IncidentKind
 from gradwatch.trace.variables import Role
 from gradwatch.wording import code, say
 
@@ -21,14 +21,14 @@ class LeafWritten(RefusedWrite):
     remedies = ("data_leaf",)
 
     def applies(self) -> bool:
-        return self.story.trouble in (Trouble.LEAF, Trouble.LEAF_VIEW)
+        return self.story.kind in (IncidentKind.LEAF, IncidentKind.LEAF_VIEW)
 
     def headline_key(self) -> str:
-        return self.story.trouble.value if self.story.write else "bare"
+        return self.story.kind.value if self.story.write else "bare"
 
     def explanation(self) -> list[str]:
         text = super().explanation()
-        if self.story.trouble is Trouble.LEAF_VIEW:
+        if self.story.kind is IncidentKind.LEAF_VIEW:
             text.insert(1, say("explain.view_of_leaf", **self.story.words))
         return text
 
@@ -37,7 +37,7 @@ class LeafWritten(RefusedWrite):
 
     def rewrites_of_own_write(self) -> Iterable[Rewrite]:
         # A copy of a view alone would leave the write out of the base, which is used later.
-        is_leaf_itself = self.story.trouble is Trouble.LEAF
+        is_leaf_itself = self.story.kind is IncidentKind.LEAF
         own = [out_of_place.to_new_tensor] if is_leaf_itself else []
         return [_drop_requires_grad, *own, _copy_the_leaf, advice("new_name")]
 

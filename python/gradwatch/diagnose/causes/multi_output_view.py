@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from gradwatch.diagnose.causes.refusal import RefusedWrite
 from gradwatch.diagnose.fixes import out_of_place
 from gradwatch.diagnose.fixes.fix import Rewrite, advice
-from gradwatch.trace.model import Trouble
+from gradwatch.trace.model import IncidentKind
 
 
 class MultiOutputView(RefusedWrite):
@@ -13,7 +13,7 @@ class MultiOutputView(RefusedWrite):
     remedies = ("data", "no_grad")
 
     def applies(self) -> bool:
-        return self.story.trouble is Trouble.MULTI_VIEW
+        return self.story.kind is IncidentKind.MULTI_VIEW
 
     def rewrites_of_own_write(self) -> Iterable[Rewrite]:
         return [out_of_place.to_new_tensor, advice("write_to_base")]

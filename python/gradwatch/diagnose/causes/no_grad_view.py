@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from gradwatch.diagnose.causes.refusal import RefusedWrite, write_under_no_grad
 from gradwatch.diagnose.fixes.fix import Rewrite
-from gradwatch.trace.model import Trouble
+from gradwatch.trace.model import IncidentKind
 
 
 class NoGradView(RefusedWrite):
@@ -12,7 +12,7 @@ class NoGradView(RefusedWrite):
     remedies = ("data",)
 
     def applies(self) -> bool:
-        return self.story.trouble is Trouble.NO_GRAD_VIEW
+        return self.story.kind is IncidentKind.NO_GRAD_VIEW
 
     def rewrites_of_own_write(self) -> Iterable[Rewrite]:
         return [*super().rewrites_of_own_write(), write_under_no_grad]

@@ -9,7 +9,7 @@ from gradwatch.diagnose.evidence.schedule import Act, Event
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import strategies
 from gradwatch.diagnose.fixes.fix import Rewrite
-from gradwatch.trace.model import Trouble
+from gradwatch.trace.model import IncidentKind
 from gradwatch.trace.recording import Recording
 from gradwatch.wording import code, say
 
@@ -26,7 +26,7 @@ class OldGraph(Overwrite):
         if not (story.save and story.save.memory.parameter):
             return []
         scope = story.saving_call.scope if story.saving_call else None
-        if scope and scope.module.builtin and story.trouble is Trouble.VERSION:
+        if scope and scope.module.builtin and story.kind is IncidentKind.VERSION:
             layer = f"{code(story.namer.module(scope.module))} ({scope.module.class_name})"
             cleared.append(say("innocent.layer", layer=layer))
         acts = self._acts_since_save()

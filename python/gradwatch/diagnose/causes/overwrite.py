@@ -7,15 +7,15 @@ from gradwatch.diagnose.evidence import needs
 from gradwatch.diagnose.fixes import strategies
 from gradwatch.diagnose.fixes.fix import Rewrite
 from gradwatch.diagnose.source.syntax import is_direct
-from gradwatch.trace.model import Trouble, Verdict
+from gradwatch.trace.model import IncidentKind, Verdict
 from gradwatch.trace.recording import Recording
 from gradwatch.wording import listing, say
 
 
 class Overwrite(Cause):
     def headline_key(self) -> str:
-        if self.story.trouble in (Trouble.SILENT, Trouble.LATENT):
-            return str(self.story.trouble.value)
+        if self.story.kind in (IncidentKind.SILENT, IncidentKind.LATENT):
+            return str(self.story.kind.value)
         return "unchanged" if self.story.values_unchanged else self.error_headline_key()
 
     def error_headline_key(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.fixes.fix import Rewrite, advice
-from gradwatch.trace.model import Trouble
+from gradwatch.trace.model import IncidentKind
 
 
 class StaleView(Cause):
@@ -12,7 +12,7 @@ class StaleView(Cause):
     remedies = ("data",)
 
     def applies(self) -> bool:
-        return self.story.trouble is Trouble.STALE_VIEW
+        return self.story.kind is IncidentKind.STALE_VIEW
 
     def headline_key(self) -> str:
         return "stale_view" if self.story.write else "bare"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from gradwatch.diagnose.causes.overwrite import Overwrite
 from gradwatch.diagnose.fixes import strategies
 from gradwatch.diagnose.fixes.fix import Rewrite
-from gradwatch.trace.model import Trouble
+from gradwatch.trace.model import IncidentKind
 
 
 class Uncounted(Overwrite):
@@ -13,7 +13,7 @@ class Uncounted(Overwrite):
     def is_unchecked(self) -> bool:
         story = self.story
         return bool(story.save and story.write) and (
-            story.trouble is Trouble.SILENT or not story.is_counted
+            story.kind is IncidentKind.SILENT or not story.is_counted
         )
 
     def rewrites(self) -> Iterable[Rewrite]:

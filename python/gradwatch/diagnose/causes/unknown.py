@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from gradwatch.diagnose.causes.overwrite import Overwrite
 from gradwatch.diagnose.fixes import copies
 from gradwatch.diagnose.fixes.fix import Rewrite, advice
-from gradwatch.trace.model import Sight, Trouble
+from gradwatch.trace.model import IncidentKind, KnownBy
 
 
 class Unknown(Overwrite):
@@ -15,13 +15,13 @@ class Unknown(Overwrite):
         return not (self.story.save and self.story.is_write_seen)
 
     def headline_key(self) -> str:
-        return super().headline_key() if self.story.trouble is Trouble.LATENT else "unknown"
+        return super().headline_key() if self.story.kind is IncidentKind.LATENT else "unknown"
 
     def detail(self) -> list[str]:
         return []
 
     def rewrites(self) -> Iterable[Rewrite]:
         write = self.story.write
-        if write is None or write.sight is Sight.UNWATCHED:
+        if write is None or write.known_by is KnownBy.UNWATCHED:
             return [advice("watch_more"), copies.copy_at_the_save]
         return [copies.copy_at_the_save, advice("write_first")]

@@ -4,13 +4,13 @@ import ast
 
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import syntax
-from gradwatch.trace.model import Call, Sight
+from gradwatch.trace.model import Call, KnownBy
 
 
 def exporting_call(story: Story) -> Call | None:
     """The `.numpy()` since the save whose array the writing line names, in the same function."""
     write, saved, site = story.write, story.saving_call, story.site_of_write(story.write)
-    if not (write and saved and site) or write.sight is not Sight.LINE:
+    if not (write and saved and site) or write.known_by is not KnownBy.LINE:
         return None
     statement = story.syntax.tree(site.source).statement_on(site.span[0])
     named = syntax.names_in(statement) if statement else set()

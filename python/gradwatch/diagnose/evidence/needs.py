@@ -1,14 +1,14 @@
 """Why a node keeps a tensor."""
 
 from gradwatch.diagnose.source import names
-from gradwatch.trace.model import CHECKPOINT_OP, Keeping, Node, Save
+from gradwatch.trace.model import CHECKPOINT_OP, KeptAs, Node, Save
 
 
 def reason(node: Node, save: Save) -> str:
     """The key of the sentence that says so."""
     stem, slot = names.stem(node).lower(), save.slot
     dtype = names.dtype_name(save.region.dtype)
-    if save.keeping is Keeping.REREAD or (save.call and save.call.op == CHECKPOINT_OP):
+    if save.kept_as is KeptAs.REREAD or (save.call and save.call.op == CHECKPOINT_OP):
         return "reread"
     if stem == "compiledfunction":
         return "compiled"

@@ -9,7 +9,8 @@ from gradwatch.diagnose.evidence.bindings import Bindings
 from gradwatch.diagnose.source.names import Namer
 from gradwatch.diagnose.source.syntax import Tree
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Call, Incident, Node, Pass, Sight, Trouble, Write
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import Call, IncidentKind, KnownBy, Node, Pass, Write
 from gradwatch.trace.sources import Site
 
 Handover = tuple[Node, Node | None]
@@ -22,7 +23,7 @@ class Scene:
         self.namer = namer
         self.syntax = namer.syntax
         self.sites = namer.sites
-        self.trouble = incident.trouble
+        self.kind = incident.kind
         self.node = incident.node
         self.save = incident.save
         self.write: Write | None = incident.writes[0] if incident.writes else None
@@ -34,7 +35,7 @@ class Scene:
         self.route = cache(self._route)
 
     def site_of_write(self, write: Write | None) -> Site | None:
-        seen = write is not None and write.sight not in (Sight.WINDOW, Sight.UNWATCHED)
+        seen = write is not None and write.known_by not in (KnownBy.WINDOW, KnownBy.UNWATCHED)
         return self.sites.of(write.call) if write and seen else None
 
     @cached_property
@@ -44,7 +45,7 @@ class Scene:
     @cached_property
     def turning_call(self) -> Call | None:
         """What parts the old graph from the new: the write, or the pass that freed it."""
-        turning = self.incident.previous_pass if self.trouble is Trouble.FREED else self.write
+        turning = self.incident.previous_pass if self.kind is IncidentKind.FREED else self.write
         return turning.call if turning else None
 
     @property

@@ -7,19 +7,20 @@ from gradwatch.diagnose.evidence.scene import Scene
 from gradwatch.diagnose.evidence.training import Training
 from gradwatch.diagnose.source import names
 from gradwatch.diagnose.source.names import Name
-from gradwatch.trace.model import CHECKPOINT_OP, Incident, Keeping, Node, Sight, Trouble
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import CHECKPOINT_OP, IncidentKind, KeptAs, KnownBy, Node
 from gradwatch.trace.sources import Site
 from gradwatch.wording import code, listing, say
 
 RELATED = {
-    Trouble.FREED,
-    Trouble.DETACHED,
-    Trouble.LEAF,
-    Trouble.LEAF_VIEW,
-    Trouble.MULTI_VIEW,
-    Trouble.FUNCTION_VIEW,
-    Trouble.NO_GRAD_VIEW,
-    Trouble.STALE_VIEW,
+    IncidentKind.FREED,
+    IncidentKind.DETACHED,
+    IncidentKind.LEAF,
+    IncidentKind.LEAF_VIEW,
+    IncidentKind.MULTI_VIEW,
+    IncidentKind.FUNCTION_VIEW,
+    IncidentKind.NO_GRAD_VIEW,
+    IncidentKind.STALE_VIEW,
 }
 """The neighbours of the in-place error."""
 
@@ -45,7 +46,7 @@ class Story(Scene):
         """The saved tensor: a view that has a name of its own, or else its base."""
         view = self.save.chain[-1] if self.save and self.save.chain and self.save.hits else None
         # Of a leaf's view, it is the leaf that the story is about.
-        name = None if self.trouble is Trouble.LEAF_VIEW else self.namer.assigned(view)
+        name = None if self.kind is IncidentKind.LEAF_VIEW else self.namer.assigned(view)
         return Name.of_code(name) if name else self.base
 
     @cached_property
@@ -53,7 +54,7 @@ class Story(Scene):
         if self.save is None:
             return Name(say("words.tensor"), say("words.a_tensor"))
         first_view = self.save.chain[0] if self.save.chain else None
-        is_plain_leaf = self.trouble is Trouble.LEAF_VIEW and not self.save.memory.owners
+        is_plain_leaf = self.kind is IncidentKind.LEAF_VIEW and not self.save.memory.owners
         if is_plain_leaf and (name := self.namer.argument(first_view, self.save.memory)):
             return Name.of_code(name)
         return self.namer.tensor(self.save.memory, self.save, self.write, self.node)
@@ -77,19 +78,19 @@ class Story(Scene):
 
     @property
     def is_write_seen(self) -> bool:
-        return self.write is not None and self.write.sight is Sight.CALL
+        return self.write is not None and self.write.known_by is KnownBy.CALL
 
     @property
     def write_op(self) -> str:
         return self.write.op if self.write else ""
 
     @property
-    def keeping(self) -> Keeping | None:
-        return self.save.keeping if self.save else None
+    def kept_as(self) -> KeptAs | None:
+        return self.save.kept_as if self.save else None
 
     @property
     def is_related(self) -> bool:
-        return self.trouble in RELATED
+        return self.kind in RELATED
 
     @property
     def is_by_step(self) -> bool:
@@ -134,7 +135,7 @@ class Story(Scene):
         view = namer.assigned(made_view) or (
             self.write and self.save and namer.argument(self.write.call, self.save.memory)
         )
-        if self.trouble is Trouble.STALE_VIEW and self.save:
+        if self.kind is IncidentKind.STALE_VIEW and self.save:
             view = namer.argument(self.incident.refused or self.saving_call, self.save.memory)
         node = code(names.node_name(self.node)) if self.node else say("words.a_node")
         backward = namer.expression(self.backward_call)

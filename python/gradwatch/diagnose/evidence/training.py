@@ -12,7 +12,7 @@ from gradwatch.diagnose.evidence.bindings import has_role, nodes_in, weights_of
 from gradwatch.diagnose.evidence.scene import Handover, Scene
 from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Memory, Node, Trouble, Write
+from gradwatch.trace.model import IncidentKind, Memory, Node, Write
 from gradwatch.trace.variables import Role
 
 
@@ -38,12 +38,12 @@ class Training:
     def is_freed(self, node: Node) -> bool:
         run = node.last_pass
         by_earlier = run and run.call is not self.scene.backward_call and not run.retain_graph
-        is_blamed = node is self.scene.node and self.scene.trouble is Trouble.FREED
+        is_blamed = node is self.scene.node and self.scene.kind is IncidentKind.FREED
         return is_blamed or node.freed_unwatched or bool(by_earlier and node.saves)
 
     def is_stale(self, node: Node) -> bool:
         hits = (hit for save in node.saves for hit in save.hits)
-        is_blamed = node is self.scene.node and self.scene.trouble is not Trouble.FREED
+        is_blamed = node is self.scene.node and self.scene.kind is not IncidentKind.FREED
         return is_blamed or any(hit.bumped or hit.changed for hit in hits)
 
     def is_updated(self, weight: Memory, since: int) -> bool:

@@ -7,14 +7,14 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
-from gradwatch.trace.model import CHECKPOINT_OP, Call, Keeping, Save
+from gradwatch.trace.model import CHECKPOINT_OP, Call, KeptAs, Save
 from gradwatch.wording import code, listing, shorten
 
 
 def copy_at_the_save(story: Story) -> Fix:
     save, call = known(story.save), known(story.saving_call)
     tree, expression = known(story.syntax.of(call))
-    require(save.keeping is not Keeping.REREAD)
+    require(save.kept_as is not KeptAs.REREAD)
     if save.is_result:
         require(story.syntax.value_of(call) and len(call.results) == 1)
         inputs = story.syntax.arguments_on(call, save.memory.address)

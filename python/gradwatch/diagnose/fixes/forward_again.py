@@ -23,14 +23,14 @@ from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.patch import Patch, UnsureError, as_kind, known, only, require
 from gradwatch.diagnose.source.syntax import is_store, names_in
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Node, Trouble
+from gradwatch.trace.model import IncidentKind, Node
 from gradwatch.wording import code, listing
 
 
 @in_some_function
 def score_again(story: Story, activation: Activation) -> Fix:
     training = story.training
-    is_in_loop = story.is_repeated and story.trouble is Trouble.FREED
+    is_in_loop = story.is_repeated and story.kind is IncidentKind.FREED
     rebuilt = set(filter(story.is_old, training.doomed)) if is_in_loop else training.outdated
     again = repetition(story, activation, statements_of(activation, rebuilt))
     # A loop that steps, with the new forward pass outside it, would fail in its second turn.

@@ -13,7 +13,7 @@ from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 from gradwatch.diagnose.source.syntax import names_in
-from gradwatch.trace.model import Trouble
+from gradwatch.trace.model import IncidentKind
 
 
 @in_some_function
@@ -53,7 +53,7 @@ def step_once(story: Story, activation: Activation) -> Fix:
     require(
         again
         and schedule.weights_in(again) == stretch.stepped
-        and story.trouble is not Trouble.SILENT
+        and story.kind is not IncidentKind.SILENT
     )
     block = activation.tree.block(stretch.last.node)  # the step that stays must always run
     require(all(step.tree.parents[step.node] in block for step in again))

@@ -10,7 +10,7 @@ from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, known, require
-from gradwatch.trace.model import Call, Sight
+from gradwatch.trace.model import Call, KnownBy
 from gradwatch.trace.variables import Role, Value
 
 
@@ -90,7 +90,10 @@ def stretch_to_backward(story: Story, activation: Activation) -> Stretch:
         later = activation.statements[turning.index : running.index]
         turning = known(next((s for s in later if any(e.is_step for e in s.events)), None))
     else:
-        require(story.write.sight in (Sight.CALL, Sight.LINE) and not story.write.call.in_backward)
+        require(
+            story.write.known_by in (KnownBy.CALL, KnownBy.LINE)
+            and not story.write.call.in_backward
+        )
     block = _common_block(turning, running)
     whole = [Statement(tree, node, 0, activation.bindings, False) for node in block]
     start, end = (

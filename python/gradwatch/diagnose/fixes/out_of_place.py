@@ -12,7 +12,7 @@ from gradwatch.diagnose.fixes.ranking import first_of
 from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.diagnose.source.syntax import Located, Tree
-from gradwatch.trace.model import Sight, Target, Write
+from gradwatch.trace.model import KnownBy, Target, Write
 from gradwatch.wording import code, shorten
 
 _NO_TWIN = {"resize_", "resize_as_", "bernoulli_", "set_", "detach_"}
@@ -28,7 +28,7 @@ class _Written(NamedTuple):
 
 def _written(story: Story) -> _Written:
     write = known(story.write)
-    require(write.sight is Sight.CALL)
+    require(write.known_by is KnownBy.CALL)
     # If an uncounted write came first, mending this one would only hide that.
     earlier = takewhile(lambda hit: hit.write is not write, story.save.hits if story.save else ())
     require(all(hit.changed is False for hit in earlier))

@@ -15,7 +15,7 @@ from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.fixes.repeating import repetition, statements_of
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
-from gradwatch.trace.model import Node, Trouble
+from gradwatch.trace.model import IncidentKind, Node
 from gradwatch.trace.variables import TensorValue
 from gradwatch.wording import code, listing
 
@@ -34,7 +34,7 @@ def _is_mutual(story: Story) -> bool:
     The same cut keeps that turn out of it.
     """
     training = story.training
-    by_last_turn = story.is_repeated and story.trouble is Trouble.FREED
+    by_last_turn = story.is_repeated and story.kind is IncidentKind.FREED
     return (
         by_last_turn and bool(training.outdated) and training.needed.isdisjoint(training.outdated)
     )

@@ -9,7 +9,8 @@ from gradwatch.diagnose.picture.tables import Tables
 from gradwatch.diagnose.source import names, syntax
 from gradwatch.format import types as fmt
 from gradwatch.format.types import present
-from gradwatch.trace.model import STEP_OP, Call, Incident, Memory, Sight, Trouble, Verdict, Write
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import STEP_OP, Call, IncidentKind, KnownBy, Memory, Verdict, Write
 from gradwatch.trace.recording import Operation, Recording, operation_key
 from gradwatch.wording import code, say
 
@@ -29,7 +30,7 @@ def is_housekeeping(operation: Operation) -> bool:
 
 
 def is_located(write: Write) -> bool:
-    return write.sight not in (Sight.WINDOW, Sight.UNWATCHED)
+    return write.known_by not in (KnownBy.WINDOW, KnownBy.UNWATCHED)
 
 
 def _single_runs(operations: list[Operation]) -> list[Write]:
@@ -161,7 +162,7 @@ def _last_written(operation: Operation, tables: Tables) -> list[str]:
 
 def _describe(operation: Operation, incident: Incident | None, tables: Tables) -> fmt.Operation:
     write = operation.writes[-1]
-    harmful = incident is not None and incident.trouble is not Trouble.LATENT
+    harmful = incident is not None and incident.kind is not IncidentKind.LATENT
     if incident and harmful and incident.node and not incident.refused:
         verdict = say("verdict.harmful", node=code(names.node_name(incident.node)))
     else:
@@ -171,7 +172,7 @@ def _describe(operation: Operation, incident: Incident | None, tables: Tables) -
         "op": write.op,
         **tables.location(write.call if is_located(write) else None),
         "count": operation.count,
-        **present(inner=write.sight is Sight.CALL and not _is_by_user(write)),
+        **present(inner=write.known_by is KnownBy.CALL and not _is_by_user(write)),
         "harmless": not harmful,
         "verdict": verdict,
     }

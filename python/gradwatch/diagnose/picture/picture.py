@@ -11,7 +11,8 @@ from gradwatch.diagnose.source import names
 from gradwatch.format import types as fmt
 from gradwatch.format.types import present
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Backward, Incident, Node, Save, Sight, Trouble, Write
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import IncidentKind, KnownBy, Node, RecordedPass, Save, Write
 from gradwatch.trace.recording import Recording
 
 
@@ -32,13 +33,13 @@ class Picture:
                 if one.save and (one is incident or one.node in self.ids):
                     tables.tensor(one.save.memory, one.save, next(iter(one.writes), None))
 
-    def writer(self, write: Write | None, backward: Backward | None) -> Node | None:
+    def writer(self, write: Write | None, backward: RecordedPass | None) -> Node | None:
         """The node that a write added, if it is on the graph that is drawn for this pass."""
-        node = self._results.get(write.call) if write and write.sight is Sight.CALL else None
+        node = self._results.get(write.call) if write and write.known_by is KnownBy.CALL else None
         on_graph = node and (backward is None or node in graphs.reachable(backward.roots))
         return node if on_graph else None
 
-    def backward_id(self, backward: Backward | None) -> int | None:
+    def backward_id(self, backward: RecordedPass | None) -> int | None:
         return self.selection.backwards.index(backward) if backward else None
 
     def to_json(self) -> fmt.Recorded:
@@ -60,7 +61,7 @@ class Picture:
         }
 
     def _focus(self) -> set[Node]:
-        main = next((one for one in self._incidents if one.trouble is not Trouble.LATENT), None)
+        main = next((one for one in self._incidents if one.kind is not IncidentKind.LATENT), None)
         if main is None:
             return set()
         writer = self.writer(next(iter(main.writes), None), main.backward)
@@ -115,7 +116,7 @@ class Picture:
         }
 
     def _write(self, write: Write, operation: int) -> fmt.Write:
-        node = self._results.get(write.call) if write.sight is Sight.CALL else None
+        node = self._results.get(write.call) if write.known_by is KnownBy.CALL else None
         tensor = self.tables.tensor(write.memory, write=write)
         before, after = self._history.versions(write)
         lane = self.tables.tensors[tensor]
@@ -129,7 +130,7 @@ class Picture:
             **present(node=self.ids[node] if node else None),
         }
 
-    def _backward(self, backward: Backward) -> fmt.Backward:
+    def _backward(self, backward: RecordedPass) -> fmt.Backward:
         kept = [node for node in graphs.reachable(backward.roots) if node in self.ids]
         used = {source for node in kept for source in node.inputs}
         # Where nodes were cut out, what lay below them needs roots of its own.

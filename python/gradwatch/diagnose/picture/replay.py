@@ -12,15 +12,15 @@ from gradwatch.diagnose.source import names, syntax
 from gradwatch.format import types as fmt
 from gradwatch.format.types import present
 from gradwatch.trace import graphs
+from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import (
-    Backward,
     Call,
-    Incident,
-    Keeping,
+    IncidentKind,
+    KeptAs,
     Memory,
     Node,
+    RecordedPass,
     Save,
-    Trouble,
     Write,
 )
 from gradwatch.wording import code, listing, say, shorten
@@ -35,7 +35,7 @@ class Beat:
     call: Call | None
     nodes: list[Node] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
-    backward: Backward | None = None
+    backward: RecordedPass | None = None
     fails: bool = False
     spans_lines: bool = False
 
@@ -46,7 +46,7 @@ def shown_saves(node: Node) -> list[Save]:
 
 
 def _is_incidental(save: Save) -> bool:
-    if save.keeping in (Keeping.GUESSED, Keeping.REREAD):
+    if save.kept_as in (KeptAs.GUESSED, KeptAs.REREAD):
         return True
     memory, call = save.memory, save.call
     internal = not (memory.origin or memory.owners or (call and memory.address in call.arguments))
@@ -72,7 +72,7 @@ class Replay:
                 else:
                     self.made[node] = index
 
-    def visit(self, node: Node | None, backward: Backward | None) -> int | None:
+    def visit(self, node: Node | None, backward: RecordedPass | None) -> int | None:
         steps = self.visited.get(node, []) if node else []
         return next((step for step in steps if self.beats[step].backward is backward), None)
 
@@ -146,7 +146,7 @@ class Replay:
         # A line that calls a whole model is one step for each of the model's parts.
         return site and (site.source, site.line, scopes[-2] if len(scopes) > 1 else None)
 
-    def _backward_beats(self, backward: Backward) -> list[Beat]:
+    def _backward_beats(self, backward: RecordedPass) -> list[Beat]:
         times = self._selection.times
         order = [
             node
@@ -248,7 +248,7 @@ class Replay:
         neutral = say("step.reaches", node=nodes)
         for incident in incidents:
             if (
-                incident.trouble is Trouble.VERSION
+                incident.kind is IncidentKind.VERSION
                 and incident.backward is beat.backward
                 and incident.save
             ):

@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Backward, Incident, Node
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import Node, RecordedPass
 from gradwatch.trace.recording import Recording
 from gradwatch.wording import say
 
@@ -18,8 +19,8 @@ class Selection:
     whole: list[Node] = field(default_factory=list)
     """`nodes`, and among them those that a large report leaves out."""
     times: dict[Node, int] = field(default_factory=dict)
-    backwards: list[Backward] = field(default_factory=list)
-    opening: Backward | None = None
+    backwards: list[RecordedPass] = field(default_factory=list)
+    opening: RecordedPass | None = None
     notices: list[str] = field(default_factory=list)
     left_out: int = 0
 

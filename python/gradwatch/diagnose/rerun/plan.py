@@ -18,7 +18,8 @@ from gradwatch.diagnose.rerun.reloading import Reloading, changed, is_tied_to_it
 from gradwatch.format import types as fmt
 from gradwatch.trace import graphs
 from gradwatch.trace.frames import all_frames
-from gradwatch.trace.model import Call, Incident
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import Call
 from gradwatch.trace.recording import STRICT_VARIABLE
 from gradwatch.trace.sources import Cell, cells
 from gradwatch.wording import code, listing, say

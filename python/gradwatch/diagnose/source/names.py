@@ -13,11 +13,11 @@ from gradwatch.trace.model import (
     REBIND_OP,
     UNKNOWN_OP,
     Call,
+    KnownBy,
     Memory,
     Module,
     Node,
     Save,
-    Sight,
     Write,
 )
 from gradwatch.trace.sources import Site, Sites
@@ -278,7 +278,7 @@ class Namer:
     def write_label(self, write: Write) -> str:
         """The write in a word or two: the user's own call comes before the op inside it."""
         call, op = write.call, write.op
-        if write.sight is Sight.LINE and (site := self.sites.of(call)):
+        if write.known_by is KnownBy.LINE and (site := self.sites.of(call)):
             return self.statement(site)
         if op == UNKNOWN_OP:
             return say("words.unobserved")
@@ -292,13 +292,13 @@ class Namer:
 
     def writer(self, write: Write) -> str:
         """The subject of a sentence about the write."""
-        if write.sight is Sight.UNWATCHED:
+        if write.known_by is KnownBy.UNWATCHED:
             return say("words.unwatched_writer")
-        if write.sight is Sight.WINDOW:
+        if write.known_by is KnownBy.WINDOW:
             return say("words.unseen_writer")
-        if write.sight is Sight.INSIDE:
+        if write.known_by is KnownBy.INSIDE:
             return say("words.inner_writer", op=code(op_name(write.op)))
-        if write.sight is Sight.LINE and (site := self.sites.of(write.call)):
+        if write.known_by is KnownBy.LINE and (site := self.sites.of(write.call)):
             return code(self.statement(site))
         if module := self.inplace_module(write.call):
             name, kind = code(self.module(module)), code(module.class_name)

@@ -3,13 +3,13 @@
 import ast
 
 from gradwatch.diagnose.source.syntax import Syntax
-from gradwatch.trace.model import Sight, Write
+from gradwatch.trace.model import KnownBy, Write
 from gradwatch.trace.sources import Site
 
 
 def window(write: Write, syntax: Syntax) -> tuple[Site, Site] | None:
     """Lines of the innermost function that was running at both looks."""
-    if write.sight is not Sight.WINDOW:
+    if write.known_by is not KnownBy.WINDOW:
         return None
     ends = syntax.sites.user_stack(write.call)[::-1]
     starts = syntax.sites.user_stack(write.since)[::-1] if write.since else []

@@ -11,7 +11,7 @@ from gradwatch.record.calls import stacks, storages
 from gradwatch.record.saves import live
 from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.torch import entrances, tensors
-from gradwatch.trace.model import CHECKPOINT_OP, Call, Keeping
+from gradwatch.trace.model import CHECKPOINT_OP, Call, KeptAs
 
 _KEY = "gradwatch_checkpoint"
 
@@ -33,7 +33,7 @@ class Checkpoint:
             if is_outside and storage.address not in self._addresses:
                 self._addresses.add(storage.address)
                 if not any(tensor is target for target in targets):
-                    self.reads.append(live.begin("input", tensor, call, Keeping.REREAD))
+                    self.reads.append(live.begin("input", tensor, call, KeptAs.REREAD))
 
     def take_reads(self, node_number: int) -> list[tuple[int, ref[LiveSave]]]:
         """The new ones, for the record of the next node to carry."""
@@ -65,5 +65,5 @@ def _open(first_call: Call) -> Checkpoint:
         call = stacks.capture(CHECKPOINT_OP, found[0])
         call.time, call.arguments = first_call.time - 1, tensors.addresses(found[1])
         for tensor in (value for value in found[1] if isinstance(value, Tensor)):
-            checkpoint.reads.append(live.begin("input", tensor, call, Keeping.GUESSED, unread=True))
+            checkpoint.reads.append(live.begin("input", tensor, call, KeptAs.GUESSED, unread=True))
     return checkpoint

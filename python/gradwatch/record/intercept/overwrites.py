@@ -13,7 +13,7 @@ from gradwatch.record.saves.writes import Change
 from gradwatch.record.torch import ops, tensors
 from gradwatch.record.torch.ops import Kind, Op
 from gradwatch.trace.frames import user_frame
-from gradwatch.trace.model import Call, Region, Sight
+from gradwatch.trace.model import Call, KnownBy, Region
 
 MOST_EXPORTS = 4
 _TOUCH_THEIR_ARGUMENT = (Kind.REBIND, Kind.EXPORT, Kind.DETACH)
@@ -87,7 +87,7 @@ class Overwrites:
         written = [change.tensor for change in changes]
         if live.counted and not all(tensors.tensor_addresses(written)):
             # With no storage to go by, only counters link it to saves.
-            spoiled += polling.counters(call, None, Sight.CALL)
+            spoiled += polling.counters(call, None, KnownBy.CALL)
         return written, spoiled
 
     def _changes(

@@ -18,7 +18,7 @@ from gradwatch.record.passes import running
 from gradwatch.record.saves import live
 from gradwatch.record.saves.live import LiveSave, Packed
 from gradwatch.record.torch import entrances, nodes, tensors
-from gradwatch.trace.model import Call, Keeping
+from gradwatch.trace.model import Call, KeptAs
 
 Hook = Callable[[Any], Any]
 
@@ -58,7 +58,7 @@ class Packer:
     def _note(self, tensor: Tensor) -> LiveSave | None:
         # What a checkpoint packs it drops, and only calls that are seen can write to it meanwhile.
         is_dropped = self._is_checkpoints
-        one = live.begin("tensor", tensor, self._call, Keeping.HOOKED, counter=not is_dropped)
+        one = live.begin("tensor", tensor, self._call, KeptAs.HOOKED, counter=not is_dropped)
         run = running.current() if self._call.in_backward else None
         if run and run.reads:
             run.reads.saved_again(one)

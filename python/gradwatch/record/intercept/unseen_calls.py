@@ -22,7 +22,7 @@ from gradwatch.record.torch import entrances, modes, nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
 from gradwatch.record.torch.ops import Kind, Op
 from gradwatch.trace.frames import PACKAGE_FOLDER
-from gradwatch.trace.model import Call, Sight
+from gradwatch.trace.model import Call, KnownBy
 
 Function = Callable[..., Any]
 
@@ -109,7 +109,7 @@ def before_unseen_writes(op: str) -> Call:
 
 
 def after_unseen_writes(call: Call) -> None:
-    polling.counters(call, None, Sight.CALL)
+    polling.counters(call, None, KnownBy.CALL)
 
 
 def set_storage(original: Function) -> Function:

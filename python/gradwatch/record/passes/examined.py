@@ -10,7 +10,7 @@ from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Backward, Keeping, Node, Pass
+from gradwatch.trace.model import KeptAs, Node, Pass, RecordedPass
 
 
 class ExaminedPass:
@@ -22,7 +22,7 @@ class ExaminedPass:
         executing = graphs.reachable(records)
         if inputs := arguments.get("inputs"):
             executing = self._needed_for(inputs, executing, arguments.get("accumulate_grad", True))
-        self.backward = Backward(run, records, executing, earlier)
+        self.backward = RecordedPass(run, records, executing, earlier)
         self.executing = set(executing)
 
     @staticmethod
@@ -62,7 +62,7 @@ class ExaminedPass:
     def release_finished(self, saves: list[LiveSave]) -> None:
         """Let go of those saves whose nodes this pass has already run and freed."""
         for one in saves:
-            in_pass = one.node in self.executing and one.save.keeping is Keeping.CHECKED
+            in_pass = one.node in self.executing and one.save.kept_as is KeptAs.CHECKED
             if one.node and in_pass and one.is_live and nodes.is_freed(self.real[one.node]):
                 self._release(one.node)
 

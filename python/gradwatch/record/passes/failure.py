@@ -7,7 +7,8 @@ from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.torch import nodes
 from gradwatch.record.torch.nodes import Refusal
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Incident, Keeping, Node, Trouble, Write
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import IncidentKind, KeptAs, Node, Write
 
 
 def explain(
@@ -29,26 +30,28 @@ def explain(
     ]
     stale: dict[LiveSave, Refusal | None] = {}
     for node, slot, refusal in refused:
-        if refusal.trouble is Trouble.VERSION and not _ran_before_write(examined, node, reached):
+        if refusal.kind is IncidentKind.VERSION and not _ran_before_write(examined, node, reached):
             stale[stale_saves.refused_save(node, examined.real[node], slot, refusal, order)] = (
                 refusal
             )
             # A custom Function reports only the first of its stale tensors.
             for one in live.of(node):
-                if one.save.keeping is Keeping.CHECKED and one.save.seen_version > one.save.version:
+                if one.save.kept_as is KeptAs.CHECKED and one.save.seen_version > one.save.version:
                     stale.setdefault(one)
 
-    alike = [node for node, _, refusal in refused if refusal.trouble is raised.trouble]
-    if raised.trouble is Trouble.VERSION:
+    alike = [node for node, _, refusal in refused if refusal.kind is raised.kind]
+    if raised.kind is IncidentKind.VERSION:
         first = _version_incident(raised, stale, order)
-    elif raised.trouble is Trouble.FREED:
+    elif raised.kind is IncidentKind.FREED:
         first = _freed_incident(examined, alike, was_watched=reached is not None)
-    elif raised.trouble is Trouble.DETACHED:
+    elif raised.kind is IncidentKind.DETACHED:
         first = _detached_incident(order)
     else:  # a saved view went stale, and PyTorch met the view's error while wording the version's
-        first = _bumped_incident(raised.trouble, alike) or Incident(raised.trouble)
+        first = _bumped_incident(raised.kind, alike) or Incident(raised.kind)
     first.message, backward.failed_at = str(error), first.node
-    others = [one.incident(Trouble.NEXT_VERSION) for one in stale if one.save is not first.save]
+    others = [
+        one.incident(IncidentKind.NEXT_VERSION) for one in stale if one.save is not first.save
+    ]
     for incident in (first, *others):
         incident.backward = backward
     return [first, *others]
@@ -69,15 +72,17 @@ def _version_incident(
     if fitting := [one for one, refusal in stale.items() if refusal == raised]:
         # The error cannot tell a layer's bias from its weight, and the weight is what matters.
         same_node = (one for one in fitting if one.node is fitting[0].node)
-        return min(same_node, key=lambda one: one.save.slot == "bias").incident(Trouble.VERSION)
+        return min(same_node, key=lambda one: one.save.slot == "bias").incident(
+            IncidentKind.VERSION
+        )
     # No visible slot is at fault: the node hides its saves, or a checkpoint checked its inputs.
     for one in (one for node in order for one in live.of(node)):
         save = one.save
         is_alike = tuple(save.region.shape) == raised.shape and save.version == raised.expected
-        is_guess = save.keeping is Keeping.GUESSED
+        is_guess = save.kept_as is KeptAs.GUESSED
         if is_guess and is_alike and save.hits and stale_saves.fits(one, raised):
-            return one.incident(Trouble.VERSION)
-    return stale_saves.placeholder("tensor", None, raised).incident(Trouble.VERSION)
+            return one.incident(IncidentKind.VERSION)
+    return stale_saves.placeholder("tensor", None, raised).incident(IncidentKind.VERSION)
 
 
 def _garbled_version_incident(
@@ -88,17 +93,17 @@ def _garbled_version_incident(
         real = examined.real[node]
         for slot, own in nodes.unpacking_errors(real) if examined.can_unpack(node) else ():
             if repr(own) == repr(error) and (stale := stale_saves.moved_save(node, real, slot)):
-                incident = stale.incident(Trouble.VERSION)
+                incident = stale.incident(IncidentKind.VERSION)
                 incident.message, incident.backward = str(error), examined.backward
                 examined.backward.failed_at = node
                 return [incident]
     return []
 
 
-def _bumped_incident(trouble: Trouble, suspects: list[Node]) -> Incident | None:
+def _bumped_incident(incident_kind: IncidentKind, suspects: list[Node]) -> Incident | None:
     saves = (one for node in suspects for one in live.of(node))
     bumped = (one for one in saves if any(hit.bumped for hit in one.save.hits))
-    return next((one.incident(trouble) for one in bumped), None)
+    return next((one.incident(incident_kind) for one in bumped), None)
 
 
 def _freed_incident(examined: ExaminedPass, freed: list[Node], was_watched: bool) -> Incident:
@@ -106,7 +111,7 @@ def _freed_incident(examined: ExaminedPass, freed: list[Node], was_watched: bool
     if not examined.backward.run.retain_graph:
         freed = [node for node in freed if was_watched and _was_freed_before(examined, node)]
     node = next(iter(freed), None)
-    return Incident(Trouble.FREED, node, previous_pass=node.last_pass if node else None)
+    return Incident(IncidentKind.FREED, node, previous_pass=node.last_pass if node else None)
 
 
 def _was_freed_before(examined: ExaminedPass, node: Node) -> bool:
@@ -121,5 +126,5 @@ def _detached_incident(order: list[Node]) -> Incident:
         for save in node.saves:
             if call := save.detached_by:
                 write = Write(call, call.op, save.memory, save.version, save.version)
-                return Incident(Trouble.DETACHED, node, save, [write])
-    return Incident(Trouble.DETACHED)
+                return Incident(IncidentKind.DETACHED, node, save, [write])
+    return Incident(IncidentKind.DETACHED)

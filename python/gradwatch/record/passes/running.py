@@ -19,7 +19,7 @@ from gradwatch.record.torch import modes, nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
 from gradwatch.trace import graphs
 from gradwatch.trace.frames import instruction_key
-from gradwatch.trace.model import ACCUMULATE_OP, Call, Node, Pass, Sight, Verdict
+from gradwatch.trace.model import ACCUMULATE_OP, Call, KnownBy, Node, Pass, Verdict
 
 FEW_SAVES = 16
 """So few are polled one and all, which is cheaper than finding out which are on the graph."""
@@ -180,7 +180,7 @@ class RunningPass:
         if live.by_save:
             held = map(storages.known.get, tensors.addresses(self._gradients()))
             saves = [one for storage in held for one in live.on(storage)]
-            polling.counters(self.call, saves, Sight.CALL, ACCUMULATE_OP)
+            polling.counters(self.call, saves, KnownBy.CALL, ACCUMULATE_OP)
 
     @property
     def is_tainted(self) -> bool:

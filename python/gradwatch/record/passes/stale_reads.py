@@ -15,7 +15,7 @@ from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.silent import trial
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.trace.frames import instruction_key, line_key
-from gradwatch.trace.model import Keeping, Node, Save, Trouble
+from gradwatch.trace.model import IncidentKind, KeptAs, Node, Save
 
 
 def _is_changed(one: LiveSave) -> bool:
@@ -70,12 +70,12 @@ class StaleReads:
 
     def suspect(self, saves: list[LiveSave]) -> None:
         for one in saves:
-            node, keeping = one.node, one.save.keeping
+            node, kept_as = one.node, one.save.kept_as
             if node is None or node not in self.examined.executing:
                 continue
-            if keeping in (Keeping.REREAD, Keeping.STASHED):
+            if kept_as in (KeptAs.REREAD, KeptAs.STASHED):
                 # A custom backward that updates what it keeps, such as a memory bank, means to.
-                is_own = keeping is Keeping.STASHED and node is _running()
+                is_own = kept_as is KeptAs.STASHED and node is _running()
                 if not is_own and _is_changed(one):
                     self._taint(one)
             elif node not in self._hooks:
@@ -93,10 +93,10 @@ class StaleReads:
         saves, real = live.of(node), self.examined.real[node]
         for one in saves:
             one.note_read()
-        checked = [one for one in saves if one.save.keeping is Keeping.CHECKED]
+        checked = [one for one in saves if one.save.kept_as is KeptAs.CHECKED]
         if all(grad is None for grad in grads) or self._will_raise(node, checked):
             return
-        guessed = [one for one in saves if one.save.keeping is Keeping.GUESSED]
+        guessed = [one for one in saves if one.save.kept_as is KeptAs.GUESSED]
         for one in filter(_is_changed, checked + [one for one in guessed if not _is_refused(one)]):
             if not trial.asks_for_saved_tensors(real):
                 self._taint(one)  # code that it calls may yet use it
@@ -127,7 +127,7 @@ class StaleReads:
     def before_call(self, read: list[Tensor], targets: list[Tensor]) -> None:
         held = filter(None, map(storages.known.get, tensors.addresses(read)))
         self._call_taint = taint = next(filter(None, map(self.tainted.get, held)), None)
-        if taint is None or taint.save.keeping is Keeping.REREAD:
+        if taint is None or taint.save.kept_as is KeptAs.REREAD:
             return
         self._call_taint = None
         node = _running()
@@ -145,7 +145,7 @@ class StaleReads:
             for tensor in made:
                 self.tainted.setdefault(storages.of(tensor), taint)
         for one in (one for node in new_nodes for one in live.of(node)):
-            if one.save.keeping is Keeping.CHECKED and not one.save.unread:
+            if one.save.kept_as is KeptAs.CHECKED and not one.save.unread:
                 self.saved_again(one)
 
     def _returned(self, one: LiveSave, node: Node | None, grads: tuple[Any, ...], _: Any) -> None:
@@ -165,11 +165,11 @@ class StaleReads:
         cause, call = self.tainted.get(one.storage), one.save.call
         if cause is None and call and one.storage.address not in call.arguments:
             cause = self._call_taint
-        if cause and cause.save.keeping is Keeping.REREAD:
+        if cause and cause.save.kept_as is KeptAs.REREAD:
             self._report(cause, cause.node)
 
     def _report(self, one: LiveSave, node: Node | None) -> None:
-        incident = one.incident(Trouble.SILENT, node)
+        incident = one.incident(IncidentKind.SILENT, node)
         # A checkpoint both rereads and saves a tensor: that is one bug.
         key = (line_key(one.save.call), one.storage, None if self.tainted else node)
         if node and incident.writes and key not in self._reported:
@@ -183,4 +183,4 @@ def _is_twin(recomputed: Save, original: Save) -> bool:
     one, other = recomputed.call, original.call
     if one is None or other is None or one.op != other.op or not one.in_backward:
         return False
-    return recomputed.keeping is Keeping.HOOKED and instruction_key(one) == instruction_key(other)
+    return recomputed.kept_as is KeptAs.HOOKED and instruction_key(one) == instruction_key(other)

@@ -14,12 +14,12 @@ from gradwatch.record.torch.nodes import RealNode, Refusal
 from gradwatch.trace.model import (
     UNKNOWN_OP,
     Call,
-    Keeping,
+    KeptAs,
+    KnownBy,
     Memory,
     Node,
     Region,
     Save,
-    Sight,
     Write,
 )
 
@@ -38,7 +38,7 @@ def refused_save(
     candidates = [
         one
         for one in live.of(node)
-        if (one.save.slot.partition("[")[0] == slot or one.save.keeping is Keeping.GUESSED)
+        if (one.save.slot.partition("[")[0] == slot or one.save.kept_as is KeptAs.GUESSED)
         and fits(one, refusal)
     ]
     exact = (one for one in candidates if one.save.version == refusal.expected)
@@ -48,7 +48,7 @@ def refused_save(
         found = placeholder(slot, node.call, refusal, storage)
         graph.attach(real, node, [found])
     save = found.save
-    save.keeping = Keeping.CHECKED
+    save.kept_as = KeptAs.CHECKED
     if save.version != refusal.expected or not any(hit.bumped for hit in save.hits):
         save.version, save.seen_version, save.hits = refusal.expected, refusal.expected, ()
         polling.account_for_bumps(found, refusal.found, _unexplained_write)
@@ -109,11 +109,11 @@ def _overwritten_argument(node: Node, refusal: Refusal) -> Storage | None:
 def _unexplained_write(one: LiveSave, before: int, after: int) -> Write:
     call, memory = one.save.call, one.save.memory
     if call and _is_internal(memory, call, after):
-        return Write(call, call.op, memory, before, after, Sight.INSIDE)
+        return Write(call, call.op, memory, before, after, KnownBy.INSIDE)
     now = stacks.capture(UNKNOWN_OP)
     if call and call.time > watches.unbroken_since:
-        return Write(now, UNKNOWN_OP, memory, before, after, Sight.WINDOW, call)
-    return Write(now, UNKNOWN_OP, memory, before, after, Sight.UNWATCHED)
+        return Write(now, UNKNOWN_OP, memory, before, after, KnownBy.WINDOW, call)
+    return Write(now, UNKNOWN_OP, memory, before, after, KnownBy.UNWATCHED)
 
 
 def _is_internal(memory: Memory, call: Call, found: int) -> bool:

@@ -9,7 +9,8 @@ from gradwatch.record.calls import log
 from gradwatch.record.saves import graph, live, variables
 from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.torch import nodes
-from gradwatch.trace.model import Incident, Keeping, Sight, Trouble
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import IncidentKind, KeptAs, KnownBy
 from gradwatch.trace.recording import Recording, story_lines
 
 MOST_LATENT = 2000
@@ -17,7 +18,7 @@ MOST_LATENT = 2000
 
 def report(incident: Incident) -> None:
     audience = watches.audience()
-    key = (incident.trouble, story_lines(incident))
+    key = (incident.kind, story_lines(incident))
     if any(key not in recording.incidents for recording in audience):
         # The incidents of one pass share one description.
         known = (one for recording in audience for one in recording.incidents.values())
@@ -34,12 +35,12 @@ def stop_at_write(saves: Iterable[LiveSave]) -> None:
     spoiled = _still_held(
         one
         for one, hit in last_hits
-        if (hit.bumped or hit.changed) and hit.write.sight is Sight.CALL
+        if (hit.bumped or hit.changed) and hit.write.known_by is KnownBy.CALL
     )
     if spoiled:
         draw_live_graphs(stopping[-1])
         for one in spoiled:
-            report(one.incident(Trouble.STOPPED))
+            report(one.incident(IncidentKind.STOPPED))
         raise StaleWriteError(stopping[-1].stop_message())
 
 
@@ -49,7 +50,7 @@ def add_latent(recording: Recording) -> None:
     lines_reported = {lines for _, lines in recording.incidents}
     fresh = {}
     for one in live.touched.newest(MOST_LATENT):
-        if one.save not in reported and (incident := one.incident(Trouble.LATENT)).writes:
+        if one.save not in reported and (incident := one.incident(IncidentKind.LATENT)).writes:
             is_new = incident.writes[0].call.time > recording.started
             if is_new and story_lines(incident) not in lines_reported:
                 fresh[one] = incident
@@ -66,7 +67,7 @@ def draw_live_graphs(recording: Recording) -> None:
 
 def _still_held(saves: Iterable[LiveSave]) -> list[LiveSave]:
     """Those that PyTorch checks and that a backward could still come to, with their graphs."""
-    checked = [one for one in dict.fromkeys(saves) if one.save.keeping is Keeping.CHECKED]
+    checked = [one for one in dict.fromkeys(saves) if one.save.kept_as is KeptAs.CHECKED]
     found = graph.find(one.node for one in checked)
     held = {node: real for node, real in found.items() if not nodes.is_freed(real)}
     graph.record(list(held.values()))

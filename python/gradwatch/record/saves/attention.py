@@ -15,7 +15,7 @@ from gradwatch.record.silent import line_tracer
 from gradwatch.record.torch.nodes import RealNode
 from gradwatch.trace import graphs
 from gradwatch.trace.frames import instruction_key
-from gradwatch.trace.model import Call, Node, Sight
+from gradwatch.trace.model import Call, KnownBy, Node
 
 NODES_BEFORE_A_PASS = 400
 NODES_IN_ALL = 200
@@ -121,7 +121,7 @@ def _look_at_line(line: Call) -> int:
     saves = live.exposed.newest(polling.MOST_POLLED)
     if changed := [one for one in saves if one.has_changed()]:
         is_alone = not (threads.has_company or threads.others_at_work())
-        polling.values(line, changed, Sight.LINE if is_alone else Sight.WINDOW)
+        polling.values(line, changed, KnownBy.LINE if is_alone else KnownBy.WINDOW)
     for one in saves:
         one.compared_at = line
     return polling.cost_of_comparing(saves)

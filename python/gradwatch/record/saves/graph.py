@@ -13,7 +13,7 @@ from gradwatch.record.saves import live
 from gradwatch.record.saves.live import LiveSave, Packed
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
-from gradwatch.trace.model import Keeping, Node, Pass, Trouble
+from gradwatch.trace.model import IncidentKind, KeptAs, Node, Pass
 
 _NODE = "gradwatch"
 _SAVES = "gradwatch.saves"
@@ -271,7 +271,7 @@ def _describe(real: RealNode, entry: Entry | None, after_a_write: bool = False) 
     node.shape, node.dtype = nodes.result_form(real)
     node.last_pass = metadata.get(_LAST_PASS)
     if held := _held(real, entry):
-        saves = [live.begin(slot, tensor, call, Keeping.CHECKED) for slot, tensor in held]
+        saves = [live.begin(slot, tensor, call, KeptAs.CHECKED) for slot, tensor in held]
         attach(real, node, saves)
         if after_a_write or entry is None:
             _ask_for_versions(real, saves)
@@ -303,7 +303,7 @@ def _ask_for_versions(real: RealNode, saves: list[LiveSave]) -> None:
     for slot, refusal in nodes.refusals(real):
         for one in (one for one in saves if one.save.slot.partition("[")[0] == slot):
             save = one.save
-            if refusal.trouble is Trouble.VERSION and save.version == refusal.found:
+            if refusal.kind is IncidentKind.VERSION and save.version == refusal.found:
                 save.version = save.seen_version = refusal.expected
                 one.forget_values()
 

@@ -8,7 +8,7 @@ from gradwatch.record.calls.entries import Entry
 from gradwatch.record.saves import graph, live
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
-from gradwatch.trace.model import Keeping, Node
+from gradwatch.trace.model import KeptAs, Node
 
 
 def may_hide(real: RealNode) -> bool:
@@ -21,14 +21,14 @@ def record(entry: Entry, roots: list[RealNode], guesses: list[Tensor]) -> dict[R
     for real in dict.fromkeys(roots):
         if isinstance(real, nodes.CustomNode):
             held = [(name, t) for name, value in vars(real).items() for t in _kept(name, value)]
-            keeping = Keeping.STASHED
+            kept_as = KeptAs.STASHED
         elif guesses and nodes.hides_saves(real) and not entry.hooked:
-            held, keeping = [("tensor", tensor) for tensor in guesses], Keeping.GUESSED
+            held, kept_as = [("tensor", tensor) for tensor in guesses], KeptAs.GUESSED
         else:
             continue
         made |= graph.record_call(entry, [real], saves_only=False)
         if held and real in made:
-            saves = [live.begin(slot, tensor, entry.call, keeping) for slot, tensor in held]
+            saves = [live.begin(slot, tensor, entry.call, kept_as) for slot, tensor in held]
             graph.attach(real, made[real], saves)
     return made
 

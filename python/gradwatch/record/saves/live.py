@@ -17,17 +17,17 @@ from gradwatch.record.calls.storages import Storage
 from gradwatch.record.silent import fingerprints, printing
 from gradwatch.record.torch import ops, tensors
 from gradwatch.record.weak import WeakBag, forgetting
+from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import (
     MOST_HITS,
     Call,
     Hit,
-    Incident,
-    Keeping,
+    IncidentKind,
+    KeptAs,
+    KnownBy,
     Node,
     Region,
     Save,
-    Sight,
-    Trouble,
     Verdict,
 )
 
@@ -120,7 +120,7 @@ class LiveSave:
                 save.chain = self.storage.alias_chain(save.identity, save.call.time)
             if save.memory.readers is None:
                 save.memory.readers = []
-        if hit.write.sight is Sight.INSIDE or (hit.bumped and hit.write.call is save.call):
+        if hit.write.known_by is KnownBy.INSIDE or (hit.bumped and hit.write.call is save.call):
             self.forget_values()
         is_first_bump = hit.bumped and not any(earlier.bumped for earlier in save.hits)
         if len(save.hits) < MOST_HITS or is_first_bump:
@@ -159,14 +159,16 @@ class LiveSave:
             self.values_now()
         self.was_read = True
 
-    def incident(self, trouble: Trouble, node: Node | None = None) -> Incident:
+    def incident(self, incident_kind: IncidentKind, node: Node | None = None) -> Incident:
         """The evidence on it: the writes that bumped it, or else those that changed it."""
         all_hits, node = self.save.hits, node or self.node
-        bumps = [] if trouble is Trouble.SILENT else [hit for hit in all_hits if hit.bumped]
+        bumps = (
+            [] if incident_kind is IncidentKind.SILENT else [hit for hit in all_hits if hit.bumped]
+        )
         hits = bumps or [hit for hit in all_hits if hit.changed is not False]
-        self.was_blamed |= self.was_read and trouble is not Trouble.LATENT
+        self.was_blamed |= self.was_read and incident_kind is not IncidentKind.LATENT
         return Incident(
-            trouble,
+            incident_kind,
             node,
             self.save,
             [hit.write for hit in hits],
@@ -206,7 +208,7 @@ def begin(
     slot: str,
     tensor: Tensor,
     call: Call | None,
-    keeping: Keeping,
+    kept_as: KeptAs,
     counter: bool = True,
     unread: bool = False,
 ) -> LiveSave:
@@ -214,12 +216,10 @@ def begin(
     if call and storage.address in call.results and storage.address not in call.arguments:
         storage.claim(call)  # a node keeps its own result without that node
     region, identity = tensors.region(tensor), tensors.identity(tensor)
-    save = Save(slot, call, storage.evidence(tensor), region, identity, version, version, keeping)
+    save = Save(slot, call, storage.evidence(tensor), region, identity, version, version, kept_as)
     save.requires_grad = tensor.requires_grad
-    save.unread = unread or (
-        keeping is not Keeping.REREAD and _is_never_read(storage.address, call)
-    )
-    storage.fate = Verdict.GRAPH_DROPPED if keeping is Keeping.CHECKED else Verdict.BACKWARD_DONE
+    save.unread = unread or (kept_as is not KeptAs.REREAD and _is_never_read(storage.address, call))
+    storage.fate = Verdict.GRAPH_DROPPED if kept_as is KeptAs.CHECKED else Verdict.BACKWARD_DONE
     live = LiveSave(save, storage)
     if counter:
         live.counter = tensors.counter_of(tensor)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from gradwatch.record.saves import live, writes
 from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.silent import fingerprints
-from gradwatch.trace.model import UNKNOWN_OP, Call, Hit, Sight, Verdict, Write
+from gradwatch.trace.model import UNKNOWN_OP, Call, Hit, KnownBy, Verdict, Write
 
 MOST_POLLED = 500
 """The newest saves, so that the cost does not grow with the graphs that old cells keep alive."""
@@ -17,15 +17,15 @@ def cost_of_comparing(saves: list[LiveSave]) -> int:
     return sum(BYTES_PER_FINGERPRINT + fingerprints.byte_count(one.save.region) for one in saves)
 
 
-def everything(call: Call, sight: Sight = Sight.WINDOW) -> None:
-    counters(call, None, sight)
-    values(call, live.exposed.newest(MOST_POLLED), sight)
+def everything(call: Call, known_by: KnownBy = KnownBy.WINDOW) -> None:
+    counters(call, None, known_by)
+    values(call, live.exposed.newest(MOST_POLLED), known_by)
 
 
 def counters(
     call: Call,
     saves: Iterable[LiveSave] | None = None,
-    sight: Sight = Sight.WINDOW,
+    known_by: KnownBy = KnownBy.WINDOW,
     op: str | None = None,
 ) -> list[LiveSave]:
     """Look for bumps. With `Sight.CALL`, they are known to be this call's."""
@@ -33,8 +33,8 @@ def counters(
     unseen: dict[object, Write] = {}
 
     def unseen_write(one: LiveSave, before: int, after: int) -> Write:
-        name = op or (call.op if sight is Sight.CALL else UNKNOWN_OP)
-        write = Write(call, name, one.save.memory, before, after, sight, one.counted_at)
+        name = op or (call.op if known_by is KnownBy.CALL else UNKNOWN_OP)
+        write = Write(call, name, one.save.memory, before, after, known_by, one.counted_at)
         return unseen.setdefault((write.memory, before, write.since), write)
 
     for one in live.counted.newest(MOST_POLLED) if saves is None else saves:
@@ -74,12 +74,12 @@ def account_for_bumps(
         one.add_hit(Hit(write, True, changed, values))
 
 
-def values(call: Call, saves: list[LiveSave], sight: Sight = Sight.WINDOW) -> list[LiveSave]:
+def values(call: Call, saves: list[LiveSave], known_by: KnownBy = KnownBy.WINDOW) -> list[LiveSave]:
     """Compare the fingerprints of those that are exposed."""
     found = []
     for one in filter(live.exposed.has, saves):
         if one.has_changed():
-            _add_change(one, _unseen_change(one, call, sight))
+            _add_change(one, _unseen_change(one, call, known_by))
             found.append(one)
         one.compared_at = call
     return found
@@ -95,12 +95,12 @@ def account_for_waiting(one: LiveSave, call: Call) -> None:
         if write:
             one.add_hit(Hit(write, False, changed, one.values_now()))
         elif changed:
-            _add_change(one, _unseen_change(one, call, Sight.WINDOW))
+            _add_change(one, _unseen_change(one, call, KnownBy.WINDOW))
 
 
-def _unseen_change(one: LiveSave, call: Call, sight: Sight) -> Write:
+def _unseen_change(one: LiveSave, call: Call, known_by: KnownBy) -> Write:
     version = one.save.seen_version
-    return Write(call, UNKNOWN_OP, one.save.memory, version, version, sight, one.compared_at)
+    return Write(call, UNKNOWN_OP, one.save.memory, version, version, known_by, one.compared_at)
 
 
 def _add_change(one: LiveSave, write: Write) -> None:

@@ -6,17 +6,22 @@ from gradwatch.record.calls import storages
 from gradwatch.record.saves import graph, writes
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Call, Incident, Save, Trouble, Write
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import Call, IncidentKind, Save, Write
 
 
 def explain(
     call: Call, error: BaseException, operands: list[Tensor], targets: list[Tensor]
 ) -> Incident | None:
     refusal = nodes.read_error(error)
-    if refusal is None or refusal.trouble in (Trouble.VERSION, Trouble.FREED, Trouble.DETACHED):
+    if refusal is None or refusal.kind in (
+        IncidentKind.VERSION,
+        IncidentKind.FREED,
+        IncidentKind.DETACHED,
+    ):
         return None
-    incident = Incident(refusal.trouble, message=str(error), refused=call)
-    if refusal.trouble is Trouble.STALE_VIEW:
+    incident = Incident(refusal.kind, message=str(error), refused=call)
+    if refusal.kind is IncidentKind.STALE_VIEW:
         tensor = next(filter(_is_forbidden_view, operands), None)
     else:
         suspects = targets or operands
@@ -32,7 +37,7 @@ def explain(
         "tensor", made_by, memory, tensors.region(tensor), identity, version, version
     )
     incident.save.chain = chain
-    if refusal.trouble is Trouble.STALE_VIEW:
+    if refusal.kind is IncidentKind.STALE_VIEW:
         since = made_by.time if made_by else 0
         bumps = [write for write in memory.writes or () if write.after > write.before]
         incident.writes = [write for write in bumps if write.call.time > since]
@@ -43,7 +48,7 @@ def explain(
     behind = graphs.reachable(graph.record(sources))
     write.target.from_itself = any(node.leaf is memory for node in behind)
     incident.writes = [write]
-    if refusal.trouble in (Trouble.MULTI_VIEW, Trouble.FUNCTION_VIEW) and (
+    if refusal.kind in (IncidentKind.MULTI_VIEW, IncidentKind.FUNCTION_VIEW) and (
         real := nodes.of(tensor)
     ):
         (incident.node,) = graph.record([real])

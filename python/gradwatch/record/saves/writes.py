@@ -17,9 +17,9 @@ from gradwatch.trace.model import (
     MOST_HITS,
     Call,
     Hit,
-    Keeping,
+    KeptAs,
+    KnownBy,
     Region,
-    Sight,
     Target,
     Verdict,
     Write,
@@ -142,7 +142,7 @@ def _withdraw_guess(one: LiveSave, write: Write) -> None:
     save = one.save
     if save.hits:
         guess = save.hits[-1].write
-        if guess.sight in (Sight.WINDOW, Sight.LINE) and guess.call.time > write.call.time:
+        if guess.known_by in (KnownBy.WINDOW, KnownBy.LINE) and guess.call.time > write.call.time:
             save.hits, save.seen_version = save.hits[:-1], guess.before
 
 
@@ -187,7 +187,7 @@ def rebind(call: Call, tensor: Tensor, old: Storage, old_region: Region) -> list
 def note_detach(call: Call, tensor: Tensor, saves: list[LiveSave]) -> None:
     for one in saves:
         is_itself = one.save.identity == tensors.identity(tensor)
-        if is_itself and one.save.keeping is Keeping.CHECKED and nodes.of(tensor) is not None:
+        if is_itself and one.save.kept_as is KeptAs.CHECKED and nodes.of(tensor) is not None:
             one.save.detached_by = call
 
 

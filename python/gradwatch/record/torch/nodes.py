@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gradwatch.record.torch import modes, tensors
-from gradwatch.trace.model import Trouble
+from gradwatch.trace.model import IncidentKind
 
 RealNode = Any
 """A node of PyTorch's graph, as opposed to its record."""
@@ -135,7 +135,7 @@ def slots_of_op(op: str) -> frozenset[str] | None:
 class Refusal(NamedTuple):
     """One of the autograd errors that gradwatch explains."""
 
-    trouble: Trouble
+    kind: IncidentKind
     shape: tuple[int, ...] = ()
     found: int = 0
     expected: int = 0
@@ -146,15 +146,15 @@ _VERSION_ERROR = re.compile(
     r"expected version (\d+)"
 )
 _RELATED_ERRORS = {
-    "backward through the graph a second time": Trouble.FREED,
-    "has been detached in-place": Trouble.DETACHED,
-    "No grad accumulator for a saved leaf": Trouble.DETACHED,
-    "a view of a leaf Variable that requires grad": Trouble.LEAF_VIEW,
-    "a leaf Variable that requires grad": Trouble.LEAF,
-    "its base or another view of its base has been modified": Trouble.STALE_VIEW,
-    "mode and is being modified inplace": Trouble.NO_GRAD_VIEW,
-    "function that returns multiple views": Trouble.MULTI_VIEW,
-    "view was created inside a custom Function": Trouble.FUNCTION_VIEW,
+    "backward through the graph a second time": IncidentKind.FREED,
+    "has been detached in-place": IncidentKind.DETACHED,
+    "No grad accumulator for a saved leaf": IncidentKind.DETACHED,
+    "a view of a leaf Variable that requires grad": IncidentKind.LEAF_VIEW,
+    "a leaf Variable that requires grad": IncidentKind.LEAF,
+    "its base or another view of its base has been modified": IncidentKind.STALE_VIEW,
+    "mode and is being modified inplace": IncidentKind.NO_GRAD_VIEW,
+    "function that returns multiple views": IncidentKind.MULTI_VIEW,
+    "view was created inside a custom Function": IncidentKind.FUNCTION_VIEW,
 }
 
 
@@ -164,7 +164,7 @@ def read_error(error: BaseException) -> Refusal | None:
     text = str(error)
     if match := _VERSION_ERROR.search(text):
         shape = tuple(map(int, re.findall(r"\d+", match[1].rpartition("[")[2])))
-        return Refusal(Trouble.VERSION, shape, int(match[2]), int(match[3]))
+        return Refusal(IncidentKind.VERSION, shape, int(match[2]), int(match[3]))
     return next((Refusal(kind) for words, kind in _RELATED_ERRORS.items() if words in text), None)
 
 
@@ -187,7 +187,7 @@ def refusals(node: RealNode) -> list[tuple[str, Refusal]]:
 
 
 def is_freed(node: RealNode) -> bool:
-    return any(refusal.trouble is Trouble.FREED for _, refusal in refusals(node))
+    return any(refusal.kind is IncidentKind.FREED for _, refusal in refusals(node))
 
 
 def rehearse(node: RealNode) -> Refusal | None:

@@ -1,0 +1,35 @@
+"""The evidence for one finding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from gradwatch.trace.model import Call, IncidentKind, Node, Pass, RecordedPass, Save, Write
+from gradwatch.trace.variables import FrameVariables
+
+
+@dataclass(slots=True, eq=False)
+class Incident:
+    """The evidence for a finding."""
+
+    kind: IncidentKind
+    node: Node | None = None
+    save: Save | None = None
+    writes: list[Write] = field(default_factory=list)
+    backward: RecordedPass | None = None
+    found_version: int | None = None
+    message: str | None = None
+    refused: Call | None = None
+    """The forward call that PyTorch refused."""
+    previous_pass: Pass | None = None
+    """The last pass to run the node before this one."""
+    also: list[Incident] = field(default_factory=list)
+    count: int = 1
+    passes: int = 1
+    latest_pass: Pass | None = None
+    frames: Sequence[FrameVariables] = ()
+    """For an alarm, the variables on the user's stack, innermost first."""
+
+    def copy(self) -> Incident:
+        return replace(self, also=[])
