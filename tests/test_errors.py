@@ -419,6 +419,8 @@ def test_forward_in_an_unwatched_cell_still_names_the_write():
 
 
 def test_graph_from_unwatched_code_is_never_called_clean():
+    # A backward within a transform must not claim the nodes that are made later.
+    run("torch.func.vmap(torch.func.grad(lambda x: x.sum()))(torch.ones(2, 2))")
     outcome = run("""
         # %% plain
         y = torch.randn(3, requires_grad=True).exp()

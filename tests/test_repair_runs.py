@@ -9,6 +9,7 @@ import textwrap
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 
 import psutil
 import pytest
@@ -174,6 +175,8 @@ def test_the_search_has_an_end(project, monkeypatch):
 
 def test_it_works_where_there_is_no_fork(project, monkeypatch):
     monkeypatch.setattr(processes, "START_METHOD", "spawn")
+    # An IPython shell in an earlier test may have put its own module there.
+    monkeypatch.setitem(sys.modules, "__main__", ModuleType("__main__"))
     monkeypatch.setenv("PYTHONHASHSEED", "1")
     project.write(BUG)
     assert "y = y + 1" in project.fix().text

@@ -54,9 +54,13 @@ def all_frames(frames: Frames, scope: Scope | None) -> Iterator[tuple[CodeType, 
 
 def user_frame(call: Call) -> tuple[CodeType, int] | None:
     """The innermost frame of the user's own code, or else of any code outside PyTorch."""
-    for frame in call.frames if call.scope is None else all_frames(call.frames, call.scope):
-        if is_users_file(frame[0].co_filename):
-            return frame
+    part: Call | Scope | None = call
+    scope = call.scope
+    while part:  # each write asks, so this is spelled out
+        for frame in part.frames:
+            if is_users_file(frame[0].co_filename):
+                return frame
+        part, scope = scope, scope and scope.parent
     plumbing = (PACKAGE_FOLDER, _STANDARD_LIBRARY, _torch_folder(), "<")
     frames = all_frames(call.frames, call.scope)
     outside = (

@@ -4,6 +4,7 @@ Entries are kept on the nodes.
 Each thread also lists its results weakly, since those are the only way back into a live graph.
 """
 
+import sys
 import threading
 from collections import deque
 from weakref import ref
@@ -117,7 +118,8 @@ class ThreadLog:
         return is_exposed
 
     def add_unseen(self, entry: Entry) -> None:
-        self.unseen.append(entry)
+        if entry.end < sys.maxsize:  # one with no bounds would claim every later unwatched node
+            self.unseen.append(entry)
         self.has_unseen_calls = True
 
     def take_results(self) -> Results:

@@ -16,6 +16,8 @@ from gradwatch.record.intercept.observer import observe
 from gradwatch.record.torch import lost_arguments, modes, ops
 from gradwatch.record.torch.ops import Kind
 
+_IGNORED, _GRADIENT = Kind.IGNORED, Kind.GRADIENT
+
 
 class Watching(TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -24,16 +26,16 @@ class Watching(TorchFunctionMode):
         if is_compiling():
             return function(*args, **kwargs)
         op = ops.classified.get(function) or ops.classify(function)
-        if op.parameters > len(args) + len(kwargs):
+        if op.parameters and op.parameters > len(args) + len(kwargs):
             kwargs = lost_arguments.restored(function, args, kwargs, sys._getframe(1))
         if not watches.running:
             _leave_soon()
             return function(*args, **kwargs)
         if not warnings.filters or warnings.filters[0] is not user_warnings.FILTER:
             user_warnings.put_filter_first()
-        if op.kind is Kind.IGNORED or modes.is_jit_tracing():
+        if op.kind is _IGNORED or modes.is_jit_tracing():
             return function(*args, **kwargs)
-        if op.kind is Kind.GRADIENT:
+        if op.kind is _GRADIENT:
             return _marked_as_gradient(function(*args, **kwargs))
         return observe(op, function, args, kwargs, sys._getframe(1))
 

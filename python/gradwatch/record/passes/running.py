@@ -148,6 +148,9 @@ class RunningPass:
             graph.search(self.thread)
 
     def _has_run(self, real: RealNode) -> bool:
+        # To show by walking that a node is not on this graph would take all of it.
+        if real not in self._walked and nodes.is_intact(real):
+            return False
         if has_run := self._reaches(real):
             graph.mark_run(real, self.record)
         return has_run

@@ -111,7 +111,7 @@ def drop_freed(thread: ThreadLog, is_freed: Callable[[RealNode], bool]) -> None:
     while pending:
         if (real := pending.pop()) not in seen and _SEARCHED not in (metadata := real.metadata):
             seen.add(real)
-            if not is_freed(real):
+            if not (nodes.slots(real) and is_freed(real)):
                 pending += [source for source, _ in real.next_functions]
                 if entry := metadata.get(ENTRY) or metadata.get(BELOW):
                     is_lasting |= entry.call.time < thread.last_pass_at

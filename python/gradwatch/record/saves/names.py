@@ -1,7 +1,7 @@
 """Learning the names of tensors and modules from the user's variables."""
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,11 +12,15 @@ from gradwatch.record.torch import nodes, tensors
 
 Namespace = Mapping[str, Any]
 MOST_ITEMS = 32
+_private: set[str] = set()
+"""IPython adds a name or two for each cell, and those must cost next to nothing."""
 
 
 def _variables(namespace: Namespace) -> Iterator[tuple[str, Any]]:
     """Tensors and modules, plain variables first. No code of the user's is run to find them."""
-    public = [item for item in list(namespace.items()) if not str(item[0]).startswith(("_", "Out"))]
+    names = list(filterfalse(_private.__contains__, list(namespace)))
+    _private.update(name for name in names if str(name).startswith(("_", "Out")))
+    public = [(name, namespace.get(name)) for name in names if name not in _private]
     inner: list[tuple[str, Any]] = []
     for name, value in public:
         if type(value) in (list, tuple):

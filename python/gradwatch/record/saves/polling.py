@@ -28,7 +28,7 @@ def counters(
     known_by: KnownBy = KnownBy.WINDOW,
     op: str | None = None,
 ) -> list[LiveSave]:
-    """Look for bumps. With `Sight.CALL`, they are known to be this call's."""
+    """Look for bumps. With `KnownBy.CALL`, they are known to be this call's."""
     found = []
     unseen: dict[object, Write] = {}
 

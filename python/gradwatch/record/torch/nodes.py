@@ -186,6 +186,11 @@ def refusals(node: RealNode) -> list[tuple[str, Refusal]]:
     return [(slot, refusal) for slot, refusal in read if refusal]
 
 
+def is_intact(node: RealNode) -> bool:
+    """A quick proof that no backward has freed it. False tells nothing."""
+    return PEEKS_AT_SAVED and any(held is not None for _, held in _saved_objects(node))
+
+
 def is_freed(node: RealNode) -> bool:
     return any(refusal.kind is IncidentKind.FREED for _, refusal in refusals(node))
 
