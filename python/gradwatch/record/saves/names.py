@@ -20,6 +20,7 @@ def _variables(namespace: Namespace) -> Iterator[tuple[str, Any]]:
     """Tensors and modules, plain variables first. No code of the user's is run to find them."""
     names = list(filterfalse(_private.__contains__, list(namespace)))
     _private.update(name for name in names if str(name).startswith(("_", "Out")))
+    public: list[tuple[str, Any]]
     public = [(name, namespace.get(name)) for name in names if name not in _private]
     inner: list[tuple[str, Any]] = []
     for name, value in public:
