@@ -123,11 +123,6 @@ class Sites:
         frame = call and user_frame(call)
         return self.at(*frame) if frame else None
 
-    def beside(self, call: Call | None, site: Site | None) -> Site | None:
-        """Where the call's stack passes through the function of `site`."""
-        stack = self.user_stack(call) if call and site else []
-        return next((own for own in stack if site and own.is_beside(site)), None)
-
     def user_stack(self, call: Call) -> list[Site]:
         """The user's own frames, innermost first."""
         frames = all_frames(call.frames, call.scope)
