@@ -15,3 +15,7 @@ class UnsupportedTorchError(GradwatchError, ImportError):
 
 class StaleWriteError(GradwatchError, RuntimeError):
     """Raised by `--break` at a write to a tensor that a live graph has saved."""
+
+
+class SettingsError(GradwatchError, ValueError):
+    """`[tool.gradwatch]` in pyproject.toml cannot be used."""
