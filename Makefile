@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-EXTENSION_SOURCES := $(shell find labext/src labext/schema -type f) labext/package-lock.json
+EXTENSION_SOURCES := $(shell find labext/src labext/schema python/gradwatch/wording/[a-z]*/ -type f) labext/package-lock.json
 
 .PHONY: demo test lint format link notebooks screenshots bench opinfo matrix dist
 

@@ -41,6 +41,7 @@ def fingerprint() -> str:
     """A hash of the viewer's sources and of what was built from them."""
     recipe = [*sorted(LABEXT.glob("*.mjs")), LABEXT / "package.json", LABEXT / "tsconfig.json"]
     recipe.append(ROOT / "python/gradwatch/format/report.schema.json")
+    recipe += sorted(ROOT.glob("python/gradwatch/wording/*/*.toml"))
     digest = hashlib.sha256()
     for path in [*recipe, LOCK_FILE, *files_under([LABEXT / "src", LABEXT / "schema", *OUTPUTS])]:
         digest.update(relative(path).encode() + b"\0" + path.read_bytes())

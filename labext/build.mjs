@@ -4,6 +4,7 @@ import { once } from 'node:events';
 import { readFile, rm, writeFile } from 'node:fs/promises';
 import process from 'node:process';
 import * as esbuild from 'esbuild';
+import './catalogue.mjs';
 import { reportValidator } from './validator-plugin.mjs';
 
 const STATIC = '../python/gradwatch/static';

@@ -5,7 +5,7 @@ import ts from 'typescript-eslint';
 const MARKUP_SINKS = '/^(innerHTML|outerHTML|insertAdjacentHTML|dangerouslySetInnerHTML)$/';
 
 export default defineConfig(
-  { ignores: ['lib/'] },
+  { ignores: ['lib/', 'generated/'] },
   js.configs.recommended,
   {
     files: ['src/**/*.{ts,tsx}'],

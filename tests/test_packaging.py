@@ -120,7 +120,7 @@ def test_a_source_build_without_node_says_so(clone, tmp_path):
 
 def test_changed_sources_are_built_again(clone, tmp_path):
     build(with_node_modules(clone), "wheel", tmp_path / "old")
-    labels = clone / "labext/src/viewer/labels.ts"
+    labels = clone / "python/gradwatch/wording/en/viewer.toml"
     labels.write_bytes(labels.read_bytes().replace(b"Apply to cell", b"A newer label"))
     assert build(clone, "wheel", tmp_path / "new", node=False, check=False).returncode != 0
 

@@ -3,7 +3,7 @@ import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ICommandPalette, Notification } from '@jupyterlab/apputils';
 import type { Cell } from '@jupyterlab/cells';
 import { INotebookTracker, type NotebookPanel } from '@jupyterlab/notebook';
-import { labels } from '../viewer/labels';
+import { pageLabels } from '../viewer/labels';
 import { icon } from './icon';
 import { runSilently } from './kernel';
 import { rewrite } from './text';
@@ -30,8 +30,8 @@ export const commandsPlugin: JupyterFrontEndPlugin<void> = {
       return cell?.model.type === 'code' && !cell.readOnly ? cell : undefined;
     };
     commands.addCommand(TOGGLE, {
-      label: labels.toggleCell,
-      caption: labels.toggleCellHint,
+      label: () => pageLabels().toggleCell,
+      caption: () => pageLabels().toggleCellHint,
       icon: ({ isPalette }) => (isPalette ? undefined : icon),
       describedBy: { args: { type: 'object', properties: { isPalette: { type: 'boolean' } } } },
       isEnabled: () => codeCell() !== undefined,
@@ -70,6 +70,8 @@ async function load(panel: NotebookPanel, cell: Cell): Promise<void> {
   try {
     await runSilently(panel, LOAD_EXTENSION);
   } catch (error) {
-    Notification.error(labels.kernelLoadFailed((error as Error).message), { autoClose: false });
+    Notification.error(pageLabels().kernelLoadFailed((error as Error).message), {
+      autoClose: false,
+    });
   }
 }

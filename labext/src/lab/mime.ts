@@ -1,11 +1,12 @@
 /** Draws reports in outputs, and opens `*.gradwatch.json` files. */
 import type { IRenderMime } from '@jupyterlab/rendermime';
-import { labels } from '../viewer/labels';
 import { icon } from './icon';
 import { ReportRenderer } from './renderer';
 
 const MIME_TYPE = 'application/vnd.gradwatch+json';
 const FILE_TYPE = 'gradwatch';
+/** Saved workspaces find the viewer by this name, so it is the same in every language. */
+const VIEWER_NAME = 'gradwatch report';
 
 const extension: IRenderMime.IExtension = {
   id: 'gradwatch:renderer',
@@ -23,7 +24,7 @@ const extension: IRenderMime.IExtension = {
   fileTypes: [
     {
       name: FILE_TYPE,
-      displayName: labels.fileType,
+      displayName: VIEWER_NAME,
       mimeTypes: [MIME_TYPE],
       extensions: ['.gradwatch.json'],
       // Plain data: JupyterLab fails to start if it can't copy this description as JSON.
@@ -31,7 +32,7 @@ const extension: IRenderMime.IExtension = {
     },
   ],
   documentWidgetFactoryOptions: {
-    name: labels.fileType,
+    name: VIEWER_NAME,
     primaryFileType: FILE_TYPE,
     fileTypes: [FILE_TYPE],
     defaultFor: [FILE_TYPE],

@@ -1,7 +1,6 @@
 /** Applies a fix to all its cells and files or to none, and undoes it likewise. */
 import { signal } from '@preact/signals';
 import type { Repair } from '../viewer/host';
-import { labels } from '../viewer/labels';
 import type { Fix, Report, Rerun, Site } from '../viewer/report';
 import { addMarks, removeMarks, scrollToSite } from './marks';
 import { restartAndRun, runSteps } from './rerun';
@@ -41,7 +40,7 @@ export class LabRepair implements Repair {
   get rerun(): Rerun[] | undefined {
     const { fix, report, sources } = this;
     const isOwn = fix.edits.every(edit => sources.isOwnCell(report.sources[edit.source]));
-    const own = [{ source: fix.edits[0].source, text: labels.rerunOwnCell }];
+    const own = [{ source: fix.edits[0].source, text: sources.labels.rerunOwnCell }];
     const steps = fix.rerun ?? (isOwn ? own : undefined);
     const isGone = (step: Rerun) => !step.module && !sources.findCell(report.sources[step.source]);
     return sources.notebook && steps?.some(isGone) ? undefined : steps;
@@ -51,17 +50,19 @@ export class LabRepair implements Repair {
     const { rerun, report, sources } = this;
     if (!sources.notebook) return undefined;
     return () =>
-      this.attempt(labels.notRun, () =>
+      this.attempt(sources.labels.notRun, () =>
         rerun ? runSteps(rerun, report, sources) : restartAndRun(sources),
       );
   }
 
   async apply(): Promise<void> {
-    if (!this.applied.value) await this.attempt(labels.notApplied, () => this.moveTo('after'));
+    if (!this.applied.value)
+      await this.attempt(this.sources.labels.notApplied, () => this.moveTo('after'));
   }
 
   async undo(): Promise<void> {
-    if (this.applied.value) await this.attempt(labels.notUndone, () => this.moveTo('before'));
+    if (this.applied.value)
+      await this.attempt(this.sources.labels.notUndone, () => this.moveTo('before'));
   }
 
   dispose(): void {
@@ -115,7 +116,7 @@ export class LabRepair implements Repair {
     const before = isKnown ? known.before : text;
     const edits = this.fix.edits.filter(edit => edit.source === source);
     const after = patched(before, edits);
-    if (after === undefined) throw new Refusal(labels.refusals.changed(label));
+    if (after === undefined) throw new Refusal(this.sources.labels.refusals.changed(label));
     const change = { source, target, before, after };
     this.requireUnchanged(change);
     return change;
@@ -123,7 +124,7 @@ export class LabRepair implements Repair {
 
   private requireUnchanged({ source, target, before, after }: Change): void {
     if (![before, after].includes(target.read()))
-      throw new Refusal(labels.refusals.changed(this.report.sources[source].label));
+      throw new Refusal(this.sources.labels.refusals.changed(this.report.sources[source].label));
   }
 
   private follow(): void {
@@ -159,7 +160,8 @@ export class LabRepair implements Repair {
     const text = change.target.read();
     const side = text === change.before ? 'before' : text === change.after ? 'after' : undefined;
     if (side && side !== this.side) {
-      const failure = side === 'after' ? labels.notApplied : labels.notUndone;
+      const { notApplied, notUndone } = this.sources.labels;
+      const failure = side === 'after' ? notApplied : notUndone;
       void this.attempt(failure, () => this.moveTo(side));
     }
   }

@@ -1,6 +1,5 @@
 /** Runs again what a fix needs to take effect. */
 import { NotebookActions } from '@jupyterlab/notebook';
-import { labels } from '../viewer/labels';
 import type { Report, Rerun } from '../viewer/report';
 import { runSilently } from './kernel';
 import type { Sources } from './sources';
@@ -14,7 +13,7 @@ const reloading = (modules: string[]) =>
 
 export async function runSteps(steps: Rerun[], report: Report, sources: Sources): Promise<void> {
   const panel = sources.notebook!;
-  if (!panel.sessionContext.session?.kernel) throw new Refusal(labels.refusals.noKernel);
+  if (!panel.sessionContext.session?.kernel) throw new Refusal(sources.labels.refusals.noKernel);
   const modules = steps.flatMap(step => step.module ?? []);
   const cells = [];
   for (const step of steps) {
@@ -22,7 +21,7 @@ export async function runSteps(steps: Rerun[], report: Report, sources: Sources)
     const found = step.module ? undefined : sources.findCell(source);
     if (step.module) await requireSaved(sources, source);
     else if (found) cells.push(found.cell);
-    else throw new Refusal(labels.refusals.missing(source.label));
+    else throw new Refusal(sources.labels.refusals.missing(source.label));
   }
   if (modules.length) await runSilently(panel, reloading(modules));
   const notebook = panel.content;

@@ -4,6 +4,7 @@ import type { CodeEditor } from '@jupyterlab/codeeditor';
 import type { NotebookPanel } from '@jupyterlab/notebook';
 import type { IRenderMime } from '@jupyterlab/rendermime';
 import type { Widget } from '@lumino/widgets';
+import { labelsOf, pageLabels, type Labels } from '../viewer/labels';
 import type { Place, Report, Site, Source } from '../viewer/report';
 import { forEachFileEditor, openFile } from './files';
 import { addMarks, goToSite, removeMarks, type Mark } from './marks';
@@ -27,6 +28,10 @@ export class Sources {
     private readonly output: Widget,
     private readonly resolver: IRenderMime.IResolver | null,
   ) {}
+
+  get labels(): Labels {
+    return this.report ? labelsOf(this.report) : pageLabels();
+  }
 
   /** A cell that was found by its text stays found when that text is edited. */
   findCell(source: Source): OpenCell | undefined {

@@ -1,6 +1,5 @@
 /** The cells and files that a fix edits, behind one interface. */
 import type { CodeEditor } from '@jupyterlab/codeeditor';
-import { labels } from '../viewer/labels';
 import type { Source } from '../viewer/report';
 import { openBeside, openedFile } from './files';
 import type { Sources } from './sources';
@@ -24,11 +23,12 @@ export function openTarget(sources: Sources, source: Source): Promise<Target> | 
 }
 
 function cellTarget(sources: Sources, source: Source): Target {
+  const { refusals } = sources.labels;
   // Copies of a notebook have the same cells, and a report does not say which one it is from.
-  if (!sources.notebook) throw new Refusal(labels.refusals.noNotebook);
+  if (!sources.notebook) throw new Refusal(refusals.noNotebook);
   const cell = sources.findCell(source)?.cell;
-  if (!cell) throw new Refusal(labels.refusals.missing(source.label));
-  if (cell.readOnly) throw new Refusal(labels.refusals.readOnly(source.label));
+  if (!cell) throw new Refusal(refusals.missing(source.label));
+  if (cell.readOnly) throw new Refusal(refusals.readOnly(source.label));
   const shared = cell.model.sharedModel;
   return {
     shared,
@@ -42,11 +42,12 @@ function cellTarget(sources: Sources, source: Source): Target {
 }
 
 async function fileTarget(sources: Sources, source: Source): Promise<Target> {
+  const { refusals } = sources.labels;
   const path = await sources.serverPath(source);
   const contents = workbench.documents?.services.contents;
-  if (!path || !contents) throw new Refusal(labels.refusals.notServed(source.path ?? source.label));
+  if (!path || !contents) throw new Refusal(refusals.notServed(source.path ?? source.label));
   const file = await contents.get(path, { type: 'file', format: 'text', content: true });
-  if (!file.writable) throw new Refusal(labels.refusals.readOnly(source.label));
+  if (!file.writable) throw new Refusal(refusals.readOnly(source.label));
   const stored = file.content as string;
   let text = stored.replaceAll('\r\n', '\n');
 
@@ -70,7 +71,7 @@ async function fileTarget(sources: Sources, source: Source): Promise<Target> {
     write: async wanted => {
       // Saving would also store the user's own typing, which they may not be done with.
       if (![text, wanted].includes(shared.getSource()))
-        throw new Refusal(labels.refusals.unsaved(source.label));
+        throw new Refusal(refusals.unsaved(source.label));
       rewrite(shared, wanted);
       try {
         await context.save();
@@ -88,5 +89,5 @@ async function fileTarget(sources: Sources, source: Source): Promise<Target> {
 export async function requireSaved(sources: Sources, source: Source): Promise<void> {
   const path = await sources.serverPath(source);
   if (path && openedFile(path)?.context.model.dirty)
-    throw new Refusal(labels.refusals.unsaved(source.label));
+    throw new Refusal(sources.labels.refusals.unsaved(source.label));
 }

@@ -1,7 +1,7 @@
 /** The viewer's one entry point, for every host. */
 import { Component, render, type ComponentChildren } from 'preact';
 import type { Host } from './host';
-import { labels } from './labels';
+import { pageLabels } from './labels';
 import { readReport, UnreadableReport } from './read';
 import { ViewerState } from './state';
 import { installStyles } from './style/install';
@@ -37,6 +37,7 @@ export function mount(container: HTMLElement, data: unknown, host: Host): Mounte
 }
 
 function Failure({ error }: { error: unknown }) {
+  const labels = pageLabels();
   const reason =
     error instanceof UnreadableReport ? error.message : labels.drawingFailed(String(error));
   return (

@@ -2,7 +2,7 @@
 import type { ErrorObject } from 'ajv';
 import { gunzipSync, strFromU8, strToU8 } from 'fflate';
 import validate from 'report-validator';
-import { labels } from './labels';
+import { pageLabels } from './labels';
 import type { Report } from './report';
 import { upgrade } from './upgrade';
 
@@ -14,16 +14,17 @@ export class UnreadableReport extends Error {}
 export function readReport(data: unknown): Report {
   const stored = typeof data === 'string' ? parse(data) : data;
   if (!isRecord(stored) || typeof stored.schema !== 'number' || stored.schema < 1) {
-    throw new UnreadableReport(labels.notReport);
+    throw new UnreadableReport(pageLabels().notReport);
   }
-  if (stored.schema > PACKED) throw new UnreadableReport(labels.newerSchema(stored.schema, PACKED));
+  if (stored.schema > PACKED)
+    throw new UnreadableReport(pageLabels().newerSchema({ schema: stored.schema, newest: PACKED }));
   const value: unknown = stored.schema === PACKED ? unpack(stored) : stored;
   if (!validate(value)) throw new UnreadableReport(describe(validate.errors![0]));
   const report = value as Report;
   report.groups.forEach(({ parent }, id) => {
     // Walking up from a group must end.
     if (parent !== undefined && parent >= id) {
-      throw new UnreadableReport(labels.danglingIndex(`groups[${id}].parent`));
+      throw new UnreadableReport(pageLabels().danglingIndex(`groups[${id}].parent`));
     }
   });
   return upgrade(report);
@@ -34,7 +35,7 @@ function unpack({ packed, ...rest }: Record<string, unknown>): unknown {
     const tables = strFromU8(gunzipSync(strToU8(atob(packed as string), true)));
     return { ...rest, ...(JSON.parse(tables) as object), schema: 1 };
   } catch {
-    throw new UnreadableReport(labels.badPacking);
+    throw new UnreadableReport(pageLabels().badPacking);
   }
 }
 
@@ -45,16 +46,18 @@ function describe({ keyword, instancePath, params }: ErrorObject): string {
     .replace(/\/(\d+)/g, '[$1]')
     .replaceAll('/', '.')
     .slice(1);
-  return keyword === 'indexInto' ? labels.danglingIndex(path) : labels.missingField(path);
+  return keyword === 'indexInto'
+    ? pageLabels().danglingIndex(path)
+    : pageLabels().missingField(path);
 }
 
 function parse(json: string): unknown {
-  if (!json.trim()) throw new UnreadableReport(labels.emptyFile);
+  if (!json.trim()) throw new UnreadableReport(pageLabels().emptyFile);
   try {
     return JSON.parse(json);
   } catch (error) {
     throw new UnreadableReport(
-      isUnfinished(json) ? labels.truncated : labels.notJson((error as Error).message),
+      isUnfinished(json) ? pageLabels().truncated : pageLabels().notJson((error as Error).message),
     );
   }
 }

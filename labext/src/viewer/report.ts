@@ -24,6 +24,10 @@ export interface Report {
   schema: 1;
   versions: Versions;
   /**
+   * That of its sentences, such as `zh`. With none, it is English.
+   */
+  language?: string;
+  /**
    * What was not recorded or was left out.
    */
   notices: Prose[];

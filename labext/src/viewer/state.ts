@@ -1,7 +1,6 @@
 /** What the user is looking at, and every action that changes it. */
 import { batch, computed, signal } from '@preact/signals';
 import type { Host } from './host';
-import { labels } from './labels';
 import { Moment, nodesAt } from './model/moment';
 import { Scale } from './model/scale';
 import { buildScene, groupKey } from './model/scene';
@@ -202,7 +201,7 @@ export class ViewerState {
   async jump(site: Site): Promise<void> {
     const reached = await this.host.jump?.(this.report, site);
     const { path, label } = this.report.sources[site.source];
-    this.complaint.value = reached ? '' : labels.unreachable(path ?? label);
+    this.complaint.value = reached ? '' : this.tables.labels.unreachable(path ?? label);
   }
 
   private holdsFault(backward: number | null): boolean {

@@ -3,7 +3,7 @@
  * all later reports, but an old notebook must open with no kernel. So these are the plainest
  * values that lose nothing, and they need not follow Python's rules.
  */
-import { labels } from './labels';
+import { labelsOf, type Labels } from './labels';
 import type { Diff, Drawing, Edit, Finding, Place, Quote, Report } from './report';
 
 export function upgrade(saved: Report): Report {
@@ -11,6 +11,7 @@ export function upgrade(saved: Report): Report {
   // The host's copy belongs to the notebook, and may be saved again.
   const report = JSON.parse(JSON.stringify(saved)) as Report;
   const { nodes, groups } = report;
+  const labels = labelsOf(report);
   for (const node of nodes) {
     const leaves = (node.inputs ?? []).map(id => nodes[id]).filter(input => input.leaf);
     for (const leaf of leaves) leaf.folded = true;
@@ -25,8 +26,8 @@ export function upgrade(saved: Report): Report {
     node.module = around.find(group => group.kind === 'module')?.label;
   }
   for (const finding of report.findings) {
-    finding.drawing = drawingOf(report, finding);
-    for (const place of finding.places) place.quotes = quotesOf(finding, place);
+    finding.drawing = drawingOf(report, finding, labels);
+    for (const place of finding.places) place.quotes = quotesOf(finding, place, labels);
     for (const fix of finding.fixes) fix.diff = fix.edits.map(diffOf);
     for (const id of [finding.node.id ?? [], finding.also.map(other => other.node)].flat()) {
       nodes[id].folded = false;
@@ -40,7 +41,7 @@ function groupsAround(report: Report, group: number | undefined): number[] {
   return group === undefined ? [] : [group, ...groupsAround(report, report.groups[group].parent)];
 }
 
-function drawingOf(report: Report, finding: Finding): Drawing {
+function drawingOf(report: Report, finding: Finding, labels: Labels): Drawing {
   const { captions, tensor, node, backward } = finding;
   const drawing: Drawing = { backward: backward.id, open: [], nodes: [], arrows: [] };
   if (node.id !== null) drawing.nodes.push({ node: node.id, role: 'saved', note: captions.node });
@@ -69,7 +70,7 @@ function drawingOf(report: Report, finding: Finding): Drawing {
   return drawing;
 }
 
-function quotesOf({ writes }: Finding, { site, between, role }: Place): Quote[] {
+function quotesOf({ writes }: Finding, { site, between, role }: Place, labels: Labels): Quote[] {
   const quotes: Quote[] = site ? [{ role: 'site', site }] : [];
   between?.forEach((site, end) =>
     quotes.push({ role: 'window', site, remark: end ? labels.windowEnd : labels.window }),

@@ -549,6 +549,8 @@ class Report(Verdict, Recorded):
 
     schema: Literal[1]
     versions: Versions
+    language: NotRequired[str]
+    """That of its sentences, such as `zh`. With none, it is English."""
     notices: list[Prose]
     """What was not recorded or was left out."""
     findings: list[Finding]

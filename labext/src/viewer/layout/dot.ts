@@ -14,12 +14,12 @@ export const clusterName = (group: number) => `cluster_${groupKey(group)}`;
 export function toDot(scene: Scene, groups: Group[]): string {
   const contents = new Map<number | undefined, string[]>();
   for (const box of scene.boxes.filter(box => box.nodes.length)) {
-    const { width, height } = boxSize(box);
+    const { width, height } = boxSize(box, scene.labels);
     append(contents, box.frame, `"${box.key}" [width=${width / 72} height=${height / 72}]`);
   }
   for (const frame of scene.frames.toReversed()) {
     const body = contents.get(frame)?.join('\n') ?? '';
-    const label = spacer(frameTitleSize(frameTitle(groups[frame])));
+    const label = spacer(frameTitleSize(frameTitle(groups[frame], scene.labels)));
     const cluster = `subgraph "${clusterName(frame)}" { label=${label} margin=10\n${body} }`;
     append(contents, groups[frame].parent, cluster);
   }

@@ -34,7 +34,7 @@ export function placeFault(
   const anchor = rectOf('saved') ?? writer ?? boxes.at(-1) ?? origin;
 
   const side: Side = isBlocked(anchor, 1, boxes) && !isBlocked(anchor, -1, boxes) ? -1 : 1;
-  const sizes = extras.map(boxSize);
+  const sizes = extras.map(box => boxSize(box, scene.labels));
   const width = Math.max(...sizes.map(size => size.width));
   // With no stale node, the tensor sits a little above its writer, for the arrow to bend up to.
   const top = centre(anchor).y - (anchor === writer ? 60 : 0);

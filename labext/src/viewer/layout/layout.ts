@@ -42,7 +42,7 @@ export async function layOut(
   const rects = new Map<string, Rect>();
   for (const box of scene.boxes) {
     const position = objects.get(box.key)?.pos;
-    if (position) rects.set(box.key, around(point(position), boxSize(box)));
+    if (position) rects.set(box.key, around(point(position), boxSize(box, scene.labels)));
   }
   for (const frame of scene.frames) {
     rects.set(groupKey(frame), rectangle(objects.get(clusterName(frame))?.bb ?? graph.bb));

@@ -1,5 +1,5 @@
 /** Sizes of the graph's text. Graphviz gets only these, and never sees the user's words. */
-import { labels } from '../labels';
+import type { Labels } from '../labels';
 import type { Box } from '../model/scene';
 import type { Size } from './geometry';
 
@@ -45,13 +45,13 @@ const clippedWidth = (text: string, font: Font) =>
 export const titleFont = (box: Box): Font =>
   box.kind === 'node' && !box.role ? 'title' : 'strong';
 
-export function boxSize(box: Box): Size {
+export function boxSize(box: Box, labels: Labels): Size {
   const text = Math.max(
     clippedWidth(box.title, titleFont(box)),
     clippedWidth(box.forwardTitle ?? '', titleFont(box)),
     clippedWidth(box.subtitle, 'note'),
     // A replay puts the ticking counter in place of the tensor's caption.
-    box.kind === 'tensor' ? textWidth(labels.savedAndNow(0, 0), 'note') : 0,
+    box.kind === 'tensor' ? textWidth(labels.savedAndNow({ saved: 0, now: 0 }), 'note') : 0,
   );
   const padding = { node: 26, writer: 30, tensor: 34, group: 48 }[box.kind];
   return { width: Math.max(MIN_WIDTH, text + padding), height: box.subtitle ? 42 : 28 };

@@ -1,11 +1,11 @@
 /** Shorter forms of dotted names, for where the rest is on show nearby or in a tooltip. */
-import { labels } from '../labels';
+import type { Labels } from '../labels';
 import type { Group } from '../report';
 
 export const groupTitle = (group: Group) => group.title ?? group.label;
 
 /** An unfolded group does not show its detail, unless that says that it is not whole. */
-export const frameTitle = (group: Group) =>
+export const frameTitle = (group: Group, labels: Labels) =>
   group.left_out ? `${groupTitle(group)} · ${labels.leftOut(group.left_out)}` : groupTitle(group);
 
 /** As many of a name's last parts as fit in `length` characters. */

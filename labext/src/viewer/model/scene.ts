@@ -1,4 +1,5 @@
 /** Folds the graph into the boxes, frames and arrows that get drawn. */
+import type { Labels } from '../labels';
 import type { Drawing, FaultArrow, WriterBox } from '../report';
 import { groupTitle } from './names';
 import { unique, type Tables } from './tables';
@@ -34,6 +35,7 @@ export interface Scene {
   frames: number[];
   arrows: Arrow[];
   boxOfNode: Map<number, Box>;
+  labels: Labels;
 }
 
 export interface SceneOptions {
@@ -88,6 +90,7 @@ export function buildScene(tables: Tables, options: SceneOptions): Scene {
     frames: unique([...boxes.values()].flatMap(box => tables.groupPath(box.frame))),
     arrows: [...arrows.values()],
     boxOfNode,
+    labels: tables.labels,
   };
   if (options.fault && !options.concealed) addFault(scene, options.fault);
   return scene;

@@ -1,4 +1,3 @@
-import { labels } from '../labels';
 import type { Selection } from './selection';
 import type { Tables } from './tables';
 
@@ -16,7 +15,9 @@ export function searchable(tables: Tables): Match[] {
   const { groups, tensors, nodes, operations, sites, sources } = tables.report;
   const location = (id: number | undefined) => {
     const site = tables.site(id);
-    return site ? labels.location(sources[site.source].label, site.line) : '';
+    return site
+      ? tables.labels.location({ source: sources[site.source].label, line: site.line })
+      : '';
   };
   const entry = (
     kind: Match['kind'],

@@ -1,3 +1,4 @@
+import { labelsOf, type Labels } from '../labels';
 import type { Report, Saved, Site, Write } from '../report';
 
 export interface Save {
@@ -18,6 +19,7 @@ export const unique = <Value>(values: Iterable<Value>) => [...new Set(values)];
 
 /** A report with the reverse look-ups that its index tables lack. */
 export class Tables {
+  readonly labels: Labels;
   readonly savesOf: Save[][];
   readonly writesTo: Write[][];
   readonly writesBy: Write[][];
@@ -27,6 +29,7 @@ export class Tables {
   private readonly graphs = new Map<number | null, Set<number>>();
 
   constructor(readonly report: Report) {
+    this.labels = labelsOf(report);
     this.savesOf = report.tensors.map(() => []);
     this.writesTo = report.tensors.map(() => []);
     this.writesBy = report.operations.map(() => []);

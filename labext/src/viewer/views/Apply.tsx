@@ -1,9 +1,8 @@
 /** The Apply button, and what follows it: what was edited, and what to run again. */
 import { useLayoutEffect, useRef } from 'preact/hooks';
 import type { Repair } from '../host';
-import { labels } from '../labels';
 import type { Fix, Rerun } from '../report';
-import { useViewer } from './context';
+import { useLabels, useViewer } from './context';
 import { Location, Sentence } from './parts';
 
 /** The second half of a double click may land on a button that the first half brought up. */
@@ -12,6 +11,7 @@ const onSingleClick = (act: () => Promise<void>) => (event: MouseEvent) => {
 };
 
 export function ApplyButton({ fix, repair }: { fix: Fix; repair: Repair }) {
+  const labels = useLabels();
   const { sources } = useViewer().report;
   const kinds = [...new Set(fix.edits.map(edit => edit.source))].map(id => sources[id].kind);
   const applied = repair.applied.value;
@@ -43,6 +43,7 @@ export function Outcome({ repair }: { repair: Repair }) {
 }
 
 function Applied({ repair }: { repair: Repair }) {
+  const labels = useLabels();
   const { edited, rerun, runAgain } = repair;
   const next = rerun ? labels.rerunSteps : runAgain ? labels.rerunUnknown : labels.rerunProgram;
   return (
@@ -83,6 +84,7 @@ function Applied({ repair }: { repair: Repair }) {
 }
 
 function Step({ step }: { step: Rerun }) {
+  const labels = useLabels();
   const { label } = useViewer().report.sources[step.source];
   return (
     <li>

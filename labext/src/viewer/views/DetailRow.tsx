@@ -1,6 +1,6 @@
 import type { ComponentChildren } from 'preact';
 import { useState } from 'preact/hooks';
-import { labels } from '../labels';
+import { useLabels } from './context';
 
 const LISTED_AT_FIRST = 8;
 const LISTED_PER_CLICK = 100;
@@ -15,6 +15,7 @@ interface Props {
 
 /** One named row of the details. A long list starts short, and a button goes on with it. */
 export function Row({ name, items, blamed, limit = LISTED_AT_FIRST }: Props) {
+  const labels = useLabels();
   const [listed, setListed] = useState(limit);
   if (!items.some(Boolean)) return null;
   const item = (index: number) => (

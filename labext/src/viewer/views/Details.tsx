@@ -1,12 +1,13 @@
-import { labels } from '../labels';
+import type { Labels } from '../labels';
 import type { Selection } from '../model/selection';
 import type { Write } from '../report';
-import { useViewer } from './context';
+import { useLabels, useViewer } from './context';
 import { Row } from './DetailRow';
 import { IconButton, Location, Sentence, Values } from './parts';
 
 /** All that the report knows of the selected thing. */
 export function Details({ selection: { kind, id } }: { selection: Selection }) {
+  const labels = useLabels();
   const state = useViewer();
   const { report } = state;
   const [title, Rows] = {
@@ -45,6 +46,7 @@ function useBlame() {
 }
 
 function NodeRows({ id }: { id: number }) {
+  const labels = useLabels();
   const { report, tables, concealed } = useViewer();
   const node = report.nodes[id];
   const result = [node.label, typeText(node.dtype, node.shape)].filter(Boolean).join(' · ');
@@ -54,10 +56,10 @@ function NodeRows({ id }: { id: number }) {
     const wasRead = saved.read_at?.some(step => step >= (saved.stale_at ?? 0));
     return (
       <>
-        <Link kind="tensor" id={saved.tensor} /> {labels.savedAt(saved.slot, saved.version)}{' '}
+        <Link kind="tensor" id={saved.tensor} /> {labels.savedAt(saved)}{' '}
         <span class="gw-muted">
           {typeText(dtype, saved.shape ?? shape)}
-          {saved.shape && labels.viewOf(name, typeText(undefined, shape))}
+          {saved.shape && labels.viewOf({ name, shape: typeText(undefined, shape) })}
         </span>{' '}
         {stale && <strong class="gw-stale">{labels.stale}</strong>}
         <Values
@@ -74,7 +76,9 @@ function NodeRows({ id }: { id: number }) {
       <Row name={labels.saves} items={[...saves, node.saves_unseen && labels.savesUnseen]} />
       <Row
         name={labels.writes}
-        items={report.writes.filter(write => write.node === id).map(writtenTensor)}
+        items={report.writes
+          .filter(write => write.node === id)
+          .map(write => writtenTensor(write, labels))}
       />
       <Row name={labels.leaves} items={[tables.leavesOf(id).join(', ')]} />
       <Row name={labels.module} items={[node.module]} />
@@ -84,6 +88,7 @@ function NodeRows({ id }: { id: number }) {
 }
 
 function TensorRows({ id }: { id: number }) {
+  const labels = useLabels();
   const { report, tables } = useViewer();
   const tensor = report.tensors[id];
   const blame = useBlame();
@@ -98,8 +103,7 @@ function TensorRows({ id }: { id: number }) {
   ));
   const savers = tables.savesOf[id].map(({ node, saved }) => (
     <>
-      <Link kind="node" id={node} /> {labels.savedAt(saved.slot, saved.version)}{' '}
-      {location(report.nodes[node].site)}
+      <Link kind="node" id={node} /> {labels.savedAt(saved)} {location(report.nodes[node].site)}
     </>
   ));
   const aliases = (tensor.aliases ?? []).map(({ name, op, site }) => (
@@ -130,12 +134,13 @@ function TensorRows({ id }: { id: number }) {
 }
 
 function OperationRows({ id }: { id: number }) {
+  const labels = useLabels();
   const { report, tables, concealed } = useViewer();
   const operation = report.operations[id];
   const blame = useBlame();
   const verdict = (
     <>
-      {labels.verdicts[operation.harmless ? 'harmless' : 'harmful']}:{' '}
+      {labels.labelled(labels.verdicts[operation.harmless ? 'harmless' : 'harmful'])}
       <Sentence text={operation.verdict} />
     </>
   );
@@ -146,7 +151,7 @@ function OperationRows({ id }: { id: number }) {
       <Row name={labels.columns.verdict} items={[!concealed.value && verdict]} />
       <Row
         name={labels.writes}
-        items={operation.tensors ?? tables.writesBy[id].map(writtenTensor)}
+        items={operation.tensors ?? tables.writesBy[id].map(write => writtenTensor(write, labels))}
         blamed={blame.write(tables.writesBy[id])}
       />
       <Stack {...operation} />
@@ -155,6 +160,7 @@ function OperationRows({ id }: { id: number }) {
 }
 
 function LineRows({ id }: { id: number }) {
+  const labels = useLabels();
   const { report, highlight } = useViewer();
   const { nodes, operations } = highlight.value;
   const blame = useBlame();
@@ -178,13 +184,14 @@ function LineRows({ id }: { id: number }) {
   );
 }
 
-const writtenTensor = (write: Write) => (
+const writtenTensor = (write: Write, labels: Labels) => (
   <>
     <Link kind="tensor" id={write.tensor} /> {labels.versionChange(write.before, write.after)}
   </>
 );
 
 function Stack({ stack, site }: { stack?: number; site?: number }) {
+  const labels = useLabels();
   const { report } = useViewer();
   const ids = stack !== undefined ? report.stacks[stack] : site !== undefined ? [site] : [];
   const frames = ids.map(id => {

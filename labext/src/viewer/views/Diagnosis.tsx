@@ -1,9 +1,10 @@
-import { labels } from '../labels';
 import type { Finding, Place } from '../report';
 import { Fixes } from './Fixes';
 import { CodeLine, Icon, Location, PlaceNumber, Sentence, Values } from './parts';
+import { useLabels } from './context';
 
 export function Diagnosis({ finding, hidden }: { finding: Finding; hidden: boolean }) {
+  const labels = useLabels();
   return (
     <div
       class="gw-diagnosis"
@@ -22,7 +23,7 @@ export function Diagnosis({ finding, hidden }: { finding: Finding; hidden: boole
         foundCaption={finding.kind === 'latent' ? labels.changedValues : undefined}
       />
       <p class="gw-explanation">
-        <Sentence text={finding.explanation.join(' ')} />
+        <Sentence text={finding.explanation.join(labels.sentenceGap)} />
       </p>
       {finding.alias_chain.length > 0 && (
         <div class="gw-aliases">
@@ -51,7 +52,7 @@ export function Diagnosis({ finding, hidden }: { finding: Finding; hidden: boole
       {finding.warnings.length > 0 && (
         <details class="gw-warnings">
           <summary>
-            <strong>{labels.warnings}:</strong>{' '}
+            <strong>{labels.labelled(labels.warnings)}</strong>
             <Sentence text={finding.warnings.map(warning => warning.remedy).join(' · ')} />
           </summary>
           {finding.warnings.map(({ remedy, why }) => (
@@ -76,6 +77,7 @@ export function Diagnosis({ finding, hidden }: { finding: Finding; hidden: boole
 }
 
 function PlaceItem({ place }: { place: Place }) {
+  const labels = useLabels();
   const { quotes = [] } = place;
   const listed = quotes.filter(quote => quote.role !== 'unlisted');
   const unlisted = quotes.length - listed.length;

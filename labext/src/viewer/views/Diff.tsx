@@ -1,6 +1,5 @@
-import { labels } from '../labels';
 import type { Diff, Edit, Fix } from '../report';
-import { useViewer } from './context';
+import { useLabels, useViewer } from './context';
 import { Location } from './parts';
 
 const SIGNS = { kept: ' ', removed: '−', added: '+', gap: '⋯' };
@@ -18,13 +17,14 @@ export function Diffs({ fix }: { fix: Fix }) {
 }
 
 function SourceDiff({ diff: { source, lines }, edits }: { diff: Diff; edits: Edit[] }) {
+  const labels = useLabels();
   const { label } = useViewer().report.sources[source];
   const line = lines.find(one => one.line !== undefined)?.line ?? edits[0].line;
   const [code = ''] = edits.flatMap(edit =>
     edit.source === source ? (edit.old.split('\n')[line - edit.line] ?? []) : [],
   );
   return (
-    <div class="gw-diff" role="group" aria-label={labels.location(label, line)}>
+    <div class="gw-diff" role="group" aria-label={labels.location({ source: label, line })}>
       <div class="gw-diff-source">
         <Location site={{ source, line, code }} />
       </div>

@@ -1,17 +1,17 @@
-import { labels } from '../labels';
 import type { Fix } from '../report';
 import { ApplyButton, Outcome } from './Apply';
-import { useViewer } from './context';
+import { useLabels, useViewer } from './context';
 import { Diffs } from './Diff';
 import { Sentence } from './parts';
 
 export function Fixes({ fixes }: { fixes: Fix[] }) {
+  const labels = useLabels();
   return (
     <>
       {fixes.map((fix, rank) => (
         <details class="gw-fix" open={rank === 0}>
           <summary>
-            <strong>{rank === 0 ? labels.fix : labels.otherFix}:</strong>{' '}
+            <strong>{labels.labelled(rank === 0 ? labels.fix : labels.otherFix)}</strong>
             <Sentence text={fix.title} />
           </summary>
           <Diffs fix={fix} />

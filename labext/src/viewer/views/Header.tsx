@@ -1,8 +1,8 @@
-import { labels } from '../labels';
-import { useViewer } from './context';
+import { useLabels, useViewer } from './context';
 import { Icon, IconButton, Sentence } from './parts';
 
 export function Header({ onPresent }: { onPresent?: () => void }) {
+  const labels = useLabels();
   const state = useViewer();
   const { status } = state.report;
   const concealed = state.concealed.value;
@@ -44,6 +44,7 @@ export function Header({ onPresent }: { onPresent?: () => void }) {
 }
 
 function FindingPager() {
+  const labels = useLabels();
   const state = useViewer();
   const position = state.alarms.indexOf(state.findingIndex.value ?? -1);
   return (
@@ -54,7 +55,8 @@ function FindingPager() {
         onClick={() => state.turnFinding(-1)}
       />
       <span class="gw-position" aria-live="polite">
-        {position >= 0 && labels.findingPosition(position + 1, state.alarms.length)}
+        {position >= 0 &&
+          labels.findingPosition({ number: position + 1, total: state.alarms.length })}
       </span>
       <IconButton icon="next" label={labels.nextFinding} onClick={() => state.turnFinding(1)} />
     </>
@@ -62,6 +64,7 @@ function FindingPager() {
 }
 
 function PresenterControls() {
+  const labels = useLabels();
   const state = useViewer();
   const concealed = state.concealed.value;
   return (

@@ -1,11 +1,11 @@
 import { useState } from 'preact/hooks';
-import { labels } from '../labels';
-import { useViewer } from './context';
+import { useLabels, useViewer } from './context';
 import { Lanes, Legend } from './Lanes';
 import { Operations } from './Operations';
 import { Tabs } from './parts';
 
 export function History() {
+  const labels = useLabels();
   const { report } = useViewer();
   const tabs = { lanes: labels.history, operations: labels.operations(report.operations.length) };
   const [tab, setTab] = useState<keyof typeof tabs>('lanes');

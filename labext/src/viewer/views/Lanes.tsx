@@ -1,9 +1,8 @@
 import { useLayoutEffect, useMemo, useRef, useState } from 'preact/hooks';
-import { labels } from '../labels';
 import { buildLane, laneOrder, type LaneEvent } from '../model/lanes';
 import { nameEnd } from '../model/names';
 import { unique } from '../model/tables';
-import { useViewer } from './context';
+import { useLabels, useViewer } from './context';
 import { rove, scrollWithin } from './keys';
 
 const LANES_AT_FIRST = 3;
@@ -18,6 +17,7 @@ const stretch = ({ from, to }: { from: number; to: number }) => ({
 });
 
 export function Legend() {
+  const labels = useLabels();
   return (
     <div class="gw-legend" aria-hidden="true">
       {Object.entries(labels.events).map(([kind, text]) => (
@@ -30,6 +30,7 @@ export function Legend() {
 }
 
 export function Lanes() {
+  const labels = useLabels();
   const state = useViewer();
   const { tables } = state;
   const scale = state.scale.value;
@@ -85,6 +86,7 @@ export function Lanes() {
 }
 
 function Lane({ tensor, first }: { tensor: number; first: boolean }) {
+  const labels = useLabels();
   const state = useViewer();
   const { tables, report } = state;
   const finding = state.finding.value;
@@ -149,6 +151,7 @@ function Lane({ tensor, first }: { tensor: number; first: boolean }) {
 }
 
 function Mark({ event, tensorName }: { event: LaneEvent; tensorName: string }) {
+  const labels = useLabels();
   const state = useViewer();
   const { nodes, operations } = state.highlight.value;
   const { kind, targets, place } = event;
@@ -158,9 +161,15 @@ function Mark({ event, tensorName }: { event: LaneEvent; tensorName: string }) {
       ? labels.versionChange(event.before, event.version)
       : labels.version(event.version);
   const description = [
-    labels.event(tensorName, labels.events[kind], event.by, versions, event.step + 1),
+    labels.event({
+      tensor: tensorName,
+      what: labels.events[kind],
+      by: event.by,
+      version: versions,
+      step: event.step + 1,
+    }),
     targets.length > 1 && labels.times(targets.length),
-    harmful && `(${kind === 'write' ? labels.verdicts.harmful.toLowerCase() : labels.stale})`,
+    harmful && labels.alarms[kind === 'write' ? 'write' : 'save'],
   ]
     .filter(Boolean)
     .join(' ');

@@ -1,5 +1,4 @@
-import { labels } from '../labels';
-import { useViewer } from './context';
+import { useLabels, useViewer } from './context';
 import { Sentence } from './parts';
 
 /** What was not recorded or left out, and why the user's last request came to nothing. */
@@ -24,6 +23,7 @@ export function Notices() {
 
 /** The findings that are only notes, folded away until one is asked for. */
 export function QuietFindings() {
+  const labels = useLabels();
   const state = useViewer();
   const { findings } = state.report;
   const quiet = findings.flatMap((finding, index) => (finding.quiet ? index : []));

@@ -1,17 +1,18 @@
 import { useState } from 'preact/hooks';
-import { labels } from '../labels';
 import { plainText } from '../model/prose';
 import { unique } from '../model/tables';
-import { useViewer } from './context';
+import type { Labels } from '../labels';
+import { useLabels, useViewer } from './context';
 import { rove } from './keys';
 import { Icon, Location, Sentence } from './parts';
 
 const TENSORS_NAMED = 3;
 
-type Verdict = keyof typeof labels.verdicts;
+type Verdict = keyof Labels['verdicts'];
 
 /** Every in-place operation, with why it did or did not do harm. */
 export function Operations() {
+  const labels = useLabels();
   const state = useViewer();
   const { report, tables } = state;
   const [query, setQuery] = useState('');
@@ -94,8 +95,9 @@ export function Operations() {
                   <td>
                     <strong class="gw-verdict" data-harmful={!row.harmless || undefined}>
                       <Icon name={row.harmless ? 'check' : 'close'} />
-                      {labels.verdicts[row.harmless ? 'harmless' : 'harmful']}:
-                    </strong>{' '}
+                      {labels.verdicts[row.harmless ? 'harmless' : 'harmful']}
+                    </strong>
+                    {labels.labelled('')}
                     <Sentence text={row.verdict} />
                   </td>
                 )}

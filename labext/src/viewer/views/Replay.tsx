@@ -1,11 +1,11 @@
 import { useEffect } from 'preact/hooks';
-import { labels } from '../labels';
-import { useViewer } from './context';
+import { useLabels, useViewer } from './context';
 import { IconButton, Sentence } from './parts';
 
 const STEP_MILLISECONDS = 1100;
 
 export function Replay() {
+  const labels = useLabels();
   const state = useViewer();
   const { steps, replay_notice: notice } = state.report;
   const index = state.step.value;
@@ -23,7 +23,9 @@ export function Replay() {
 
   const step = index === null ? undefined : steps[index];
   const position =
-    index === null ? labels.replayHint(steps.length) : labels.stepPosition(index + 1, steps.length);
+    index === null
+      ? labels.replayHint(steps.length)
+      : labels.stepPosition({ number: index + 1, total: steps.length });
   return (
     <div class="gw-replay" role="group" aria-label={labels.replay}>
       <div class="gw-controls">

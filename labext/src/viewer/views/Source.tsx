@@ -1,9 +1,8 @@
 import { useLayoutEffect, useMemo, useRef } from 'preact/hooks';
-import { labels } from '../labels';
 import { markedPlaces } from '../model/places';
 import { lineKey, type Tables } from '../model/tables';
 import type { Saved, Site } from '../report';
-import { useViewer } from './context';
+import { useLabels, useViewer } from './context';
 import { rove, scrollWithin } from './keys';
 import { Code, PlaceNumber, Values } from './parts';
 
@@ -105,6 +104,7 @@ function valuesAt(saved: Saved, step: number): string | undefined {
 
 /** With `--values`: what the current step saves, spoils or reads. */
 export function StepValues() {
+  const labels = useLabels();
   const { report, tables, moment, concealed } = useViewer();
   const { step, current } = moment.value;
   if (step === null) return null;

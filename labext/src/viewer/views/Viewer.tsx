@@ -1,6 +1,5 @@
 import { useEffect, useRef } from 'preact/hooks';
-import { labels } from '../labels';
-import { useViewer } from './context';
+import { useLabels, useViewer } from './context';
 import { Diagnosis } from './Diagnosis';
 import { useFocusKeeper } from './focus';
 import { GraphPane } from './graph/GraphPane';
@@ -17,6 +16,7 @@ import { Source, StepValues } from './Source';
 const SMALL_GRAPH = 3;
 
 export function Viewer() {
+  const labels = useLabels();
   const state = useViewer();
   const { report, host } = state;
   const root = useRef<HTMLElement>(null);
@@ -32,6 +32,7 @@ export function Viewer() {
       ref={root}
       class="gradwatch"
       aria-label={labels.viewer}
+      lang={report.language ?? 'en'}
       tabIndex={-1}
       data-status={state.concealed.value ? 'concealed' : report.status}
       data-presenting={state.presenting.value || undefined}
@@ -54,6 +55,7 @@ export function Viewer() {
 }
 
 function Story() {
+  const labels = useLabels();
   const state = useViewer();
   const finding = state.finding.value;
   const tab = finding ? state.storyTab.value : 'source';

@@ -5,3 +5,5 @@ import type { ViewerState } from '../state';
 export const StateContext = createContext<ViewerState | null>(null);
 
 export const useViewer = () => useContext(StateContext)!;
+
+export const useLabels = () => useViewer().tables.labels;

@@ -1,10 +1,9 @@
 /** Small pieces that several views share. */
 import type { ComponentChildren } from 'preact';
-import { labels } from '../labels';
 import { splitProse } from '../model/prose';
 import { lineKey } from '../model/tables';
 import type { Place, Prose, Quote, Saved, Site } from '../report';
-import { useViewer } from './context';
+import { useLabels, useViewer } from './context';
 
 /** Code up to this length stays on one line. */
 const UNBROKEN_CODE = 28;
@@ -72,9 +71,10 @@ export function CodeLine({ site, quote }: { site: Site; quote?: Quote['role'] })
 
 /** Where a site is: a link where the host has editors. */
 export function Location({ site }: { site: Site }) {
+  const labels = useLabels();
   const state = useViewer();
   const source = state.report.sources[site.source];
-  const text = labels.location(source.label, site.line);
+  const text = labels.location({ source: source.label, line: site.line });
   if (!state.host.jump || state.presenting.value) {
     return (
       <span class="gw-location" title={source.path}>
@@ -98,6 +98,7 @@ export function Location({ site }: { site: Site }) {
 }
 
 export function Values(props: Pick<Saved, 'values' | 'found_values'> & { foundCaption?: string }) {
+  const labels = useLabels();
   const { values, found_values, foundCaption = labels.foundValues } = props;
   if (values === undefined) return null;
   const figure = (caption: string, text: string, place: number) => (

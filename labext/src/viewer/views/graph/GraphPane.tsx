@@ -1,7 +1,6 @@
 import { useMemo, useRef } from 'preact/hooks';
-import { labels } from '../../labels';
 import { FONT_FAMILY } from '../../layout/measure';
-import { useViewer } from '../context';
+import { useLabels, useViewer } from '../context';
 import { Details } from '../Details';
 import { rove } from '../keys';
 import { IconButton } from '../parts';
@@ -20,6 +19,7 @@ const PAN_KEYS: Partial<Record<string, [number, number]>> = {
 };
 
 export function GraphPane() {
+  const labels = useLabels();
   const state = useViewer();
   const svg = useRef<SVGSVGElement>(null);
   const picture = useRef<SVGGElement>(null);
@@ -140,6 +140,7 @@ export function GraphPane() {
 }
 
 function BackwardChoice() {
+  const labels = useLabels();
   const state = useViewer();
   const { report, tables } = state;
   const { backwards, nodes } = report;

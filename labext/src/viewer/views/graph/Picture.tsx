@@ -1,12 +1,11 @@
 /** The frames, arrows and boxes of a layout, as SVG. */
-import { labels } from '../../labels';
 import { centre, type Point, type Rect } from '../../layout/geometry';
 import type { Layout, Route } from '../../layout/layout';
 import { clip, FONTS, titleFont, type Font } from '../../layout/measure';
 import { frameTitle } from '../../model/names';
 import { groupKey, type Box } from '../../model/scene';
 import type { ViewerState } from '../../state';
-import { useViewer } from '../context';
+import { useLabels, useViewer } from '../context';
 
 export function Picture({ layout }: { layout: Layout }) {
   const state = useViewer();
@@ -109,7 +108,7 @@ function FrameTitle({ group, rect }: { group: number; rect: Rect }) {
       <Label
         x={21}
         y={12}
-        text={frameTitle(state.report.groups[group])}
+        text={frameTitle(state.report.groups[group], state.tables.labels)}
         font="note"
         anchor="start"
       />
@@ -118,6 +117,7 @@ function FrameTitle({ group, rect }: { group: number; rect: Rect }) {
 }
 
 function BoxShape({ box, rect, isEntry }: { box: Box; rect: Rect; isEntry: boolean }) {
+  const labels = useLabels();
   const state = useViewer();
   const moment = state.moment.value;
   const progress = moment.progress(box);
@@ -201,7 +201,7 @@ function tensorCaption(state: ViewerState, box: Box): string {
   const isSilent = now === saved && moment.place('write');
   return moment.step === null || saved === null || isSilent
     ? box.subtitle
-    : labels.savedAndNow(saved, now);
+    : state.tables.labels.savedAndNow({ saved, now });
 }
 
 function isSelected(state: ViewerState, box: Box): boolean {

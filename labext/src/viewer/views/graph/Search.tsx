@@ -1,7 +1,6 @@
 import { useMemo, useState } from 'preact/hooks';
-import { labels } from '../../labels';
 import { search, searchable, type Match } from '../../model/search';
-import { useViewer } from '../context';
+import { useLabels, useViewer } from '../context';
 
 const MATCHES_LISTED = 8;
 
@@ -9,6 +8,7 @@ const MATCHES_LISTED = 8;
 const randomId = () => `gw-${Math.random().toString(36).slice(2)}`;
 
 export function Search() {
+  const labels = useLabels();
   const state = useViewer();
   const [id] = useState(randomId);
   const [query, setQuery] = useState('');
