@@ -32,7 +32,7 @@ def byte_count(region: Region) -> int:
     return math.prod(region.shape) * int(region.dtype.itemsize)
 
 
-def _extent(region: Region) -> int:
+def extent(region: Region) -> int:
     """The number of elements from the region's first to its last."""
     return 1 + sum(
         (size - 1) * step for size, step in zip(region.shape, region.stride, strict=True)
@@ -44,18 +44,18 @@ def _is_strided(region: Region) -> bool:
     return len(region.shape) == len(region.stride) and set(map(type, sizes)) == {int}
 
 
-def _is_readable(storage: Any, region: Region) -> bool:
+def is_readable(storage: Any, region: Region) -> bool:
     """Whether the storage lives, and still holds the whole region."""
     if storage is None or not _is_strided(region) or 0 in region.shape:
         return False
     try:
-        end = (region.offset + _extent(region)) * region.dtype.itemsize
+        end = (region.offset + extent(region)) * region.dtype.itemsize
         return bool(end <= storage.nbytes() and storage.data_ptr())
     except RuntimeError:  # a wrapper subclass has no data of its own
         return False
 
 
-def _as_tensor(storage: Any, region: Region) -> torch.Tensor:
+def as_tensor(storage: Any, region: Region) -> torch.Tensor:
     blank = torch.empty(0, dtype=region.dtype, device=storage.device)
     tensors.set_storage(blank, storage, region.offset, region.shape, region.stride)
     return blank
@@ -81,7 +81,7 @@ class _Foreign:
 
 def take(storage: Any, region: Region, signs: bool, any_device: bool) -> Fingerprint | None:
     """Other devices than the CPU cost a copy and a wait."""
-    if not _is_readable(storage, region):
+    if not is_readable(storage, region):
         return None
     on_cpu = storage.device.type == "cpu"
     if not (on_cpu or any_device):
@@ -101,7 +101,7 @@ def differs(then: Fingerprint | None, storage: Any, region: Region) -> bool | No
         _, start, length = then.block
         fits = start + length <= storage.nbytes()
         return _hash_block(storage.data_ptr() + start, length) != then.value if fits else None
-    if then is None or not _is_readable(storage, region):
+    if then is None or not is_readable(storage, region):
         return None
     if len(then.order) != len(region.shape):
         return True
@@ -109,7 +109,7 @@ def differs(then: Fingerprint | None, storage: Any, region: Region) -> bool | No
 
 
 def has_same_signs(then: Fingerprint | None, storage: Any, region: Region) -> bool:
-    if then is None or then.signs is None or not _is_readable(storage, region):
+    if then is None or then.signs is None or not is_readable(storage, region):
         return False
     is_comparable = storage.device.type == "cpu" and len(then.order) == len(region.shape)
     return is_comparable and _hash_signs(storage.data_ptr(), region, then.order) == then.signs
@@ -119,7 +119,7 @@ def _hash_on_any_device(storage: Any, region: Region, order: list[int]) -> int:
     if storage.device.type == "cpu":
         return _hash(storage.data_ptr(), region, order)
     with modes.unobserved():
-        copy = _as_tensor(storage, region).cpu()
+        copy = as_tensor(storage, region).cpu()
         return _hash(copy.data_ptr(), tensors.region(copy), order)
 
 
@@ -167,8 +167,8 @@ def overlap(first: Region, second: Region) -> bool:
     if not (_is_strided(first) and _is_strided(second)):
         return True
     if first.dtype is second.dtype and (
-        first.offset + _extent(first) <= second.offset
-        or second.offset + _extent(second) <= first.offset
+        first.offset + extent(first) <= second.offset
+        or second.offset + extent(second) <= first.offset
     ):
         return False
     nowhere = 1 << 12  # only addresses are compared
@@ -182,7 +182,7 @@ def overlap(first: Region, second: Region) -> bool:
 
 def values(storage: Any, region: Region) -> Any:
     """The values of a tiny region as nested lists, or else None."""
-    if not _is_readable(storage, region) or math.prod(region.shape) > MOST_VALUES:
+    if not is_readable(storage, region) or math.prod(region.shape) > MOST_VALUES:
         return None
     with modes.unobserved():
-        return _as_tensor(storage, region).tolist()
+        return as_tensor(storage, region).tolist()
