@@ -363,6 +363,10 @@ export interface Place {
   text: Prose;
   site: Site | null;
   /**
+   * `site` is then the user's line that led there, or this line if none did.
+   */
+  library?: LibraryLine;
+  /**
    * Innermost first, from the caller of the site's function out to where the places meet.
    */
   callers?: Site[];
@@ -404,13 +408,27 @@ export interface Site {
   library?: boolean;
 }
 /**
+ * The line of an installed package, other than PyTorch, at which a place's call was made.
+ */
+export interface LibraryLine {
+  site: Site;
+  /**
+   * As it is imported: `transformers`.
+   */
+  package: string;
+  /**
+   * The module call that it ran in: `model.layers.0.mlp`.
+   */
+  module?: string;
+}
+/**
  * A line to show under a place. A very long one is cut around its expression.
  */
 export interface Quote {
   /**
    * `again` is a line that wrote later. `unlisted` is one of those that is only counted.
    */
-  role: 'site' | 'window' | 'caller' | 'again' | 'unlisted';
+  role: 'site' | 'window' | 'library' | 'caller' | 'again' | 'unlisted';
   site: Site;
   remark?: string;
 }

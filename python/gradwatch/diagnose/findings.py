@@ -10,6 +10,7 @@ from gradwatch.diagnose.causes.catalogue import classify
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, offer
+from gradwatch.diagnose.fixes.outside import from_outside
 from gradwatch.diagnose.fixes.ranking import best_fixes
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.picture.tables import Tables, plain_shape
@@ -62,7 +63,8 @@ class Findings:
     def _fixes(self, cause: Cause) -> list[Fix]:
         with self._guarded():
             if cause.story.kind is not IncidentKind.LATENT:
-                return best_fixes(cause.story, cause.rewrites(), self._guarded)
+                usual = best_fixes(cause.story, cause.rewrites(), self._guarded)
+                return from_outside(cause.story, usual)
         return []
 
     def _finding(self, cause: Cause, fixes: list[Fix]) -> fmt.Finding:

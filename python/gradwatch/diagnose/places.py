@@ -3,6 +3,7 @@
 from functools import cached_property
 from itertools import takewhile
 
+from gradwatch.diagnose.evidence import libraries
 from gradwatch.diagnose.evidence.activations import is_same_place
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.picture.picture import Picture
@@ -59,10 +60,20 @@ class Places:
             "text": text,
             "site": self.tables.site(self.story.syntax.widened(self.story.sites.of(call))),
             **present(
+                library=self._library_line(call),
                 callers=self._callers(call),
                 stack=self.tables.stack(call) if call else None,
                 step=step,
             ),
+        }
+
+    def _library_line(self, call: Call | None) -> fmt.LibraryLine | None:
+        if not (site := self.story.sites.in_library(call)):
+            return None
+        return {
+            "site": self.tables.describe_site(self.story.syntax.widened(site) or site),
+            "package": libraries.package_of(site),
+            **present(module=self.story.namer.within(call)),
         }
 
     def _callers(self, call: Call | None) -> list[fmt.Site | None]:
@@ -126,6 +137,7 @@ class Places:
         writer = label if label == say("words.slice_assignment") else code(label)
         if write.op != STEP_OP and write.op.endswith("_") and "(" in label:
             writer = say("place.with_op", label=writer, op=code(write.op))
+        writer = libraries.hidden_writer(story) or writer
         if story.is_related:
             titles = {IncidentKind.DETACHED: "detached", IncidentKind.STALE_VIEW: "overwritten"}
             return self._place(

@@ -44,6 +44,7 @@ class Place(Fields):
     title: str
     text: str
     site: Site | None
+    library: LibraryLine  # may be absent
     callers: list[Site]  # may be absent
     between: list[Site]  # may be absent
     stack: int  # may be absent
@@ -142,9 +143,16 @@ class Site(Fields):
     library: bool  # may be absent
 
 
+class LibraryLine(Fields):
+    __slots__ = ()
+    site: Site
+    package: str
+    module: str  # may be absent
+
+
 class Quote(Fields):
     __slots__ = ()
-    role: Literal["site", "window", "caller", "again", "unlisted"]
+    role: Literal["site", "window", "library", "caller", "again", "unlisted"]
     site: Site
     remark: str  # may be absent
 

@@ -44,7 +44,7 @@ GroupKind = Literal["module", "repeat", "run"]
 Phase = Literal["forward", "write", "backward"]
 PlaceNumber = Literal[1, 2, 3]
 PlaceRole = Literal["saved", "write", "backward"]
-QuoteRole = Literal["site", "window", "caller", "again", "unlisted"]
+QuoteRole = Literal["site", "window", "library", "caller", "again", "unlisted"]
 Change = Literal["kept", "removed", "added", "gap"]
 
 
@@ -335,6 +335,16 @@ class Drawing(TypedDict):
 # A finding
 
 
+class LibraryLine(TypedDict):
+    """The line of an installed package, other than PyTorch, at which a place's call was made."""
+
+    site: Site
+    package: str
+    """As it is imported: `transformers`."""
+    module: NotRequired[str]
+    """The module call that it ran in: `model.layers.0.mlp`."""
+
+
 class Place(TypedDict):
     """One of the numbered places in a finding's story."""
 
@@ -346,6 +356,8 @@ class Place(TypedDict):
     text: Prose
     """`at version 0`"""
     site: Site | None
+    library: NotRequired[LibraryLine]
+    """`site` is then the user's line that led there, or this line if none did."""
     callers: NotRequired[list[Site]]
     """Innermost first, from the caller of the site's function out to where the places meet."""
     between: NotRequired[Window]

@@ -2,17 +2,17 @@
 
 import os
 import sys
-import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
 from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType
 
+from gradwatch.trace.installed import installed_as, is_pythons_own
 from gradwatch.trace.model import Call, Frames, Scope
 
 PACKAGE_FOLDER = str(Path(__file__).parent.parent) + os.sep
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_INSTALLED_MARKS = ("site-packages", "dist-packages", "torchinductor_")
 
 Span = tuple[int, int, int, int]
 """First line, last line, and their byte columns, as `ast` counts them."""
@@ -27,12 +27,60 @@ def renamed(code: CodeType, filename: str) -> CodeType:
     return code.replace(co_filename=filename)
 
 
+class _Owner(Enum):
+    USER = auto()
+    LIBRARY = auto()
+    """An installed package other than PyTorch and gradwatch."""
+    PLUMBING = auto()
+
+
+_own_packages: list[str] = []
+
+
+@contextmanager
+def counting_as_own(packages: Iterable[str]) -> Iterator[None]:
+    """Take these installed packages, or parts such as `peft.tuners`, for the user's code."""
+    added = list(packages)
+    _change_own_packages([*_own_packages, *added])
+    try:
+        yield
+    finally:
+        left = _own_packages.copy()
+        for package in added:
+            left.remove(package)
+        _change_own_packages(left)
+
+
+def _change_own_packages(packages: list[str]) -> None:
+    differs = set(packages) != set(_own_packages)
+    _own_packages[:] = packages
+    if differs:
+        _owner.cache_clear()
+        is_users_file.cache_clear()
+
+
+@cache
+def _owner(filename: str) -> _Owner:
+    if filename.startswith("<"):
+        is_typed = filename.startswith(("<ipython-input", "<stdin", "<python-input"))
+        return _Owner.USER if is_typed else _Owner.PLUMBING
+    is_generated = f"{os.sep}torchinductor_" in os.path.dirname(filename)
+    if is_generated or filename.startswith((PACKAGE_FOLDER, _torch_folder())):
+        return _Owner.PLUMBING
+    if (path := installed_as(filename)) is None:
+        return _Owner.PLUMBING if is_pythons_own(filename) else _Owner.USER
+    module = ".".join(path.with_suffix("").parts) + "."
+    is_claimed = any(module.startswith(f"{package}.") for package in _own_packages)
+    return _Owner.USER if is_claimed else _Owner.LIBRARY
+
+
 @cache
 def is_users_file(filename: str) -> bool:
-    if filename.startswith("<"):
-        return filename.startswith(("<ipython-input", "<stdin", "<python-input"))
-    installed = (PACKAGE_FOLDER, _STANDARD_LIBRARY, _torch_folder())
-    return not (filename.startswith(installed) or any(m in filename for m in _INSTALLED_MARKS))
+    return _owner(filename) is _Owner.USER
+
+
+def is_library_file(filename: str) -> bool:
+    return _owner(filename) is _Owner.LIBRARY
 
 
 def is_torch_file(filename: str) -> bool:
@@ -61,14 +109,17 @@ def user_frame(call: Call) -> tuple[CodeType, int] | None:
             if is_users_file(frame[0].co_filename):
                 return frame
         part, scope = scope, scope and scope.parent
-    plumbing = (PACKAGE_FOLDER, _STANDARD_LIBRARY, _torch_folder(), "<")
     frames = all_frames(call.frames, call.scope)
-    outside = (
-        f
-        for f in frames
-        if not f[0].co_filename.startswith(plumbing) or f[0].co_filename == "<string>"
-    )
+    outside = (f for f in frames if is_library_file(name := f[0].co_filename) or name == "<string>")
     return next(outside, None)
+
+
+def library_frame(call: Call | None) -> tuple[CodeType, int] | None:
+    """The line of an installed package that made the call, if none of the user's is nearer."""
+    for frame in all_frames(call.frames, call.scope) if call else ():
+        if (owner := _owner(frame[0].co_filename)) is not _Owner.PLUMBING:
+            return frame if owner is _Owner.LIBRARY else None
+    return None
 
 
 def instruction_key(call: Call) -> tuple[int, int] | None:
@@ -81,7 +132,10 @@ def instruction_key(call: Call) -> tuple[int, int] | None:
 
 
 def line_key(call: Call | None) -> tuple[str, int] | None:
-    frame = call and user_frame(call)
+    return line_of(user_frame(call) if call else None)
+
+
+def line_of(frame: tuple[CodeType, int] | None) -> tuple[str, int] | None:
     return (frame[0].co_filename, span_of(*frame)[0]) if frame else None
 
 

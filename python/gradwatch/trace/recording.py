@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from gradwatch.trace.frames import instruction_key, line_key
+from gradwatch.trace.frames import instruction_key, library_frame, line_key, line_of
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, Node, RecordedPass, Verdict, Write
 from gradwatch.trace.versions import remember_files
@@ -52,10 +52,11 @@ def operation_key(write: Write, verdict: Verdict) -> Hashable:
 
 
 def story_lines(incident: Incident) -> Hashable:
-    """Its saving line and its writing line."""
+    """Its saving line and its writing line. One call of a library may hold several bugs."""
     source = incident.save or incident.node
-    write = incident.writes[0] if incident.writes else None
-    return line_key(source.call if source else None), line_key(write.call if write else None)
+    writer = incident.writes[0].call if incident.writes else None
+    within = line_of(library_frame(writer and (writer.step or writer)))
+    return line_key(source.call if source else None), line_key(writer), within
 
 
 @dataclass(eq=False)

@@ -5,7 +5,14 @@ from functools import cached_property
 from types import CodeType
 
 from gradwatch.trace.bytecode import Placement
-from gradwatch.trace.frames import Span, all_frames, is_users_file, span_of, user_frame
+from gradwatch.trace.frames import (
+    Span,
+    all_frames,
+    is_users_file,
+    library_frame,
+    span_of,
+    user_frame,
+)
 from gradwatch.trace.model import Call
 from gradwatch.trace.versions import Outdated, Versions
 
@@ -121,6 +128,10 @@ class Sites:
 
     def of(self, call: Call | None) -> Site | None:
         frame = call and user_frame(call)
+        return self.at(*frame) if frame else None
+
+    def in_library(self, call: Call | None) -> Site | None:
+        frame = library_frame(call)
         return self.at(*frame) if frame else None
 
     def user_stack(self, call: Call) -> list[Site]:

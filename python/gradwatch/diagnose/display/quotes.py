@@ -1,7 +1,7 @@
 """The source lines to show under a place."""
 
 from gradwatch.diagnose.display.clipping import clip_site
-from gradwatch.format.types import Finding, Place, Quote, QuoteRole, Site, present
+from gradwatch.format.types import Finding, LibraryLine, Place, Quote, QuoteRole, Site, present
 from gradwatch.wording import say
 
 MOST_LATER_WRITES = 3
@@ -9,7 +9,7 @@ MOST_LATER_WRITES = 3
 
 def quotes(finding: Finding, place: Place) -> list[Quote]:
     if place["site"]:
-        quoted = [_quote("site", place["site"])]
+        quoted = _with_library(place["site"], place.get("library"))
     else:
         quoted = _window(*place["between"]) if "between" in place else []
     quoted += [_quote("caller", site, say("quote.caller")) for site in place.get("callers", ())]
@@ -20,6 +20,15 @@ def quotes(finding: Finding, place: Place) -> list[Quote]:
 
 def _quote(role: QuoteRole, site: Site, remark: str = "") -> Quote:
     return {"role": role, "site": clip_site(site), **present(remark=remark)}
+
+
+def _with_library(site: Site, inner: LibraryLine | None) -> list[Quote]:
+    if inner is None:
+        return [_quote("site", site)]
+    remark = say("library.in_module" if "module" in inner else "library.in_package", **inner)
+    if _line(inner["site"]) == _line(site):
+        return [_quote("site", site, remark)]
+    return [_quote("site", site), _quote("library", inner["site"], remark)]
 
 
 def _window(first: Site, last: Site) -> list[Quote]:

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from gradwatch.diagnose.evidence import libraries
 from gradwatch.diagnose.evidence.carriers import carrier_name
 from gradwatch.diagnose.evidence.scene import Scene
 from gradwatch.diagnose.evidence.training import Training
@@ -142,13 +143,14 @@ class Story(Scene):
         op = names.op_name(self.saving_call.op) if self.saving_call else None
         if self.node and (op is None or op in ("backward", "grad")):
             op = names.forward_name(self.node)
+        writer = namer.writer(self.write) if self.write else say("words.unseen_writer")
         return {
             "tensor": self.tensor.prose,
             "base": self.base.prose,
             "view": code(view) if view else say("words.its_input"),
             "node": say("words.the_checkpoint") if op == CHECKPOINT_OP else node,
             "op": code(op or "?"),
-            "writer": namer.writer(self.write) if self.write else say("words.unseen_writer"),
+            "writer": libraries.hidden_writer(self) or writer,
             "backward": code(
                 backward if backward and not backward.startswith("(…)") else "backward"
             ),

@@ -9,7 +9,14 @@ from gradwatch.diagnose.source import names, syntax
 from gradwatch.diagnose.source.names import Namer
 from gradwatch.format import types as fmt
 from gradwatch.format.types import present
-from gradwatch.trace.frames import PACKAGE_FOLDER, all_frames, is_torch_file, is_users_file
+from gradwatch.trace.frames import (
+    PACKAGE_FOLDER,
+    all_frames,
+    is_library_file,
+    is_torch_file,
+    is_users_file,
+)
+from gradwatch.trace.installed import installed_as
 from gradwatch.trace.model import Call, Memory, Node, Save, Write
 from gradwatch.trace.sources import Site, Source
 
@@ -18,9 +25,8 @@ MOST_LINE_CHARACTERS = 2000
 
 
 def short_path(filename: str) -> str:
-    installed = filename.replace(os.sep, "/").rpartition("-packages/")
-    if installed[1]:
-        return installed[2]
+    if not filename.startswith("<") and (installed := installed_as(filename)):
+        return installed.as_posix()
     inside = filename.startswith(os.getcwd() + os.sep)
     return os.path.relpath(filename) if inside else os.path.basename(filename)
 
@@ -96,7 +102,9 @@ class Tables:
             if not _is_plumbing(frame[0])
             and (within_torch or not is_torch_file(frame[0].co_filename))
         ]
-        while frames and not is_users_file(frames[-1][0].co_filename):
+        has_own = any(is_users_file(code.co_filename) for code, _ in frames)
+        is_start = is_users_file if has_own else is_library_file
+        while frames and not is_start(frames[-1][0].co_filename):
             frames.pop()
         indexes = (self.site_index(self.namer.sites.at(*frame)) for frame in reversed(frames))
         stack = tuple(index for index in indexes if index is not None)
