@@ -4,6 +4,7 @@ import json
 import os
 import runpy
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
@@ -98,3 +99,9 @@ class Markup(HTMLParser):
     @property
     def tags(self):
         return {tag for tag, _ in self.elements}
+
+
+def gloo_on_loopback():
+    """The environment for a job of several ranks on this machine."""
+    loopback = {name for _, name in socket.if_nameindex()} & {"lo", "lo0"}
+    return {"OMP_NUM_THREADS": "1", **({"GLOO_SOCKET_IFNAME": loopback.pop()} if loopback else {})}

@@ -19,6 +19,7 @@ REBIND_OP = ".data ="
 STEP_OP = "step"
 CHECKPOINT_OP = "checkpoint"
 COMPILED_OP = "compiled region"
+GATHER_OP = "all-gather"
 
 MOST_HITS = 8
 """The writes that a save keeps. Once it is stale, later ones are not followed."""

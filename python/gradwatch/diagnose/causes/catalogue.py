@@ -20,6 +20,7 @@ from gradwatch.diagnose.causes.leaf_written import LeafWritten
 from gradwatch.diagnose.causes.multi_output_view import MultiOutputView
 from gradwatch.diagnose.causes.no_grad_view import NoGradView
 from gradwatch.diagnose.causes.running_statistics import RunningStatistics
+from gradwatch.diagnose.causes.shards_updated import ShardsUpdated
 from gradwatch.diagnose.causes.shared_memory import SharedMemory
 from gradwatch.diagnose.causes.stale_view import StaleView
 from gradwatch.diagnose.causes.uncounted_write import UncountedWrite
@@ -37,6 +38,7 @@ CAUSES: list[type[Cause]] = [
     FunctionView,
     NoGradView,
     StaleView,
+    ShardsUpdated,
     CheckpointRecomputed,
     KeptOnCtx,
     HooksSkipCheck,

@@ -19,6 +19,7 @@ from gradwatch.record.intercept import (
     mode,
     new_threads,
     optimizers,
+    shards,
     tracebacks,
     unseen_calls,
     user_warnings,
@@ -26,7 +27,7 @@ from gradwatch.record.intercept import (
 from gradwatch.record.intercept.engine import wrap_engine
 from gradwatch.record.intercept.replacements import Replacements, disguised
 from gradwatch.record.saves import attention
-from gradwatch.record.torch import entrances, modes, nodes
+from gradwatch.record.torch import entrances, modes, nodes, sharding
 from gradwatch.trace.model import COMPILED_OP
 
 Function = Callable[..., Any]
@@ -75,6 +76,8 @@ def _wrap_traceable() -> None:
     _traceable.undo()
     for module in _FAST_PATH_MODULES:
         wrap(module, "forward", unseen_calls.fast_path)
+    for owner, name in sharding.gathering():
+        wrap(owner, name, shards.gather)
     wrap(torch.optim.Optimizer, "zero_grad", optimizers.zero_grad_unseen)
     wrap(entrances.PROFILER_BLOCK, "__enter__", _profiler_enter)
     wrap(entrances.PROFILER_BLOCK, "__exit__", _profiler_exit)

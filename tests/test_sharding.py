@@ -1,0 +1,59 @@
+"""FSDP2, DTensor and DDP on two gloo ranks. All the scenarios share one job."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from reporting import gloo_on_loopback, run_python
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
+
+HEALTHY = [
+    *("fsdp none", "fsdp two-forwards", "fsdp-kept two-forwards", "fsdp-checkpointed none"),
+    *("fsdp-bfloat16 none", "fsdp-columns none", "dtensor none", "ddp two-forwards"),
+    "fsdp-kept early-step",  # backward has the copy that the forward pass used
+]
+BROKEN = {
+    **{f"{model} error": ("error", "gate += 1") for model in ("fsdp", "dtensor", "ddp")},
+    **{f"{model} silent": ("silent", "gate.data.mul_(2)") for model in ("fsdp", "dtensor", "ddp")},
+    "fsdp early-step": ("silent", "opt.step()"),
+    "fsdp-checkpointed early-step": ("silent", "opt.step()"),
+    "dtensor early-step": ("error", "opt.step()"),
+    "ddp early-step": ("error", "opt.step()"),
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder, job = tmp_path_factory.mktemp("job"), Path(__file__).with_name("sharded_job.py")
+    result = run_python(job, folder, *HEALTHY, *BROKEN, cwd=folder, **gloo_on_loopback())
+    assert result.returncode == 0, result.stderr
+    return json.loads((folder / "outcomes.json").read_text())
+
+
+@pytest.mark.parametrize("scenario", HEALTHY)
+def test_healthy_training_is_clean_and_unchanged(outcomes, scenario):
+    outcome = outcomes[scenario]
+    assert (outcome["report"]["status"], outcome["report"]["findings"]) == ("clean", [])
+    assert len(outcome["plain"]) == 12
+    assert outcome["watched"] == outcome["plain"]
+
+
+@pytest.mark.parametrize("scenario", BROKEN)
+def test_a_planted_bug_is_the_only_alarm(outcomes, scenario):
+    outcome = outcomes[scenario]
+    alarms = [one for one in outcome["report"]["findings"] if one["kind"] != "latent"]
+    told = {(one["kind"], one["writes"][0]["site"]["code"].strip()) for one in alarms}
+    assert told == {BROKEN[scenario]}
+    assert outcome["watched"] == outcome["plain"]
+
+
+def test_a_step_before_fsdp_gathers_again_really_changes_the_gradient(outcomes):
+    stale, right = outcomes["fsdp early-step"], outcomes["fsdp-kept early-step"]
+    assert stale["plain"][:6] == right["plain"][:6]
+    assert stale["plain"][6:] != right["plain"][6:]
+    finding = stale["report"]["findings"][0]
+    assert finding["cause"] == "shards_updated"
+    assert ".last.weight` after" in finding["headline"]
