@@ -69,8 +69,8 @@ def _return_a_copy(story: Story) -> Fix:
     function, _ = known(libraries.callback_of(story, story.saving_call, call))
     origin, _ = known(libraries.callback_of(story, known(story.save).memory.origin, call))
     require(origin.is_beside(function))
-    words = {"function": code(function.function), "package": code(_package(story))}
-    return offer(story, "outside_return", **words)
+    name, package = code(function.function), code(_package(story))
+    return offer(story, "outside_return", function=name, package=package)
 
 
 def _copy_output(story: Story) -> Fix:
@@ -107,8 +107,8 @@ def _use_a_later_hook(story: Story) -> Fix:
     package = libraries.package_of(caller)
     hook = _AFTER_THE_STEP.get(package)
     later = say("library.hook_named", hook=code(hook)) if hook else say("library.hook_unnamed")
-    words = {"function": code(function.function), "package": code(package), "later": later}
-    return offer(story, "outside_callback", **words)
+    name = code(function.function)
+    return offer(story, "outside_callback", function=name, package=code(package), later=later)
 
 
 def _report_upstream(story: Story) -> Fix:
@@ -119,6 +119,5 @@ def _report_upstream(story: Story) -> Fix:
     require(not libraries.callback_of(story, saving, write.call))
     require(not (story.is_weight and story.passes_since_save))  # the user may hold the old graph
     where = code(f"{short_path(site.source.filename)}:{site.line}")
-    option = code(f"--own {_package(story)}")
-    words = {"package": code(_package(story)), "where": where, "option": option}
-    return offer(story, "outside_upstream", **words)
+    package, option = code(_package(story)), code(f"--own {_package(story)}")
+    return offer(story, "outside_upstream", package=package, where=where, option=option)
