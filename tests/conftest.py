@@ -5,6 +5,8 @@ import pytest
 
 # A fault of gradwatch's own fails the test, also in the kernels and scripts that a test starts.
 os.environ["GRADWATCH_STRICT"] = "1"
+# Whatever the locale of this machine.
+os.environ["GRADWATCH_LANG"] = "en"
 
 
 @pytest.fixture(autouse=True, scope="session")

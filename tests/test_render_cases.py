@@ -31,7 +31,7 @@ def test_a_case_renders(name):
     page = Markup(bundle["text/html"])
     assert plain(data["headline"]) in page.text
     assert ("img" in page.tags) == bool(shutil.which("dot") and data["nodes"]), page.text[-300:]
-    ascii_text = to_text(data, colour=True, ascii_only=True)
+    ascii_text = to_text(data, colour=True, encoding="ascii")
     assert ascii_text.isascii()
     assert not re.search(r"\\[ux][0-9a-f]{2}", ascii_text), "a symbol has no ASCII stand-in"
     room = 1.15 if name in LONG_CASES else 1

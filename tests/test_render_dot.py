@@ -11,7 +11,6 @@ import torchviz
 from torch import nn
 
 import gradwatch
-from gradwatch.render import labels
 from gradwatch.render.dot import to_graphviz
 from gradwatch.render.palette import BLUE, RED
 from gradwatch.render.svg import to_svg
@@ -51,7 +50,7 @@ def test_closed_groups_and_leaves_are_folded_but_never_the_fault():
     boxes, _ = laid_out(data)
     texts = [box["label"] for box in boxes.values()]
     assert sum("ReluBackward0" in text for text in texts) == 1
-    assert any("net.0" in text and labels.HOLDS_FINDING in text for text in texts)
+    assert any("net.0" in text and "holds a stale tensor" in text for text in texts)
     assert not any("AccumulateGrad" in text for text in texts)
 
 
@@ -69,7 +68,9 @@ def test_users_names_appear_as_typed(name):
 
 
 def test_a_report_with_no_graph_says_so(tmp_path):
-    assert labels.NO_GRAPH in watch_source(tmp_path, "x = 1\n").to_graphviz().source
+    assert (
+        "No autograd graph was recorded." in watch_source(tmp_path, "x = 1\n").to_graphviz().source
+    )
 
 
 MODELS = {

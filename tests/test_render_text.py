@@ -5,7 +5,6 @@ import re
 import pytest
 from wcwidth import wcswidth
 
-from gradwatch.render import labels
 from gradwatch.render.prose import pieces
 from gradwatch.render.story import MAX_FINDINGS
 from gradwatch.render.terminal import WIDTH
@@ -44,7 +43,7 @@ def test_the_three_places_come_in_order_with_their_lines(tmp_path):
 def test_underlines_allow_for_wide_characters_and_tabs(tmp_path):
     data = watch_source(tmp_path, WIDE).to_dict()
     assert underlined(to_text(data), "结果 = 输入.exp()") == "输入.exp()"
-    escaped = to_text(data, ascii_only=True)
+    escaped = to_text(data, encoding="ascii")
     assert escaped.isascii()
     assert underlined(escaped, r"\u7ed3\u679c = \u8f93\u5165.exp()") == r"\u8f93\u5165.exp()"
 
@@ -107,7 +106,7 @@ def test_findings_beyond_the_limit_are_counted(tmp_path):
     data = watch_source(tmp_path, BROKEN).to_dict()
     text = to_text(data | {"findings": data["findings"] * (MAX_FINDINGS + 4)})
     assert text.count("[2] ") == MAX_FINDINGS
-    assert labels.MORE_FINDINGS.format(count=4) in text
+    assert "Findings not shown here: 4." in text
 
 
 def test_source_text_cannot_drive_the_terminal(tmp_path):

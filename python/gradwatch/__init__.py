@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from gradwatch.render.torchviz import make_dot
     from gradwatch.report import Report, load
     from gradwatch.version import __version__ as __version__
-from gradwatch.watcher import Watcher, last, watch
+    from gradwatch.watcher import Watcher, last, watch
 
 __all__ = [
     "GradwatchError",

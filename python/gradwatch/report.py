@@ -14,6 +14,7 @@ from gradwatch.finding import Finding
 from gradwatch.format import types as fmt
 from gradwatch.format.files import read_report, to_json, write_atomically
 from gradwatch.render.prose import plain
+from gradwatch.wording import say
 
 if TYPE_CHECKING:
     import graphviz
@@ -106,14 +107,15 @@ def check_save_path(path: StrPath) -> Path:
     """Raise a `ReportError` now if a report could not be saved to `path` later."""
     target = Path(os.path.expanduser(path))
     extension = target.suffix.lower()
-    if os.path.isdir(target):
-        raise ReportError(f"Cannot save {target}: it is a folder.")
-    if extension not in _FORMATS:
-        raise ReportError(f"Cannot save {target}: the name must end in .json, .html, .svg or .dot.")
-    if not os.path.isdir(target.parent):
-        raise ReportError(f"Cannot save {target}: the folder {target.parent} does not exist.")
-    if not os.access(target.parent, os.W_OK):
-        raise ReportError(f"Cannot save {target}: the folder {target.parent} is read-only.")
+    obstacles = {
+        "is_folder": os.path.isdir(target),
+        "extension": extension not in _FORMATS,
+        "no_folder": not os.path.isdir(target.parent),
+        "read_only": not os.access(target.parent, os.W_OK),
+    }
+    if obstacle := next(filter(obstacles.get, obstacles), None):
+        reason = say(f"saving.{obstacle}", folder=target.parent)
+        raise ReportError(say("saving.failed", path=target, reason=reason))
     if extension == ".svg":
         from gradwatch.render.svg import require_dot
 

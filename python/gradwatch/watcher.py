@@ -13,6 +13,8 @@ from gradwatch.report import Report
 from gradwatch.trace.frames import PACKAGE_FOLDER
 from gradwatch.trace.recording import Options, Recording
 from gradwatch.trace.versions import files_in, remember_files
+from gradwatch.wording import choose_language, say
+from gradwatch.wording.languages import speaking
 
 _last: "Watcher | Report | None" = None
 
@@ -26,9 +28,11 @@ class Watcher:
         on_alarm: Callable[[Report], None] | None = None,
         namespace: Mapping[str, Any] | None = None,
         find_sources: Callable[[], None] | None = None,
+        lang: str | None = None,
     ) -> None:
         """`find_sources` lets a host register the running cell before a report is built."""
         self._find_sources = find_sources
+        self._language = choose_language(lang)
         self._recording = Recording(options, stop_message=self._stop_message)
         self._on_alarm = on_alarm
         self._namespace = namespace
@@ -39,7 +43,7 @@ class Watcher:
         from gradwatch.record import recorder  # `import gradwatch` must not import torch
 
         if self._started:
-            raise GradwatchError("This watcher has already run. Call gradwatch.watch() again.")
+            raise GradwatchError(say("misuse.watcher_used"))
         self._started = True
         if self._namespace is None:
             self._namespace = _callers_globals()
@@ -97,7 +101,8 @@ class Watcher:
 
     @cached_property
     def _final_report(self) -> Report:
-        return Report(diagnose_safely(self._recording, self._ending))
+        with speaking(self._language):
+            return Report(diagnose_safely(self._recording, self._ending))
 
     def _report_so_far(self) -> Report:
         from gradwatch.record import recorder
@@ -105,11 +110,13 @@ class Watcher:
         if self._find_sources:
             self._find_sources()
         recorder.bring_up_to_date(self._recording, self._namespace or {})
-        return Report(diagnose_safely(self._recording))
+        with speaking(self._language):
+            return Report(diagnose_safely(self._recording))
 
     def _announce(self) -> None:
         if self._on_alarm:
-            self._on_alarm(self._report_so_far())
+            with speaking(self._language):  # it may come from another thread
+                self._on_alarm(self._report_so_far())
 
     def _stop_message(self) -> str:
         findings = self._report_so_far().to_dict()["findings"]
@@ -122,20 +129,22 @@ def watch(
     deep: bool = False,
     values: bool = False,
     on_alarm: Callable[[Report], None] | None = None,
+    lang: str | None = None,
 ) -> Watcher:
     """Watch a block: `with gradwatch.watch() as watcher: ...`, then read `watcher.report`.
 
     `break_on_write` raises at a write to a tensor that a live graph has saved. `deep` fingerprints
     every saved tensor, to catch writes by outside kernels. `values` keeps the values of tiny
-    tensors. `on_alarm` is given a report at the first silent wrong gradient.
+    tensors. `on_alarm` is given a report at the first silent wrong gradient. `lang` is the
+    report's language, `en` or `zh`.
     """
-    return Watcher(Options(break_on_write, deep, values), on_alarm)
+    return Watcher(Options(break_on_write, deep, values), on_alarm, lang=lang)
 
 
 def last() -> Report:
     """The report of the last watched cell or block."""
     if _last is None:
-        raise GradwatchError("Nothing has been watched yet. Use %%gradwatch or gradwatch.watch().")
+        raise GradwatchError(say("misuse.nothing_watched"))
     return _last.report if isinstance(_last, Watcher) else _last
 
 

@@ -18,7 +18,7 @@ from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import IncidentKind, KnownBy
 from gradwatch.trace.recording import STRICT_VARIABLE, Recording, describe_fault
 from gradwatch.version import __version__
-from gradwatch.wording import code, say
+from gradwatch.wording import code, languages, say
 
 MOST_FINDINGS = 25
 MOST_QUIET_FINDINGS = 5
@@ -36,6 +36,7 @@ def diagnose_safely(recording: Recording, ending: Ending | None = None) -> fmt.R
         return {
             "schema": fmt.SCHEMA_VERSION,
             "versions": _versions(recording),
+            "language": languages.current(),
             "status": "incomplete",
             "headline": say("report.broken"),
             "summary": "",
@@ -82,6 +83,7 @@ def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
     report: fmt.Report = {
         "schema": fmt.SCHEMA_VERSION,
         "versions": _versions(recording),
+        "language": languages.current(),
         **verdict,
         "notices": notices,
         "findings": findings,

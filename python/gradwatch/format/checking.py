@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from gradwatch.format.types import Report
+from gradwatch.wording import say
 
 _REPORT = TypeAdapter(Report)
 
@@ -18,13 +19,16 @@ def check(data: dict[str, Any]) -> None:
         flaw = error.errors()[0]
         path = flaw["loc"]
         if flaw["type"] == "missing":
-            path, reason = path[:-1], f"{path[-1]!r} is a required property"
+            path, reason = path[:-1], say("flaw.missing", field=path[-1])
         elif flaw["type"] == "value_error":
             reason = str(flaw["ctx"]["error"])
         else:
-            reason = f"{flaw['msg'].replace('Input', 'it')}, not {reprlib.repr(flaw['input'])}"
+            wanted = flaw["msg"].replace("Input", "it")
+            reason = say("flaw.wrong_type", wanted=wanted, given=reprlib.repr(flaw["input"]))
         place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
-        raise ValueError(f"at {place.lstrip('.') or 'the top'}, {reason}") from None
+        raise ValueError(
+            say("flaw.at", place=place.lstrip(".") or say("flaw.top"), reason=reason)
+        ) from None
     for index, group in enumerate(data["groups"]):
         if group.get("parent", -1) >= index:
-            raise ValueError(f"groups[{index}] does not come after its parent")
+            raise ValueError(say("flaw.group_order", index=index))

@@ -12,6 +12,7 @@ from typing import Any, cast
 from gradwatch.errors import ReportError
 from gradwatch.format.packing import pack, unpack
 from gradwatch.format.types import PACKED_VERSION, Report
+from gradwatch.wording import say
 
 # What is left where the parser stops, if the text ends inside a literal, number or escape.
 _UNFINISHED_TOKEN = re.compile(r"(t|tr|tru|f|fa|fal|fals|n|nu|nul|-|\.|\\?u[0-9a-fA-F]{0,4})?\s*")
@@ -32,30 +33,30 @@ def read_report(path: Path) -> Report:
     try:
         content = path.read_bytes()
     except OSError as error:
-        raise ReportError(f"Cannot read {path}: {_reason(path, error)}.") from None
+        raise ReportError(say("loading.failed", path=path, reason=_reason(path, error))) from None
     return validate(_parse(content, str(path)), str(path))
 
 
-def validate(data: object, name: str = "The data") -> Report:
+def validate(data: object, name: str = "") -> Report:
     """`data` as a report, unpacked. If it is none, a `ReportError` that starts with `name`."""
+    name = name or say("loading.data")
     if isinstance(data, dict) and "nbformat" in data:
-        raise ReportError(f"{name} is a notebook, not a gradwatch report.")
+        raise ReportError(say("loading.notebook", name=name))
     if not isinstance(data, dict) or type(data.get("schema")) is not int:
-        raise ReportError(f'{name} is not a gradwatch report: it has no "schema" number.')
+        raise ReportError(say("loading.no_schema", name=name))
     if data["schema"] > PACKED_VERSION:
         raise ReportError(
-            f"{name} has report format {data['schema']}, which is newer than this gradwatch "
-            f"reads (up to {PACKED_VERSION}). Upgrade gradwatch to open it."
+            say("loading.newer", name=name, schema=data["schema"], newest=PACKED_VERSION)
         )
     if "findings" not in data:
-        raise ReportError(f'{name} is not a gradwatch report: it has no "findings".')
+        raise ReportError(say("loading.no_findings", name=name))
     from gradwatch.format.checking import check  # slow to import, and only loading needs it
 
     try:
         report = unpack(data)
         check(report)
     except ValueError as error:
-        raise ReportError(f"{name} is a damaged report: {error}.") from None
+        raise ReportError(say("loading.damaged", name=name, flaw=error)) from None
     return cast(Report, report)
 
 
@@ -71,7 +72,7 @@ def write_atomically(path: Path, text: str) -> None:
             os.fsync(file.fileno())
         os.replace(draft, target)
     except OSError as error:
-        raise ReportError(f"Cannot save {path}: {_reason(path, error)}.") from None
+        raise ReportError(say("saving.failed", path=path, reason=_reason(path, error))) from None
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
@@ -79,11 +80,13 @@ def write_atomically(path: Path, text: str) -> None:
 
 def _reason(path: Path, error: OSError) -> str:
     # Windows reports a folder as a lack of permission.
-    return "it is a folder" if os.path.isdir(path) else (error.strerror or str(error)).lower()
+    return (
+        say("saving.is_folder") if os.path.isdir(path) else (error.strerror or str(error)).lower()
+    )
 
 
 def _parse(content: bytes, name: str) -> Any:
-    truncated = f"{name} is truncated: it ends after {len(content):,} bytes, inside the report."
+    truncated = say("loading.truncated", name=name, size=len(content))
     # PowerShell redirects as UTF-16, and Notepad may add a byte order mark.
     encoding = json.detect_encoding(content)
     try:
@@ -91,26 +94,22 @@ def _parse(content: bytes, name: str) -> Any:
     except UnicodeDecodeError as error:
         if error.reason in ("unexpected end of data", "truncated data"):
             raise ReportError(truncated) from None
-        raise ReportError(
-            f"{name} is not JSON in UTF-8 or UTF-16: byte {error.start:,} cannot be decoded."
-        ) from None
+        raise ReportError(say("loading.undecodable", name=name, position=error.start)) from None
     if not text:
-        raise ReportError(f"{name} is empty.")
+        raise ReportError(say("loading.empty", name=name))
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
         if text.startswith("{") and _ran_out_of_text(error):
             raise ReportError(truncated) from None
         if text.startswith("<"):
-            raise ReportError(
-                f"{name} is not JSON. It looks like HTML or SVG, which a browser opens."
-            ) from None
+            raise ReportError(say("loading.markup", name=name)) from None
+        reason = error.msg.removesuffix(" at").lower()
         raise ReportError(
-            f"{name} is not JSON: {error.msg.removesuffix(' at').lower()} "
-            f"at line {error.lineno}, column {error.colno}."
+            say("loading.not_json", name=name, reason=reason, line=error.lineno, column=error.colno)
         ) from None
     except (RecursionError, ValueError) as error:
-        raise ReportError(f"{name} is not a gradwatch report: {error}.") from None
+        raise ReportError(say("loading.not_report", name=name, reason=error)) from None
 
 
 def _ran_out_of_text(error: json.JSONDecodeError) -> bool:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gradwatch.wording import say
+
 
 @dataclass(frozen=True)
 class IndexInto:
@@ -20,10 +22,8 @@ class IndexInto:
 
     def _check(self, index: object, info: Any) -> object:
         if type(index) is not int or index < 0:
-            raise ValueError(f"{index!r:.40} is not an index")
+            raise ValueError(say("flaw.not_index", index=index))
         rows = info.context.get(self.table)
         if isinstance(rows, list) and index >= len(rows):
-            raise ValueError(
-                f"it points to {self.table}[{index}], but there are {len(rows)} {self.table}"
-            )
+            raise ValueError(say("flaw.dangling", table=self.table, index=index, count=len(rows)))
         return index

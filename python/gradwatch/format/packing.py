@@ -7,6 +7,7 @@ import zlib
 from typing import Any
 
 from gradwatch.format.types import PACKED_VERSION, SCHEMA_VERSION, Report
+from gradwatch.wording import say
 
 LARGEST_PLAIN = 300_000
 """Characters of JSON. A notebook indents it to over twice that."""
@@ -31,5 +32,5 @@ def unpack(stored: dict[str, Any]) -> dict[str, Any]:
     try:
         fields.update(json.loads(gzip.decompress(base64.b64decode(fields.pop("packed")))))
     except (EOFError, KeyError, OSError, TypeError, ValueError, zlib.error):
-        raise ValueError("its packed tables cannot be unpacked") from None
+        raise ValueError(say("flaw.packing")) from None
     return fields

@@ -1,23 +1,21 @@
 """Writing to standard error, whatever its encoding and whether or not it is a terminal."""
 
+import codecs
 import contextlib
 import os
 import sys
 from collections.abc import Callable
 
 from gradwatch.format.types import Report
-from gradwatch.render.terminal import BOLD, CYAN, GREEN, RED, Terminal
+from gradwatch.render.terminal import BOLD, CYAN, GREEN, RED, Terminal, cells, writable
 from gradwatch.render.text import to_text
 
 _DIFF_STYLES = {"--- a/": BOLD, "+++ b/": BOLD, "@@": CYAN, "-": RED, "+": GREEN}
 
 
 def text_for(stream: object, report: Report, *, colour: bool = False) -> str:
-    """The diagnosis, in ASCII if the stream's encoding lacks any of its characters."""
-    text = to_text(report, colour=colour, recap=True)
-    if _can_encode(stream, text):
-        return text
-    return to_text(report, colour=colour, ascii_only=True, recap=True)
+    """The diagnosis, in the characters that the stream can write."""
+    return to_text(report, colour=colour, encoding=_encoding_of(stream), recap=True)
 
 
 class Console:
@@ -49,7 +47,7 @@ class Console:
         """A wrapped paragraph, after a coloured label or a dash."""
 
         def draw(out: Terminal) -> None:
-            mark = out.paint(f"{label}:", BOLD, colour) + " " if label else "- " * bullet
+            mark = out.label(label, BOLD, colour) if label else "- " * bullet
             out.paragraph(prose, lead=" " * indent + mark, indent=indent + 2 * bool(mark))
 
         self._draw(draw)
@@ -68,21 +66,17 @@ class Console:
     def flash(self, text: str) -> bool:
         """Show a line that the next one replaces. False if there is no terminal to do that."""
         if possible := _is_colour_terminal():
-            sys.stderr.write(f"\r{text:<{self._flashed}}\r")
+            sys.stderr.write(f"\r{text}{' ' * (self._flashed - cells(text))}\r")
             sys.stderr.flush()
-            self._flashed = len(text)
+            self._flashed = cells(text)
         return possible
 
     def _draw(self, draw: Callable[[Terminal], None]) -> None:
-        for ascii_only in (False, True):
-            draw(out := Terminal(colour=self._wants_colour(), ascii_only=ascii_only))
-            if _can_encode(sys.stderr, out.text()):
-                break
+        draw(out := Terminal(colour=self._wants_colour(), encoding=_encoding_of(sys.stderr)))
         self._write(out.text())
 
     def _write(self, text: str) -> None:
-        if not _can_encode(sys.stderr, text):
-            text = text.encode("ascii", "backslashreplace").decode()
+        text = writable(text, _encoding_of(sys.stderr))
         # The program may have closed or replaced either stream, and must not fail for that.
         with contextlib.suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()
@@ -112,9 +106,8 @@ def _is_colour_terminal() -> bool:
         return False
 
 
-def _can_encode(stream: object, text: str) -> bool:
+def _encoding_of(stream: object) -> str:
     try:
-        text.encode(getattr(stream, "encoding", None) or "utf-8")
-    except (UnicodeEncodeError, LookupError):
-        return False
-    return True
+        return codecs.lookup(getattr(stream, "encoding", None) or "utf-8").name
+    except LookupError:
+        return "ascii"

@@ -17,6 +17,7 @@ from gradwatch.trace.frames import is_users_file, line_key
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, KnownBy, Pass, Write
 from gradwatch.trace.recording import Recording
+from gradwatch.wording import say
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def find_stale_saves(roots: list[Tensor]) -> list[StaleSave]:
 
 def _write_text(write: Write) -> str | None:
     place = line_key(write.call) if write.known_by is KnownBy.CALL else None
-    return place and f"{write.op} at line {place[1]}"
+    return place and say("drawing.write_at", op=write.op, line=place[1])
 
 
 def after_the_fact(error: BaseException, namespace: names.Namespace) -> Recording | None:

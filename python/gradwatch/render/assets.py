@@ -3,6 +3,7 @@
 from importlib import resources
 
 from gradwatch.errors import ReportError
+from gradwatch.wording import say
 
 
 def read_asset(name: str) -> str:
@@ -10,7 +11,4 @@ def read_asset(name: str) -> str:
         # As bytes, since newline translation would corrupt the packed WebAssembly.
         return resources.files("gradwatch").joinpath("static", name).read_bytes().decode()
     except FileNotFoundError:
-        raise ReportError(
-            f"The viewer is not built ({name} is missing). Reinstall gradwatch, or in a checkout "
-            "run `npm ci && npm run build` in labext/."
-        ) from None
+        raise ReportError(say("installation.no_viewer", file=name)) from None

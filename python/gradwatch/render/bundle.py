@@ -7,6 +7,7 @@ from gradwatch.format.packing import pack
 from gradwatch.format.types import MIME_TYPE, Report
 from gradwatch.render.html import MAX_PICTURE_BYTES, to_html
 from gradwatch.render.text import to_text
+from gradwatch.wording import say
 
 View = Literal["auto", "static", "text"]
 
@@ -25,7 +26,7 @@ def to_bundle(report: Report, view: View = "auto") -> dict[str, Any]:
         bundle["text/html"] = to_html(report, max_picture_bytes=room)
         bundle[MIME_TYPE] = stored
     elif view != "text":
-        raise ValueError(f"view must be 'auto', 'static' or 'text', not {view!r}")
+        raise ValueError(say("misuse.view", view=view))
     return bundle
 
 

@@ -12,17 +12,18 @@ from gradwatch.format.types import (
     Drawing,
     Report,
 )
-from gradwatch.render import labels
 from gradwatch.render.folding import Box, fold
+from gradwatch.render.language import in_its_language
 from gradwatch.render.palette import BLUE, BLUE_TINT, GREY, PLACE_COLOURS, RED, RED_TINT
 from gradwatch.render.prose import plain, printable
-from gradwatch.wording import shorten
+from gradwatch.wording import say, shorten
 
 FONT = "Helvetica,Arial,sans-serif"
 _INK, _LINE, _FOLDED_FILL, _OPEN_FILL = "#1f2328", "#9aa3ae", "#eceff4", "#f8f9fb"
 _MAX_LABEL_LENGTH = 48
 
 
+@in_its_language
 def to_graphviz(report: Report) -> graphviz.Digraph:
     """The first finding is drawn in full; boxes that hold other stale tensors are flagged."""
     return _Sheet(report).draw()
@@ -61,7 +62,7 @@ class _Sheet:
         if self._fault:
             self._writes(dot, self._fault)
         elif not self._graph.parent_of:
-            dot.node("empty", labels.NO_GRAPH, shape="plaintext", fontcolor=GREY)
+            dot.node("empty", say("drawing.empty"), shape="plaintext", fontcolor=GREY)
         return dot
 
     def _fill(self, dot: graphviz.Digraph, group: int | None) -> None:
@@ -152,7 +153,7 @@ def _label(
     rows = [heading if numbers is None else f"<b>{heading}</b>"]
     rows += [_small(plain(detail), GREY) for detail in details if plain(detail).strip()]
     if flagged:
-        rows.append(_small(labels.HOLDS_FINDING, RED))
+        rows.append(_small(say("drawing.holds_finding"), RED))
     badges = "".join(
         f'<td rowspan="{len(rows)}"><table border="0" cellspacing="1" cellpadding="0" '
         'fixedsize="true" width="21" height="21"><tr>'

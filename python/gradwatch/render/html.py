@@ -17,10 +17,12 @@ from gradwatch.format.types import (
     Report,
     Site,
 )
-from gradwatch.render import labels, story
+from gradwatch.render import story
+from gradwatch.render.language import in_its_language
 from gradwatch.render.palette import AMBER, GREEN, PLACE_COLOURS, RED
 from gradwatch.render.prose import pieces, plain, printable
 from gradwatch.render.svg import find_dot, to_svg
+from gradwatch.wording import labelled, paragraph, say
 
 MAX_PICTURE_BYTES = 200_000
 DOT_SECONDS = 3.0
@@ -37,6 +39,7 @@ _CODE_LINE = "font-family:monospace;white-space:pre-wrap;overflow-wrap:break-wor
 _CLASSES = "gradwatch-static tex2jax_ignore mathjax_ignore"
 
 
+@in_its_language
 def to_html(report: Report, *, max_picture_bytes: int = MAX_PICTURE_BYTES) -> str:
     selection = story.select_findings(report)
     picture = _picture(report, max_picture_bytes)
@@ -66,6 +69,10 @@ def _prose(prose: str) -> str:
         f'<code style="{_CODE}">{_escape(text)}</code>' if is_code else _escape(text)
         for text, is_code in pieces(prose)
     )
+
+
+def _labelled(label: str, prose: str) -> str:
+    return f"<b>{_escape(labelled(label))}</b>{_prose(prose)}"
 
 
 def _div(content: str, style: str) -> str:
@@ -113,20 +120,22 @@ def _finding(report: Report, finding: Finding) -> str:
         for label, printed in story.kept_values(finding)
     )
     chain = [_prose(link["text"]) + _where(report, link["site"]) for link in finding["alias_chain"]]
-    warnings = [f"{_prose(w['remedy'])}: {_prose(w['why'])}" for w in finding["warnings"]]
+    warnings = [_prose(labelled(w["remedy"], w["why"])) for w in finding["warnings"]]
     return "".join(
         [
             *(_place(report, finding, place) for place in finding["places"]),
-            _details(labels.VALUES, values, unfolded=True),
-            _block(_prose(" ".join(finding["explanation"]))),
-            _details(labels.ALIAS_CHAIN, _bullets(chain), unfolded=True),
-            _details(labels.INNOCENT, _bullets([*map(_prose, finding["innocent"])]), unfolded=True),
+            _details(say("text.values"), values, unfolded=True),
+            _block(_prose(paragraph(finding["explanation"]))),
+            _details(say("text.alias_chain"), _bullets(chain), unfolded=True),
+            _details(
+                say("text.innocent"), _bullets([*map(_prose, finding["innocent"])]), unfolded=True
+            ),
             *(
                 _fix(report, story.fix_label(finding, index), fix)
                 for index, fix in enumerate(finding["fixes"])
             ),
-            _details(labels.WARNINGS, _bullets(warnings)),
-            _details(labels.PYTORCH_MESSAGE, _code_line(_escape(finding.get("message", "")))),
+            _details(say("text.warnings"), _bullets(warnings)),
+            _details(say("text.pytorch_message"), _code_line(_escape(finding.get("message", "")))),
         ]
     )
 
@@ -152,12 +161,12 @@ def _place(report: Report, finding: Finding, place: Place) -> str:
         quoted = _code_line(code) + _caption(where)
         parts.append(_div(quoted, "margin:3px 0 0 24px"))
     if more:
-        parts.append(_div(labels.MORE_WRITES.format(count=more), f"margin-left:24px;{_MUTED}"))
+        parts.append(_div(say("text.more_writes", count=more), f"margin-left:24px;{_MUTED}"))
     return _block("".join(parts))
 
 
 def _fix(report: Report, label: str, fix: Fix) -> str:
-    parts = [f"<b>{label}:</b> {_prose(fix['title'])}", _div(_prose(fix["effect"]), _MUTED)]
+    parts = [_labelled(label, fix["title"]), _div(_prose(fix["effect"]), _MUTED)]
     for changes in diff(fix):
         parts.append(_div(_caption(story.diff_location(report, changes)), "margin-top:4px"))
         parts += map(_diff_line, changes["lines"])
@@ -175,13 +184,10 @@ def _diff_line(line: DiffLine) -> str:
 
 
 def _notes(report: Report, selection: story.ShownFindings) -> str:
-    notes = [f"<b>{labels.NOTICE}:</b> {_prose(notice)}" for notice in report["notices"]]
-    notes += [
-        f"<b>{_escape(finding['kind_label'])}:</b> {_prose(finding['headline'])}"
-        for finding in selection.quiet
-    ]
+    notes = [_labelled(say("text.notice"), notice) for notice in report["notices"]]
+    notes += [_labelled(finding["kind_label"], finding["headline"]) for finding in selection.quiet]
     if selection.left_out:
-        notes.append(labels.MORE_FINDINGS.format(count=selection.left_out))
+        notes.append(say("text.more_findings", count=selection.left_out))
     return "".join(map(_block, notes)) + _operations(report, unfolded=not selection.full)
 
 
@@ -191,12 +197,12 @@ def _operations(report: Report, *, unfolded: bool) -> str:
     for operation in operations[:_MAX_OPERATIONS]:
         site = report["sites"][operation["site"]] if "site" in operation else None
         count = operation["count"]
-        times = f", {labels.TIMES.format(count=count)}" if count > 1 else ""
+        times = say("punctuation.comma") + say("summary.times", count=count) if count > 1 else ""
         name = f'<code style="{_CODE}">{_escape(operation["label"])}</code>'
-        items.append(f"{name}{_where(report, site)}{times}: {_prose(operation['verdict'])}")
+        items.append(labelled(f"{name}{_where(report, site)}{times}", _prose(operation["verdict"])))
     if (more := len(operations) - _MAX_OPERATIONS) > 0:
-        items.append(labels.MORE_OPERATIONS.format(count=more))
-    title = labels.OPERATIONS.format(count=len(operations))
+        items.append(say("text.more_operations", count=more))
+    title = say("text.operations", count=len(operations))
     return _details(title, _bullets(items), unfolded=unfolded)
 
 
@@ -208,8 +214,8 @@ def _picture(report: Report, max_bytes: int) -> str:
     except ReportError as error:
         return _no_picture(str(error))
     if len(encoded) > max_bytes:
-        return _no_picture(labels.PICTURE_TOO_LARGE)
-    description = _escape(labels.PICTURE.format(headline=plain(report["headline"])))
+        return _no_picture(say("drawing.too_large"))
+    description = _escape(say("drawing.description", headline=plain(report["headline"])))
     image = (
         f'<img alt="{description}" style="max-width:100%;border-radius:6px" '
         f'src="data:image/svg+xml;base64,{encoded}">'
@@ -218,4 +224,4 @@ def _picture(report: Report, max_bytes: int) -> str:
 
 
 def _no_picture(reason: str) -> str:
-    return _div(_escape(labels.NO_PICTURE.format(reason=reason)), f"margin:8px 0;{_MUTED}")
+    return _div(_escape(say("drawing.missing", reason=reason)), f"margin:8px 0;{_MUTED}")

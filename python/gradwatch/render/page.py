@@ -8,12 +8,13 @@ from gradwatch.format.types import (
     Report,
 )
 from gradwatch.render.assets import read_asset
+from gradwatch.render.language import language_of
 from gradwatch.render.prose import plain
 from gradwatch.render.text import to_text
 
 _PAGE = """\
 <!doctype html>
-<html lang="en" class="gw-page">
+<html lang="{language}" class="gw-page">
 <head>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -41,6 +42,7 @@ under that licence at https://gitlab.com/graphviz/graphviz
 
 def to_page(report: Report) -> str:
     return _PAGE.format(
+        language=html.escape(language_of(report)),
         title=html.escape(f"gradwatch: {plain(report['headline'])}"),
         text=html.escape(to_text(report)),
         report=_script_json(pack(report)),

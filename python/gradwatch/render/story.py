@@ -15,7 +15,7 @@ from gradwatch.format.types import (
     Report,
     Site,
 )
-from gradwatch.render import labels
+from gradwatch.wording import say
 
 MAX_FINDINGS = 10
 DIFF_SIGNS: dict[Change, str] = {"kept": " ", "removed": "-", "added": "+", "gap": "…"}
@@ -55,8 +55,9 @@ def has_own_headline(report: Report, selection: ShownFindings) -> bool:
 
 def line_label(report: Report, source_index: int, line: int) -> str:
     source = report["sources"][source_index]
-    template = labels.CELL_LINE if source["kind"] == "cell" else labels.FILE_LINE
-    return template.format(source=source["label"], line=line)
+    if source["kind"] == "cell":
+        return say("text.cell_line", source=source["label"], line=line)
+    return f"{source['label']}:{line}"
 
 
 def location(report: Report, site: Site) -> str:
@@ -64,7 +65,7 @@ def location(report: Report, site: Site) -> str:
     function = site.get("function", "<module>")
     if function == "<module>":
         return where
-    return labels.IN_FUNCTION.format(location=where, function=function)
+    return say("text.in_function", location=where, function=function)
 
 
 def excerpts(finding: Finding, place: Place) -> tuple[list[Excerpt], int]:
@@ -98,14 +99,14 @@ def sketch_lines(fix: Fix) -> list[str]:
 
 def fix_label(finding: Finding, index: int) -> str:
     alone = len(finding["fixes"]) == 1
-    return labels.FIX if alone else labels.NUMBERED_FIX.format(number=index + 1)
+    return say("text.fix") if alone else say("text.numbered_fix", number=index + 1)
 
 
 def kept_values(finding: Finding) -> list[tuple[str, str]]:
     """With `--values`: the tensor as saved and as found, each with its label."""
     saved = finding["saved"]
     kept = {
-        labels.SAVED_VALUES: saved.get("values"),
-        labels.FOUND_VALUES: saved.get("found_values"),
+        say("text.saved_values"): saved.get("values"),
+        say("text.found_values"): saved.get("found_values"),
     }
     return [(label, printed) for label, printed in kept.items() if printed is not None]

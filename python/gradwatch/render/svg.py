@@ -9,6 +9,7 @@ from gradwatch.format.types import (
     Report,
 )
 from gradwatch.render.dot import FONT, to_graphviz
+from gradwatch.wording import say
 
 # Left out to keep notebooks small. The titles are internal names, which would be tooltips.
 _CLUTTER = re.compile(
@@ -24,10 +25,7 @@ def find_dot() -> str | None:
 
 def require_dot() -> str:
     if (program := find_dot()) is None:
-        raise ReportError(
-            "SVG needs Graphviz's dot program, which is not on PATH. Install Graphviz, "
-            "or save as .html and export the picture from that page."
-        )
+        raise ReportError(say("graphviz.missing"))
     return program
 
 
@@ -38,12 +36,12 @@ def to_svg(report: Report, *, timeout: float = 120) -> str:
     try:
         result = subprocess.run(command, input=source, capture_output=True, timeout=timeout)
     except subprocess.TimeoutExpired:
-        raise ReportError(f"Graphviz's dot did not finish within {timeout:g} s.") from None
+        raise ReportError(say("graphviz.timeout", seconds=timeout)) from None
     except OSError as error:
-        raise ReportError(f"Graphviz's dot could not be started: {error}.") from None
+        raise ReportError(say("graphviz.not_started", reason=error)) from None
     drawing = result.stdout.decode("utf-8", "replace")
     if result.returncode or "<svg" not in drawing:
         complaint = result.stderr.decode("utf-8", "replace").strip().partition("\n")[0]
-        reason = complaint.strip()[:200] or f"exit status {result.returncode}"
-        raise ReportError(f"Graphviz's dot failed: {reason}")
+        reason = complaint.strip()[:200] or say("graphviz.status", status=result.returncode)
+        raise ReportError(say("graphviz.failed", reason=reason))
     return f'<svg font-family="{FONT}"' + _CLUTTER.sub("", drawing.partition("<svg")[2])

@@ -2,8 +2,9 @@
 
 from gradwatch.diagnose.display.clipping import clip_site
 from gradwatch.diagnose.display.diffs import diff
-from gradwatch.format.types import AliasLink, Finding, Fix, Place, Report, Verdict
-from gradwatch.render import labels, story
+from gradwatch.format.types import Finding, Fix, Place, Report, Site, Verdict
+from gradwatch.render import story
+from gradwatch.render.language import in_its_language
 from gradwatch.render.terminal import (
     BLUE,
     BOLD,
@@ -15,24 +16,26 @@ from gradwatch.render.terminal import (
     Terminal,
     cells,
 )
+from gradwatch.wording import aside, labelled, paragraph, say
 
 _PLACE_COLOURS = {1: BLUE, 2: RED, 3: PURPLE}
 _STATUS_COLOURS = {"clean": GREEN, "incomplete": YELLOW}
 _DIFF_STYLES = {"removed": (RED,), "added": (GREEN,), "kept": (), "gap": (DIM,)}
 
 
+@in_its_language
 def to_text(
-    report: Report, *, colour: bool = False, ascii_only: bool = False, recap: bool = False
+    report: Report, *, colour: bool = False, encoding: str = "utf-8", recap: bool = False
 ) -> str:
     """The diagnosis, with no final newline.
 
-    `ascii_only` escapes what has no ASCII stand-in. `recap` ends with the guilty line again, for
-    a terminal, where the start has scrolled away.
+    It holds only what `encoding` can write. `recap` ends with the guilty line again, for a
+    terminal, where the start has scrolled away.
     """
-    out = Terminal(colour=colour, ascii_only=ascii_only)
+    out = Terminal(colour=colour, encoding=encoding)
     selection = story.select_findings(report)
     if story.has_own_headline(report, selection):
-        _heading(out, labels.PRODUCT, report, _STATUS_COLOURS.get(report["status"], RED))
+        _heading(out, "gradwatch", report, _STATUS_COLOURS.get(report["status"], RED))
     for finding in selection.full:
         out.gap()
         _FindingText(out, report, finding).write()
@@ -40,9 +43,9 @@ def to_text(
     for finding in selection.quiet:
         _labelled(out, finding["kind_label"], _one_line(report, finding), DIM)
     if selection.left_out:
-        out.paragraph(labels.MORE_FINDINGS.format(count=selection.left_out), DIM)
+        out.paragraph(say("text.more_findings", count=selection.left_out), DIM)
     for notice in report["notices"]:
-        _labelled(out, labels.NOTICE, notice, YELLOW)
+        _labelled(out, say("text.notice"), notice, YELLOW)
     if recap and selection.full:
         _recap(out, report, selection.full[0])
     return out.text()
@@ -53,24 +56,27 @@ def _recap(out: Terminal, report: Report, finding: Finding) -> None:
     if place and (site := place["site"]):
         where = story.line_label(report, site["source"], site["line"])
         out.gap()
-        lead = out.paint(labels.RECAP.format(location=where), BOLD, RED)
-        out.line(f"{lead} {out.paint(clip_site(site)['code'].strip(), BOLD)}")
+        lead = out.label(say("text.recap", location=where), BOLD, RED)
+        out.line(lead + out.paint(clip_site(site)["code"].strip(), BOLD))
 
 
 def _heading(out: Terminal, label: str, subject: Verdict | Finding, colour: str) -> None:
-    lead = out.paint(f"{label}:", BOLD, colour) + " "
+    lead = out.label(label, BOLD, colour)
     out.paragraph(subject["headline"], BOLD, lead=lead, indent=2)
     out.paragraph(subject["summary"], DIM, indent=2)
 
 
 def _labelled(out: Terminal, label: str, prose: str, colour: str) -> None:
-    out.paragraph(prose, lead=out.paint(f"{label}:", colour) + " ", indent=2)
+    out.paragraph(prose, lead=out.label(label, colour), indent=2)
 
 
 def _one_line(report: Report, finding: Finding) -> str:
     site = finding["writes"][0]["site"] if finding["writes"] else None
-    where = f" ({story.line_label(report, site['source'], site['line'])})" if site else ""
-    return f"{finding['headline']}{where}"
+    return _with_line(report, finding["headline"], site)
+
+
+def _with_line(report: Report, prose: str, site: Site | None) -> str:
+    return aside(prose, story.line_label(report, site["source"], site["line"]) if site else "")
 
 
 class _FindingText:
@@ -88,13 +94,17 @@ class _FindingText:
             self._place(place)
         self._values()
         out.gap()
-        out.paragraph(" ".join(finding["explanation"]), indent=2)
-        self._list(labels.ALIAS_CHAIN, [self._alias(link) for link in finding["alias_chain"]])
-        self._list(labels.INNOCENT, finding["innocent"])
+        out.paragraph(paragraph(finding["explanation"]), indent=2)
+        chain = [
+            _with_line(self._report, one["text"], one["site"]) for one in finding["alias_chain"]
+        ]
+        self._list(say("text.alias_chain"), chain)
+        self._list(say("text.innocent"), finding["innocent"])
         for index, fix in enumerate(finding["fixes"]):
             out.gap()
             self._fix(story.fix_label(finding, index), fix)
-        self._list(labels.WARNINGS, [f"{w['remedy']}: {w['why']}" for w in finding["warnings"]])
+        warnings = [labelled(one["remedy"], one["why"]) for one in finding["warnings"]]
+        self._list(say("text.warnings"), warnings)
 
     def _place(self, place: Place) -> None:
         out, colour = self._out, _PLACE_COLOURS[place["number"]]
@@ -109,7 +119,7 @@ class _FindingText:
             writes = place["role"] == "write" and excerpt.role != "caller"
             self._excerpt(excerpt, colour, "^" if writes else "-")
         if more:
-            self._row("", out.paint(labels.MORE_WRITES.format(count=more), DIM))
+            self._row("", out.paint(say("text.more_writes", count=more), DIM))
 
     def _excerpt(self, excerpt: story.Excerpt, colour: str, underline: str) -> None:
         if not excerpt.marked:
@@ -123,19 +133,14 @@ class _FindingText:
     def _values(self) -> None:
         if not (values := story.kept_values(self._finding)):
             return
-        self._title(labels.VALUES)
+        self._title(say("text.values"))
         for label, printed in values:
             for index, line in enumerate(printed.split("\n")):
                 self._row("" if index else label, self._out.paint(line))
 
-    def _alias(self, link: AliasLink) -> str:
-        site = link["site"]
-        where = f" ({story.line_label(self._report, site['source'], site['line'])})" if site else ""
-        return f"{link['text']}{where}"
-
     def _fix(self, label: str, fix: Fix) -> None:
         out = self._out
-        lead = f"  {out.paint(f'{label}:', BOLD, GREEN)} "
+        lead = "  " + out.label(label, BOLD, GREEN)
         out.paragraph(fix["title"], BOLD, lead=lead, indent=4)
         out.paragraph(fix["effect"], indent=4)
         for changes in diff(fix):
@@ -155,10 +160,11 @@ class _FindingText:
 
     def _title(self, title: str) -> None:
         self._out.gap()
-        self._out.line("  " + self._out.paint(f"{title}:", BOLD))
+        self._out.line("  " + self._out.label(title, BOLD))
 
     def _pointer(self, location: str) -> None:
         self._out.line(self._out.paint(f"{'-->':>10} {location}", DIM))
 
     def _row(self, margin: int | str, painted: str) -> None:
-        self._out.line(f"{self._out.paint(f'{margin:>7} │', DIM)} {painted}")
+        padding = " " * (7 - cells(str(margin)))
+        self._out.line(f"{self._out.paint(f'{padding}{margin} │', DIM)} {painted}")

@@ -17,9 +17,9 @@ from torch import Tensor
 from gradwatch.record.inspection import StaleSave, find_stale_saves
 from gradwatch.record.torch import modes, nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
-from gradwatch.render import labels
 from gradwatch.render.palette import BLUE, BLUE_TINT, RED, RED_TINT
 from gradwatch.render.prose import printable
+from gradwatch.wording import say
 
 _SAVED_PREFIX = "_saved_"
 
@@ -45,7 +45,7 @@ def make_dot(
     roots = list(var) if isinstance(var, tuple | list) else [var]
     outputs = [root for root in roots if isinstance(root, Tensor)]
     if len(outputs) < len(roots):
-        raise TypeError(f"make_dot takes a tensor or a tuple of tensors, not {type(var).__name__}")
+        raise TypeError(say("misuse.make_dot", kind=type(var).__name__))
     stale = find_stale_saves(outputs)
     stand_ins = _StandIns(stale, read_saved=show_attrs or show_saved)
     names = {_escape(name): tensor for name, tensor in (params or {}).items()}
@@ -122,11 +122,11 @@ class _StandIns:
     def _saved_value(self, node: RealNode, attribute: str) -> object:
         slot = attribute.removeprefix(_SAVED_PREFIX)
         if (node, slot) in self._stale:
-            return labels.STALE_ATTRIBUTE
+            return say("drawing.stale_attribute")
         try:
             return getattr(node, attribute)
         except RuntimeError:
-            return self._still_sound(node, slot) or labels.UNREADABLE_ATTRIBUTE
+            return self._still_sound(node, slot) or say("drawing.unreadable_attribute")
 
     def _still_sound(self, node: RealNode, slot: str) -> tuple[Tensor | None, ...]:
         """A list of saved tensors that PyTorch refused as a whole, with gaps for the bad ones."""
@@ -161,17 +161,19 @@ def _mark(dot: graphviz.Digraph, name: str, save: StaleSave, nodes: dict[RealNod
     """Naming a box again in DOT adds to its attributes, and keeps torchviz's label."""
     red = {"color": RED, "fillcolor": RED_TINT, "penwidth": "2"}
     arrow = {"fontname": "monospace", "fontsize": "10", "penwidth": "1.6"}
-    versions = labels.STALE_VERSIONS.format(saved=save.saved_version, now=save.version)
+    versions = say("drawing.stale_versions", saved=save.saved_version, now=save.version)
     dot.node(name, f"{_escape(save.slot)}\n{versions}", style="rounded,filled", **red)
     if save.writer in nodes or save.write_text:
         if save.writer in nodes:
-            writer, caption = str(id(nodes[save.writer])), save.write_text or labels.WRITES
+            writer, caption = str(id(nodes[save.writer])), save.write_text or say("drawing.writes")
             dot.node(writer, **red)
         else:
-            writer, caption = f"writer {hash(save.write_text)}", labels.WRITES
+            writer, caption = f"writer {hash(save.write_text)}", say("drawing.writes")
             dot.node(writer, _escape(save.write_text or ""), style="filled,dashed", **red)
         label = f" {_escape(caption)}"
         dot.edge(name, writer, label, dir="back", color=RED, fontcolor=RED, **arrow)
     saver = str(id(nodes[save.node]))
     dot.node(saver, color=BLUE, fillcolor=BLUE_TINT, penwidth="2")
-    dot.edge(saver, name, f" {labels.SAVES}", style="dashed", color=BLUE, fontcolor=BLUE, **arrow)
+    dot.edge(
+        saver, name, " " + say("drawing.saves"), style="dashed", color=BLUE, fontcolor=BLUE, **arrow
+    )

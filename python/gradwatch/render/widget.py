@@ -12,6 +12,7 @@ from gradwatch.format.types import (
 )
 from gradwatch.render.assets import read_asset
 from gradwatch.render.text import to_text
+from gradwatch.wording import say
 
 _Table = Literal["nodes", "tensors", "operations", "sites", "steps"]
 _TABLE_OF_KIND: dict[str, _Table] = {
@@ -52,7 +53,7 @@ class ViewerWidget(anywidget.AnyWidget):
         if selection is not None:
             if selection.get("kind") not in _TABLE_OF_KIND:
                 kinds = ", ".join(_TABLE_OF_KIND)
-                raise traitlets.TraitError(f"A selection's 'kind' must be one of: {kinds}.")
+                raise traitlets.TraitError(say("misuse.selection_kind", kinds=kinds))
             self._check_index(_TABLE_OF_KIND[selection["kind"]], selection.get("id"))
         return selection
 
@@ -65,9 +66,7 @@ class ViewerWidget(anywidget.AnyWidget):
     def _check_index(self, table: _Table, index: object) -> None:
         count = len(self._unpacked[table])
         if type(index) is not int or not 0 <= index < count:
-            raise traitlets.TraitError(
-                f"{index!r} is not an index into the report's {count} {table}."
-            )
+            raise traitlets.TraitError(say("misuse.index", index=index, count=count, table=table))
 
     def __repr__(self) -> str:
         # This is the output's plain text, and all that a reader with no kernel gets.

@@ -6,7 +6,7 @@ from typing import ClassVar
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Rewrite
 from gradwatch.trace.recording import Recording
-from gradwatch.wording import entry, say
+from gradwatch.wording import entry, fill, say
 
 
 class Cause:
@@ -30,7 +30,7 @@ class Cause:
         raise NotImplementedError
 
     def explanation(self) -> list[str]:
-        return [text.format_map(self.story.words) for text in entry(f"cause.{self.name}.text")]
+        return [fill(text, self.story.words) for text in entry(f"cause.{self.name}.text")]
 
     def remarks(self) -> list[str]:
         """Other trouble nearby, which a fix will leave as it is."""

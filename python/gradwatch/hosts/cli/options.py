@@ -10,6 +10,8 @@ from typing import NoReturn
 from gradwatch.errors import GradwatchError
 from gradwatch.hosts.cli.program import Program
 from gradwatch.hosts.cli.ranks import current_rank
+from gradwatch.wording import choose_language, say
+from gradwatch.wording.languages import LANGUAGES
 
 SILENT_FAILURE_STATUS = 3
 
@@ -17,9 +19,7 @@ _USAGE = """gradwatch [options] script.py [args ...]
        gradwatch [options] -m module [args ...]
        gradwatch --fix | --diff PATH [options] script.py [args ...]
        gradwatch [options] report.json"""
-_DESCRIPTION = """Run a Python program, and name the in-place operation that breaks its backward
-pass or changes its gradients. Given a saved report, print it, or convert it with --save."""
-_TAKE_A_VALUE = ("--save", "--color", "--colour", "--diff", "--timeout")
+_TAKE_A_VALUE = ("--save", "--color", "--colour", "--diff", "--timeout", "--lang")
 
 
 class UsageError(GradwatchError):
@@ -39,6 +39,7 @@ class Options:
     fix: bool
     diff: Path | None
     timeout: float | None
+    lang: str | None
 
     @property
     def repairs(self) -> bool:
@@ -51,15 +52,26 @@ class Options:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (see gradwatch --help)")
+        raise UsageError(say("command.see_help", message=message))
 
 
-def parse(arguments: list[str]) -> Options:
-    # Split by hand: argparse would drop a `--` that is meant for the program.
+def language_for(arguments: list[str]) -> str:
+    """Known before the rest is parsed, so that the help and the complaints are in it too."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--lang", choices=LANGUAGES)
+    return choose_language(parser.parse_known_args(arguments[: _own_count(arguments)])[0].lang)
+
+
+def _own_count(arguments: list[str]) -> int:
+    """Counted by hand: argparse would drop a `--` that is meant for the program."""
     end = 0
     while end < len(arguments) and _is_own_option(arguments[end]):
         end += 2 if arguments[end] in _TAKE_A_VALUE else 1
-    parser = _parser()
+    return end
+
+
+def parse(arguments: list[str]) -> Options:
+    parser, end = _parser(), _own_count(arguments)
     own, rest = parser.parse_args(arguments[:end]), arguments[end:]
     is_module = bool(rest) and rest[0].startswith("-m")
     if rest and rest[0] in ("-m", "--"):
@@ -67,7 +79,7 @@ def parse(arguments: list[str]) -> Options:
     elif is_module:
         rest = [rest[0].removeprefix("-m"), *rest[1:]]
     if not rest:
-        parser.error("-m needs a module's name" if is_module else "name a script, or -m module")
+        parser.error(say("command.no_module_name") if is_module else say("command.no_program"))
     options = Options(Program(rest[0], rest[1:], is_module), **vars(own))
     if conflict := _conflict(options):
         parser.error(conflict)
@@ -76,22 +88,22 @@ def parse(arguments: list[str]) -> Options:
 
 def _conflict(options: Options) -> str | None:
     if not options.repairs:
-        return None if options.timeout is None else "--timeout goes with --fix or --diff"
+        return None if options.timeout is None else say("command.lone_timeout")
     conflicts = {
         "--save": options.save,
         "--break": options.break_on_write,
         "--values": options.values,
         "--fail-on-silent": options.fail_on_silent,
-        "a saved report": options.names_a_report,
-        "a job of several ranks": current_rank() is not None,
+        say("command.saved_report"): options.names_a_report,
+        say("command.several_ranks"): current_rank() is not None,
     }
     found = next((name for name, given in conflicts.items() if given), None)
-    return found and f"--fix and --diff do not go with {found}"
+    return found and say("command.conflict", other=found)
 
 
 def _patch_path(text: str) -> Path:
     if text.lower().endswith(".py"):  # the script, which the patch would overwrite
-        raise argparse.ArgumentTypeError(f"name the patch first, as in --diff fix.patch {text}")
+        raise argparse.ArgumentTypeError(say("command.patch_first", script=text))
     return Path(text)
 
 
@@ -99,7 +111,7 @@ def _seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
         if float(text) > 0:
             return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    raise argparse.ArgumentTypeError(say("command.not_seconds", text=text))
 
 
 def _is_own_option(argument: str) -> bool:
@@ -110,29 +122,29 @@ def _version() -> str:
     try:
         return metadata.version("gradwatch")
     except metadata.PackageNotFoundError:
-        return "(not installed)"
+        return say("command.not_installed")
 
 
 def _parser() -> _Parser:
-    parser = _Parser("gradwatch", usage=_USAGE, description=_DESCRIPTION, allow_abbrev=False)
+    parser = _Parser("gradwatch", usage=_USAGE, description=say("help.command"), allow_abbrev=False)
     add = parser.add_argument
     add("--version", action="version", version=f"gradwatch {_version()}")
     add(
         "--fix",
         action="store_true",
-        help="try the fixes by running the program several times, and write the one that holds",
+        help=say("help.fix"),
     )
     add(
         "--diff",
         type=_patch_path,
         metavar="PATH",
-        help="as --fix, but write a patch to PATH and leave the source alone",
+        help=say("help.diff"),
     )
     add(
         "--timeout",
         type=_seconds,
         metavar="SECONDS",
-        help="with --fix or --diff, give up a run that goes this long with no step or backward",
+        help=say("help.timeout"),
     )
     add(
         "--save",
@@ -140,28 +152,29 @@ def _parser() -> _Parser:
         default=[],
         type=Path,
         metavar="PATH",
-        help="write the report as .html, .json, .svg or .dot; may be repeated",
+        help=say("help.save"),
     )
     add(
         "--fail-on-silent",
         action="store_true",
-        help=f"exit with status {SILENT_FAILURE_STATUS} after a silent wrong gradient",
+        help=say("help.fail_on_silent", status=SILENT_FAILURE_STATUS),
     )
     add(
         "--break",
         action="store_true",
         dest="break_on_write",
-        help="raise at the write itself, not in the backward pass that it would break",
+        help=say("help.break"),
     )
-    add("--deep", action="store_true", help="fingerprint every saved tensor (slower)")
-    add("--values", action="store_true", help="keep the values of tiny tensors in the report")
-    add("--quiet", action="store_true", help="print nothing unless there is an alarm")
+    add("--deep", action="store_true", help=say("help.deep"))
+    add("--values", action="store_true", help=say("help.values"))
+    add("--quiet", action="store_true", help=say("help.quiet"))
     add(
         "--color",
         "--colour",
         choices=("auto", "always", "never"),
         default="auto",
         dest="colour",
-        help="auto uses colour on a terminal, unless NO_COLOR is set",
+        help=say("help.colour"),
     )
+    add("--lang", choices=LANGUAGES, help=say("help.lang"))
     return parser

@@ -16,6 +16,7 @@ from types import CodeType, ModuleType
 
 from gradwatch.errors import GradwatchError
 from gradwatch.trace.versions import remember_files
+from gradwatch.wording import say
 
 
 class LaunchError(GradwatchError):
@@ -31,7 +32,7 @@ class Program:
     def check(self) -> None:
         """Refuse a missing script now, before the seconds that importing torch takes."""
         if not self.is_module and not os.path.exists(self.target):
-            raise LaunchError(f"cannot open {self.target}: no such file")
+            raise LaunchError(say("launch.no_file", path=self.target))
 
     def run(self, main: ModuleType) -> None:
         """Run in the empty module `main`, which becomes `__main__` for good."""
@@ -45,7 +46,7 @@ class Program:
         elif (importer := pkgutil.get_importer(os.path.abspath(self.target))) is not None:
             _set_first_path_entry(os.path.abspath(self.target), always=True)
             if (inner := importer.find_spec("__main__")) is None:
-                raise LaunchError(f"cannot run {self.target}: it holds no __main__.py")
+                raise LaunchError(say("launch.no_main", path=self.target))
             code = _load_spec(main, inner)
         else:
             _set_first_path_entry(os.path.dirname(os.path.realpath(self.target)))
@@ -75,7 +76,7 @@ def _set_first_path_entry(entry: str, *, always: bool = False) -> None:
 
 def _find_module(name: str) -> ModuleSpec:
     if name.startswith(".") or not name:
-        raise LaunchError(f"cannot run {name!r}: -m takes a module's full name")
+        raise LaunchError(say("launch.relative", name=name))
     try:
         spec = importlib.util.find_spec(name)
     except ModuleNotFoundError as error:
@@ -83,8 +84,8 @@ def _find_module(name: str) -> ModuleSpec:
             raise  # a parent package exists, and failed to import something else
         spec = None
     if spec is None:
-        hint = " (leave out -m to run a file)" if name.endswith(".py") else ""
-        raise LaunchError(f"no module named {name}{hint}")
+        key = "launch.file_as_module" if name.endswith(".py") else "launch.no_module"
+        raise LaunchError(say(key, name=name))
     return spec if spec.submodule_search_locations is None else _find_module(f"{name}.__main__")
 
 
@@ -92,7 +93,7 @@ def _load_spec(main: ModuleType, spec: ModuleSpec) -> CodeType:
     get_code = getattr(spec.loader, "get_code", None)
     code: CodeType | None = get_code(spec.name) if get_code else None
     if code is None:
-        raise LaunchError(f"cannot run {spec.name}: it has no Python code")
+        raise LaunchError(say("launch.no_code", name=spec.name))
     vars(main).update(__file__=spec.origin, __cached__=spec.cached, __loader__=spec.loader)
     vars(main).update(__package__=spec.parent, __spec__=spec)
     return code
@@ -103,7 +104,7 @@ def _load_script(main: ModuleType, path: str) -> CodeType:
     try:
         source = loader.get_data(path)
     except OSError as error:
-        raise LaunchError(f"cannot open {path}: {error.strerror}") from None
+        raise LaunchError(say("launch.unreadable", path=path, reason=error.strerror)) from None
     remember_files([path])
     vars(main).update(__file__=path, __cached__=None, __loader__=loader)
     return compile(source, path, "exec", dont_inherit=True)

@@ -2,36 +2,45 @@
 
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
 
 from gradwatch.errors import GradwatchError, ReportError
-from gradwatch.hosts.cli.options import SILENT_FAILURE_STATUS, Options, parse
+from gradwatch.hosts.cli.options import SILENT_FAILURE_STATUS, Options, language_for, parse
 from gradwatch.hosts.cli.program import LaunchError, without_launch_frames
 from gradwatch.hosts.cli.ranks import TerminationDelay, current_rank, path_for_rank
 from gradwatch.hosts.console import Console
 from gradwatch.report import Report, check_save_path, load
 from gradwatch.trace import recording
 from gradwatch.watcher import Watcher
+from gradwatch.wording import say
+from gradwatch.wording.languages import speaking
 
 USAGE_STATUS = 2
 
 
 def main(arguments: list[str] | None = None) -> int:
     """Return the exit status. The program takes this process over, as it would Python's."""
-    try:
-        options = parse(sys.argv[1:] if arguments is None else arguments)
-        options.program.check()
-        if options.repairs:
-            from gradwatch.hosts.cli.repair.command import repair  # it imports NumPy
+    arguments = sys.argv[1:] if arguments is None else arguments
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(speaking(language_for(arguments)))
+            return _carry_out(parse(arguments))
+        except GradwatchError as error:
+            Console().say(say("command.error", error=error))
+            return USAGE_STATUS
 
-            return repair(options)
-        if options.names_a_report:
-            return _show_saved_report(options)
-        return _Run(options).execute()
-    except GradwatchError as error:
-        Console().say(f"error: {error}")
-        return USAGE_STATUS
+
+def _carry_out(options: Options) -> int:
+    options.program.check()
+    if options.repairs:
+        from gradwatch.hosts.cli.repair.command import repair  # it imports NumPy
+
+        return repair(options)
+    if options.names_a_report:
+        return _show_saved_report(options)
+    return _Run(options).execute()
 
 
 def _show_saved_report(options: Options) -> int:
@@ -83,7 +92,7 @@ class _Run:
 
     def _show_first_alarm(self, report: Report) -> None:
         self._shown_early = _stories(report)
-        self._console.show(report.to_dict(), then="the program goes on")
+        self._console.show(report.to_dict(), then=say("command.goes_on"))
 
     def _conclude(self, report: Report) -> int:
         if self._shown_early and self._shown_early == _stories(report):
@@ -100,10 +109,10 @@ class _Run:
         try:
             report.save(path)
         except ReportError as error:
-            self._console.say(f"error: {error}")
+            self._console.say(say("command.error", error=error))
             return False
         if _is_alarming(report) or not self._options.quiet:
-            self._console.say(f"saved {path}")
+            self._console.say(say("command.saved", path=path))
         return True
 
 

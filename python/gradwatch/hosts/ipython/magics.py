@@ -11,12 +11,13 @@ from IPython.core.error import UsageError
 
 from gradwatch import watcher as watching
 from gradwatch.diagnose.report import diagnose_safely
-from gradwatch.errors import ReportError, UnsupportedTorchError
+from gradwatch.errors import GradwatchError, ReportError, UnsupportedTorchError
 from gradwatch.hosts.ipython import options as ipython_options
 from gradwatch.hosts.ipython.cells import START_MAGIC, CellRegister, unwrap_cell_magic
 from gradwatch.hosts.ipython.display import EarlyAlarm, has_rich_output, show
 from gradwatch.report import Report
 from gradwatch.trace.recording import Options
+from gradwatch.wording import say
 
 _loaded: dict[Any, "Extension"] = {}
 _unloaded_while_on: dict[Any, int] = {}
@@ -101,10 +102,7 @@ class Extension:
             case ["off"]:
                 self._always = False
             case _:
-                raise UsageError(
-                    "%gradwatch takes on, off or nothing. "
-                    "To watch one cell, make %%gradwatch its first line."
-                )
+                raise UsageError(say("magic.usage"))
 
     def start_watching(self, line: str) -> None:
         """What the line `%%gradwatch` becomes."""
@@ -122,10 +120,10 @@ class Extension:
     def _start(self, options: argparse.Namespace, automatic: bool) -> None:
         early = EarlyAlarm(self.shell)
         settings = Options(options.break_on_write, options.deep, options.values)
-        watcher = watching.Watcher(settings, early.show, self.shell.user_ns)
         try:
+            watcher = watching.Watcher(settings, early.show, self.shell.user_ns, lang=options.lang)
             watcher.start()
-        except UnsupportedTorchError as error:
+        except GradwatchError as error:
             raise UsageError(str(error)) from None
         if not self._watches:
             self._own_showtraceback = vars(self.shell).get("showtraceback")
@@ -154,7 +152,7 @@ class Extension:
                 try:
                     watcher.report.save(options.save)
                 except ReportError as refusal:
-                    print(f"gradwatch: {refusal} The report is gradwatch.last().", file=sys.stderr)
+                    print(say("magic.not_saved", refusal=refusal), file=sys.stderr)
 
     def _show_traceback(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         from gradwatch.record.intercept.tracebacks import prune_traceback
@@ -206,9 +204,9 @@ class Extension:
             show(self.shell, report)
         elif error:
             kind = textwrap.shorten(f"{type(error).__name__}: {error}", 100)
-            print(f"gradwatch has nothing to explain. The last error is no in-place error: {kind}")
+            print(say("magic.other_error", error=kind))
         else:
-            print("gradwatch has nothing to explain: no cell has failed.")
+            print(say("magic.no_error"))
 
 
 def _last_error(shell: Any) -> BaseException | None:

@@ -9,6 +9,8 @@ from IPython.core.error import UsageError
 
 from gradwatch.errors import ReportError
 from gradwatch.report import check_save_path
+from gradwatch.wording import say
+from gradwatch.wording.languages import LANGUAGES
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,7 +20,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _variable(name: str) -> str:
     if not name.isidentifier() or keyword.iskeyword(name):
-        raise argparse.ArgumentTypeError(f"{name!r} is not a variable name")
+        raise argparse.ArgumentTypeError(say("magic.not_variable", name=name))
     return name
 
 
@@ -30,27 +32,24 @@ def _path(path: str) -> str:
 
 
 PARSER = _Parser(prog="%%gradwatch", add_help=False, allow_abbrev=False)
-PARSER.add_argument(
-    "-o", dest="output", metavar="NAME", type=_variable, help="keep the report in this variable"
-)
+PARSER.add_argument("-o", dest="output", metavar="NAME", type=_variable, help=say("help.output"))
 PARSER.add_argument(
     "--view",
     choices=["auto", "widget", "static", "text"],
     default="auto",
-    help="how to show the report; auto is the widget in VS Code and Colab",
+    help=say("help.view"),
 )
-PARSER.add_argument("--quiet", action="store_true", help="show the report only on an alarm")
-PARSER.add_argument(
-    "--save", metavar="PATH", type=_path, help="write it as .json, .html, .svg or .dot"
-)
+PARSER.add_argument("--quiet", action="store_true", help=say("help.cell_quiet"))
+PARSER.add_argument("--save", metavar="PATH", type=_path, help=say("help.cell_save"))
 PARSER.add_argument(
     "--break",
     dest="break_on_write",
     action="store_true",
-    help="raise at the write itself, so that %%debug lands on it",
+    help=say("help.cell_break"),
 )
-PARSER.add_argument("--deep", action="store_true", help="fingerprint every saved tensor")
-PARSER.add_argument("--values", action="store_true", help="keep the values of tiny tensors")
+PARSER.add_argument("--deep", action="store_true", help=say("help.deep"))
+PARSER.add_argument("--values", action="store_true", help=say("help.values"))
+PARSER.add_argument("--lang", choices=LANGUAGES, help=say("help.lang"))
 
 
 def parse(line: str) -> argparse.Namespace:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import pytest
 
 from gradwatch.errors import GradwatchError
+from gradwatch.wording import say
+from gradwatch.wording.languages import LANGUAGES
 
 OPT_OUT_MARKER = "no_gradwatch"
 
@@ -14,23 +16,25 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--gradwatch",
         action="store_true",
-        help="explain in-place autograd errors, and fail tests with a silent wrong gradient",
+        help=say("help.pytest"),
     )
     group.addoption(
         "--gradwatch-deep",
         action="store_true",
-        help="like --gradwatch, and fingerprint every saved tensor (slower)",
+        help=say("help.pytest_deep"),
     )
+    group.addoption("--gradwatch-lang", choices=LANGUAGES, help=say("help.lang"))
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", f"{OPT_OUT_MARKER}: run this test unwatched by --gradwatch")
+    config.addinivalue_line("markers", f"{OPT_OUT_MARKER}: {say('help.pytest_marker')}")
     deep = config.getoption("gradwatch_deep")
     if deep or config.getoption("gradwatch"):
         from gradwatch.hosts.pytest.watching import WatchedTests
 
         try:
-            plugin = WatchedTests(deep=deep, opt_out_marker=OPT_OUT_MARKER)
+            lang = config.getoption("gradwatch_lang")
+            plugin = WatchedTests(deep=deep, lang=lang, opt_out_marker=OPT_OUT_MARKER)
         except GradwatchError as error:
             raise pytest.UsageError(f"--gradwatch: {error}") from None
         config.pluginmanager.register(plugin, "gradwatch-watching")

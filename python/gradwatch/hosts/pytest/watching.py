@@ -10,15 +10,18 @@ from gradwatch.hosts.console import text_for
 from gradwatch.report import Report
 from gradwatch.trace.recording import Options
 from gradwatch.watcher import Watcher
+from gradwatch.wording import choose_language, labelled
+from gradwatch.wording.languages import speaking
 
 _SECTION = "gradwatch"
 _DIAGNOSIS = pytest.StashKey[Report]()
 
 
 class WatchedTests:
-    def __init__(self, *, deep: bool, opt_out_marker: str) -> None:
+    def __init__(self, *, deep: bool, lang: str | None, opt_out_marker: str) -> None:
         Watcher(Options(), namespace={}).start().stop()  # refuse an unsupported torch only once
         self._deep = deep
+        self._language = choose_language(lang)
         self._opt_out_marker = opt_out_marker
 
     # Fixtures are watched too, because one may run the forward pass that the test breaks.
@@ -49,7 +52,7 @@ class WatchedTests:
             return (yield)
         module_names = getattr(getattr(item, "module", None), "__dict__", {})
         names = ChainMap(getattr(item, "funcargs", {}), module_names)
-        watcher = Watcher(Options(deep=self._deep), namespace=names)
+        watcher = Watcher(Options(deep=self._deep), namespace=names, lang=self._language)
         try:
             with watcher:
                 result = yield
@@ -59,7 +62,9 @@ class WatchedTests:
         # An error that the test caught is its own business; a wrong gradient cannot be caught.
         for finding in watcher.report.findings if watcher.alarmed else ():
             if finding.kind == "silent":
-                pytest.fail(f"{finding.kind_label}: {finding.headline}", pytrace=False)
+                with speaking(self._language):
+                    verdict = labelled(finding.kind_label, finding.headline)
+                pytest.fail(verdict, pytrace=False)
         return result
 
 

@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 from gradwatch.errors import GradwatchError
 from gradwatch.hosts.cli.repair.runs import Plan, Position, Run
 from gradwatch.wording import say
+from gradwatch.wording.languages import speaking
 
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 """A fork shares the import of torch, but macOS's libraries do not survive one."""
@@ -105,7 +106,8 @@ def _in_child(plan: Plan, position: Any, result: Path, output: Path) -> None:
 
     multiprocessing.set_start_method(None, force=True)  # that choice is the program's
     os.environ["MPLBACKEND"] = "agg"  # `plt.show()` would wait for someone to close a window
-    WatchedRun(plan, tell, deliver).run()
+    with speaking(plan.language):
+        WatchedRun(plan, tell, deliver).run()
 
 
 def _leave_terminal(output: Path) -> None:

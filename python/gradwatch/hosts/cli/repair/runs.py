@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from gradwatch.hosts.cli.program import Program
 from gradwatch.report import Report
+from gradwatch.wording import languages
 
 KEPT_AT_EACH_END = 100
 
@@ -36,6 +37,7 @@ class Plan:
     """Where to stop. An alarm moves that to a few steps past itself."""
     copy_saves: bool = False
     keep_graphs: bool = False
+    language: str = field(default_factory=languages.current)
 
 
 class Use(Enum):
