@@ -60,7 +60,7 @@ def refresh(path: Path) -> None:
         resources={"metadata": {"path": path.parent}},
     )
     # One thread adds floats in one order, so the numbers stay the same from run to run.
-    client.execute(env={**os.environ, "OMP_NUM_THREADS": "1"})
+    client.execute(env={**os.environ, "OMP_NUM_THREADS": "1", "GRADWATCH_LANG": "en"})
     notebook.metadata = nbformat.from_dict(METADATA)
     for cell in notebook.cells:
         cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.get("tags") else {}

@@ -1,6 +1,7 @@
 """Choosing a language, and what a report is like in Chinese."""
 
 import io
+import json
 import re
 import sys
 
@@ -143,3 +144,12 @@ def test_a_chinese_code_page_loses_only_the_signs_that_it_lacks(tmp_path, monkey
     report = watch_source(tmp_path, BROKEN.replace("exp", "tanh"), lang="zh").to_dict()
     monkeypatch.setattr(sys, "stderr", io.TextIOWrapper(io.BytesIO(), "gbk"))
     assert "的导数是 1 - y^2" in text_for(sys.stderr, report)
+
+
+def test_the_chinese_notebook_has_the_code_of_the_english_one():
+    def code(name):
+        cells = json.loads((CASES.parents[1] / "notebooks" / name).read_bytes())["cells"]
+        sources = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+        return [re.sub("# .*| --lang zh", "", source) for source in sources]
+
+    assert code("01-getting-started.zh.ipynb") == code("01-getting-started.ipynb")

@@ -8,6 +8,7 @@ from gradwatch.diagnose.evidence.activations import is_same_place
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.source import windows
+from gradwatch.diagnose.source.syntax import is_direct
 from gradwatch.format import types as fmt
 from gradwatch.format.types import present
 from gradwatch.trace.model import STEP_OP, Call, IncidentKind, KeptAs, KnownBy, Save, Write
@@ -134,7 +135,8 @@ class Places:
         if write.known_by is KnownBy.LINE:
             return self._place(2, title, say("place.line_versions"), write.call, step)
         label = story.namer.write_label(write)
-        writer = label if label == say("words.slice_assignment") else code(label)
+        is_in_words = write.op == "__setitem__" and is_direct(write.call)
+        writer = label if is_in_words else code(label)
         if write.op != STEP_OP and write.op.endswith("_") and "(" in label:
             writer = say("place.with_op", label=writer, op=code(write.op))
         writer = libraries.hidden_writer(story) or writer

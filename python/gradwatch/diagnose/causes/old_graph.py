@@ -11,7 +11,7 @@ from gradwatch.diagnose.fixes import strategies
 from gradwatch.diagnose.fixes.fix import Rewrite
 from gradwatch.trace.model import IncidentKind
 from gradwatch.trace.recording import Recording
-from gradwatch.wording import code, say
+from gradwatch.wording import aside, code, say
 
 
 class OldGraph(Overwrite):
@@ -27,7 +27,7 @@ class OldGraph(Overwrite):
             return []
         scope = story.saving_call.scope if story.saving_call else None
         if scope and scope.module.builtin and story.kind is IncidentKind.VERSION:
-            layer = f"{code(story.namer.module(scope.module))} ({scope.module.class_name})"
+            layer = aside(code(story.namer.module(scope.module)), scope.module.class_name)
             cleared.append(say("innocent.layer", layer=layer))
         acts = self._acts_since_save()
         keys = {Act.CLEAR: "innocent.zero_grad", Act.FREEZE: "innocent.freezing"}
