@@ -56,7 +56,8 @@ def test_a_chinese_report_comes_to_the_same_and_has_no_english_left(name):
     assert max(map(cells, prose)) <= WIDTH
     words = re.sub("`.*?`|（.*?）", "", "\n".join(prose))
     assert re.findall("[a-z]{2,} [a-z]{2,}", words) == []
-    assert "这些做法没用" in Markup(to_html(chinese.to_dict(), max_picture_bytes=0)).text
+    assert "[1] 在此保存：此时版本号为" in str(chinese)
+    assert "无效的做法" in Markup(to_html(chinese.to_dict(), max_picture_bytes=0)).text
 
 
 def test_a_saved_report_keeps_its_language(tmp_path):

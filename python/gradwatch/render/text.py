@@ -109,7 +109,8 @@ class _FindingText:
     def _place(self, place: Place) -> None:
         out, colour = self._out, _PLACE_COLOURS[place["number"]]
         title = out.paint(f"[{place['number']}] {place['title']}", BOLD, colour)
-        out.paragraph(place["text"], lead=f"  {title} ", indent=6)
+        gap = out.paint(say("punctuation.after_title")) if place["text"] else ""
+        out.paragraph(place["text"], lead=f"  {title}{gap}", indent=6)
         excerpts, more = story.excerpts(self._finding, place)
         heading = None
         for excerpt in excerpts:
