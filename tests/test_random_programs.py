@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 
+import pytest
 import torch
 
 import gradwatch
 from oracle import generator
 from oracle.copied_saves import CopiedSaves, execute
+from oracle.node_errors import NodeErrors
 
 LONG_LOOP = 40
 
@@ -36,6 +38,19 @@ def check_silent_findings(findings, plain, truth):
     assert {silent_story(finding, truth) for finding in findings} <= changed
 
 
+def check_sizes(report, source):
+    """Each size is that of some node, and the largest of all is told unless it has no size."""
+    silent = [found for found in report.findings if found.kind == "silent" or found.get("excuse")]
+    said = [found.gradient_error for found in silent if "gradient_error" in found]
+    true = NodeErrors(source).errors if said else []
+    for error in said:
+        assert any(error == pytest.approx(one, rel=1e-3, abs=1e-6) for one in true)
+    if said and not any(
+        "no size" in (text := " ".join(f.effect)) or "unknown" in text for f in silent
+    ):
+        assert max(said) == pytest.approx(max(true), rel=1e-3, abs=1e-6)
+
+
 def check(source):
     """Compare a watched run with the oracles, and return its alarms."""
     watcher, plain, truth = gradwatch.watch(), execute(source), CopiedSaves(source)
@@ -44,6 +59,7 @@ def check(source):
 
     alarms = watcher.report.alarms
     check_silent_findings([alarm for alarm in alarms if alarm.kind == "silent"], plain, truth)
+    check_sizes(watcher.report, source)
     raised = [alarm for alarm in alarms if alarm.kind != "silent"]
     if expected := re.search(r"expected version (\d+)", plain.error or ""):
         save = truth.refused.save
@@ -86,7 +102,25 @@ def test_gradwatch_agrees_with_pytorch():
         source = "\n".join([generator.WARM_UP * (seed % 2), generator.straight(seed)])
         alarms = shown_on_failure(check, source)
         kinds[alarms[0].kind if alarms else "clean"] += 1
-    assert min(kinds[kind] for kind in ("error", "silent", "related", "clean")) >= 5
+        kinds["measured"] += any("gradient_error" in alarm for alarm in alarms)
+    assert min(kinds[kind] for kind in ("error", "silent", "related", "clean", "measured")) >= 5
+
+
+def test_keep_going_gives_the_gradients_of_a_run_on_copies():
+    copying = torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), torch.clone)
+    rescued = Counter()
+
+    def check_rescue(source):
+        watcher = gradwatch.watch(keep_going=True)
+        found, right = execute(source, watcher), execute(source, copying)
+        assert (found.error or "")[:40] == (right.error or "")[:40]
+        torch.testing.assert_close(found.gradients, right.gradients, equal_nan=True)
+        rescued.update(alarm.kind for alarm in watcher.report.alarms if alarm.get("rescued"))
+
+    for seed in generator.seeds(80):
+        source = "\n".join([generator.WARM_UP * (seed % 2), generator.straight(seed)])
+        shown_on_failure(check_rescue, source)
+    assert min(rescued["error"], rescued["silent"]) >= 5
 
 
 def test_a_diagnosis_is_the_same_at_the_first_step_and_late_in_a_loop():

@@ -17,6 +17,11 @@ class Finding(attributes.Finding):
         return self.kind != "latent"
 
     @property
+    def went_unraised(self) -> bool:
+        """An alarm that the program ran past: a silent one, or an error that was rescued."""
+        return self.kind == "silent" or (self.is_alarm and bool(self.get("rescued")))
+
+    @property
     def quiet(self) -> bool:  # type: ignore[override]
         return bool(self.get("quiet"))
 

@@ -1,14 +1,20 @@
 """A project's settings: the table `[tool.gradwatch]` of its pyproject.toml."""
 
+import os
+import re
 import tomllib
 from difflib import get_close_matches
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
 from gradwatch.errors import SettingsError
 from gradwatch.wording import say
+
+_PATTERN = re.compile(r"(?:\./)?(.*?)/?(?:::?([\w.]+))?", re.DOTALL)
+"""A path, and perhaps a line or a function."""
 
 
 def _key(field: str) -> str:
@@ -22,24 +28,51 @@ class Settings(BaseModel):
 
     ignore: list[Annotated[str, Field(min_length=1)]] = []
     tolerance: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    copy_budget_mb: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    _folder: Path | None = PrivateAttr(None)
+
+    def ignores(self, filename: str, lines: range, function: str) -> bool:
+        """A path starts at the project's folder, or at the one that packages are installed in."""
+        if not self.ignore:
+            return False
+        path = Path(filename).resolve()
+        names = [path.as_posix(), re.split("(?:site|dist)-packages/", path.as_posix())[-1]]
+        if self._folder and path.is_relative_to(self._folder):
+            names += [path.relative_to(self._folder).as_posix(), path.name]
+        for match in filter(None, map(_PATTERN.fullmatch, self.ignore)):
+            pattern, part = match[1], match[2] or ""
+            if any(fnmatch(name, pattern) or fnmatch(name, f"{pattern}/*") for name in names):
+                is_named = not part or f".{part}." in f".{function}."
+                if int(part) in lines if part.isdecimal() else is_named:
+                    return True
+        return False
 
 
-def read_settings(folder: Path | None = None) -> Settings:
-    """Those of the nearest pyproject.toml that has any, from `folder` or the working one up."""
-    start = (folder or Path()).resolve()
-    for path in (above / "pyproject.toml" for above in (start, *start.parents)):
+def read_settings(*folders: Path) -> Settings:
+    """Those of the nearest pyproject.toml that has any: above these folders, or the working one."""
+    starts = [folder.resolve() for folder in (*folders, *_working_folder())]
+    for path in (up / "pyproject.toml" for start in starts for up in (start, *start.parents)):
         if (table := _table_in(path)) is not None:
             try:
-                return Settings.model_validate(table)
+                settings = Settings.model_validate(table)
             except ValidationError as error:
                 raise SettingsError(_complaint(path, table, error)) from None
+            settings._folder = path.parent
+            return settings
     return Settings()
+
+
+def _working_folder() -> list[Path]:
+    try:
+        return [Path.cwd()]
+    except FileNotFoundError:  # a kernel can outlive its folder
+        return []
 
 
 def _table_in(path: Path) -> Any:
     try:
         # A flaw in a file that never mentions gradwatch must not stop it.
-        if not path.is_file() or b"gradwatch" not in (content := path.read_bytes()):
+        if not os.path.isfile(path) or b"gradwatch" not in (content := path.read_bytes()):
             return None
         return tomllib.loads(content.decode("utf-8-sig")).get("tool", {}).get("gradwatch")
     except (OSError, ValueError) as error:

@@ -10,6 +10,7 @@ from gradwatch.diagnose.ending import Ending
 from gradwatch.diagnose.report import diagnose_safely
 from gradwatch.errors import GradwatchError
 from gradwatch.report import Report
+from gradwatch.settings import Settings, read_settings
 from gradwatch.trace.frames import PACKAGE_FOLDER
 from gradwatch.trace.recording import Options, Recording
 from gradwatch.trace.versions import files_in, remember_files
@@ -29,11 +30,14 @@ class Watcher:
         namespace: Mapping[str, Any] | None = None,
         find_sources: Callable[[], None] | None = None,
         lang: str | None = None,
+        settings: Settings | None = None,
     ) -> None:
         """`find_sources` lets a host register the running cell before a report is built."""
         self._find_sources = find_sources
         self._language = choose_language(lang)
-        self._recording = Recording(options, stop_message=self._stop_message)
+        with speaking(self._language):
+            settings = settings or read_settings()
+        self._recording = Recording(options, stop_message=self._stop_message, settings=settings)
         self._on_alarm = on_alarm
         self._namespace = namespace
         self._started = self._stopped = False
@@ -130,15 +134,17 @@ def watch(
     values: bool = False,
     on_alarm: Callable[[Report], None] | None = None,
     lang: str | None = None,
+    keep_going: bool = False,
 ) -> Watcher:
     """Watch a block: `with gradwatch.watch() as watcher: ...`, then read `watcher.report`.
 
     `break_on_write` raises at a write to a tensor that a live graph has saved. `deep` fingerprints
     every saved tensor, to catch writes by outside kernels. `values` keeps the values of tiny
     tensors. `on_alarm` is given a report at the first silent wrong gradient. `lang` is the
-    report's language, `en` or `zh`.
+    report's language, `en` or `zh`. `keep_going` gives backward copies of the values that were
+    overwritten, so that the block runs on with the right gradients.
     """
-    return Watcher(Options(break_on_write, deep, values), on_alarm, lang=lang)
+    return Watcher(Options(break_on_write, deep, values, keep_going), on_alarm, lang=lang)
 
 
 def last() -> Report:

@@ -287,6 +287,12 @@ export interface Versions {
  * A stale tensor, or a neighbouring autograd error.
  */
 export interface Finding {
+  gradient_error?: number;
+  latest_gradient_error?: number;
+  weights?: string[];
+  rescued?: boolean;
+  excuse?: 'rounding' | 'tolerated' | 'ignored';
+  effect?: Prose[];
   kind: 'error' | 'silent' | 'related' | 'latent';
   /**
    * A note to keep folded away. All other findings are shown in full.
@@ -305,7 +311,7 @@ export interface Finding {
    */
   cause: string;
   /**
-   * How many findings with the same saving and writing lines it stands for.
+   * How many findings with the same lines, or the same fix, it stands for.
    */
   count: number;
   headline: Prose;
@@ -327,6 +333,7 @@ export interface Finding {
   backward: FindingBackward;
   tensor: number | null;
   also: AlsoStale[];
+  mended_too?: MendedToo[];
   captions: Captions;
   explanation: Prose[];
   /**
@@ -480,6 +487,13 @@ export interface FindingBackward {
 export interface AlsoStale {
   node: number;
   tensor: number;
+}
+/**
+ * Another pair of saving and writing lines that needs the same fix.
+ */
+export interface MendedToo {
+  saved: Site | null;
+  write: Site | null;
 }
 /**
  * The words on the fault's part of the graph.

@@ -12,6 +12,8 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.outside import from_outside
 from gradwatch.diagnose.fixes.ranking import best_fixes
+from gradwatch.diagnose.harm import Effect
+from gradwatch.diagnose.one_fix import Told, told_once
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.picture.tables import Tables, plain_shape
 from gradwatch.diagnose.places import Places
@@ -44,10 +46,10 @@ class Findings:
 
     def of(self, incidents: list[Incident]) -> list[fmt.Finding]:
         causes = [classify(Story(incident, self._tables.namer)) for incident in incidents]
-        fixes = [self._fixes(cause) for cause in causes]
+        told = told_once(causes, [self._fixes(cause) for cause in causes])
         with self._guarded():
-            _offer_all_at_once(causes, fixes)
-        return list(map(self._finding, causes, fixes))
+            _offer_all_at_once([one.cause for one in told], [one.fixes for one in told])
+        return list(map(self._finding, told))
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -62,12 +64,13 @@ class Findings:
 
     def _fixes(self, cause: Cause) -> list[Fix]:
         with self._guarded():
-            if cause.story.kind is not IncidentKind.LATENT:
+            if not cause.story.incident.is_note:
                 usual = best_fixes(cause.story, cause.rewrites(), self._guarded)
                 return from_outside(cause.story, usual)
         return []
 
-    def _finding(self, cause: Cause, fixes: list[Fix]) -> fmt.Finding:
+    def _finding(self, told: Told) -> fmt.Finding:
+        cause, fixes, others = told.cause, told.fixes, [story.incident for story in told.others]
         story, picture, tables = cause.story, self._picture, self._tables
         incident, node, save, places = (
             story.incident,
@@ -75,15 +78,19 @@ class Findings:
             story.save,
             Places(story, picture),
         )
-        kind, label = _KINDS.get(incident.kind, ("related", "related"))
-        quiet = incident.kind is IncidentKind.LATENT
+        quiet, effect = incident.is_note, Effect(story, others, self._recording)
+        shown_as = IncidentKind.LATENT if incident.excuse else incident.kind
+        kind, label = _KINDS.get(shown_as, ("related", "related"))
+        is_rescued = incident.rescued and not quiet
+        headline = sentence(f"headline.{cause.headline_key()}", **story.words)
+        mended = [say("one_fix.summary", count=len(others))] if others and not quiet else []
         found: fmt.Finding = {
             "kind": kind,
-            "kind_label": say(f"kind.{label}"),
+            "kind_label": say(f"rescue.{label}" if is_rescued else f"kind.{label}"),
             "cause": cause.name,
-            "count": incident.count,
-            "headline": sentence(f"headline.{cause.headline_key()}", **story.words),
-            "summary": _summary(story),
+            "count": sum(one.count for one in (incident, *others)),
+            "headline": effect.headline(headline),
+            "summary": " · ".join(filter(None, (*effect.summary(), _summary(story), *mended))),
             "places": places.to_json(),
             "node": {
                 "name": names.node_name(node) if node else say("words.unknown_node"),
@@ -98,7 +105,7 @@ class Findings:
             "tensor": tables.tensor(save.memory, save) if save else None,
             "also": [
                 {"node": picture.ids[one.node], "tensor": tables.tensor(one.save.memory, one.save)}
-                for one in incident.also
+                for one in (*incident.also, *(a for other in others for a in (other, *other.also)))
                 if one.save and one.node and one.node in picture.ids
             ],
             "captions": captions(story, picture),
@@ -113,7 +120,11 @@ class Findings:
             **present(
                 quiet=quiet, stopped=incident.kind is IncidentKind.STOPPED, message=incident.message
             ),
+            **effect.fields(),
         }
+        if others:
+            found["mended_too"] = told.places(tables)
+            found["effect"] = found.get("effect", []) + told.sentences(tables)
         if not quiet:
             with self._guarded():
                 found["explanation"] += cause.remarks()

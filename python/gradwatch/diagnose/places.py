@@ -164,6 +164,9 @@ class Places:
     def _needed(self, save: Save) -> fmt.Place:
         story = self.story
         step = self.picture.replay.visit(story.node, story.incident.backward)
+        if story.incident.rescued:
+            text = say("rescue.needed", version=save.version)
+            return self._place(3, "needed", text, story.backward_call, step)
         if story.kind is IncidentKind.SILENT:
             return self._place(3, "used", say("place.used_changed"), story.backward_call, step)
         if story.kind is IncidentKind.DETACHED:

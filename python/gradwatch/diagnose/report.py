@@ -7,6 +7,7 @@ from dataclasses import replace
 from gradwatch.diagnose.display.annotate import annotate
 from gradwatch.diagnose.ending import Ending
 from gradwatch.diagnose.findings import Findings
+from gradwatch.diagnose.harm import rescue_notices
 from gradwatch.diagnose.picture.history import is_housekeeping
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.picture.tables import Tables
@@ -57,11 +58,13 @@ def diagnose_safely(recording: Recording, ending: Ending | None = None) -> fmt.R
 
 def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
     ranked = _ranked(list(recording.incidents.values()))
-    loud = [incident for incident in ranked if incident.kind is not IncidentKind.LATENT]
+    loud = [incident for incident in ranked if not incident.is_note]
     # A note that a guilty write is fine for some other graph would read as a contradiction.
     guilty = {write.call.step or write.call for incident in loud for write in incident.writes}
     notes = [
-        n for n in ranked[len(loud) :] if (n.writes[0].call.step or n.writes[0].call) not in guilty
+        note
+        for note in ranked[len(loud) :]
+        if not any((write.call.step or write.call) in guilty for write in note.writes[:1])
     ]
     incidents = loud[:MOST_FINDINGS] + notes[:MOST_QUIET_FINDINGS]
     tables = Tables(Namer())
@@ -73,6 +76,7 @@ def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
     notices = (
         outdated_notices(tables.namer.sites) + gaps + teller.notices + picture.selection.notices
     )
+    notices = rescue_notices(recording) + notices
     if left_out := len(loud) + len(notes) - len(incidents):
         notices.append(say("notice.cut_findings", count=left_out))
     if recording.unlisted_writes:
@@ -117,11 +121,18 @@ def _ranked(incidents: list[Incident]) -> list[Incident]:
         windowed = one.kind is IncidentKind.SILENT and one.writes[0].known_by is KnownBy.WINDOW
         if windowed and one.save and (first := pinned.get(line_key(one.save.call))):
             known = merged[first]
+            if known.is_note and not one.is_note:
+                continue
+            harm = known.harm and one.harm and known.harm.and_then(one.harm)
             merged[first] = replace(
-                known, count=known.count + one.count, passes=known.passes + one.passes
+                known, count=known.count + one.count, passes=known.passes + one.passes, harm=harm
             )
             del merged[one]
-    return sorted(merged.values(), key=lambda one: _RANKS.get(one.kind, 0))
+    return sorted(merged.values(), key=_rank)
+
+
+def _rank(incident: Incident) -> tuple[bool, bool, int]:
+    return incident.is_note, incident.rescued, _RANKS.get(incident.kind, 0)
 
 
 def _gaps(recording: Recording) -> list[str]:
@@ -150,6 +161,8 @@ def _no_alarm(
         headline = say("report.other_error", error=code(errors[-1]))
     elif has_gaps:
         headline = say("report.incomplete")
+    elif excused := sum(one.excuse is not None for one in recording.incidents.values()):
+        headline = say("excuse.clean", count=excused)
     elif recording.passes:
         headline = say("report.clean")
     else:

@@ -12,6 +12,12 @@ from gradwatch.format.fields import Fields
 
 class Finding(Fields):
     __slots__ = ()
+    gradient_error: float  # may be absent
+    latest_gradient_error: float  # may be absent
+    weights: list[str]  # may be absent
+    rescued: bool  # may be absent
+    excuse: Literal["rounding", "tolerated", "ignored"]  # may be absent
+    effect: list[str]  # may be absent
     kind: Literal["error", "silent", "related", "latent"]
     quiet: bool  # may be absent
     stopped: bool  # may be absent
@@ -28,6 +34,7 @@ class Finding(Fields):
     backward: FindingBackward
     tensor: int | None
     also: list[AlsoStale]
+    mended_too: list[MendedToo]  # may be absent
     captions: Captions
     explanation: list[str]
     alias_chain: list[AliasLink]
@@ -88,6 +95,12 @@ class AlsoStale(Fields):
     __slots__ = ()
     node: int
     tensor: int
+
+
+class MendedToo(Fields):
+    __slots__ = ()
+    saved: Site | None
+    write: Site | None
 
 
 class Captions(Fields):

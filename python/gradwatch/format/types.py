@@ -474,7 +474,31 @@ class Fix(TypedDict):
     diff: NotRequired[list[Diff]]
 
 
-class Finding(TypedDict):
+class MendedToo(TypedDict):
+    """Another pair of saving and writing lines that needs the same fix."""
+
+    saved: Site | None
+    write: Site | None
+
+
+class Effects(TypedDict):
+    """What a finding did to the gradients."""
+
+    gradient_error: NotRequired[float]
+    """‖got - right‖ / ‖right‖ of the gradient that its node passes on: the worst, if several."""
+    latest_gradient_error: NotRequired[float]
+    """The same for the latest backward pass in which it was measured."""
+    weights: NotRequired[list[str]]
+    """The leaves that the wrong gradient flows to, nearest first, up to 50."""
+    rescued: NotRequired[bool]
+    """`--keep-going` gave backward the values that were saved."""
+    excuse: NotRequired[Literal["rounding", "tolerated", "ignored"]]
+    """Why a wrong gradient is only a note."""
+    effect: NotRequired[list[Prose]]
+    """All that in words, to show under the headline."""
+
+
+class Finding(Effects):
     """A stale tensor, or a neighbouring autograd error."""
 
     kind: FindingKind
@@ -487,7 +511,7 @@ class Finding(TypedDict):
     cause: str
     """The key of its section in docs/causes.md."""
     count: int
-    """How many findings with the same saving and writing lines it stands for."""
+    """How many findings with the same lines, or the same fix, it stands for."""
     headline: Prose
     summary: Prose
     """What follows `kind_label` under the headline."""
@@ -501,6 +525,7 @@ class Finding(TypedDict):
     backward: FindingBackward
     tensor: TensorId | None
     also: list[AlsoStale]
+    mended_too: NotRequired[list[MendedToo]]
     captions: Captions
     explanation: list[Prose]
     alias_chain: list[AliasLink]

@@ -38,6 +38,7 @@ def _begin(is_first: bool) -> None:
     if is_first:
         patches.install()
         running.under_way.clear()
+        live.lines_to_copy.clear()
         polling.everything(stacks.capture(UNKNOWN_OP), KnownBy.UNWATCHED)
     attention.begin_watch()
 

@@ -56,6 +56,7 @@ def _merge_options() -> None:
         break_on_write=any(one.break_on_write for one in wanted),
         deep=any(one.deep for one in wanted),
         values=any(one.values for one in wanted),
+        keep_going=any(one.keep_going for one in wanted),
     )
 
 

@@ -32,6 +32,7 @@ _STATUS_COLOURS = {"clean": GREEN, "incomplete": AMBER}
 _DIFF_TINTS = {"removed": "rgba(229,57,53,0.16)", "added": "rgba(67,160,71,0.18)"}
 _TINT = "rgba(128,128,128,0.12)"
 _RULE = "1px solid rgba(128,128,128,0.35)"
+_CALLOUT = "margin:8px 0;padding:6px 10px;border-radius:4px;background-color:rgba(255,179,0,0.14)"
 _MUTED = "opacity:0.75"
 _CODE = "font-family:monospace;font-size:0.95em;color:inherit;background:none;padding:0"
 _CODE_LINE = "font-family:monospace;white-space:pre-wrap;overflow-wrap:break-word;padding:4px 8px"
@@ -123,6 +124,7 @@ def _finding(report: Report, finding: Finding) -> str:
     warnings = [_prose(labelled(w["remedy"], w["why"])) for w in finding["warnings"]]
     return "".join(
         [
+            _div(_prose(paragraph(finding.get("effect", []))), _CALLOUT),
             *(_place(report, finding, place) for place in finding["places"]),
             _details(say("text.values"), values, unfolded=True),
             _block(_prose(paragraph(finding["explanation"]))),

@@ -89,6 +89,9 @@ class _FindingText:
         out, finding = self._out, self._finding
         colour = YELLOW if finding["kind"] == "latent" else RED
         _heading(out, finding["kind_label"], finding, colour)
+        if effect := finding.get("effect"):
+            out.gap()
+            out.paragraph(paragraph(effect), indent=2)
         for place in finding["places"]:
             out.gap()
             self._place(place)

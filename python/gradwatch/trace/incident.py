@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from gradwatch.trace.harm import Excuse, Harm
 from gradwatch.trace.model import Call, IncidentKind, Node, Pass, RecordedPass, Save, Write
 from gradwatch.trace.variables import FrameVariables
 
@@ -30,6 +31,19 @@ class Incident:
     latest_pass: Pass | None = None
     frames: Sequence[FrameVariables] = ()
     """For an alarm, the variables on the user's stack, innermost first."""
+    harm: Harm | None = None
+    excuse: Excuse | None = None
+    rescued: bool = False
+    """Under `--keep-going`, backward was given the values that were saved."""
+
+    @property
+    def is_note(self) -> bool:
+        return self.kind is IncidentKind.LATENT or self.excuse is not None
+
+    @property
+    def gravity(self) -> tuple[bool, bool]:
+        """Of the incidents on the same lines, the first of the gravest is the one to tell."""
+        return not self.is_note, not self.rescued
 
     def copy(self) -> Incident:
         return replace(self, also=[])

@@ -302,6 +302,8 @@ class RecordedPass:
     count: int = 1
     skipped_since: int = 0
     """The later passes from its line that were only counted."""
+    inputs: Sequence[Node] = ()
+    """The nodes whose gradients it was asked for, if not all."""
 
 
 class IncidentKind(Enum):

@@ -4,9 +4,13 @@ import os
 import traceback
 from collections import deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+from gradwatch.settings import Settings
+from gradwatch.trace.excuses import Excuses
 from gradwatch.trace.frames import instruction_key, library_frame, line_key, line_of
+from gradwatch.trace.harm import Excuse
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, Node, RecordedPass, Verdict, Write
 from gradwatch.trace.versions import remember_files
@@ -19,6 +23,10 @@ MOST_OPERATIONS = 400
 MOST_LOOSE_NODES = 2000
 MOST_ALIKE = 200
 WRITES_PER_OPERATION = 400
+MEGABYTE = 1 << 20
+MEGABYTES_TO_MEASURE = 256
+MEGABYTES_TO_KEEP_GOING = 4096
+"""How much the copies of saved values may hold at a time, unless the project says."""
 _HARMLESS = (Verdict.UNSAVED, Verdict.BACKWARD_DONE, Verdict.GRAPH_DROPPED)
 
 
@@ -27,6 +35,7 @@ class Options:
     break_on_write: bool = False
     deep: bool = False
     values: bool = False
+    keep_going: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -54,9 +63,12 @@ def operation_key(write: Write, verdict: Verdict) -> Hashable:
 def story_lines(incident: Incident) -> Hashable:
     """Its saving line and its writing line. One call of a library may hold several bugs."""
     source = incident.save or incident.node
+    return line_key(source.call if source else None), writing_line(incident)
+
+
+def writing_line(incident: Incident) -> Hashable:
     writer = incident.writes[0].call if incident.writes else None
-    within = line_of(library_frame(writer and (writer.step or writer)))
-    return line_key(source.call if source else None), line_key(writer), within
+    return line_key(writer), line_of(library_frame(writer and (writer.step or writer)))
 
 
 @dataclass(eq=False)
@@ -79,11 +91,24 @@ class Recording:
     unwatched_nodes: bool = False
     faults: list[str] = field(default_factory=list)
     """gradwatch's own failures."""
+    settings: Settings = field(default_factory=Settings)
+    most_bytes_copied: int = 0
     _last_writer: Call | None = None
+
+    @cached_property
+    def excuses(self) -> Excuses:
+        return Excuses(self.settings)
+
+    @property
+    def copy_budget(self) -> int:
+        """In bytes."""
+        usual = MEGABYTES_TO_KEEP_GOING if self.options.keep_going else MEGABYTES_TO_MEASURE
+        chosen = self.settings.copy_budget_mb
+        return int((usual if chosen is None else chosen) * MEGABYTE)
 
     @property
     def alarmed(self) -> bool:
-        return any(found.kind is not IncidentKind.LATENT for found in self.incidents.values())
+        return not all(found.is_note for found in self.incidents.values())
 
     @property
     def is_empty(self) -> bool:
@@ -137,6 +162,10 @@ class Recording:
         self._last_writer = call
         operation.writes.extend(writes)
 
+    def is_news(self, incident: Incident) -> bool:
+        known = self.incidents.get((incident.kind, story_lines(incident)))
+        return known is None or incident.gravity > known.gravity
+
     def add_incident(self, incident: Incident) -> None:
         """Incidents with the same saving and writing lines become one, with a count."""
         lines = story_lines(incident)
@@ -147,7 +176,17 @@ class Recording:
             first = self.incidents.setdefault((incident.kind, lines), incident)
         if first is incident:
             return
-        first.count += 1
+        harm = first.harm.and_then(incident.harm) if first.harm and incident.harm else first.harm
+        if incident.kind is first.kind and incident.gravity > first.gravity:
+            self.incidents[incident.kind, lines] = incident
+            incident.count, incident.passes = first.count + 1, first.passes
+            incident.passes += incident.backward is not first.backward
+            if harm and incident.harm:
+                incident.harm = replace(harm, spoiled=incident.harm.spoiled)
+            return
+        first.count, first.harm = first.count + 1, harm
+        if first.excuse and incident.excuse not in (None, Excuse.ROUNDING):
+            first.excuse = incident.excuse
         if incident.backward is first.backward and len(first.also) < MOST_ALIKE:
             first.also.append(incident)
         elif incident.backward and first.latest_pass is not incident.backward.run:

@@ -12,6 +12,11 @@ export function Diagnosis({ finding, hidden }: { finding: Finding; hidden: boole
       aria-label={labels.diagnosis}
       data-hidden={hidden || undefined}
     >
+      {finding.effect && (
+        <p class="gw-effect">
+          <Sentence text={finding.effect.join(labels.sentenceGap)} />
+        </p>
+      )}
       <ol class="gw-places">
         {finding.places.map(place => (
           <PlaceItem place={place} />

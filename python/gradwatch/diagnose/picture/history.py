@@ -10,7 +10,7 @@ from gradwatch.diagnose.source import names, syntax
 from gradwatch.format import types as fmt
 from gradwatch.format.types import present
 from gradwatch.trace.incident import Incident
-from gradwatch.trace.model import STEP_OP, Call, IncidentKind, KnownBy, Memory, Verdict, Write
+from gradwatch.trace.model import STEP_OP, Call, KnownBy, Memory, Verdict, Write
 from gradwatch.trace.recording import Operation, Recording, operation_key
 from gradwatch.wording import code, say
 
@@ -162,7 +162,7 @@ def _last_written(operation: Operation, tables: Tables) -> list[str]:
 
 def _describe(operation: Operation, incident: Incident | None, tables: Tables) -> fmt.Operation:
     write = operation.writes[-1]
-    harmful = incident is not None and incident.kind is not IncidentKind.LATENT
+    harmful = incident is not None and not incident.is_note
     if incident and harmful and incident.node and not incident.refused:
         verdict = say("verdict.harmful", node=code(names.node_name(incident.node)))
     else:

@@ -12,7 +12,7 @@ from gradwatch.format import types as fmt
 from gradwatch.format.types import present
 from gradwatch.trace import graphs
 from gradwatch.trace.incident import Incident
-from gradwatch.trace.model import IncidentKind, KnownBy, Node, RecordedPass, Save, Write
+from gradwatch.trace.model import KnownBy, Node, RecordedPass, Save, Write
 from gradwatch.trace.recording import Recording
 
 
@@ -61,7 +61,7 @@ class Picture:
         }
 
     def _focus(self) -> set[Node]:
-        main = next((one for one in self._incidents if one.kind is not IncidentKind.LATENT), None)
+        main = next((one for one in self._incidents if not one.is_note), None)
         if main is None:
             return set()
         writer = self.writer(next(iter(main.writes), None), main.backward)

@@ -32,6 +32,7 @@ class Options:
     save: list[Path]
     fail_on_silent: bool
     break_on_write: bool
+    keep_going: bool
     deep: bool
     values: bool
     quiet: bool
@@ -92,6 +93,7 @@ def _conflict(options: Options) -> str | None:
     conflicts = {
         "--save": options.save,
         "--break": options.break_on_write,
+        "--keep-going": options.keep_going,
         "--values": options.values,
         "--fail-on-silent": options.fail_on_silent,
         say("command.saved_report"): options.names_a_report,
@@ -165,6 +167,7 @@ def _parser() -> _Parser:
         dest="break_on_write",
         help=say("help.break"),
     )
+    add("--keep-going", action="store_true", help=say("rescue.help"))
     add("--deep", action="store_true", help=say("help.deep"))
     add("--values", action="store_true", help=say("help.values"))
     add("--quiet", action="store_true", help=say("help.quiet"))

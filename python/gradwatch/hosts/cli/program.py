@@ -12,9 +12,11 @@ import pkgutil
 import sys
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import CodeType, ModuleType
 
 from gradwatch.errors import GradwatchError
+from gradwatch.settings import Settings, read_settings
 from gradwatch.trace.versions import remember_files
 from gradwatch.wording import say
 
@@ -33,6 +35,10 @@ class Program:
         """Refuse a missing script now, before the seconds that importing torch takes."""
         if not self.is_module and not os.path.exists(self.target):
             raise LaunchError(say("launch.no_file", path=self.target))
+
+    def settings(self) -> Settings:
+        """Those of the script's own project, if it has any."""
+        return read_settings() if self.is_module else read_settings(Path(self.target).parent)
 
     def run(self, main: ModuleType) -> None:
         """Run in the empty module `main`, which becomes `__main__` for good."""

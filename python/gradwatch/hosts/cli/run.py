@@ -64,8 +64,11 @@ class _Run:
     def execute(self) -> int:
         options, process, termination = self._options, os.getpid(), TerminationDelay()
         module = ModuleType("__main__")
-        settings = recording.Options(options.break_on_write, options.deep, options.values)
-        watcher = Watcher(settings, self._show_first_alarm, vars(module))
+        asked = recording.Options(
+            options.break_on_write, options.deep, options.values, options.keep_going
+        )
+        settings = options.program.settings()
+        watcher = Watcher(asked, self._show_first_alarm, vars(module), settings=settings)
         watcher.start()  # here, so that an unsupported torch is not taken for the program's fault
         ending: BaseException | None = None
         try:
@@ -134,7 +137,7 @@ def _is_alarming(report: Report) -> bool:
 
 
 def _has_silent_finding(report: Report) -> bool:
-    return any(finding.kind == "silent" for finding in report.findings)
+    return any(finding.went_unraised for finding in report.findings)
 
 
 def _stories(report: Report) -> list[object]:

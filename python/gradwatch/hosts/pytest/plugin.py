@@ -23,18 +23,20 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help=say("help.pytest_deep"),
     )
+    group.addoption("--gradwatch-keep-going", action="store_true", help=say("rescue.pytest_help"))
     group.addoption("--gradwatch-lang", choices=LANGUAGES, help=say("help.lang"))
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{OPT_OUT_MARKER}: {say('help.pytest_marker')}")
-    deep = config.getoption("gradwatch_deep")
-    if deep or config.getoption("gradwatch"):
+    asked = {name: config.getoption(f"gradwatch_{name}") for name in ("deep", "keep_going")}
+    if any(asked.values()) or config.getoption("gradwatch"):
         from gradwatch.hosts.pytest.watching import WatchedTests
+        from gradwatch.trace.recording import Options
 
         try:
             lang = config.getoption("gradwatch_lang")
-            plugin = WatchedTests(deep=deep, lang=lang, opt_out_marker=OPT_OUT_MARKER)
+            plugin = WatchedTests(Options(**asked), config.rootpath, lang, OPT_OUT_MARKER)
         except GradwatchError as error:
             raise pytest.UsageError(f"--gradwatch: {error}") from None
         config.pluginmanager.register(plugin, "gradwatch-watching")

@@ -3,11 +3,13 @@
 import sys
 from collections import ChainMap
 from collections.abc import Generator
+from pathlib import Path
 
 import pytest
 
 from gradwatch.hosts.console import text_for
 from gradwatch.report import Report
+from gradwatch.settings import read_settings
 from gradwatch.trace.recording import Options
 from gradwatch.watcher import Watcher
 from gradwatch.wording import choose_language, labelled
@@ -18,9 +20,10 @@ _DIAGNOSIS = pytest.StashKey[Report]()
 
 
 class WatchedTests:
-    def __init__(self, *, deep: bool, lang: str | None, opt_out_marker: str) -> None:
-        Watcher(Options(), namespace={}).start().stop()  # refuse an unsupported torch only once
-        self._deep = deep
+    def __init__(self, options: Options, root: Path, lang: str | None, opt_out_marker: str) -> None:
+        self._options, self._settings = options, read_settings(root)
+        # Refuse an unsupported torch only once.
+        Watcher(Options(), namespace={}, settings=self._settings).start().stop()
         self._language = choose_language(lang)
         self._opt_out_marker = opt_out_marker
 
@@ -52,7 +55,9 @@ class WatchedTests:
             return (yield)
         module_names = getattr(getattr(item, "module", None), "__dict__", {})
         names = ChainMap(getattr(item, "funcargs", {}), module_names)
-        watcher = Watcher(Options(deep=self._deep), namespace=names, lang=self._language)
+        watcher = Watcher(
+            self._options, namespace=names, lang=self._language, settings=self._settings
+        )
         try:
             with watcher:
                 result = yield
@@ -61,7 +66,7 @@ class WatchedTests:
                 item.stash[_DIAGNOSIS] = watcher.report
         # An error that the test caught is its own business; a wrong gradient cannot be caught.
         for finding in watcher.report.findings if watcher.alarmed else ():
-            if finding.kind == "silent":
+            if finding.went_unraised:
                 with speaking(self._language):
                     verdict = labelled(finding.kind_label, finding.headline)
                 pytest.fail(verdict, pytrace=False)

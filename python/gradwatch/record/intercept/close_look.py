@@ -12,6 +12,7 @@ from gradwatch.record import watches
 from gradwatch.record.calls import log
 from gradwatch.record.calls.entries import Entry
 from gradwatch.record.intercept import checkpoints
+from gradwatch.record.intercept.keeper import Keeper
 from gradwatch.record.intercept.overwrites import Overwrites
 from gradwatch.record.intercept.saved_hooks import Packer
 from gradwatch.record.passes import running
@@ -55,6 +56,8 @@ class CloseLook:
             self._checkpoint = checkpoints.enclosing(self.packer and self.packer.hooks[0], call)
             if self._checkpoint:
                 self._checkpoint.note_reads(call, self._operands, self._targets)
+        elif self._targets and watches.options.keep_going:
+            self.packer = Keeper.if_needed(call, self._targets, self._operands)
 
     def record_writes(self, succeeded: bool = True) -> None:
         now = tensors.versions(self._operands)
@@ -97,7 +100,7 @@ class CloseLook:
         made: dict[RealNode, Node] = {}
         if (self.written or self._op.kind is Kind.ENCLOSING) and any(map(hidden.may_hide, roots)):
             guesses = ops.possibly_saved(self._op, self._args, self._operands) + fresh
-            made = hidden.record(entry, roots, guesses)
+            made = hidden.record(entry, roots, [] if isinstance(self.packer, Keeper) else guesses)
         if cannot_wait or (self._run and self._run.is_tainted):
             made |= graph.record_call(entry, roots, saves_only=True)
         new = list(made.values())

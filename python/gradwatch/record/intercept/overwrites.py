@@ -5,12 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
+from gradwatch.record import watches
 from gradwatch.record.calls import log, storages
 from gradwatch.record.passes.running import RunningPass
 from gradwatch.record.saves import graph, live, polling, writes
+from gradwatch.record.saves.copying import Copying
 from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.saves.writes import Change
-from gradwatch.record.torch import ops, tensors
+from gradwatch.record.torch import modes, ops, tensors
 from gradwatch.record.torch.ops import Kind, Op
 from gradwatch.trace.frames import user_frame
 from gradwatch.trace.model import Call, KnownBy, Region
@@ -21,6 +23,7 @@ _TOUCH_THEIR_ARGUMENT = (Kind.REBIND, Kind.EXPORT, Kind.DETACH)
 
 class Overwrites:
     _region: Region | None = None
+    _copying: Copying | None = None
 
     def __init__(
         self,
@@ -31,12 +34,13 @@ class Overwrites:
         run: RunningPass | None,
     ) -> None:
         self._op, self._call, self._args, self._run = op, call, args, run
+        self._kwargs = kwargs
         self.targets = ops.expected_targets(op, args, kwargs)
         if op.kind is Kind.NORM:
             call.statistics = tensors.addresses(self.targets)
         if op.kind is Kind.REBIND:
             self._old = storages.of(args[0]), tensors.region(args[0])
-        for tensor in tensors.among(args[:1]) if op.kind in _TOUCH_THEIR_ARGUMENT else self.targets:
+        for tensor in self._in_danger():
             storage = storages.of(tensor)
             if op.kind is Kind.EXPORT:
                 storage.exported = True
@@ -45,6 +49,17 @@ class Overwrites:
                 polling.counters(call)
             if storage.saves or storage.waiting:
                 self._prepare(storage, tensor)
+
+    def _in_danger(self) -> list[Tensor]:
+        if self._op.kind in _TOUCH_THEIR_ARGUMENT:
+            return tensors.among(self._args[:1])
+        if self._op.kind is Kind.ENCLOSING and watches.options.keep_going:
+            # The calls inside a custom Function are seen, but not those inside TorchScript.
+            return [] if self._op.name.endswith(".apply") else self._operands()
+        return self.targets
+
+    def _operands(self) -> list[Tensor]:
+        return tensors.among((*self._args, *self._kwargs.values()))
 
     def _catch_up_on(self, storage: storages.Storage, tensor: Tensor, late: bool = False) -> None:
         if log.may_be_saved(storage, tensor):
@@ -67,12 +82,25 @@ class Overwrites:
         else:
             if self._op.name == "__setitem__":
                 self._region = tensors.indexed_region(tensor, self._args[1])
-            writes.prepare(saves, self._region or tensors.region(tensor))
+            region = self._region or tensors.region(tensor)
+            if self._copying is None:
+                grows = modes.is_grad_enabled() and any(t.requires_grad for t in self._operands())
+                self._copying = Copying(kind, call.time, makes_history=grows)
+            self._copying.before_write(saves, tensor, region)
+            writes.prepare(saves, region)
 
     def finish(
         self, operands: list[Tensor], before: list[int], after: list[int], succeeded: bool
     ) -> tuple[list[Tensor], list[LiveSave]]:
         """Returns the tensors that were written, and the saves that this spoiled."""
+        found = self._record(operands, before, after, succeeded)
+        if self._copying:
+            self._copying.after_write()
+        return found
+
+    def _record(
+        self, operands: list[Tensor], before: list[int], after: list[int], succeeded: bool
+    ) -> tuple[list[Tensor], list[LiveSave]]:
         call, kind = self._call, self._op.kind
         if kind is Kind.REBIND and succeeded:
             return [], writes.rebind(call, self._args[0], *self._old)

@@ -13,11 +13,10 @@ from weakref import ref
 from torch import Tensor
 
 from gradwatch.record import watches
-from gradwatch.record.calls import storages
 from gradwatch.record.passes import running
 from gradwatch.record.saves import live
 from gradwatch.record.saves.live import LiveSave, Packed
-from gradwatch.record.torch import entrances, nodes, tensors
+from gradwatch.record.torch import entrances, nodes
 from gradwatch.trace.model import Call, KeptAs
 
 Hook = Callable[[Any], Any]
@@ -65,16 +64,18 @@ class Packer:
             if self._recomputes:
                 run.reads.keep_recomputed(one)
                 return None
+        return self._list(one)
+
+    def _list(self, one: LiveSave) -> LiveSave:
         self._saves.append((nodes.next_sequence_number() - 1, ref(one)))
         return one
 
     def unpack(self, packed: Packed) -> Any:
+        reads = run.reads if live.touched and (run := running.current()) else None
+        if reads and reads.is_on_trial:
+            return reads.unpacked_before[packed]  # the user's hook must not run once more
         tensor = self.hooks[1](packed.payload)
-        if live.touched and packed.live and isinstance(tensor, Tensor):
-            watches.safely(_unpacked, packed.live, tensor)
+        if reads and isinstance(tensor, Tensor):
+            rescued = watches.safely(reads.unpacked, packed, tensor)
+            return tensor if rescued is None else rescued
         return tensor
-
-
-def _unpacked(one: LiveSave, tensor: Tensor) -> None:
-    if (run := running.current()) and run.reads:
-        run.reads.unpacked(one, storages.known.get(tensors.address(tensor)))

@@ -20,9 +20,13 @@ class ExaminedPass:
         records = graph.record(roots)
         self.real: dict[Node, RealNode] = graph.real_nodes(roots)
         executing = graphs.reachable(records)
+        targets: set[Node] = set()
         if inputs := arguments.get("inputs"):
-            executing = self._needed_for(inputs, executing, arguments.get("accumulate_grad", True))
-        self.backward = RecordedPass(run, records, executing, earlier)
+            targets = self._nodes_of(inputs, executing)
+            needed = graphs.leading_to(executing, targets)
+            needed |= targets if arguments.get("accumulate_grad", True) else set()
+            executing = [node for node in executing if node in needed]
+        self.backward = RecordedPass(run, records, executing, earlier, inputs=list(targets))
         self.executing = set(executing)
 
     @staticmethod
@@ -30,14 +34,11 @@ class ExaminedPass:
         """The node of a tensor or a gradient edge."""
         return nodes.of(end) if isinstance(end, Tensor) else end.node
 
-    def _needed_for(
-        self, inputs: tuple[Any, ...], whole: list[Node], runs_them: bool
-    ) -> list[Node]:
+    def _nodes_of(self, inputs: tuple[Any, ...], whole: list[Node]) -> set[Node]:
         leaves = {tensors.identity(end) for end in inputs if isinstance(end, Tensor)}
         targets = {node for node in whole if node.identity in leaves}
         targets.update(filter(None, (graph.record_of(self.node_of(end)) for end in inputs)))
-        needed = graphs.leading_to(whole, targets) | (targets if runs_them else set())
-        return [node for node in whole if node in needed]
+        return targets
 
     def live_saves(self) -> list[LiveSave]:
         return [one for node in self.backward.executing if node.saves for one in live.of(node)]

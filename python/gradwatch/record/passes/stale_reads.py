@@ -1,5 +1,6 @@
 """Catching a backward pass in the act of reading values that changed since they were saved."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,13 +10,17 @@ from torch.utils.hooks import RemovableHandle
 from gradwatch.record import watches
 from gradwatch.record.calls import storages
 from gradwatch.record.calls.storages import Storage
+from gradwatch.record.passes import judging
 from gradwatch.record.passes.examined import ExaminedPass
-from gradwatch.record.saves import alarms, attention, graph, live, polling
-from gradwatch.record.saves.live import LiveSave
+from gradwatch.record.saves import alarms, attention, graph, live, polling, rescue
+from gradwatch.record.saves.live import LiveSave, Packed
 from gradwatch.record.silent import trial
+from gradwatch.record.silent.measuring import Gradients
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.trace.frames import instruction_key, line_key
-from gradwatch.trace.model import IncidentKind, KeptAs, Node, Save
+from gradwatch.trace.harm import Harm, Unmeasured
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import ACCUMULATE_OP, IncidentKind, KeptAs, KnownBy, Node, Save
 
 
 def _is_changed(one: LiveSave) -> bool:
@@ -23,12 +28,9 @@ def _is_changed(one: LiveSave) -> bool:
     if one.save.unread or not hits:
         return False
     changed = one.has_changed()
+    if changed is None and one.copy:
+        changed = one.copy.differs(one.storage(), one.save.region)
     return any(hit.changed is not False for hit in hits) if changed is None else changed
-
-
-def _is_refused(one: LiveSave) -> bool:
-    """PyTorch will raise for this one, so it is no silent bug."""
-    return one.version != one.save.version
 
 
 def _safe_hook(work: Any, *args: Any) -> Any:
@@ -52,7 +54,13 @@ class StaleReads:
         self._call_taint: LiveSave | None = None
         self._recomputed: list[LiveSave] = []
         self._changed: set[LiveSave] = set()
-        self._hooks: dict[Node | LiveSave, RemovableHandle] = {}
+        self._rescued: list[LiveSave] = []
+        self._read_changed: dict[Node, list[LiveSave]] = {}
+        """For each node with a hook after it, the changed saves that it has read."""
+        self.unpacked_before: dict[Packed, Tensor] = {}
+        """What the user's hooks gave the running node, for its trial to read again."""
+        self.is_on_trial = False
+        self._hooks: dict[object, RemovableHandle] = {}
         self._reported: set[object] = set()
 
     def begin(self) -> None:
@@ -67,6 +75,15 @@ class StaleReads:
         for one in saves if watches.options.values else ():
             one.note_read()
         self.suspect([one for one in touched if one.save.hits])
+        if live.on_gradients and rescue.is_wanted():
+            self._copy_saved_gradients(saves)
+
+    def _copy_saved_gradients(self, saves: list[LiveSave]) -> None:
+        """The engine adds to a `.grad` with no call."""
+        for one in filter(live.on_gradients.has, saves):
+            one.keep_copy()
+            if one.node:
+                self._hook_before(one.node)
 
     def suspect(self, saves: list[LiveSave]) -> None:
         for one in saves:
@@ -78,51 +95,134 @@ class StaleReads:
                 is_own = kept_as is KeptAs.STASHED and node is _running()
                 if not is_own and _is_changed(one):
                     self._taint(one)
-            elif node not in self._hooks:
-                hook = _safe_hook(self._reach, node)
-                self._hooks[node] = self.examined.real[node].register_prehook(hook)
+            else:
+                self._hook_before(node)
+            if kept_as in (KeptAs.HOOKED, KeptAs.STASHED):
+                self._hook_after(node)
+
+    def _hook_before(self, node: Node) -> None:
+        if (key := (node, "before")) not in self._hooks:
+            hook = _safe_hook(self._reach, node)
+            self._hooks[key] = self.examined.real[node].register_prehook(hook)
+
+    def _hook_after(self, node: Node) -> None:
+        """What it reads shows only as it runs, and it can be tried only when it is done."""
+        if node not in self._read_changed and node is not _running():
+            self._read_changed[node] = []
+            hook = _safe_hook(self._leave, node)
+            self._hooks[node, "after"] = self.examined.real[node].register_hook(hook)
 
     def close(self) -> None:
         for handle in self._hooks.values():
             handle.remove()
+        for node, saves in self._read_changed.items():  # it raised
+            for one in saves:
+                self._report(one, node)
+        for one in self._rescued:
+            one.is_rescued = False
         for one in self._recomputed:
             one.release()
+        self.unpacked_before.clear()
 
-    def _reach(self, node: Node, grads: tuple[Tensor | None, ...]) -> None:
+    def _reach(self, node: Node, grads: Gradients) -> None:
         self.reached[node] = next(watches.clock)
         saves, real = live.of(node), self.examined.real[node]
+        keeps_going = rescue.is_wanted()
+        if keeps_going and live.on_gradients:
+            summed = filter(live.on_gradients.has, saves)
+            polling.counters(self.examined.backward.run.call, summed, KnownBy.CALL, ACCUMULATE_OP)
         for one in saves:
             one.note_read()
         checked = [one for one in saves if one.save.kept_as is KeptAs.CHECKED]
-        if all(grad is None for grad in grads) or self._will_raise(node, checked):
+        if self._will_raise(node, checked) and not (keeps_going and self._rescue(node, checked)):
             return
-        guessed = [one for one in saves if one.save.kept_as is KeptAs.GUESSED]
-        for one in filter(_is_changed, checked + [one for one in guessed if not _is_refused(one)]):
-            if not trial.asks_for_saved_tensors(real):
+        if all(grad is None for grad in grads):
+            return
+        guessed = [one for one in saves if one.save.kept_as is KeptAs.GUESSED and not one.is_stale]
+        changed = [one for one in checked + guessed if not one.is_rescued and _is_changed(one)]
+        harms = {}
+        if trial.asks_for_saved_tensors(real):
+            suspects = [one for one in changed if not one.has_same_signs()]
+            harms = self._judge(
+                node, grads, suspects, lambda s: trial.depends_on(real, grads, s.save)
+            )
+        else:
+            for one in changed:
                 self._taint(one)  # code that it calls may yet use it
-            elif not one.has_same_signs() and trial.depends_on(real, grads, one.save):
-                self._report(one, node)
+        for one in changed if keeps_going else ():
+            if rescue.give_copy(one, real):
+                self._rescued.append(one)
+        for one, harm in harms.items():
+            self._report(one, node, harm)
 
     def _will_raise(self, node: Node, checked: list[LiveSave]) -> bool:
         """A bump is only inferred where there is no counter, and `torch.func` does not check it."""
-        refused = list(filter(_is_refused, checked))
+        refused = [one for one in checked if one.is_stale]
         if not refused or any(one.counter is not None for one in refused):
             return bool(refused)
         return any(nodes.unpacking_errors(self.examined.real[node]))
 
-    def unpacked(self, one: LiveSave, storage: Storage | None) -> None:
-        """The user's unpack hook gave backward a tensor on this storage."""
+    def _rescue(self, node: Node, checked: list[LiveSave]) -> bool:
+        """All of a node's stale saves or none, so that PyTorch's error tells of each."""
+        refused, real = [one for one in checked if one.is_stale], self.examined.real[node]
+        polling.counters(self.examined.backward.run.call, refused)
+        self._rescued += refused
+        if not all(rescue.give_copy(one, real) for one in refused):
+            for one in refused:
+                one.is_rescued = False
+            return False
+        # PyTorch's error would not tell a layer's bias from its weight, and the weight matters.
+        for one in sorted(refused, key=lambda one: one.save.slot == "bias"):
+            self._tell(one.incident(IncidentKind.VERSION, node), one)
+        return True
+
+    def _judge(
+        self,
+        node: Node,
+        grads: Gradients,
+        saves: list[LiveSave],
+        could_matter: Callable[[LiveSave], bool],
+    ) -> dict[LiveSave, Harm]:
+        real, time = self.examined.real[node], self.examined.backward.run.call.time
+        try:
+            self.is_on_trial = True
+            return judging.judge(node, real, grads, saves, time, could_matter)
+        finally:
+            self.is_on_trial = False
+
+    def _leave(self, node: Node, _: Gradients, grads: Gradients) -> None:
+        saves, self._read_changed[node] = self._read_changed[node], []
+        for one, harm in self._judge(node, grads, saves, lambda _: True).items():
+            self._report(one, node, harm)
+        self.unpacked_before.clear()
+
+    def unpacked(self, packed: Packed, tensor: Tensor) -> Tensor | None:
+        """The user's unpack hook gave backward this tensor. Returns one to use in its place."""
+        if (one := packed.live) is None:
+            return None
+        if _running() in self._read_changed:
+            self.unpacked_before[packed] = tensor
+        storage = storages.known.get(tensors.address(tensor))
         if storage is one.storage:
-            if _is_changed(one):
-                one.note_read()
-                self._report(one, one.node)
-            return
-        for twin in live.on(storage) + (
-            storage.waiting.members() if storage and storage.waiting else []
-        ):
-            if _is_twin(twin.save, one.save) and _is_changed(twin):
-                twin.save.slot = one.save.slot
-                self._report(twin, one.node)
+            found = [one]
+        else:
+            waiting = storage.waiting.members() if storage and storage.waiting else []
+            found = [twin for twin in live.on(storage) + waiting if _is_twin(twin.save, one.save)]
+        rescued = None
+        for stale in filter(_is_changed, found):
+            stale.save.slot = one.save.slot
+            stale.note_read()
+            if stale.copy and stale.save.region == tensors.region(tensor) and rescue.is_wanted():
+                stale.is_rescued, rescued = True, rescue.old_values(stale, tensor)
+                self._rescued.append(stale)
+            self._found(stale, one.node)
+        return rescued
+
+    def _found(self, one: LiveSave, node: Node | None) -> None:
+        if node is None or node not in self._read_changed or node is not _running():
+            self._report(one, node)
+        elif one not in self._read_changed[node]:
+            self._read_changed[node].append(one)
 
     def before_call(self, read: list[Tensor], targets: list[Tensor]) -> None:
         held = filter(None, map(storages.known.get, tensors.addresses(read)))
@@ -134,8 +234,10 @@ class StaleReads:
         for one in live.of(node) if node else ():
             if one.storage is not taint.storage or one not in self._changed:
                 continue
+            if not _is_changed(one):  # as when a recomputation has refilled it
+                continue
             if one.storage.address not in tensors.addresses(targets):
-                self._report(one, node)
+                self._found(one, node)
             elif one not in self._hooks:  # an update, as of a count, matters only if returned
                 hook = _safe_hook(self._returned, one, node)
                 self._hooks[one] = nodes.running_node().register_hook(hook)
@@ -168,15 +270,22 @@ class StaleReads:
         if cause and cause.save.kept_as is KeptAs.REREAD:
             self._report(cause, cause.node)
 
-    def _report(self, one: LiveSave, node: Node | None) -> None:
+    def _report(self, one: LiveSave, node: Node | None, harm: Harm | None = None) -> None:
         incident = one.incident(IncidentKind.SILENT, node)
         # A checkpoint both rereads and saves a tensor: that is one bug.
         key = (line_key(one.save.call), one.storage, None if self.tainted else node)
         if node and incident.writes and key not in self._reported:
             self._reported.add(key)
-            incident.backward = self.examined.backward
-            alarms.report(incident)
-            self.alarmed = True
+            is_reread = one.save.kept_as is KeptAs.REREAD
+            why = Unmeasured.UNREPEATABLE if is_reread else None
+            incident.harm = harm or judging.unmeasured(one, node, why)
+            if incident.harm.unmeasured is Unmeasured.UNANNOUNCED and not one.copy:
+                live.lines_to_copy.add(key[0])
+            self._tell(incident, one)
+
+    def _tell(self, incident: Incident, one: LiveSave) -> None:
+        incident.backward, incident.rescued = self.examined.backward, one.is_rescued
+        self.alarmed |= alarms.report(incident)
 
 
 def _is_twin(recomputed: Save, original: Save) -> bool:

@@ -12,20 +12,31 @@ from gradwatch.record.torch import nodes
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import IncidentKind, KeptAs, KnownBy
 from gradwatch.trace.recording import Recording, story_lines
+from gradwatch.wording import say
 
 MOST_LATENT = 2000
 
 
-def report(incident: Incident) -> None:
+def report(incident: Incident) -> bool:
+    """Returns whether it is an alarm. `--keep-going` stops at a wrong gradient that it let by."""
     audience = watches.audience()
-    key = (incident.kind, story_lines(incident))
-    if any(key not in recording.incidents for recording in audience):
+    told = {one: incident if len(audience) == 1 else incident.copy() for one in audience}
+    for recording, own in told.items():
+        own.excuse = recording.excuses.of(own)
+    frames = incident.frames
+    if any(recording.is_news(own) for recording, own in told.items()):
         # The incidents of one pass share one description.
         known = (one for recording in audience for one in recording.incidents.values())
         shared = (one.frames for one in known if one.backward is incident.backward is not None)
-        incident.frames = next(shared, ()) or variables.describe_stack(sys._getframe())
-    for recording in audience:
-        recording.add_incident(incident if len(audience) == 1 else incident.copy())
+        frames = next(filter(None, shared), ()) or variables.describe_stack(sys._getframe())
+    for recording, own in told.items():
+        own.frames = frames
+        recording.add_incident(own)
+    alarmed = [recording for recording, own in told.items() if not own.is_note]
+    is_wrong = incident.kind is IncidentKind.SILENT and not incident.rescued
+    if is_wrong and any(recording.options.keep_going for recording in alarmed):
+        raise StaleWriteError(say("rescue.refused"))
+    return bool(alarmed)
 
 
 def stop_at_write(saves: Iterable[LiveSave]) -> None:
@@ -35,7 +46,8 @@ def stop_at_write(saves: Iterable[LiveSave]) -> None:
     spoiled = _still_held(
         one
         for one, hit in last_hits
-        if (hit.bumped or hit.changed) and hit.write.known_by is KnownBy.CALL
+        if hit.write.known_by is KnownBy.CALL
+        and (hit.bumped or (hit.changed and not stopping[-1].excuses.ignores(hit.write)))
     )
     if spoiled:
         draw_live_graphs(stopping[-1])

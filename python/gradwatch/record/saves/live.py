@@ -6,6 +6,7 @@ is weak, so they end with their holder and no code has to run for that.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 from weakref import ref
 
@@ -14,9 +15,12 @@ from torch import Tensor
 from gradwatch.record import watches
 from gradwatch.record.calls import storages
 from gradwatch.record.calls.storages import Storage
-from gradwatch.record.silent import fingerprints, printing
+from gradwatch.record.silent import copies, fingerprints, printing
+from gradwatch.record.silent.copies import Copy
 from gradwatch.record.torch import ops, tensors
 from gradwatch.record.weak import WeakBag, forgetting
+from gradwatch.trace.frames import line_key
+from gradwatch.trace.harm import Unmeasured
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import (
     MOST_HITS,
@@ -31,6 +35,9 @@ from gradwatch.trace.model import (
     Verdict,
 )
 
+SharedCopies = dict[tuple[Storage, Region], Copy | Unmeasured]
+"""Saves of one region that are copied at one moment, as a recurrent weight's are, need one copy."""
+
 
 class LiveSave:
     node: Node | None = None
@@ -38,6 +45,13 @@ class LiveSave:
     counter: Tensor | None = None
     """An empty tensor that shares the version counter."""
     fingerprint: fingerprints.Fingerprint | None = None
+    copy: Copy | None = None
+    """Its values as they were saved."""
+    why_uncopied = Unmeasured.UNANNOUNCED
+    has_hooks = False
+    """gradwatch's own, through which its node can be given the copy."""
+    is_rescued = False
+    """The running pass reads the copy."""
     writes_met = 0
     waiting_since = 0
     was_read = False
@@ -67,7 +81,7 @@ class LiveSave:
             for bag in (counted, touched, exposed, on_gradients, storage.saves, storage.waiting):
                 if bag:
                     bag.discard(self)
-            self.counter = None
+            self.counter = self.copy = None
 
     @property
     def is_live(self) -> bool:
@@ -76,6 +90,36 @@ class LiveSave:
     @property
     def version(self) -> int:
         return self.save.seen_version if self.counter is None else tensors.version(self.counter)
+
+    @property
+    def is_stale(self) -> bool:
+        return self.version != self.save.version
+
+    def keep_copy(self, shared: SharedCopies | None = None, share_of_budget: float = 1) -> None:
+        """Unless its values may have changed already."""
+        save, shared = self.save, {} if shared is None else shared
+        is_accounted_for = self.version == save.seen_version and (save.hits or not self.is_stale)
+        if self.copy or not is_accounted_for or any(hit.changed is not False for hit in save.hits):
+            return
+        if self.fingerprint and self.has_changed():
+            return
+        if (key := (self.storage, save.region)) not in shared:
+            shared[key] = copies.take(self.storage(), save.region, share_of_budget)
+        if isinstance(taken := shared[key], Copy):
+            self.copy = taken
+        else:
+            self.why_uncopied = taken
+
+    def _copy_in_advance(self) -> None:
+        """No call will announce its next write, so it is copied now if that was asked for."""
+        options = watches.options
+        if self.save.unread or not (options.deep or options.keep_going or lines_to_copy):
+            return
+        is_likely = self.storage.exported or self.waiting_since
+        if line_key(self.save.call) in lines_to_copy or (options.keep_going and is_likely):
+            self.keep_copy()
+        elif options.deep or options.keep_going:
+            self.keep_copy(share_of_budget=1 if is_likely else 0.5)
 
     def take_fingerprint(self) -> None:
         save = self.save
@@ -86,6 +130,7 @@ class LiveSave:
     def expose(self) -> None:
         """Its values could change with no sign."""
         if not any(hit.changed is not False for hit in self.save.hits):
+            self._copy_in_advance()
             self.take_fingerprint()
             if self.fingerprint:
                 exposed.add(self)
@@ -102,9 +147,10 @@ class LiveSave:
     def wait_for_backward(self) -> None:
         """Or n writes to a tensor that n nodes have saved would take time in n²."""
         storage = self.storage
-        if not self.save.hits:
-            self.take_fingerprint()
         self.waiting_since = next(watches.clock)
+        if not self.save.hits:
+            self._copy_in_advance()
+            self.take_fingerprint()
         if storage.saves:
             storage.saves.discard(self)
         if not self.save.is_full:
@@ -195,6 +241,8 @@ touched: WeakBag[LiveSave] = WeakBag()
 exposed: WeakBag[LiveSave] = WeakBag()
 """Those whose values could change with no sign, and have not yet."""
 on_gradients: WeakBag[LiveSave] = WeakBag()
+lines_to_copy: set[Hashable] = set()
+"""Those whose saves were spoiled with no warning, so that the next time has a size."""
 all_are_exposed = False
 """Under `--deep`, or while an unwatched thread could write to any of them."""
 

@@ -4,7 +4,7 @@ Nodes save tensors that they use only for a shape, or only for a gradient that t
 So the node is run on the side, as it is and with other values in the tensor's place.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -39,22 +39,28 @@ class _Disturb(modes.DispatchMode):
         if any(map(self._is_saved, tensors.among((*args, *(kwargs or {}).values())))):
             self.is_passed = True
             self.thresholds += [value for value in args if type(value) in (int, float)]
-        named = {name: self._swap(value) for name, value in (kwargs or {}).items()}
-        return function(*self._swap(args), **named)
+        return function(*swapped(args, self._swap), **swapped(kwargs or {}, self._swap))
 
     def _is_saved(self, tensor: Tensor) -> bool:
         on_memory = tensors.address(tensor) == self._save.memory.address
         return on_memory and fingerprints.overlap(tensors.region(tensor), self._save.region)
 
-    def _swap(self, value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(self._swap, value))
-        if not (self._probe and isinstance(value, Tensor) and self._is_saved(value)):
+    def _swap(self, value: Tensor) -> Tensor:
+        if not (self._probe and self._is_saved(value)):
             return value
         if value.dtype is torch.bool:
             return ~value
         noise = torch.rand(value.shape, generator=torch.Generator().manual_seed(0), device="cpu")
         return torch.empty_like(value).copy_(self._probe(value, noise))
+
+
+def swapped(value: Any, swap: Callable[[Tensor], Tensor]) -> Any:
+    """An op's arguments, with other tensors in the place of their own."""
+    if type(value) is dict:
+        return {name: swapped(item, swap) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(swapped(item, swap) for item in value)
+    return swap(value) if isinstance(value, Tensor) else value
 
 
 def _probes(thresholds: list[float]) -> Iterator[Probe]:
@@ -77,7 +83,7 @@ def asks_for_saved_tensors(real: RealNode) -> bool:
     return code is None or any(name.startswith("saved_") for name in code.co_names)
 
 
-def depends_on(real: RealNode, grads: tuple[Tensor | None, ...], save: Save) -> bool:
+def depends_on(real: RealNode, grads: Sequence[Tensor | None], save: Save) -> bool:
     """Call it just before the engine runs the node. True wherever the trial cannot be made."""
     dtype = save.region.dtype
     is_index = not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
@@ -85,27 +91,36 @@ def depends_on(real: RealNode, grads: tuple[Tensor | None, ...], save: Save) -> 
         return True
     try:
         with torch.no_grad(), modes.no_dispatch_modes():
-            # A NaN that flows in would hide whatever the saved values do.
-            grads = tuple(grad if grad is None else _finite(grad) for grad in grads)
+            grads = finite(grads)
             looking = _Disturb(save, None)
-            plain = _run(real, grads, looking)
+            plain = run(real, grads, looking)
             # Some formulas, such as that of prod, read other tensors when a mode is on.
-            if _differ(plain, _run(real, grads, nullcontext()), _ROUNDING):
+            if _differ(plain, run(real, grads), _ROUNDING):
                 return True
             probes = _probes(looking.thresholds) if looking.is_passed else ()
-            return any(_differ(plain, _run(real, grads, _Disturb(save, one))) for one in probes)
+            return any(_differ(plain, run(real, grads, _Disturb(save, one))) for one in probes)
     except RuntimeError:
         return True
 
 
-def _run(real: RealNode, grads: tuple[Tensor | None, ...], mode: Any) -> tuple[Any, ...]:
-    with mode:
-        results = real(*grads)
-    return results if isinstance(results, tuple) else (results,)
+def run(real: RealNode, grads: Sequence[Tensor | None], mode: Any = None) -> tuple[Any, ...]:
+    """What the node would hand to each of its edges."""
+    is_custom = isinstance(real, nodes.CustomNode)
+    with mode or nullcontext():
+        results = real.apply(*grads) if is_custom else real(*grads)
+    results = results if isinstance(results, tuple) else (results,)
+    if is_custom:  # it answers for every argument, but has edges only for tensors
+        wanted = (one for one, needs in zip(results, real.needs_input_grad, strict=False) if needs)
+        return tuple(source and next(wanted) for source, _ in real.next_functions)
+    return results
 
 
-def _finite(grad: Tensor) -> Tensor:
-    return grad.nan_to_num(1, 1, -1) if grad.layout is torch.strided else grad
+def finite(grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """A NaN that flows in would hide whatever the saved values do."""
+    return [
+        grad.nan_to_num(1, 1, -1) if grad is not None and grad.layout is torch.strided else grad
+        for grad in grads
+    ]
 
 
 def _differ(first: tuple[Any, ...], second: tuple[Any, ...], tolerance: float = 0) -> bool:

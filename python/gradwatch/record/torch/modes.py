@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 _C: Any = torch._C
 
@@ -24,10 +25,29 @@ no_python_dispatch = _C._DisableTorchDispatch
 active_saved_hooks = _C._autograd._top_saved_tensors_default_hooks
 push_saved_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_hooks = _C._autograd._pop_saved_tensors_default_hooks
+allows_saved_hooks: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
 
 is_grad_enabled = torch.is_grad_enabled
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that an op writes to, as a dispatch mode is shown it."""
+    declared = op._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    written = [
+        given.get(one.name) for one in declared if one.alias_info and one.alias_info.is_write
+    ]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)]
+
+
+def draws_or_communicates(op: Any) -> bool:
+    """It draws random numbers, or is from outside ATen and may do anything."""
+    is_own = op.namespace in ("aten", "prim", "prims", "mkldnn")
+    return not is_own or (
+        torch.Tag.nondeterministic_seeded in op.tags and "backward" not in str(op)
+    )
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gradwatch.record.torch import modes, tensors
+from gradwatch.trace.frames import is_torch_file
 from gradwatch.trace.model import IncidentKind
 
 RealNode = Any
@@ -26,6 +27,9 @@ AccumulateGrad = _C._functions.AccumulateGrad
 CustomNode = _C._FunctionBase
 PEEKS_AT_SAVED = hasattr(_C._autograd.SavedTensor, "data")
 """Whether a saved tensor can be had with no version check and no unpack hook. Not so in 2.8."""
+
+checking_unpack_hooks: list[Callable[..., Any]] = []
+"""gradwatch's own, which refuse a stale tensor as PyTorch does and have no other effect."""
 
 _NODE_CLASSES = vars(_C._functions)
 
@@ -109,6 +113,38 @@ def _saved_objects(node: RealNode) -> list[tuple[str, Any]]:
     return found
 
 
+def hook_slot(node: RealNode, name: str, pack: Any, unpack: Any) -> bool:
+    """Put saved-tensor hooks on a tensor that is already saved, even on a stale one."""
+    slot, _, index = name.removesuffix("]").partition("[")
+    try:
+        held = getattr(node, f"_raw_saved_{slot}")
+        (held[int(index)] if index else held).register_hooks(pack, unpack)
+    except (AttributeError, IndexError, RuntimeError):  # hidden, freed, or hooked already
+        return False
+    return True
+
+
+def version_error(tensor: Tensor, expected: int) -> RuntimeError:
+    """PyTorch's own, for a hook that stands in for its check."""
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: [{tensor.type()} {list(tensor.shape)}] is at version {tensor._version}; "
+        f"expected version {expected} instead."
+    )
+
+
+def custom_backward(node: RealNode) -> Callable[..., Any] | None:
+    """The user's own function, if calling it leaves the node's saves in place."""
+    function = getattr(node, "_forward_cls", None)
+    if function is None or getattr(function, "clear_saved_tensors_on_access", False):
+        return None
+    backward = function.backward
+    # once_differentiable and custom_bwd only set a mode around it.
+    while is_torch_file(getattr(getattr(backward, "__code__", None), "co_filename", "")):
+        backward = getattr(backward, "__wrapped__", None)
+    return backward  # type: ignore[no-any-return]
+
+
 def custom_backward_code(node: RealNode) -> CodeType | None:
     function = getattr(node, "_forward_cls", None)
     if function is None or function.__name__ == "CompiledFunction":
@@ -174,7 +210,8 @@ def unpacking_errors(node: RealNode) -> Iterator[tuple[str, RuntimeError]]:
         try:
             held = getattr(node, raw)
             items = held if type(held) is tuple else (held,)
-            if not (PEEKS_AT_SAVED and any(item.unpack_hook for item in items)):
+            hooks = [item.unpack_hook for item in items] if PEEKS_AT_SAVED else []
+            if all(hook is None or hook in checking_unpack_hooks for hook in hooks):
                 with modes.no_dispatch_modes() if modes.dispatch_mode_count() else nullcontext():
                     getattr(node, unpacked)
         except RuntimeError as error:

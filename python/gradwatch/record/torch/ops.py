@@ -116,7 +116,9 @@ def values_read(op: Op, operands: list[Tensor]) -> list[Tensor]:
 
 
 def may_write(kwargs: dict[str, Any]) -> bool:
-    return kwargs.get("inplace") is True or kwargs.get("out") is not None
+    if kwargs.get("inplace") is True or kwargs.get("out") is not None:
+        return True
+    return kwargs.get("max_norm") is not None  # an embedding shortens the rows that it looks up
 
 
 def expected_targets(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -124,6 +126,8 @@ def expected_targets(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> l
         return _moving_statistics(op, args, kwargs)
     if op.kind in _WRITE_THEIR_ARGUMENT or kwargs.get("inplace") is True:
         return tensors.among(args[:1] or list(kwargs.values())[:1])
+    if op.name.startswith("embedding") and kwargs.get("max_norm") is not None:
+        return tensors.among(args[1:2])
     return tensors.among([kwargs.get("out")])
 
 

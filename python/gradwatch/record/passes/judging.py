@@ -1,0 +1,49 @@
+"""What a node's changed saves did to its gradient."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from gradwatch.record.saves import graph
+from gradwatch.record.saves.live import LiveSave
+from gradwatch.record.silent import measuring
+from gradwatch.record.silent.measuring import Changed, Gradients, Measurement
+from gradwatch.record.silent.repeatable import is_repeatable
+from gradwatch.record.torch.nodes import RealNode
+from gradwatch.trace.harm import Harm, Size, Unmeasured
+from gradwatch.trace.model import Node
+
+
+def judge(
+    node: Node,
+    real: RealNode,
+    grads: Gradients,
+    saves: list[LiveSave],
+    time: int,
+    could_matter: Callable[[LiveSave], bool],
+) -> dict[LiveSave, Harm]:
+    """The saves that made the gradient wrong. `could_matter` decides where no copy can."""
+    uncopied = [one for one in saves if not one.copy and could_matter(one)]
+    copied = {one: Changed(one.storage(), one.save.region, one.copy) for one in saves if one.copy}
+    measured = None
+    if copied and not uncopied and is_repeatable(real, node):
+        measured = measuring.measure(real, grads, list(copied.values()))
+    if measured is None:
+        why = uncopied[0].why_uncopied if uncopied else None
+        suspects = [one for one in saves if one in uncopied or (one.copy and could_matter(one))]
+        return {one: unmeasured(one, node, why) for one in suspects}
+    pairs = zip(copied, measured, strict=True)
+    return {one: _harm(real, found, time) for one, found in pairs if found}
+
+
+def unmeasured(one: LiveSave, node: Node | None, why: Unmeasured | None = None) -> Harm:
+    harm = Harm(unmeasured=why or one.why_uncopied, spoiled=tuple(node.inputs) if node else ())
+    if not one.copy:
+        return harm
+    is_rounding = measuring.is_only_rounded(Changed(one.storage(), one.save.region, one.copy))
+    return replace(harm, unmeasured=why or Unmeasured.UNREPEATABLE, is_rounding=is_rounding)
+
+
+def _harm(real: RealNode, found: Measurement, time: int) -> Harm:
+    size, edges = Size(time, found.error), real.next_functions
+    spoiled = filter(None, (graph.record_of(edges[edge][0]) for edge in found.edges))
+    return Harm(size, size, size, is_rounding=found.is_rounding, spoiled=tuple(spoiled))

@@ -1,0 +1,172 @@
+"""How wrong a node's gradient is: the node is run on the side with the old and the new values."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradwatch.record.silent import copies, fingerprints, trial
+from gradwatch.record.silent.copies import Copy
+from gradwatch.record.torch import modes, nodes, tensors
+from gradwatch.record.torch.nodes import RealNode
+from gradwatch.trace.model import Region
+
+ROUNDING_UNITS = 8
+"""Errors up to so many times a dtype's epsilon are rounding. The 16-bit types get one."""
+
+Gradients = Sequence[Tensor | None]
+
+
+class Changed(NamedTuple):
+    """A saved region, with what it held."""
+
+    storage: Any
+    region: Region
+    copy: Copy
+
+
+class Measurement(NamedTuple):
+    error: float
+    is_rounding: bool
+    edges: list[int]
+    """Those of the node's results that are wrong."""
+
+
+class _NoTrialError(RuntimeError):
+    pass
+
+
+class _Restore(modes.DispatchMode):
+    """Hands every op the old values, and refuses any op that the program could notice."""
+
+    def __init__(self, changed: Sequence[Changed]) -> None:
+        super().__init__()
+        self._changed = changed
+        self._made: set[int] = set()
+
+    def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        written = tensors.tensor_addresses(modes.written_by(function, args, kwargs))
+        if modes.draws_or_communicates(function) or not self._made.issuperset(written):
+            raise _NoTrialError
+        given = set(tensors.tensor_addresses(tensors.among((*args, *kwargs.values()))))
+        args, kwargs = trial.swapped(args, self._old), trial.swapped(kwargs, self._old)
+        given.update(tensors.tensor_addresses(tensors.among((*args, *kwargs.values()))))
+        result = function(*args, **kwargs)
+        self._made |= set(tensors.tensor_addresses(tensors.among([result]))) - given
+        return result
+
+    def _old(self, tensor: Tensor) -> Tensor:
+        address, region = tensors.address(tensor), tensors.region(tensor)
+        met = [
+            one
+            for one in self._changed
+            if one.storage._cdata == address and fingerprints.overlap(region, one.region)
+        ]
+        if not met:
+            return tensor
+        whole = next((one.copy.values for one in met if one.region == region), None)
+        return copies.read_like(_patched(region, met) if whole is None else whole, tensor)
+
+
+def _patched(region: Region, met: list[Changed]) -> Tensor:
+    """Another view of that memory, as it would be with the old values in it."""
+    regions = [region, *(one.region for one in met)]
+    if any(other.dtype is not region.dtype for other in regions):
+        raise _NoTrialError
+    start = min(other.offset for other in regions)
+    length = max(other.offset + fingerprints.extent(other) for other in regions) - start
+    span = Region(start, (length,), (1,), region.dtype)
+    memory = fingerprints.as_tensor(met[0].storage, span).clone()
+    for one in met:
+        offset, shape, stride, _ = copies.without_repeats(one.region)
+        memory.as_strided(shape, stride, offset - start).copy_(one.copy.compact)
+    return memory.as_strided(region.shape, region.stride, region.offset - start)
+
+
+def measure(
+    real: RealNode, grads: Gradients, changed: list[Changed]
+) -> list[Measurement | None] | None:
+    """For each changed save, the node's error, or None if that save has no part in it.
+
+    Call it while the engine is at the node. The answer is None if the trial cannot be made.
+    """
+    if not all(one.copy.fits(one.storage, one.region) for one in changed):
+        return None
+    try:
+        with torch.no_grad(), modes.no_dispatch_modes():
+            grads = trial.finite(grads)
+
+            def run(restored: list[Changed]) -> Gradients:
+                is_guarded = restored or isinstance(real, nodes.CustomNode)
+                return trial.run(real, grads, _Restore(restored) if is_guarded else None)
+
+            right, precision = run(changed), [one.region.dtype for one in changed]
+            whole = _compare(run([]), right, precision)
+            if whole is None or len(changed) == 1:
+                return [whole] * len(changed)
+            alone = [
+                _compare(run([other for other in changed if other is not one]), right, precision)
+                for one in changed
+            ]
+    except Exception:  # a custom backward may raise anything
+        return None
+    if all(own is None or own.is_rounding for own in alone) and not whole.is_rounding:
+        return [whole] * len(changed)
+    return [whole if own and not own.is_rounding else own for own in alone]
+
+
+def is_only_rounded(one: Changed) -> bool:
+    """For a node that cannot be run: whether the values themselves moved only by rounding."""
+    if not (one.copy.fits(one.storage, one.region) and one.region.dtype.is_floating_point):
+        return False
+    if not fingerprints.is_readable(one.storage, one.region):
+        return False
+    with torch.no_grad(), modes.unobserved():
+        found = _compare([fingerprints.as_tensor(one.storage, one.region)], [one.copy.values], [])
+    return found is None or found.is_rounding
+
+
+def _compare(got: Gradients, right: Gradients, dtypes: list[torch.dtype]) -> Measurement | None:
+    """None if they are equal."""
+    gaps, sizes, edges = [], [], []
+    for edge, (mine, theirs) in enumerate(zip(got, right, strict=True)):
+        if mine is not None and theirs is not None:
+            gap, size = _norms(mine, theirs)
+            gaps.append(gap)
+            sizes.append(size)
+            edges += [edge] * (gap != 0)
+            dtypes = [*dtypes, theirs.dtype]
+        elif mine is not theirs:
+            raise _NoTrialError
+    if not edges:
+        return None
+    gap, size = math.hypot(*gaps), math.hypot(*sizes)
+    error = gap / size if size and math.isfinite(gap) else math.inf
+    return Measurement(error, error <= max(map(_rounding_of, dtypes)), edges)
+
+
+def _norms(got: Tensor, right: Tensor) -> tuple[float, float]:
+    """Of their difference, and of the right one. What is not finite in both is left out."""
+    if right.is_sparse:
+        return _norm((got - right).coalesce().values()), _norm(right.coalesce().values())
+    wide = torch.promote_types(right.dtype, torch.float32)
+    got, right = got.to(wide), right.to(wide)
+    agree = (got == right) | (got.isnan() & right.isnan())
+    return _norm((got - right).masked_fill(agree, 0)), _norm(right.nan_to_num(0, 0, 0))
+
+
+def _norm(values: Tensor) -> float:
+    """Scaled first, since the squares of a vanishing gradient would underflow."""
+    largest = float(values.abs().max()) if values.numel() else 0
+    if not 0 < largest < math.inf:
+        return largest
+    return largest * float(torch.linalg.vector_norm(values / largest))
+
+
+def _rounding_of(dtype: torch.dtype) -> float:
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return 0
+    return float(torch.finfo(dtype).eps) * (ROUNDING_UNITS if dtype.itemsize > 2 else 1)

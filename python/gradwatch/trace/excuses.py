@@ -1,0 +1,69 @@
+"""Which wrong gradients are only notes: by their size, a comment, or the project's settings."""
+
+import io
+import re
+import tokenize
+from contextlib import suppress
+from functools import lru_cache
+
+from gradwatch.settings import Settings
+from gradwatch.trace.frames import all_frames, span_of, user_frame
+from gradwatch.trace.harm import Excuse
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import Call, IncidentKind, KnownBy, Write
+from gradwatch.trace.sources import Sites
+
+_COMMENT = re.compile(r"#\s*gradwatch:\s*ignore\b")
+
+
+class Excuses:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._sites = Sites()
+
+    def of(self, incident: Incident) -> Excuse | None:
+        if incident.kind is not IncidentKind.SILENT:
+            return None
+        if harm := incident.harm:
+            if harm.is_rounding:
+                return Excuse.ROUNDING
+            if harm.worst and not harm.unmeasured and harm.worst.error <= self._settings.tolerance:
+                return Excuse.TOLERATED
+        is_ignored = incident.writes and all(map(self.ignores, incident.writes))
+        return Excuse.IGNORED if is_ignored else None
+
+    def ignores(self, write: Write) -> bool:
+        if write.known_by is KnownBy.UNWATCHED:
+            return False
+        if write.known_by is KnownBy.WINDOW:
+            return self._ignores_between(write.since, write.call)
+        site = self._sites.of(write.call)
+        if site and _marked_lines(site.source.compiled) & {*range(site.span[0], site.span[1] + 1)}:
+            return True
+        # A library's own files count too, on the way from the user's line to the write.
+        outermost = user_frame(write.call)
+        for code, offset in all_frames(write.call.frames, write.call.scope):
+            first, last, _, _ = span_of(code, offset)
+            if self._settings.ignores(code.co_filename, range(first, last + 1), code.co_qualname):
+                return True
+            if (code, offset) == outermost:
+                break
+        return False
+
+    def _ignores_between(self, since: Call | None, until: Call) -> bool:
+        start, end = self._sites.of(since), self._sites.of(until)
+        if not (start and end and start.source is end.source):
+            return False
+        lines = range(start.span[0], end.span[1] + 1)
+        is_marked = any(line in lines for line in _marked_lines(end.source.compiled))
+        return is_marked or self._settings.ignores(end.source.filename, lines, "")
+
+
+@lru_cache(maxsize=32)
+def _marked_lines(text: str) -> set[int]:
+    lines = set()
+    with suppress(tokenize.TokenError, SyntaxError):
+        for token in tokenize.generate_tokens(io.StringIO(text * ("gradwatch:" in text)).readline):
+            if token.type == tokenize.COMMENT and _COMMENT.search(token.string):
+                lines.add(token.start[0])
+    return lines

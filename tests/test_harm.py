@@ -1,0 +1,228 @@
+"""The size of a silent error, the findings that are only notes, and those that share a fix."""
+
+import pytest
+import torch
+
+import gradwatch
+from programs import gradients, run, run_unchanged
+
+START = "x = torch.rand(4, requires_grad=True)\n"
+SQUARE = """
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, power, h):
+        {keep}
+        return h * h
+    @staticmethod
+    def backward(ctx, grad):
+        {effect}
+        return None, 2 * {kept} * grad
+h = x * 1
+y = Square.apply(2, h)
+h.data.add_(1)
+"""
+SAVED = {"keep": "ctx.save_for_backward(h)", "kept": "ctx.saved_tensors[0]"}
+# In each, the wrong node hands its gradient straight to `x`.
+MEASURED = {
+    "a part of the saved tensor": "y = x.exp()\ny.data[1] = 9",
+    "a transposed weight": "w = torch.rand(3, 4)\ny = F.linear(x[None], w)\nw.data.mul_(1.01)",
+    "a view in a larger memory": "c = torch.rand(9)\ny = x * c[1::2]\nc.data[:4] = 0",
+    "an expanded tensor": "c = torch.rand(1)\ny = x * c.expand(4)\nc.data += 1",
+    "an index": "i = torch.tensor([0, 0, 1])\ny = x.index_select(0, i)\ni.data[0] = 3",
+    "a product": "y = x.prod()\ny.data.add_(1)",
+    "two saves of one node": "c = torch.rand(4)\ny = x ** c\nc.data += 1\nx.data += 1",
+    "a new storage": "c = torch.rand(4)\ny = x * c\nc.data = c * 2",
+    "a write to a view": "c, y = torch.rand(2), x * 1\ny[:2].mul_(c)\nc.data.zero_()",
+    "a vanishing gradient": "h = x.exp()\ny = h * 1e-30\nh.data.mul_(2)",
+    "a custom Function": SQUARE.format(effect="", **SAVED),
+    "a tensor kept on ctx": SQUARE.format(keep="ctx.h = h", effect="", kept="ctx.h"),
+    "the user's hooks": """
+def unpack(tensor):
+    print("unpacked")
+    return tensor
+with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+    y = x.exp()
+y += 1""",
+}
+
+
+def true_error(source):
+    got = gradients(run(source, watched=False))["x"].double()
+    unwritten = "\n".join(line for line in source.split("\n") if not is_write(line))
+    right = gradients(run(unwritten, watched=False))["x"].double()
+    return float((got - right).norm() / right.norm())
+
+
+def is_write(line):
+    return ".data" in line or "+= 1" in line
+
+
+@pytest.fixture
+def settings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda text: (tmp_path / "pyproject.toml").write_text(f"[tool.gradwatch]\n{text}")
+
+
+@pytest.mark.parametrize("name", MEASURED)
+def test_gradient_error_is_the_true_one(name):
+    source = f"{START}{MEASURED[name]}\ny.sum().backward()"
+    expected, alarms = true_error(source), run_unchanged(source).alarms
+    assert alarms
+    for alarm in alarms:
+        assert alarm["gradient_error"] == pytest.approx(expected, rel=1e-3)
+        assert alarm["weights"] == ["x"]
+        assert "%" in alarm["headline"]
+
+
+@pytest.mark.parametrize("effect", ["print('ran')", "torch.rand(1)", "x.data.add_(1)"])
+def test_a_backward_with_an_effect_is_not_run_twice(effect):
+    source = f"{START}{SQUARE.format(effect=effect, **SAVED)}\ny.sum().backward()"
+    (alarm,) = run_unchanged(source).alarms
+    assert "gradient_error" not in alarm
+    assert "The size of the error is unknown." in alarm["effect"]
+
+
+NUMPY = """
+    x, array = torch.rand(4, requires_grad=True), np.ones(4, dtype=np.float32)
+    for _ in range({steps}):
+        array[:] = 1
+        y = x * torch.from_numpy(array)
+        array *= 3  {comment}
+        y.sum().backward()
+"""
+
+
+def test_a_write_by_numpy_is_measured_under_deep_or_when_it_comes_again():
+    (alarm,) = run(NUMPY.format(steps=1, comment="")).alarms
+    assert "gradient_error" not in alarm
+    assert "`--deep`" in " ".join(alarm["effect"])
+    for steps, options in [(1, "--deep"), (2, "")]:
+        (alarm,) = run(NUMPY.format(steps=steps, comment=""), options).alarms
+        assert alarm["gradient_error"] == pytest.approx(2)
+
+
+def test_past_the_budget_the_size_is_unknown(settings):
+    settings("copy-budget-mb = 0.001")
+    source = "y = torch.rand({}, requires_grad=True).exp()\ny.data += 1\ny.sum().backward()"
+    assert "gradient_error" in run(source.format(200)).alarms[0]
+    (alarm,) = run(source.format(300)).alarms
+    assert "gradient_error" not in alarm
+    assert "`copy-budget-mb`" in " ".join(alarm["effect"])
+
+
+LOOP = """
+    x = torch.rand(4, requires_grad=True)
+    for factor in {factors}:
+        y = x.exp()
+        y.data.mul_(factor)  {comment}
+        y.sum().backward()
+"""
+
+
+def test_a_long_run_has_its_worst_and_latest_error():
+    outcome = run(LOOP.format(factors=[1 + 1e-7, 1.01, 1.5, 1.1], comment=""))
+    (alarm,) = outcome.findings
+    assert alarm["gradient_error"] == pytest.approx(0.5)
+    assert alarm["latest_gradient_error"] == pytest.approx(0.1)
+    assert alarm["summary"].startswith("worst 50%, latest 10% · in 4 backward passes")
+    report = gradwatch.last()
+    for shown in (" ".join(str(report).split()), report._repr_mimebundle_()["text/html"]):
+        assert "50% at worst, and 10% in the latest pass. It reaches" in shown
+
+
+def test_only_the_weights_behind_the_wrong_edge_are_named():
+    (alarm,) = run("""
+        net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 1))
+        y = net(torch.rand(3, 2))
+        net[1].weight.data += 1
+        y.sum().backward()
+    """).alarms
+    assert sorted(alarm["weights"]) == ["net.0.bias", "net.0.weight"]
+
+
+def test_an_error_with_no_finite_size_is_an_alarm():
+    (alarm,) = run(LOOP.format(factors="[torch.nan]", comment="")).alarms
+    assert "gradient_error" not in alarm
+    assert "beyond measure" in alarm["headline"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+def test_rounding_is_a_quiet_note(dtype):
+    outcome = run(f"""
+        layer, delta = nn.Linear(16, 16).to(torch.{dtype}), torch.randn(16, 16) / 10
+        y = layer(torch.randn(4, 16, dtype=torch.{dtype}, requires_grad=True))
+        layer.weight.data += delta.to(y.dtype) / 3
+        layer.weight.data -= delta.to(y.dtype) / 3
+        y.square().sum().backward()
+    """)
+    (note,) = outcome.findings
+    assert (note["kind"], note["quiet"], note["excuse"]) == ("latent", True, "rounding")
+    assert outcome.reports[0]["status"] == "clean"
+
+
+def test_a_tolerance_holds_until_one_error_passes_it(settings):
+    settings("tolerance = 0.02")
+    (note,) = run(LOOP.format(factors=[1.01, 1.001], comment="")).findings
+    assert (note["kind"], note["excuse"]) == ("latent", "tolerated")
+    (alarm,) = run(LOOP.format(factors=[1.01, 1.03, 1.01], comment="")).findings
+    assert (alarm["kind"], alarm["count"]) == ("silent", 3)
+
+
+@pytest.mark.parametrize(
+    ("source", "kinds"),
+    [
+        (LOOP.format(factors=[2], comment="# gradwatch: ignore (meant)"), ["latent"]),
+        (LOOP.format(factors=[2], comment="; '# gradwatch: ignore'"), ["silent"]),
+        (LOOP.format(factors=[2], comment="# gradwatch: ignore\n        y.data += 1"), ["silent"]),
+        (NUMPY.format(steps=60, comment="# gradwatch: ignore"), ["latent"]),
+        (f"{START}y = x.exp()\ny += 1  # gradwatch: ignore\ny.sum().backward()", ["error"]),
+    ],
+)
+def test_a_comment_excuses_its_own_silent_write_only(source, kinds):
+    assert [finding["kind"] for finding in run(source).findings] == kinds
+
+
+MODULE = """class Average:
+    def update(self, y):
+        y.data.mul_(2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("pattern", "status"),
+    [
+        *((p, "clean") for p in ("lib", "lib/", "./lib/ema.py", "ema.py", "lib/*.py", "ema.py:3")),
+        *((f"lib/ema.py:{name}", "clean") for name in ("update", "Average", "Average.update")),
+        *((p, "silent") for p in ("ema.py:2", "ma.py", "ema.py:other", "tmp", "test_harm.py")),
+    ],
+)
+def test_ignore_names_files_lines_and_functions(pattern, status, settings, tmp_path):
+    settings(f"ignore = ['{pattern}']")
+    (path := tmp_path / "lib/ema.py").parent.mkdir()
+    path.write_text(MODULE)
+    exec(compile(MODULE, str(path), "exec"), names := {})
+    with gradwatch.watch() as watcher:
+        y = torch.rand(2, requires_grad=True).exp()
+        names["Average"]().update(y)
+        y.sum().backward()
+    assert (watcher.report.status, watcher.alarmed) == (status, status == "silent")
+
+
+def test_findings_with_one_fix_are_told_once():
+    outcome = run("""
+        a, b = nn.Linear(2, 2), nn.Linear(2, 2)
+        h = a(torch.rand(3, 2, requires_grad=True))
+        loss = b(h).sum()
+        for p in [*a.parameters(), *b.parameters()]:
+            p.data.clamp_(-0.01, 0.01)
+        loss.backward()
+    """)
+    (alarm,) = outcome.findings
+    assert (alarm["count"], alarm["saved"]["site"]["line"]) == (2, 4)
+    assert [other["saved"]["line"] for other in alarm["mended_too"]] == [3]
+    assert "The same fix mends `a.weight` (saved on line 3)." in alarm["effect"]
+
+
+def test_findings_with_other_fixes_stay_apart():
+    source = f"{START}y = x.exp()\nz = x.tanh()\ny += 1\nz += 1\n(y + z).sum().backward()"
+    assert len(run(source).findings) == 2
