@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and its opening repair is what really happens."""
+"""The manual's links lead somewhere, and its examples do what it says."""
 
 import re
 import runpy
@@ -45,3 +45,17 @@ def test_the_readmes_program_fails_as_shown_and_trains_once_repaired(tmp_path, c
 
     runpy.run_path(str(write_program(tmp_path, program.replace(edit.old, edit.new), "fixed.py")))
     assert repair.endswith(capsys.readouterr().out)
+
+
+def examples_of_causes():
+    sections = (ROOT / "docs/causes.md").read_text("utf-8").split("\n#")
+    found = (re.match(r"## `(\w+)`\n.*?```python\n(.*?)```", one, re.DOTALL) for one in sections)
+    return [
+        pytest.param(*one.groups(), id=one[1]) for one in found if one and ".backward(" in one[2]
+    ]
+
+
+@pytest.mark.parametrize(("cause", "example"), examples_of_causes())
+def test_an_example_has_the_cause_that_it_stands_under(tmp_path, cause, example):
+    program = f"import torch\nfrom torch import nn\ntorch.manual_seed(0)\n{example}"
+    assert watch_source(tmp_path, program).findings[0].cause == cause
