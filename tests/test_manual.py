@@ -58,4 +58,4 @@ def examples_of_causes():
 @pytest.mark.parametrize(("cause", "example"), examples_of_causes())
 def test_an_example_has_the_cause_that_it_stands_under(tmp_path, cause, example):
     program = f"import torch\nfrom torch import nn\ntorch.manual_seed(0)\n{example}"
-    assert watch_source(tmp_path, program).findings[0].cause == cause
+    assert watch_source(tmp_path, program, nan=cause.startswith("nan")).findings[0].cause == cause

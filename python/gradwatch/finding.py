@@ -14,12 +14,12 @@ class Finding(attributes.Finding):
 
     @property
     def is_alarm(self) -> bool:
-        return self.kind != "latent"
+        return self.kind not in ("latent", "unreached")
 
     @property
     def went_unraised(self) -> bool:
-        """An alarm that the program ran past: a silent one, or an error that was rescued."""
-        return self.kind == "silent" or (self.is_alarm and bool(self.get("rescued")))
+        """An alarm that the program ran past: a silent one, a NaN, or a rescued error."""
+        return self.kind in ("silent", "nan") or (self.is_alarm and bool(self.get("rescued")))
 
     @property
     def quiet(self) -> bool:  # type: ignore[override]

@@ -30,7 +30,7 @@ class Report:
 
     @property
     def status(self) -> fmt.Status:
-        """`error`, `silent`, `related`, `stopped`, `incomplete` or `clean`."""
+        """`error`, `silent`, `related`, `nan`, `stopped`, `incomplete` or `clean`."""
         return self._data["status"]
 
     @property

@@ -132,6 +132,7 @@ def watch(
     break_on_write: bool = False,
     deep: bool = False,
     values: bool = False,
+    nan: bool = False,
     on_alarm: Callable[[Report], None] | None = None,
     lang: str | None = None,
     keep_going: bool = False,
@@ -142,9 +143,10 @@ def watch(
     every saved tensor, to catch writes by outside kernels. `values` keeps the values of tiny
     tensors. `on_alarm` is given a report at the first silent wrong gradient. `lang` is the
     report's language, `en` or `zh`. `keep_going` gives backward copies of the values that were
-    overwritten, so that the block runs on with the right gradients.
+    overwritten, so that the block runs on with the right gradients. `nan` names the first
+    operation that makes a gradient NaN.
     """
-    return Watcher(Options(break_on_write, deep, values, keep_going), on_alarm, lang=lang)
+    return Watcher(Options(break_on_write, deep, values, keep_going, nan), on_alarm, lang=lang)
 
 
 def last() -> Report:

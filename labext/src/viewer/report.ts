@@ -9,7 +9,7 @@ export type Prose = string;
  * The schema's keyword `indexInto` names the table that an integer points into.
  */
 export interface Report {
-  status: 'error' | 'silent' | 'related' | 'stopped' | 'incomplete' | 'clean';
+  status: 'error' | 'silent' | 'related' | 'nan' | 'stopped' | 'incomplete' | 'clean';
   headline: Prose;
   summary: Prose;
   nodes: GraphNode[];
@@ -293,7 +293,7 @@ export interface Finding {
   rescued?: boolean;
   excuse?: 'rounding' | 'tolerated' | 'ignored';
   effect?: Prose[];
-  kind: 'error' | 'silent' | 'related' | 'latent';
+  kind: 'error' | 'silent' | 'related' | 'latent' | 'unreached' | 'nan';
   /**
    * A note to keep folded away. All other findings are shown in full.
    */
@@ -334,6 +334,10 @@ export interface Finding {
   tensor: number | null;
   also: AlsoStale[];
   mended_too?: MendedToo[];
+  /**
+   * The tensors whose gradient is lost or not finite, nearest to the cause first.
+   */
+  leaves?: number[];
   captions: Captions;
   explanation: Prose[];
   /**

@@ -33,6 +33,8 @@ _KINDS: dict[IncidentKind, tuple[fmt.FindingKind, str]] = {
     IncidentKind.NEXT_VERSION: ("latent", "next"),
     IncidentKind.STOPPED: ("latent", "stopped"),
     IncidentKind.LATENT: ("latent", "latent"),
+    IncidentKind.UNREACHED: ("unreached", "cut.unreached"),
+    IncidentKind.NAN: ("nan", "nan.nan"),
 }
 """The format's kind, and the key of the word for it."""
 
@@ -82,7 +84,7 @@ class Findings:
         shown_as = IncidentKind.LATENT if incident.excuse else incident.kind
         kind, label = _KINDS.get(shown_as, ("related", "related"))
         is_rescued = incident.rescued and not quiet
-        headline = sentence(f"headline.{cause.headline_key()}", **story.words)
+        headline = sentence(f"headline.{cause.headline_key()}", **cause.words)
         mended = [say("one_fix.summary", count=len(others))] if others and not quiet else []
         found: fmt.Finding = {
             "kind": kind,
@@ -122,6 +124,7 @@ class Findings:
             ),
             **effect.fields(),
         }
+        found.update(cause.own_fields(picture))  # type: ignore[typeddict-item]
         if others:
             found["mended_too"] = told.places(tables)
             found["effect"] = found.get("effect", []) + told.sentences(tables)

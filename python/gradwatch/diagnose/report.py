@@ -4,6 +4,7 @@ import os
 import platform
 from dataclasses import replace
 
+from gradwatch.diagnose.cuts.incidents import with_cuts
 from gradwatch.diagnose.display.annotate import annotate
 from gradwatch.diagnose.ending import Ending
 from gradwatch.diagnose.findings import Findings
@@ -13,6 +14,7 @@ from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.picture.tables import Tables
 from gradwatch.diagnose.source.names import Namer
 from gradwatch.diagnose.source.outdated import outdated_notices
+from gradwatch.diagnose.spoiled_weights import mention_spoiled_weights
 from gradwatch.format import types as fmt
 from gradwatch.trace.frames import line_key
 from gradwatch.trace.incident import Incident
@@ -23,7 +25,13 @@ from gradwatch.wording import code, languages, say
 
 MOST_FINDINGS = 25
 MOST_QUIET_FINDINGS = 5
-_RANKS = {IncidentKind.NEXT_VERSION: 1, IncidentKind.SILENT: 2, IncidentKind.LATENT: 3}
+_RANKS = {
+    IncidentKind.NEXT_VERSION: 1,
+    IncidentKind.SILENT: 2,
+    IncidentKind.NAN: 3,
+    IncidentKind.UNREACHED: 4,
+    IncidentKind.LATENT: 5,
+}
 """What was raised comes first."""
 
 
@@ -57,7 +65,8 @@ def diagnose_safely(recording: Recording, ending: Ending | None = None) -> fmt.R
 
 
 def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
-    ranked = _ranked(list(recording.incidents.values()))
+    tables = Tables(Namer())
+    ranked = _ranked(with_cuts(recording, tables.namer.syntax))
     loud = [incident for incident in ranked if not incident.is_note]
     # A note that a guilty write is fine for some other graph would read as a contradiction.
     guilty = {write.call.step or write.call for incident in loud for write in incident.writes}
@@ -67,7 +76,6 @@ def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
         if not any((write.call.step or write.call) in guilty for write in note.writes[:1])
     ]
     incidents = loud[:MOST_FINDINGS] + notes[:MOST_QUIET_FINDINGS]
-    tables = Tables(Namer())
     picture = Picture(recording, incidents, tables)
     teller = Findings(recording, picture)
     findings = teller.of(incidents)
@@ -81,7 +89,8 @@ def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
         notices.append(say("notice.cut_findings", count=left_out))
     if recording.unlisted_writes:
         notices.append(say("notice.cut_writes", count=recording.unlisted_writes))
-    verdict = _alarm(findings[0]) if loud else _no_alarm(recording, drawn, bool(gaps), ending)
+    verdict = _no_alarm(recording, drawn, bool(gaps), ending)
+    verdict = _headed_by(findings[0], verdict) if loud else verdict
     if ending and not ending.is_told(verdict["headline"], findings):
         notices.insert(0, say("notice.crashed", error=ending.prose))
     report: fmt.Report = {
@@ -97,6 +106,7 @@ def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
         "tensors": tables.tensors,
         **drawn,
     }
+    mention_spoiled_weights(report, recording, tables.namer)
     annotate(report)
     return report
 
@@ -144,8 +154,12 @@ def _gaps(recording: Recording) -> list[str]:
     return gaps
 
 
-def _alarm(first: fmt.Finding) -> fmt.Verdict:
-    status: fmt.Status = "stopped" if first["kind"] == "latent" else first["kind"]
+def _headed_by(first: fmt.Finding, otherwise: fmt.Verdict) -> fmt.Verdict:
+    """A lost gradient is no alarm. It takes the place of an all-clear, and of nothing else."""
+    if first["kind"] != "unreached":
+        status: fmt.Status = "stopped" if first["kind"] == "latent" else first["kind"]
+    elif (status := otherwise["status"]) != "clean":
+        return otherwise
     return {"status": status, "headline": first["headline"], "summary": first["summary"]}
 
 

@@ -18,7 +18,7 @@ class Finding(Fields):
     rescued: bool  # may be absent
     excuse: Literal["rounding", "tolerated", "ignored"]  # may be absent
     effect: list[str]  # may be absent
-    kind: Literal["error", "silent", "related", "latent"]
+    kind: Literal["error", "silent", "related", "latent", "unreached", "nan"]
     quiet: bool  # may be absent
     stopped: bool  # may be absent
     kind_label: str
@@ -35,6 +35,7 @@ class Finding(Fields):
     tensor: int | None
     also: list[AlsoStale]
     mended_too: list[MendedToo]  # may be absent
+    leaves: list[int]  # may be absent
     captions: Captions
     explanation: list[str]
     alias_chain: list[AliasLink]

@@ -38,8 +38,8 @@ StepId = Annotated[int, IndexInto("steps")]
 
 Prose = TypeAliasType("Prose", str)
 """A sentence with CommonMark code spans and no other markup."""
-Status = Literal["error", "silent", "related", "stopped", "incomplete", "clean"]
-FindingKind = Literal["error", "silent", "related", "latent"]
+Status = Literal["error", "silent", "related", "nan", "stopped", "incomplete", "clean"]
+FindingKind = Literal["error", "silent", "related", "latent", "unreached", "nan"]
 GroupKind = Literal["module", "repeat", "run"]
 Phase = Literal["forward", "write", "backward"]
 PlaceNumber = Literal[1, 2, 3]
@@ -526,6 +526,8 @@ class Finding(Effects):
     tensor: TensorId | None
     also: list[AlsoStale]
     mended_too: NotRequired[list[MendedToo]]
+    leaves: NotRequired[list[NodeId]]
+    """The tensors whose gradient is lost or not finite, nearest to the cause first."""
     captions: Captions
     explanation: list[Prose]
     alias_chain: list[AliasLink]

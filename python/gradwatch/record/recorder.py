@@ -8,7 +8,9 @@ import torch
 
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks
+from gradwatch.record.cuts import starving
 from gradwatch.record.intercept import mode, optimizers, patches, unseen_calls
+from gradwatch.record.nans import forward, weights
 from gradwatch.record.passes import running
 from gradwatch.record.saves import alarms, attention, graph, live, names, polling
 from gradwatch.record.saves.names import Namespace
@@ -41,6 +43,8 @@ def _begin(is_first: bool) -> None:
         live.lines_to_copy.clear()
         polling.everything(stacks.capture(UNKNOWN_OP), KnownBy.UNWATCHED)
     attention.begin_watch()
+    starving.begin_watch()
+    forward.review()
 
 
 def stop(recording: Recording, namespace: Namespace) -> None:
@@ -51,6 +55,8 @@ def stop(recording: Recording, namespace: Namespace) -> None:
     finally:
         with watches.lock:
             watches.remove(recording)
+            starving.end_watch(recording)
+            forward.review()
             _hand_over_thread(recording)
             if not watches.running:
                 patches.remove()
@@ -61,6 +67,7 @@ def _conclude(recording: Recording, namespace: Namespace) -> None:
     polling.everything(stacks.capture(UNKNOWN_OP))
     _bring_up_to_date(recording, namespace)
     alarms.add_latent(recording)
+    weights.look(recording, namespace)
     freeze(recording)
 
 

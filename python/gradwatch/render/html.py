@@ -50,7 +50,7 @@ def to_html(report: Report, *, max_picture_bytes: int = MAX_PICTURE_BYTES) -> st
         parts.append(_heading(report["headline"], report["summary"], colour))
     for index, finding in enumerate(selection.full):
         summary = " · ".join(filter(None, (finding["kind_label"], finding["summary"])))
-        colour = AMBER if finding["kind"] == "latent" else RED
+        colour = AMBER if finding["kind"] in ("latent", "unreached") else RED
         parts.append(_heading(finding["headline"], summary, colour))
         parts.append(_columns(_finding(report, finding), "" if index else picture))
     if selection.full:

@@ -87,7 +87,7 @@ class _FindingText:
 
     def write(self) -> None:
         out, finding = self._out, self._finding
-        colour = YELLOW if finding["kind"] == "latent" else RED
+        colour = YELLOW if finding["kind"] in ("latent", "unreached") else RED
         _heading(out, finding["kind_label"], finding, colour)
         if effect := finding.get("effect"):
             out.gap()

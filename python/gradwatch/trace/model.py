@@ -78,6 +78,8 @@ class Call:
     step: Call | None = None
     """The optimizer step that this call is a part of."""
     in_backward: bool = False
+    gradients_off: bool = False
+    """It ran under `no_grad` or the like, at a time when such calls were not followed."""
 
 
 class Region(NamedTuple):
@@ -321,3 +323,9 @@ class IncidentKind(Enum):
     FUNCTION_VIEW = "function_view"
     NO_GRAD_VIEW = "no_grad_view"
     STALE_VIEW = "stale_view"
+    INFERENCE = "inference"
+    NO_GRAPH = "no_graph"
+    UNUSED = "unused"
+    """An input of `autograd.grad` is not on the graph."""
+    UNREACHED = "unreached"
+    NAN = "nan"

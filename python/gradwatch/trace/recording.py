@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from gradwatch.settings import Settings
+from gradwatch.trace.cuts import Starved
 from gradwatch.trace.excuses import Excuses
 from gradwatch.trace.frames import instruction_key, library_frame, line_key, line_of
 from gradwatch.trace.harm import Excuse
@@ -36,6 +37,7 @@ class Options:
     deep: bool = False
     values: bool = False
     keep_going: bool = False
+    nan: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -85,6 +87,10 @@ class Recording:
     operations: dict[Hashable, Operation] = field(default_factory=dict)
     loose_nodes: deque[Node] = field(default_factory=lambda: deque(maxlen=MOST_LOOSE_NODES))
     """The results of forward calls since the last backward."""
+    starved: list[Starved] = field(default_factory=list)
+    spoiled_weights: list[Node] = field(default_factory=list)
+    """Those that were not finite when the watch stopped."""
+    spoiled_gradients: list[Node] = field(default_factory=list)
     passes: int = 0
     nodes_recorded: int = 0
     unlisted_writes: int = 0

@@ -5,20 +5,34 @@ from gradwatch.diagnose.causes.backward_twice import BackwardTwice
 from gradwatch.diagnose.causes.buffer_reused import BufferReused
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.causes.checkpoint_recomputed import CheckpointRecomputed
+from gradwatch.diagnose.causes.cut_by_checkpoint import CutByCheckpoint
+from gradwatch.diagnose.causes.cut_by_choice import CutByChoice
+from gradwatch.diagnose.causes.cut_by_detach import CutByDetach
+from gradwatch.diagnose.causes.cut_by_new_tensor import CutByNewTensor
+from gradwatch.diagnose.causes.cut_by_no_grad import CutByNoGrad
+from gradwatch.diagnose.causes.cut_by_number import CutByNumber
+from gradwatch.diagnose.causes.cut_by_numpy import CutByNumpy
+from gradwatch.diagnose.causes.cut_by_sampling import CutBySampling
 from gradwatch.diagnose.causes.data_rebound import DataRebound
 from gradwatch.diagnose.causes.data_write import DataWrite
 from gradwatch.diagnose.causes.detached_in_place import DetachedInPlace
 from gradwatch.diagnose.causes.function_view import FunctionView
 from gradwatch.diagnose.causes.fused_optimizer import FusedOptimizer
 from gradwatch.diagnose.causes.grad_accumulated import GradAccumulated
+from gradwatch.diagnose.causes.gradient_without_graph import GradientWithoutGraph
 from gradwatch.diagnose.causes.graph_carried_over import GraphCarriedOver
 from gradwatch.diagnose.causes.hooks_skip_check import HooksSkipCheck
+from gradwatch.diagnose.causes.inference_tensor import InferenceTensor
 from gradwatch.diagnose.causes.inplace_module import InplaceModule
+from gradwatch.diagnose.causes.input_not_used import InputNotUsed
 from gradwatch.diagnose.causes.inside_pytorch import InsidePytorch
 from gradwatch.diagnose.causes.kept_on_ctx import KeptOnCtx
 from gradwatch.diagnose.causes.leaf_written import LeafWritten
 from gradwatch.diagnose.causes.multi_output_view import MultiOutputView
+from gradwatch.diagnose.causes.nan_in_backward import NanInBackward
+from gradwatch.diagnose.causes.nan_in_forward import NanInForward
 from gradwatch.diagnose.causes.no_grad_view import NoGradView
+from gradwatch.diagnose.causes.no_graph import NoGraph
 from gradwatch.diagnose.causes.running_statistics import RunningStatistics
 from gradwatch.diagnose.causes.shards_updated import ShardsUpdated
 from gradwatch.diagnose.causes.shared_memory import SharedMemory
@@ -26,11 +40,27 @@ from gradwatch.diagnose.causes.stale_view import StaleView
 from gradwatch.diagnose.causes.uncounted_write import UncountedWrite
 from gradwatch.diagnose.causes.unknown import Unknown
 from gradwatch.diagnose.causes.view_or_alias import ViewOrAlias
+from gradwatch.diagnose.causes.weights_frozen import WeightsFrozen
 from gradwatch.diagnose.causes.weights_updated import WeightsUpdated
 from gradwatch.diagnose.causes.write_during_backward import WriteDuringBackward
 from gradwatch.diagnose.evidence.story import Story
 
 CAUSES: list[type[Cause]] = [
+    CutByDetach,
+    CutByNumber,
+    CutByNumpy,
+    CutBySampling,
+    CutByChoice,
+    CutByNewTensor,
+    CutByCheckpoint,
+    CutByNoGrad,
+    GradientWithoutGraph,
+    WeightsFrozen,
+    NoGraph,
+    InputNotUsed,
+    InferenceTensor,
+    NanInForward,
+    NanInBackward,
     BackwardTwice,
     DetachedInPlace,
     LeafWritten,

@@ -1,10 +1,11 @@
 """What every cause tells. Its sentences are in the catalogue, under its name."""
 
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Rewrite
+from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.trace.recording import Recording
 from gradwatch.wording import entry, fill, say
 
@@ -22,6 +23,14 @@ class Cause:
         """It is asked only if no cause before it in `CAUSES` applied."""
         raise NotImplementedError
 
+    @property
+    def words(self) -> dict[str, str]:
+        return self.story.words
+
+    def own_fields(self, picture: Picture) -> dict[Any, Any]:
+        """Those of its finding that differ from a story of saving, overwriting and needing."""
+        return {}
+
     def headline_key(self) -> str:
         raise NotImplementedError
 
@@ -30,7 +39,7 @@ class Cause:
         raise NotImplementedError
 
     def explanation(self) -> list[str]:
-        return [fill(text, self.story.words) for text in entry(f"cause.{self.name}.text")]
+        return [fill(text, self.words) for text in entry(f"cause.{self.name}.text")]
 
     def remarks(self) -> list[str]:
         """Other trouble nearby, which a fix will leave as it is."""

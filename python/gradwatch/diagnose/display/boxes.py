@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gradwatch.format.types import GraphNode, Group, Report
+from gradwatch.format.types import Finding, GraphNode, Group, Report
 from gradwatch.wording import say
 
 LONG_MODULE = 12
@@ -17,12 +17,19 @@ def enclosing_groups(report: Report, group: int | None) -> Iterator[int]:
         group = report["groups"][group].get("parent")
 
 
+def marked_leaves(finding: Finding) -> list[int]:
+    """Of those whose gradient is lost or spoiled, the ones that get a box."""
+    blamed = [write["node"] for write in finding["writes"]]
+    return [leaf for leaf in finding.get("leaves", ())[:MOST_LEAF_NAMES] if leaf not in blamed]
+
+
 def folded_leaves(report: Report) -> set[int]:
     """The leaves that are only named, on each op that uses them."""
     nodes = report["nodes"]
     used = {source for node in nodes for source in node.get("inputs", ())}
     roots = {root for backward in report["backwards"] for root in backward["roots"]}
     blamed = {finding["node"]["id"] for finding in report["findings"]}
+    blamed.update(*(one.get("leaves", ())[:MOST_LEAF_NAMES] for one in report["findings"]))
     return {index for index in used - roots - blamed if nodes[index].get("leaf")}
 
 

@@ -4,7 +4,7 @@ import re
 from itertools import takewhile
 from typing import Literal
 
-from gradwatch.diagnose.display.boxes import enclosing_groups
+from gradwatch.diagnose.display.boxes import enclosing_groups, marked_leaves
 from gradwatch.format.types import Drawing, Finding, FindingWrite, Report, present
 from gradwatch.wording import say
 
@@ -22,6 +22,9 @@ def drawing(report: Report, finding: Finding) -> Drawing:
     }
     if saver is not None:
         drawn["nodes"].append({"node": saver, "role": "saved", **present(note=captions["node"])})
+    for leaf in marked_leaves(finding):
+        note = f"{_name_end(report['nodes'][leaf].get('label', ''))} · {captions['node']}"
+        drawn["nodes"].append({"node": leaf, "role": "saved", "note": note.lstrip(" ·")})
     if tensor is not None:
         name = _name_end(report["tensors"][tensor]["name"])
         drawn["tensor"] = {"id": tensor, "title": name, "note": captions["tensor"]}

@@ -22,6 +22,7 @@ RELATED = {
     IncidentKind.FUNCTION_VIEW,
     IncidentKind.NO_GRAD_VIEW,
     IncidentKind.STALE_VIEW,
+    IncidentKind.INFERENCE,
 }
 """The neighbours of the in-place error."""
 

@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from gradwatch.trace import graphs
+from gradwatch.trace.cuts import FollowedPass
+from gradwatch.trace.frames import instruction_key
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Node, RecordedPass
 from gradwatch.trace.recording import Recording
@@ -28,7 +30,10 @@ class Selection:
 def select(recording: Recording, incidents: list[Incident]) -> Selection:
     """`incidents` are those to draw, the main one first."""
     involved = [incident.backward for incident in incidents if incident.backward]
-    candidates = list(dict.fromkeys([*involved, *reversed(recording.backwards.values())]))
+    # A pass that is drawn with its cut stands for the others from its line.
+    redrawn = {instruction_key(one.run.call) for one in involved if isinstance(one, FollowedPass)}
+    others = [one for site, one in reversed(recording.backwards.items()) if site not in redrawn]
+    candidates = list(dict.fromkeys([*involved, *others]))
     selection = Selection(opening=candidates[0] if candidates else None)
     faults = [
         one.node for incident in incidents for one in (incident, *incident.also[:3]) if one.node

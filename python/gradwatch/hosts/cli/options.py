@@ -35,6 +35,7 @@ class Options:
     keep_going: bool
     deep: bool
     values: bool
+    nan: bool
     quiet: bool
     colour: str
     fix: bool
@@ -95,6 +96,7 @@ def _conflict(options: Options) -> str | None:
         "--break": options.break_on_write,
         "--keep-going": options.keep_going,
         "--values": options.values,
+        "--nan": options.nan,
         "--fail-on-silent": options.fail_on_silent,
         say("command.saved_report"): options.names_a_report,
         say("command.several_ranks"): current_rank() is not None,
@@ -169,6 +171,7 @@ def _parser() -> _Parser:
     )
     add("--keep-going", action="store_true", help=say("rescue.help"))
     add("--deep", action="store_true", help=say("help.deep"))
+    add("--nan", action="store_true", help=say("nan.help"))
     add("--values", action="store_true", help=say("help.values"))
     add("--quiet", action="store_true", help=say("help.quiet"))
     add(

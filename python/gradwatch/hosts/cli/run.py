@@ -65,7 +65,7 @@ class _Run:
         options, process, termination = self._options, os.getpid(), TerminationDelay()
         module = ModuleType("__main__")
         asked = recording.Options(
-            options.break_on_write, options.deep, options.values, options.keep_going
+            options.break_on_write, options.deep, options.values, options.keep_going, options.nan
         )
         settings = options.program.settings()
         watcher = Watcher(asked, self._show_first_alarm, vars(module), settings=settings)

@@ -119,7 +119,9 @@ class Extension:
 
     def _start(self, options: argparse.Namespace, automatic: bool) -> None:
         early = EarlyAlarm(self.shell)
-        settings = Options(options.break_on_write, options.deep, options.values, options.keep_going)
+        settings = Options(
+            options.break_on_write, options.deep, options.values, options.keep_going, options.nan
+        )
         try:
             watcher = watching.Watcher(settings, early.show, self.shell.user_ns, lang=options.lang)
             watcher.start()

@@ -24,12 +24,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help=say("help.pytest_deep"),
     )
     group.addoption("--gradwatch-keep-going", action="store_true", help=say("rescue.pytest_help"))
+    group.addoption("--gradwatch-nan", action="store_true", help=say("nan.pytest_help"))
     group.addoption("--gradwatch-lang", choices=LANGUAGES, help=say("help.lang"))
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{OPT_OUT_MARKER}: {say('help.pytest_marker')}")
-    asked = {name: config.getoption(f"gradwatch_{name}") for name in ("deep", "keep_going")}
+    asked = {name: config.getoption(f"gradwatch_{name}") for name in ("deep", "keep_going", "nan")}
     if any(asked.values()) or config.getoption("gradwatch"):
         from gradwatch.hosts.pytest.watching import WatchedTests
         from gradwatch.trace.recording import Options

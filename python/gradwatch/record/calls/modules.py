@@ -17,6 +17,10 @@ def of(real: nn.Module) -> Module:
     return known[0] if known else describe(real)
 
 
+def alive() -> list[nn.Module]:
+    return [real for _, reference in list(_known.values()) if (real := reference()) is not None]
+
+
 def describe(real: nn.Module, seen: set[int] | None = None) -> Module:
     """Record a module's tree, and mark the memory of its parameters and buffers as theirs."""
     key = id(real)

@@ -9,7 +9,9 @@ from gradwatch.record.calls.entries import BELOW, ENTRY
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.record.watches import clock
 from gradwatch.record.weak import WeakBag, forgetting
+from gradwatch.trace.cuts import Gap
 from gradwatch.trace.model import Alias, Call, Memory, Verdict, Write
+from gradwatch.trace.nans import Source
 
 MOST_ALIASES = 16
 MOST_READERS = 40
@@ -44,6 +46,9 @@ class Storage(weakref.ref[Any]):
     fate: Verdict | None = None
     """Why its last save ended."""
     memory: Memory | None = None
+    marks: dict[int, tuple[Gap, ...]] | None = None
+    """The cuts that the values of its tensors came through: see cuts/marks.py."""
+    nan_source: Source | None = None
 
     def look_for_outside_access(self) -> None:
         """PyTorch cannot resize memory that it shares with NumPy, a file or another process."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from gradwatch.record import watches
 from gradwatch.record.calls import log
 from gradwatch.record.calls.entries import Entry
+from gradwatch.record.cuts import calls
 from gradwatch.record.intercept import checkpoints
 from gradwatch.record.intercept.keeper import Keeper
 from gradwatch.record.intercept.overwrites import Overwrites
@@ -46,6 +47,8 @@ class CloseLook:
             run.poll(call)
         elif (live.exposed or attention.is_eager) and attention.poll(call):
             attention.trace_for_longer()
+        if op.kind is Kind.DETACH and self._operands:
+            calls.before_detach(call, self._operands[0])
         if may_write:
             self._overwrites = Overwrites(op, call, self._args, kwargs, self._run)
             self._targets = self._overwrites.targets

@@ -13,8 +13,10 @@ from torch import Tensor
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks, storages
 from gradwatch.record.calls.entries import Entry
+from gradwatch.record.cuts import calls, following
 from gradwatch.record.intercept import checkpoints
 from gradwatch.record.intercept.close_look import CloseLook
+from gradwatch.record.nans import forward
 from gradwatch.record.passes import running
 from gradwatch.record.saves import attention, live
 from gradwatch.record.torch import modes, nodes, ops, tensors
@@ -84,6 +86,10 @@ def observe(
                 cannot_wait = is_logged and thread.mark_used(entry, operands, addresses)
                 if op.takes_index and ops.has_array(args[1]):
                     cannot_wait = True
+            if end == first_node or following.is_close:
+                calls.note(op, call, args, kwargs, operands, result)
+            if forward.is_on:
+                forward.note(op, call, args, kwargs, operands, result)
             if look or cannot_wait:
                 with watches.lock:
                     look = look or CloseLook(op, call, args, operands, versions)

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks, storages
+from gradwatch.record.cuts import starving
 from gradwatch.record.intercept import mode
 from gradwatch.record.passes import running
 from gradwatch.record.saves import alarms, graph, live, writes
@@ -38,6 +39,10 @@ class Step:
         is_plain = is_builtin and not (has_closure or entrances.has_step_hooks(optimizer))
         self._is_one_event = is_plain and not self._holds_a_saved_weight()
         self._versions = tensors.versions(self._weights)
+        # A closure computes the gradients within the step.
+        self._looks_afterwards = optimizer if has_closure else None
+        if not (has_closure or starving.settled.has(optimizer)):
+            starving.at_step(optimizer, self._call)
         self._place: int | None = None
         self._joined = False
 
@@ -70,6 +75,8 @@ class Step:
         _open.steps.remove(self)
 
     def record(self, succeeded: bool) -> None:
+        if self._looks_afterwards and succeeded:
+            starving.at_step(self._looks_afterwards, self._call)
         if self._is_one_event:
             after = tensors.versions(self._weights)
             changes = list(zip(self._weights, self._versions, after, repeat(None)))

@@ -23,6 +23,8 @@ def explain(
     raised = nodes.read_error(error)
     if raised is None:
         return _garbled_version_incident(examined, order, error)
+    if raised.kind in (IncidentKind.NO_GRAPH, IncidentKind.UNUSED, IncidentKind.INFERENCE):
+        return []  # no node of this graph is at fault
     refused = [
         (node, slot, refusal)
         for node in order

@@ -10,6 +10,10 @@ from torch import Tensor
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks, storages
 from gradwatch.record.calls.entries import Entry
+from gradwatch.record.cuts import calls, following
+from gradwatch.record.cuts import passes as cut_passes
+from gradwatch.record.nans import backward as nans
+from gradwatch.record.nans import forward
 from gradwatch.record.passes import failure
 from gradwatch.record.passes.examined import ExaminedPass
 from gradwatch.record.passes.stale_reads import StaleReads
@@ -40,6 +44,8 @@ def current() -> "RunningPass | None":
 class RunningPass:
     """It holds real nodes, which the running engine keeps alive anyway."""
 
+    _nan_check: nans.NanCheck | None = None
+
     def __init__(self, call: Call, arguments: dict[str, Any]) -> None:
         self.call = call
         self.thread = log.here.log
@@ -66,6 +72,9 @@ class RunningPass:
         builds_on_gradients = self._accumulates and (self.record.create_graph or live.on_gradients)
         if is_wanted or builds_on_gradients or (live.by_save and self._meets_a_write()):
             self.examine(has_begun=False)
+        if forward.is_on:
+            outer = self.outer._nan_check if self.outer else None
+            self._nan_check = nans.NanCheck(self._roots, outer)
         under_way.append(self)
         if attention.is_eager:
             attention.review()
@@ -117,6 +126,12 @@ class RunningPass:
             self._close()
 
     def _succeed(self, results: Any) -> None:
+        if self._nan_check and (found := self._nan_check.find(self._arguments, results)):
+            alarms.report(nans.incident(found, self.examine().examined.backward))
+            forward.review()
+            self.alarmed = True
+        if (following.is_close or calls.exits) and not self.outer:
+            cut_passes.succeeded(self.record, self._arguments, results, recent)
         if self.reads:
             self.reads.examined.mark_run(self.reads.examined.backward.executing)
             self._look_at_gradients()
@@ -225,7 +240,8 @@ class RunningPass:
         polling.counters(stacks.capture(self.call.op), examined.live_saves())
         backward.error = type(error).__name__
         if self.thread.explained != str(error):
-            for incident in failure.explain(examined, error, reads.reached):
+            lost = cut_passes.explain(error, self.record, self._arguments, recent)
+            for incident in lost or failure.explain(examined, error, reads.reached):
                 alarms.report(incident)
                 self.thread.explained = str(error)
         if self.outer:
@@ -239,6 +255,8 @@ class RunningPass:
             examined.release_finished(examined.live_saves())
 
     def _close(self) -> None:
+        if self._nan_check:
+            self._nan_check.close()
         if self in under_way:
             under_way.remove(self)
             self.thread.passes -= 1

@@ -16,7 +16,7 @@ _private: set[str] = set()
 """IPython adds a name or two for each cell, and those must cost next to nothing."""
 
 
-def _variables(namespace: Namespace) -> Iterator[tuple[str, Any]]:
+def variables_in(namespace: Namespace) -> Iterator[tuple[str, Any]]:
     """Tensors and modules, plain variables first. No code of the user's is run to find them."""
     names = list(filterfalse(_private.__contains__, list(namespace)))
     _private.update(name for name in names if str(name).startswith(("_", "Out")))
@@ -33,7 +33,7 @@ def _variables(namespace: Namespace) -> Iterator[tuple[str, Any]]:
 
 
 def learn(namespace: Namespace) -> None:
-    variables = list(_variables(namespace))
+    variables = list(variables_in(namespace))
     named = [(name, modules.describe(it)) for name, it in variables if isinstance(it, nn.Module)]
     for _, module in named:
         module.variable = None

@@ -9,20 +9,26 @@ from gradwatch.trace import graphs
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, Save, Write
 
+_RAISED_BY_BACKWARD = (
+    IncidentKind.VERSION,
+    IncidentKind.FREED,
+    IncidentKind.DETACHED,
+    IncidentKind.NO_GRAPH,
+    IncidentKind.UNUSED,
+)
+
 
 def explain(
     call: Call, error: BaseException, operands: list[Tensor], targets: list[Tensor]
 ) -> Incident | None:
     refusal = nodes.read_error(error)
-    if refusal is None or refusal.kind in (
-        IncidentKind.VERSION,
-        IncidentKind.FREED,
-        IncidentKind.DETACHED,
-    ):
+    if refusal is None or refusal.kind in _RAISED_BY_BACKWARD:
         return None
     incident = Incident(refusal.kind, message=str(error), refused=call)
     if refusal.kind is IncidentKind.STALE_VIEW:
         tensor = next(filter(_is_forbidden_view, operands), None)
+    elif refusal.kind is IncidentKind.INFERENCE:
+        tensor = next(filter(Tensor.is_inference, operands), None)
     else:
         suspects = targets or operands
         tensor = next((tensor for tensor in suspects if tensor.requires_grad), None)
@@ -30,13 +36,15 @@ def explain(
     if tensor is None:
         return incident
     memory, identity = storages.memory_of(tensor), tensors.identity(tensor)
-    version = tensors.version(tensor)
+    version = max(tensors.version(tensor), 0)
     chain = storages.of(tensor).alias_chain(identity, call.time)
     made_by = chain[-1] if chain else memory.made_leaf or memory.origin
     incident.save = Save(
         "tensor", made_by, memory, tensors.region(tensor), identity, version, version
     )
     incident.save.chain = chain
+    if refusal.kind is IncidentKind.INFERENCE:
+        return incident
     if refusal.kind is IncidentKind.STALE_VIEW:
         since = made_by.time if made_by else 0
         bumps = [write for write in memory.writes or () if write.after > write.before]

@@ -191,6 +191,9 @@ _RELATED_ERRORS = {
     "mode and is being modified inplace": IncidentKind.NO_GRAD_VIEW,
     "function that returns multiple views": IncidentKind.MULTI_VIEW,
     "view was created inside a custom Function": IncidentKind.FUNCTION_VIEW,
+    "Inference tensors cannot be saved for backward": IncidentKind.INFERENCE,
+    "of tensors does not require grad and does not have a grad_fn": IncidentKind.NO_GRAPH,
+    "appears to not have been used in the graph": IncidentKind.UNUSED,
 }
 
 

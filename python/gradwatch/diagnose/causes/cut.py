@@ -1,0 +1,154 @@
+"""What the causes share in which a line cut the graph between a loss and its weights."""
+
+import ast
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from gradwatch.diagnose.causes.one_line import OneLine, Spot
+from gradwatch.diagnose.cuts.incidents import CutIncident
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes.fix import Fix, Rewrite, offer
+from gradwatch.diagnose.picture.picture import Picture
+from gradwatch.diagnose.source import syntax
+from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
+from gradwatch.diagnose.source.syntax import Located, Tree
+from gradwatch.trace.cuts import GapKind
+from gradwatch.trace.model import Call, IncidentKind, Node
+from gradwatch.trace.sources import Site
+from gradwatch.wording import code, say
+
+
+class LostGradient(OneLine):
+    caption = "cut.caption"
+
+    @property
+    def incident(self) -> CutIncident:
+        return as_kind(self.story.incident, CutIncident)
+
+    def leaves(self) -> list[Node]:
+        incident = self.story.incident
+        return incident.stranded if isinstance(incident, CutIncident) else []
+
+    def advice(self, key: str) -> Rewrite:
+        return lambda story: self.offer(key)
+
+    def offer(self, key: str, patch: Patch | None = None) -> Fix:
+        words: dict[str, Any] = self.words
+        return offer(self.story, key, patch, **words)
+
+
+class Cut(LostGradient):
+    kinds: ClassVar[tuple[GapKind, ...]] = ()
+
+    def applies(self) -> bool:
+        incident = self.story.incident
+        return isinstance(incident, CutIncident) and bool(
+            incident.cut and incident.cut.kind in self.kinds
+        )
+
+    @property
+    def call(self) -> Call:
+        return known(known(self.incident.cut).call)
+
+    @property
+    def site(self) -> Site | None:
+        return self.story.sites.of(self.call)
+
+    def cutter(self) -> str:
+        """The subject of a sentence about the cut."""
+        return code(self.story.namer.expression(self.call) or self.call.op)
+
+    def own_words(self) -> dict[str, str]:
+        starved = self.incident.starved
+        step = self.story.namer.expression(starved.step) if starved else None
+        return {"cut": self.cutter(), "step": code(step or "step")}
+
+    def headline_key(self) -> str:
+        if self.story.kind is IncidentKind.UNREACHED:
+            return "cut.unreached"
+        return "cut.error" if self.leaves() else "cut.error_without_weights"
+
+    def spots(self) -> list[Spot]:
+        leaves, story = set(self.leaves()), self.story
+        users = [node.call for node in story.graph if node.call and leaves & {*node.inputs}]
+        first = min(users, key=lambda call: call.time, default=None)
+        is_told = story.sites.of(first) is self.site
+        return [
+            Spot(1, "cut.place.used", None if is_told else first),
+            Spot(2, "cut.place.cut", self.call, self.site),
+            Spot(3, f"cut.place.{story.kind.value}", story.backward_call),
+        ]
+
+    def own_fields(self, picture: Picture) -> dict[Any, Any]:
+        parts = [say("cut.stranded", count=len(self.leaves()))] if self.leaves() else []
+        if starved := self.incident.starved:
+            parts.append(say("cut.steps", count=starved.steps))
+        return {**super().own_fields(picture), "summary": " · ".join(parts)}
+
+    def remarks(self) -> list[str]:
+        story, incident, found = self.story, self.incident, []
+        for gap in self._later_cuts()[:1]:
+            found.append(say("cut.also_later", **self._told(gap.call)))
+        for rival in incident.rivals[:2]:
+            key = "cut.also_frozen" if rival.head.kind is GapKind.FROZEN else "cut.also_cut"
+            found.append(say(key, **self._told(rival.members[-1].call)))
+        if story.kind is IncidentKind.UNREACHED:
+            found.append(say("cut.if_meant"))
+        return found
+
+    def _later_cuts(self) -> list[Any]:
+        onward = known(self.incident.crossing).onward
+        later = (gap for gap in onward if gap.call and gap.call.time > self.call.time)
+        return [gap for gap in later if gap.kind is not GapKind.RETURN]
+
+    def _told(self, call: Call | None) -> dict[str, str]:
+        story = self.story
+        other = code(story.namer.expression(call) or "?")
+        return {"other": other, "line": story.line_words(story.sites.of(call))}
+
+    def warnings(self) -> list[tuple[str, str]]:
+        key = {IncidentKind.NO_GRAPH: "requires_grad", IncidentKind.UNUSED: "allow_unused"}
+        return [self.warning(key[self.story.kind])] if self.story.kind in key else []
+
+    def rewrites(self) -> Iterable[Rewrite]:
+        return [self._mended, self.advice(f"{self.name}_by_hand")]
+
+    def mend(self) -> Patch:
+        """The edit that keeps the graph, for the kinds of cut that have one."""
+        return known(None)
+
+    def _mended(self, story: Story) -> Fix:
+        self.require_sole_cut()
+        return self.offer(self.name, self.mend())
+
+    def require_sole_cut(self) -> None:
+        """That to undo it gives the stranded weights their gradient, and does nothing else."""
+        incident, story = self.incident, self.story
+        crossing = known(incident.crossing)
+        require(incident.stranded and incident.strands_all and crossing.is_last)
+        require(not (incident.rivals or self._later_cuts()))
+        # A graph that is made once, and then met by several passes, must stay cut.
+        began = min(node.call.time for node in (*crossing.behind, *crossing.members) if node.call)
+        require(all(run.call.time < began for run in known(incident.backward).earlier))
+        require(self._loops(story.backward_call) <= self._loops(self.call))
+
+    def _loops(self, call: Call | None) -> set[ast.AST]:
+        places = map(self.story.syntax.at, self.story.sites.user_stack(known(call)))
+        return {loop for tree, node in filter(None, places) for loop in tree.loops(node)}
+
+    def expression(self) -> tuple[Tree, Located]:
+        """The user's own expression that made the cut, if its value has only that one use."""
+        require(syntax.is_direct(self.call))
+        tree, node = known(self.story.syntax.of(self.call))
+        require_graph_is_welcome(tree, tree.statement(node))
+        return tree, node
+
+
+def require_graph_is_welcome(tree: Tree, statement: ast.stmt) -> None:
+    """What the statement assigns is not kept, or handed to NumPy, which refuses a graph."""
+    targets = (node for node in ast.walk(statement) if syntax.is_store(node))
+    assigned = {name for target in targets for name in syntax.names_in(target)} - {"self"}
+    for node in ast.walk(tree.function(statement)):
+        if isinstance(node, ast.Call) and syntax.names_in(node) & assigned:
+            parts = tree.text(node.func).split(".")
+            require(not {"np", "numpy", "plt", "append"} & {parts[0], parts[-1]})

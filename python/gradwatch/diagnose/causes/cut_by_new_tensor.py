@@ -1,0 +1,27 @@
+"""The values were copied into a new tensor, as by `torch.tensor`."""
+
+import ast
+
+from gradwatch.diagnose.causes.cut import Cut
+from gradwatch.diagnose.source import edits
+from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
+from gradwatch.trace.cuts import GapKind
+
+
+class CutByNewTensor(Cut):
+    name = "cut_by_new_tensor"
+    kinds = (GapKind.COPY,)
+
+    def mend(self) -> Patch:
+        tree, node = self.expression()
+        call = as_kind(node, ast.Call)
+        require(tree.text(call.func) == "torch.tensor")
+        require(all(given.arg == "requires_grad" for given in call.keywords))
+        values = only(call.args)
+        if self.call.arguments[0]:
+            return Patch().replace(tree, call, f"{edits.operand(tree, values)}.clone()")
+        # Only tensors of no dimensions are stacked to the shape that they are copied to.
+        parts = known(self.incident.cut).inputs
+        require(all(part.shape == () for part in parts))
+        require(len(as_kind(values, ast.List).elts) == len(parts))
+        return Patch().replace(tree, call, f"torch.stack({tree.text(values)})")

@@ -1,0 +1,75 @@
+"""A tensor that was made under `inference_mode` is used in a forward pass that saves it."""
+
+import ast
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from gradwatch.diagnose.causes.one_line import OneLine, Spot
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
+from gradwatch.diagnose.source import edits, switches
+from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
+from gradwatch.format import types as fmt
+from gradwatch.trace.model import Call, IncidentKind
+from gradwatch.wording import code, say
+
+
+class InferenceTensor(OneLine):
+    name = "inference_tensor"
+    caption = "cut.caption_inference"
+
+    def applies(self) -> bool:
+        return self.story.kind is IncidentKind.INFERENCE
+
+    @property
+    def _maker(self) -> Call | None:
+        return self.story.save.memory.origin if self.story.save else None
+
+    @cached_property
+    def _switch(self) -> switches.Switch | None:
+        return switches.around(self.story.syntax, self._maker, ("inference_mode",))
+
+    def own_words(self) -> dict[str, str]:
+        story, refused = self.story, self.story.incident.refused
+        words = {"use": code(story.namer.expression(refused) or "?")}
+        if story.save and (name := story.namer.argument(refused, story.save.memory)):
+            words["tensor"] = code(name)
+        return words
+
+    def headline_key(self) -> str:
+        return "cut.inference"
+
+    def spots(self) -> list[Spot]:
+        switch = self._switch
+        return [
+            Spot(1, "cut.place.inference_on", switch and self._maker, switch and switch.site),
+            Spot(2, "cut.place.inference_made", self._maker),
+            Spot(3, "cut.place.inference_used", self.story.incident.refused),
+        ]
+
+    def captions(self, label: str) -> fmt.Captions:
+        return super().captions(label) | {
+            "tensor": say(f"{self.caption}.leaf"),
+            "writes": say("caption.makes"),
+        }
+
+    def rewrites(self) -> Iterable[Rewrite]:
+        return [self._use_no_grad, self._copy_at_use, advice("inference_by_hand")]
+
+    def _use_no_grad(self, story: Story) -> Fix:
+        _, tree, _, expression = known(self._switch)
+        call = as_kind(expression, ast.Call)
+        require(not (call.args or call.keywords))
+        module = tree.text(as_kind(call.func, ast.Attribute).value)
+        patch = Patch().replace(tree, call.func, f"{module}.no_grad")
+        return offer(story, "inference_to_no_grad", patch, keeps_result=True)
+
+    def _copy_at_use(self, story: Story) -> Fix:
+        refused = known(story.incident.refused)
+        tree, _ = known(story.syntax.of(refused))
+        arguments = story.syntax.arguments_on(refused, known(story.save).memory.address)
+        require(arguments)
+        words: dict[str, Any] = self.words
+        patch = edits.call_method(Patch(), tree, arguments, "clone")
+        return offer(story, "inference_copy", patch, keeps_result=True, **words)

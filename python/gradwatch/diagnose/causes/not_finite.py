@@ -1,0 +1,88 @@
+"""What the causes share that `--nan` finds."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from gradwatch.diagnose.causes.one_line import OneLine, Spot
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes.fix import Fix, Rewrite, offer
+from gradwatch.diagnose.picture.picture import Picture
+from gradwatch.diagnose.source import names
+from gradwatch.diagnose.source.patch import as_kind
+from gradwatch.trace.model import Node
+from gradwatch.trace.nans import Family, Hazard, NanIncident, Operand, Source
+from gradwatch.wording import code, say, sentence, shorten
+
+
+class NotFinite(OneLine):
+    @property
+    def incident(self) -> NanIncident:
+        return as_kind(self.story.incident, NanIncident)
+
+    @property
+    def source(self) -> Source:
+        return self.incident.source
+
+    def leaves(self) -> list[Node]:
+        return self.incident.leaves
+
+    def own_words(self) -> dict[str, str]:
+        source, call = self.source, self.source.call
+        ends = say("nan.nan" if self.incident.ends_as_nan else "nan.infinite")
+        words = {
+            "call": code(self.story.namer.expression(call) or "?"),
+            "made": say("nan.nans" if source.is_nan else "nan.infinities"),
+            "ends": ends,
+            "input": self._name(source.operand) if source.operand else say("words.its_input"),
+        }
+        return words | ({"op": code(names.op_name(call.op))} if call else {})
+
+    def _name(self, operand: Operand) -> str:
+        story, call = self.story, self.source.call
+        if operand.is_result:
+            return say("nan.its_result")
+        owned = story.namer.owned(operand.memory) if operand.memory else None
+        found = story.syntax.of(call)
+        given = story.syntax.arguments_on(call, operand.address) if call else []
+        text = owned or (shorten(found[0].text(given[0])) if found and given else None)
+        return code(text) if text else say("words.its_input")
+
+    def _fact(self) -> list[str]:
+        operand = self.source.operand
+        if operand is None:
+            return []
+        numbers = {"count": operand.count, "size": operand.size}
+        ends = {"low": f"{operand.low:.4g}", "high": f"{operand.high:.4g}"}
+        key = f"nan.holds.{operand.hazard.name.lower()}"
+        return [sentence(key, **numbers, **ends, input=self.words["input"])]
+
+    def explanation(self) -> list[str]:
+        is_told = self.source.family is not Family.OTHER and self._remedy != "upstream"
+        why = [say(f"nan.why.{self.source.family}")] if is_told else []
+        turned = self.incident.ends_as_nan and not self.source.is_nan
+        return [*self._fact(), *why, *super().explanation(), *[say("nan.turned")] * turned]
+
+    def spots(self) -> list[Spot]:
+        where = "forward" if self.source.in_forward else "backward"
+        end = "nan.place.reached" if self.leaves() else "nan.place.loss"
+        return [
+            Spot(2, f"nan.place.{where}", self.source.call),
+            Spot(3, end, self.story.backward_call),
+        ]
+
+    def own_fields(self, picture: Picture) -> dict[Any, Any]:
+        summary = say("nan.in_pass", number=self.incident.pass_number)
+        return {**super().own_fields(picture), "summary": summary}
+
+    @property
+    def _remedy(self) -> str:
+        hazard = self.source.operand.hazard if self.source.operand else None
+        return "upstream" if hazard is Hazard.NAN else self.source.family.value
+
+    def rewrites(self) -> Iterable[Rewrite]:
+        return [self._advise]
+
+    def _advise(self, story: Story) -> Fix:
+        """Every remedy changes the function a little, so the choice is the user's."""
+        words: dict[str, Any] = self.words
+        return offer(story, f"nan_{self._remedy}", **words)

@@ -1,0 +1,1 @@
+"""From a graph that reaches across its gaps to the cut that is to blame."""

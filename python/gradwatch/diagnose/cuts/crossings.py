@@ -1,0 +1,93 @@
+"""The cuts that lie between the roots of a pass and the leaves that their values came from."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from itertools import takewhile
+
+from gradwatch.diagnose.source import python_flow
+from gradwatch.diagnose.source.syntax import Syntax
+from gradwatch.trace.cuts import Gap, GapKind
+from gradwatch.trace.model import Call, Node
+
+
+def attached(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Node]:
+    """The nodes that a gradient would reach from these, nearest first. It skips those `seen`."""
+    seen = set() if seen is None else seen
+    found: list[Node] = []
+    queue = list(roots)
+    for node in queue:
+        if node not in seen and not isinstance(node, Gap):
+            seen.add(node)
+            found.append(node)
+            queue += node.inputs
+    return found
+
+
+@dataclass(eq=False)
+class Crossing:
+    head: Gap
+    """The cut, or the last of a stretch of calls with gradients off."""
+    above: list[Node]
+    """The way from there to a root."""
+    members: list[Gap] = field(default_factory=list)
+    """The calls at which a graph ends."""
+
+    @property
+    def sources(self) -> list[Node]:
+        return [source for gap in self.members for source in gap.inputs]
+
+    @cached_property
+    def behind(self) -> list[Node]:
+        return attached(self.sources)
+
+    @property
+    def leaves(self) -> list[Node]:
+        return [node for node in self.behind if node.leaf]
+
+    @property
+    def onward(self) -> list[Gap]:
+        """The gaps that its values went through next, before they met a graph again."""
+        gaps = takewhile(lambda node: isinstance(node, Gap), self.above)
+        return [gap for gap in gaps if isinstance(gap, Gap) and gap.kind is not GapKind.END]
+
+    @property
+    def is_last(self) -> bool:
+        return not any(isinstance(node, Gap) and node.severs for node in self.above)
+
+
+class Crossings:
+    def __init__(self, roots: list[Node], syntax: Syntax) -> None:
+        self._carries = cache(lambda source, user: python_flow.carries(syntax, source, user))
+        self._users: dict[Node, Node | None] = {}
+        found: dict[Gap, Crossing] = {}
+        heads: dict[Node | None, Gap] = {}
+        # Depth first, so that a prediction comes before its target, as in a loss's arguments.
+        pending: list[tuple[Node, Node | None]] = [(root, None) for root in reversed(roots)]
+        while pending:
+            node, user = pending.pop()
+            if node in self._users:
+                continue
+            self._users[node] = user
+            pending += [(source, node) for source in reversed(self._inputs(node))]
+            if isinstance(node, Gap):
+                head = node
+                if node.kind is GapKind.GRADIENTS_OFF:
+                    head = heads[node] = heads.get(user, node)
+                if node.severs:
+                    if head not in found:
+                        found[head] = Crossing(head, list(self._way_up(head)))
+                    found[head].members.append(node)
+        self.all = list(found.values())
+
+    def _inputs(self, node: Node) -> list[Node]:
+        if not (isinstance(node, Gap) and node.kind is GapKind.RETURN):
+            return node.inputs
+        return [gap for gap in node.inputs if self._is_carried(gap.call, node.call)]
+
+    def _is_carried(self, source: Call | None, user: Call | None) -> bool:
+        return source is not None and user is not None and self._carries(source, user)
+
+    def _way_up(self, node: Node) -> Iterator[Node]:
+        while user := self._users[node]:
+            yield (node := user)

@@ -1,0 +1,152 @@
+"""Choosing the cut to blame for an error, or for each weight that got no gradient."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from gradwatch.diagnose.cuts.crossings import Crossing, Crossings, attached
+from gradwatch.diagnose.cuts.redrawing import Redrawn
+from gradwatch.diagnose.source.syntax import Syntax
+from gradwatch.trace.cuts import FollowedPass, Gap, GapKind, Starved, key_of
+from gradwatch.trace.frames import line_key
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import IncidentKind, Memory, Node
+from gradwatch.trace.recording import Recording
+from gradwatch.trace.variables import Container, FrameVariables, Instance, Role, Value
+
+_ONLY_DETACH = (GapKind.DETACH, GapKind.DATA)
+_CANNOT_BE_UNDONE = (GapKind.CHOICE, GapKind.NUMBER, GapKind.ARRAY)
+
+
+@dataclass(slots=True, eq=False)
+class CutIncident(Incident):
+    """Its `node` is the box of the cut, or with no cut that of the tensor which is at fault."""
+
+    crossing: Crossing | None = None
+    cut: Gap | None = None
+    stranded: list[Node] = field(default_factory=list)
+    """As they are drawn, nearest to the cut first."""
+    rivals: list[Crossing] = field(default_factory=list)
+    """Other lines that may be the mistake."""
+    strands_all: bool = True
+    """No weight behind the cut learns by another way."""
+    starved: Starved | None = None
+
+
+def with_cuts(recording: Recording, syntax: Syntax) -> list[Incident]:
+    """The recording's incidents, those of lost gradients worked out."""
+    incidents = [
+        _of_error(one, one.backward, syntax) if isinstance(one.backward, FollowedPass) else one
+        for one in recording.incidents.values()
+    ]
+    told: set[Hashable] = set()
+    for starved in recording.starved:
+        incidents += _of_starved(starved, told, syntax)
+    return incidents
+
+
+def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutIncident:
+    crossings = Crossings(followed.roots, syntax).all
+    missing: list[Node] = []
+    if error.kind is IncidentKind.NO_GRAPH:
+        trained = _weights_in_optimizers(error.frames)
+        found = [one for one in crossings if one.is_last]
+        found.sort(key=lambda one: not any(leaf.leaf in trained for leaf in one.leaves))
+        stranded = found[0].leaves if found else []
+    else:
+        reached = set(map(key_of, attached(followed.roots)))
+        missing = [node for node in followed.wanted if key_of(node) not in reached]
+        keys = set(map(key_of, missing))
+        found = [one for one in _by_blame(crossings) if keys & set(map(key_of, one.behind))]
+        stranded = [node for node in found[0].behind if key_of(node) in keys] if found else []
+    incident = _incident(error.kind, followed, found[:1], stranded, [] if found else missing[:1])
+    lines = {line_key(one.members[0].call): one for one in reversed(found)}
+    incident.rivals = [one for one in lines.values() if one is not found[0]][::-1]
+    incident.message, incident.count, incident.frames = error.message, error.count, error.frames
+    return incident
+
+
+def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterator[CutIncident]:
+    # A weight that some backward did reach has lost its gradient in another way.
+    reached = attached(root for followed in starved.passes for root in followed.roots)
+    left = starved.weights - told - set(map(key_of, reached))
+    for followed in starved.passes:
+        by_line: dict[Hashable, tuple[list[Crossing], list[Node]]] = {}
+        seen: set[Node] = set()
+        for crossing in _by_blame(Crossings(followed.roots, syntax).all) if left else ():
+            own = [node for node in attached(crossing.sources, seen) if key_of(node) in left]
+            keys = set(map(key_of, own))
+            left -= keys
+            told |= keys
+            if not keys <= starved.copies:  # or else it is a target network
+                crossings, weights = by_line.setdefault(
+                    line_key(_first(crossing, own).call), ([], [])
+                )
+                crossings.append(crossing)
+                weights += own
+        for crossings, weights in by_line.values():
+            kind = IncidentKind.UNREACHED
+            incident = _incident(kind, followed, crossings, weights, [])
+            behind = attached(source for one in crossings for source in one.sources)
+            incident.strands_all = all(key_of(one) in starved.weights for one in behind if one.leaf)
+            incident.starved = starved
+            yield incident
+
+
+def _incident(
+    kind: IncidentKind,
+    followed: FollowedPass,
+    crossings: list[Crossing],
+    stranded: list[Node],
+    aside: list[Node],
+) -> CutIncident:
+    drawn = Redrawn(followed, crossings, aside)
+    incident = CutIncident(kind, backward=drawn.backward)
+    incident.stranded = list(dict.fromkeys(drawn[node] for node in (*stranded, *aside)))
+    if crossings:
+        incident.crossing = crossings[0]
+        incident.cut = _telling(crossings[0], _first(crossings[0], stranded))
+        incident.node = drawn[incident.cut]
+    else:
+        incident.node = next(iter(incident.stranded or drawn.backward.roots), None)
+    return incident
+
+
+def _by_blame(crossings: list[Crossing]) -> list[Crossing]:
+    """A mask or an index that is made from the same values is seldom meant to carry a gradient."""
+
+    def is_choice(one: Crossing) -> bool:
+        return any(gap.kind is GapKind.CHOICE for gap in (one.head, *one.onward))
+
+    return sorted((one for one in crossings if one.head.kind is not GapKind.FROZEN), key=is_choice)
+
+
+def _first(crossing: Crossing, stranded: list[Node]) -> Gap:
+    """Of several calls with gradients off, the first that has such a weight behind it."""
+    keys, seen = set(map(key_of, stranded)), set[Node]()
+    members = sorted(crossing.members, key=lambda gap: gap.call.time if gap.call else 0)
+    with_weight = (gap for gap in members if keys & set(map(key_of, attached(gap.inputs, seen))))
+    return next(with_weight, members[0])
+
+
+def _telling(crossing: Crossing, first: Gap) -> Gap:
+    """In `x.detach().numpy()` the detach is only there for what follows it."""
+    if first.kind not in _ONLY_DETACH:
+        return first
+    beside = (gap for gap in crossing.onward if line_key(gap.call) == line_key(first.call))
+    return next((gap for gap in beside if gap.kind in _CANNOT_BE_UNDONE), first)
+
+
+def _weights_in_optimizers(frames: Sequence[FrameVariables]) -> set[Memory]:
+    scopes = [one for frame in frames for one in (frame.local_variables, frame.module_variables)]
+    values: list[Value] = [value for scope in scopes for value in scope.values()]
+    seen, found = set(values), set[Memory]()
+    for value in values:
+        members: list[Value] = []
+        if isinstance(value, Container):
+            members += value.items.values()
+        elif isinstance(value, Instance):
+            members += value.attributes.values()
+            found |= value.weights if value.role is Role.OPTIMIZER else set()
+        values += (new := [one for one in members if one not in seen])
+        seen.update(new)
+    return found

@@ -1,0 +1,20 @@
+"""Saying that weights or gradients are not finite, where `--nan` has not said why."""
+
+from gradwatch.diagnose.source.names import Namer
+from gradwatch.format.types import Report
+from gradwatch.trace.recording import Recording
+from gradwatch.wording import code, listing, say, sentence
+
+
+def mention_spoiled_weights(report: Report, recording: Recording, namer: Namer) -> None:
+    leaves = recording.spoiled_weights or recording.spoiled_gradients
+    if not leaves or any(finding["kind"] == "nan" for finding in report["findings"]):
+        return
+    names = listing([code(name) for name in map(namer.label, leaves) if name])
+    key = "nan.weights" if recording.spoiled_weights else "nan.gradients"
+    fact = sentence(key, names=names or say("cut.unnamed"))
+    advised = fact if recording.options.nan else say("nan.suggestion", fact=fact)
+    if report["status"] == "clean" and all(one.get("quiet") for one in report["findings"]):
+        report["headline"] = say("nan.headline", fact=advised)
+    else:
+        report["notices"].append(advised)

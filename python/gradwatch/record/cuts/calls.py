@@ -1,0 +1,193 @@
+"""What one call does to the way back: it cuts it, or hands on the marks of earlier cuts."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import ref
+
+import numpy as np
+from torch import Tensor, nn
+
+from gradwatch.record.calls import log, storages
+from gradwatch.record.calls.entries import ENTRY
+from gradwatch.record.cuts import following, marks, sketches
+from gradwatch.record.cuts.marks import Marks
+from gradwatch.record.torch import modes, nodes, ops, tensors
+from gradwatch.record.torch.ops import Kind, Op
+from gradwatch.trace.cuts import Gap, GapKind
+from gradwatch.trace.frames import instruction_key
+from gradwatch.trace.model import Call
+
+MOST_EXITS = 32
+
+_KINDS = {
+    "detach": GapKind.DETACH,
+    ".data": GapKind.DATA,
+    **dict.fromkeys(("item", "tolist", "__float__", "__int__", "__index__"), GapKind.NUMBER),
+    **dict.fromkeys(("numpy", "__array__"), GapKind.ARRAY),
+}
+_CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
+_FROM_PYTHON = (float, np.ndarray, np.generic)
+
+exits: dict[Hashable, Gap] = {}
+"""The last call from each place that handed values to Python, since the last backward."""
+
+
+@dataclass(slots=True, eq=False)
+class Uncopied(Gap):
+    """A cut in a steady loop. What lies behind it can be told only while its operands live."""
+
+    operands: Sequence[tuple[ref[Tensor], int]] = ()
+
+    def copy_graph(self) -> None:
+        alive = ((reference(), version) for reference, version in self.operands)
+        same = [one for one, was in alive if one is not None and tensors.version(one) == was]
+        self.inputs += [sketches.of(one) for one in same if one.requires_grad]
+        self.serial, self.operands = sketches.next_serial(), ()
+
+
+def note(
+    op: Op, call: Call, args: Any, kwargs: dict[str, Any], operands: list[Tensor], result: Any
+) -> None:
+    """For each call that made no node, and for every call while following is close."""
+    is_grad_enabled = modes.is_grad_enabled()
+    if following.is_close:
+        following.count_call()
+    elif not is_grad_enabled:
+        call.gradients_off = True
+        return
+    if call.in_backward or not (operands or exits) or modes.is_transforming():
+        return
+    read = operands[1:] if op.name == "new_tensor" else ops.values_read(op, operands)
+    attached = [one for one in read if one.requires_grad and _is_attached(one)]
+    carried = arriving(call, read, exits and _takes_numbers(op, args))
+    if not following.is_close:
+        # Logging and averaging read the weights at each step, and no error comes of that.
+        attached = [one for one in attached if not isinstance(one, nn.Parameter)]
+    elif is_grad_enabled and not attached:
+        carried = _with_frozen(call, read, carried)
+    if not (attached or carried):
+        return
+    kind = _KINDS.get(op.name)
+    if kind in (GapKind.NUMBER, GapKind.ARRAY):
+        _note_exit(kind, call, attached, carried)
+        return
+    changed = [] if op.kind is Kind.NORM else ops.expected_targets(op, args, kwargs)
+    made = [one for one in tensors.among((result,)) if id(one) not in map(id, operands)]
+    cut_off = [one for one in made if nodes.of(one) is None]
+    cut_off += [one for one in changed if not one.requires_grad]
+    if carried and is_grad_enabled:
+        _feed([*made, *map(tensors.base, changed)], carried)
+    if cut_off:
+        kind = kind or _kind_of(cut_off[0], read, attached, is_grad_enabled)
+        _mark(op, cut_off, operands, _onward(kind, call, attached, carried))
+
+
+def before_detach(call: Call, tensor: Tensor) -> None:
+    """After `detach_()` nothing leads to the graph any more."""
+    if tensor.requires_grad and not call.in_backward:
+        marks.put_on_alias(tensor, (sever(GapKind.DETACH, call, [tensor], ()),), tensor)
+
+
+def arriving(call: Call, read: list[Tensor], takes_numbers: object = False) -> Marks:
+    """The gaps that these operands came through, but for those that their own graphs lead to."""
+    found: list[Gap] = []
+    for tensor in read:
+        if isinstance(tensor, nn.Parameter) or not tensor.is_leaf:
+            continue
+        storage = storages.known.get(tensors.address(tensor))
+        origin = storage.origin if storage else None
+        takes_numbers = takes_numbers or origin is None  # no call shows `from_numpy`
+        if storage and storage.marks:
+            found += () if tensor.requires_grad and _is_attached(tensor) else marks.of(tensor)
+        elif origin and origin.gradients_off and not tensor.requires_grad:
+            found.append(sketches.gap(GapKind.GRADIENTS_OFF, origin, (), severs=True))
+    if takes_numbers and exits:
+        found.append(sketches.gap(GapKind.RETURN, call, list(exits.values())))
+    return marks.joined(found) if found else ()
+
+
+def sever(kind: GapKind, call: Call, attached: list[Tensor], carried: Marks) -> Gap:
+    following.at_cut(call)
+    if following.is_close:
+        return sketches.gap(kind, call, [*carried, *map(sketches.of, attached)], severs=True)
+    gap = sketches.gap_as(Uncopied, kind, call, carried, severs=True)
+    gap.operands = [(ref(one), tensors.version(one)) for one in attached if not one.is_leaf]
+    return gap
+
+
+def _is_attached(tensor: Tensor) -> bool:
+    """For a tensor that claims to require grad, as a view that is made under `no_grad` does too."""
+    base = tensors.base(tensor)
+    return base is tensor or not (tensor.is_leaf and base.requires_grad)
+
+
+def _takes_numbers(op: Op, args: Sequence[Any]) -> bool:
+    return op.name in _CONSTRUCTORS or any(isinstance(one, _FROM_PYTHON) for one in args)
+
+
+def _with_frozen(call: Call, read: list[Tensor], carried: Marks) -> Marks:
+    """The first frozen layer stands for all."""
+    frozen = [one for one in read if isinstance(one, nn.Parameter)]
+    if not frozen or any(gap.kind is GapKind.FROZEN for gap in carried):
+        return carried
+    return (*carried, sketches.gap(GapKind.FROZEN, call, map(sketches.leaf, frozen), severs=True))
+
+
+def _note_exit(kind: GapKind, call: Call, attached: list[Tensor], carried: Marks) -> None:
+    if attached and all(map(_is_from_before_last_pass, attached)):
+        return  # a loss that is logged after its backward
+    if not attached and all(gap.kind in (GapKind.RETURN, GapKind.FROZEN) for gap in carried):
+        return
+    (gap,) = _onward(kind, call, attached, carried)
+    exits[instruction_key(call)] = gap
+    if len(exits) > MOST_EXITS:
+        del exits[next(iter(exits))]
+
+
+def _is_from_before_last_pass(tensor: Tensor) -> bool:
+    real = nodes.as_it_stands(tensor)
+    entry = None if real is None else real.metadata.get(ENTRY)
+    return entry is not None and entry.call.time < log.here.log.last_pass_at
+
+
+def _feed(results: list[Tensor], carried: Marks) -> None:
+    if cuts := tuple(gap for gap in carried if gap.kind is not GapKind.FROZEN):
+        for real in filter(None, map(nodes.of, results)):
+            sketches.feed(real, cuts)
+            following.has_gaps = True
+
+
+def _kind_of(
+    result: Tensor, read: list[Tensor], attached: list[Tensor], is_grad_enabled: bool
+) -> GapKind | None:
+    """None for a call that would have kept the graph, had its operands had one."""
+    if not is_grad_enabled:
+        return GapKind.GRADIENTS_OFF
+    if not _is_continuous(result):
+        return GapKind.CHOICE if any(map(_is_continuous, read)) else None
+    return GapKind.COPY if attached else None
+
+
+def _is_continuous(tensor: Tensor) -> bool:
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
+
+
+def _onward(kind: GapKind | None, call: Call, attached: list[Tensor], carried: Marks) -> Marks:
+    if kind and attached:
+        return (sever(kind, call, attached, carried),)
+    if kind is None or (len(carried) == 1 and carried[0].kind is kind is GapKind.GRADIENTS_OFF):
+        return carried
+    return (sketches.gap(kind, call, carried),)
+
+
+def _mark(op: Op, results: list[Tensor], operands: list[Tensor], gaps: Marks) -> None:
+    for tensor in results:
+        address = tensors.address(tensor)
+        parent = next((one for one in operands if tensors.address(one) == address), None)
+        if parent is None or parent is tensor:
+            # The calls within a custom Function have marked its results already.
+            earlier = marks.of(tensor) if op.kind is Kind.ENCLOSING else ()
+            marks.put_on_memory(tensor, earlier or gaps)
+        else:
+            marks.put_on_alias(tensor, gaps, parent)

@@ -1,0 +1,81 @@
+"""The graph of a backward pass across its gaps: for an error, or for weights that it missed."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from gradwatch.record.calls import storages
+from gradwatch.record.cuts import calls, following, marks, sketches
+from gradwatch.record.torch import nodes, tensors
+from gradwatch.trace import graphs
+from gradwatch.trace.cuts import FollowedPass, GapKind
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import Call, IncidentKind, Node, Pass
+
+MOST_PASSES = 12
+
+followed: deque[FollowedPass] = deque(maxlen=MOST_PASSES)
+"""The latest of this watch that were followed closely."""
+
+
+def begin_watch() -> None:
+    followed.clear()
+    calls.exits.clear()
+    following.begin_watch()
+
+
+def succeeded(run: Pass, arguments: dict[str, Any], results: Any, earlier: Iterable[Pass]) -> None:
+    """For a pass that is followed closely, or before which values were handed to Python."""
+    if results and following.is_close and not run.create_graph:
+        cut = calls.sever(GapKind.GRADIENT, run.call, tensors.among(arguments["outputs"]), ())
+        for gradient in tensors.among(results):
+            marks.put_on_memory(gradient, (cut,))
+    if run.call.op == "backward":
+        if following.is_close and following.has_gaps:
+            followed.append(_sketch(run, arguments["outputs"], (), earlier))
+        calls.exits.clear()
+        following.count_pass()
+
+
+def explain(
+    error: BaseException, run: Pass, arguments: dict[str, Any], earlier: Iterable[Pass]
+) -> list[Incident]:
+    """If PyTorch found no graph to start from, or no way to one of the inputs."""
+    refusal, ends = nodes.read_error(error), arguments["outputs"]
+    if refusal is None or refusal.kind not in (IncidentKind.NO_GRAPH, IncidentKind.UNUSED):
+        return []
+    if refusal.kind is IncidentKind.NO_GRAPH:
+        ends = [end for end in tensors.among(ends) if not end.requires_grad][:1]
+    backward = _sketch(run, ends, arguments.get("inputs") or (), earlier)
+    backward.error = type(error).__name__
+    for node in graphs.reachable(backward.roots):
+        if isinstance(node, calls.Uncopied):
+            node.copy_graph()
+    start = next(iter(backward.roots), None)
+    return [Incident(refusal.kind, start, backward=backward, message=str(error))] if start else []
+
+
+def _sketch(
+    run: Pass, ends: Iterable[Any], inputs: Iterable[Any], earlier: Iterable[Pass]
+) -> FollowedPass:
+    roots = [_node_of(end, run.call) for end in ends]
+    wanted = [sketches.of(end) if isinstance(end, Tensor) else _of_edge(end) for end in inputs]
+    return FollowedPass(run, roots, [], list(earlier), wanted=wanted)
+
+
+def _of_edge(edge: Any) -> Node:
+    return sketches.of_node(edge.node)
+
+
+def _node_of(end: Any, backward: Call) -> Node:
+    if not isinstance(end, Tensor):
+        return _of_edge(end)
+    if end.requires_grad:
+        return sketches.of(end)
+    gaps = marks.joined((*marks.of(end), *calls.arriving(backward, [end])))
+    origin = storages.of(end).origin
+    last = sketches.gap(GapKind.END, origin or backward, gaps)
+    last.call, last.shape, last.dtype = origin, tensors.shape(end), end.dtype
+    return last

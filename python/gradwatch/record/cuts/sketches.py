@@ -1,0 +1,94 @@
+"""Copies of autograd graphs, with the gaps that feed them.
+
+The graph behind a cut is often freed on the very next line, so it is copied at the cut. Unlike the
+records in saves/, a sketch follows no saved tensor, and so costs later calls nothing.
+"""
+
+from collections.abc import Iterable
+from itertools import count
+from typing import TypeVar
+
+from torch import Tensor
+
+from gradwatch.record.calls import storages
+from gradwatch.record.calls.entries import BELOW, EDGES, ENTRY, Entry
+from gradwatch.record.cuts import marks
+from gradwatch.record.cuts.marks import Marks
+from gradwatch.record.torch import nodes, tensors
+from gradwatch.record.torch.nodes import RealNode
+from gradwatch.trace.cuts import Gap, GapKind
+from gradwatch.trace.model import Call, Node
+
+LONGEST_CHAIN = 16
+"""Of gaps alone. A value that goes round a loop with no graph would lengthen it for ever."""
+_SKETCH = "gradwatch.sketch"
+_FED = "gradwatch.fed"
+_AnyGap = TypeVar("_AnyGap", bound=Gap)
+
+next_serial = count().__next__
+
+
+def gap(kind: GapKind, call: Call, inputs: Iterable[Node], severs: bool = False) -> Gap:
+    return gap_as(Gap, kind, call, inputs, severs)
+
+
+def gap_as(
+    record: type[_AnyGap], kind: GapKind, call: Call, inputs: Iterable[Node], severs: bool
+) -> _AnyGap:
+    sources = [one for one in inputs if _depth(one) < LONGEST_CHAIN]
+    made = record(call.op, next_serial(), 0, call, sources, kind=kind, severs=severs)
+    made.is_result = True
+    # A whole model under `no_grad` is a longer chain, but that ends with the close following.
+    made.depth = max(map(_depth, sources), default=0) + (kind is not GapKind.GRADIENTS_OFF)
+    return made
+
+
+def _depth(node: Node) -> int:
+    return node.depth if isinstance(node, Gap) else 0
+
+
+def feed(real: RealNode, gaps: Marks) -> None:
+    """Note that the node's call used values that came through these gaps."""
+    real.metadata.setdefault(_FED, gaps)
+
+
+def of(tensor: Tensor) -> Node:
+    """The sketch for a tensor that requires grad."""
+    real = nodes.as_it_stands(tensor)
+    return leaf(tensor) if real is None else of_node(real)
+
+
+def leaf(tensor: Tensor) -> Node:
+    node = Node("AccumulateGrad", next_serial(), 0, None, list(marks.of(tensor)))
+    node.leaf, node.identity = storages.memory_of(tensor), tensors.identity(tensor)
+    node.leaf_offset = tensors.region(tensor).offset
+    node.shape, node.dtype = tensors.shape(tensor), tensor.dtype
+    return node
+
+
+def of_node(root: RealNode) -> Node:
+    pending: list[tuple[RealNode, Entry | None]] = [(root, None)]
+    while pending:
+        real, users_entry = pending[-1]
+        metadata = real.metadata
+        if _SKETCH not in metadata:
+            entry = metadata.get(ENTRY) or metadata.get(BELOW) or users_entry
+            sources = metadata[EDGES] = [one for one, _ in real.next_functions if one is not None]
+            if waiting := [(one, entry) for one in sources if _SKETCH not in one.metadata]:
+                pending += waiting
+                continue
+            metadata[_SKETCH] = _describe(real, entry, [one.metadata[_SKETCH] for one in sources])
+        pending.pop()
+    sketch: Node = root.metadata[_SKETCH]
+    return sketch
+
+
+def _describe(real: RealNode, entry: Entry | None, inputs: list[Node]) -> Node:
+    if type(real) is nodes.AccumulateGrad:
+        return leaf(real.variable)
+    number = nodes.sequence_number(real)
+    call = entry.call if entry and entry.first <= number < entry.end else None
+    node = Node(real.name(), next_serial(), number, call, [*inputs, *real.metadata.get(_FED, ())])
+    node.is_result = ENTRY in real.metadata
+    node.shape, node.dtype = nodes.result_form(real)
+    return node

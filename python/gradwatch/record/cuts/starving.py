@@ -1,0 +1,121 @@
+"""The weights that have no gradient at any of their optimizer's steps."""
+
+from collections.abc import Hashable
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradwatch.record import watches
+from gradwatch.record.calls import storages
+from gradwatch.record.cuts import following, passes
+from gradwatch.record.torch import modes, tensors
+from gradwatch.record.weak import WeakBag
+from gradwatch.trace.cuts import Starved
+from gradwatch.trace.model import Call
+from gradwatch.trace.recording import Recording
+
+PASSES_TO_FOLLOW = 8
+"""Enough for the turn of a generator whose critic takes five steps to its one."""
+MOST_OPTIMIZERS = 32
+
+settled: WeakBag[Optimizer] = WeakBag()
+"""All their weights have had a gradient, so their steps need no look."""
+
+
+class _Tally:
+    """One optimizer in one watch. Weights are known by their identity."""
+
+    def __init__(self, step: Call) -> None:
+        self.starved = Starved(step)
+        self._cleared: set[int] = set()
+        self._suspects: dict[int, tuple[Hashable, object]] = {}
+
+    def look(self, weights: list[Tensor], step: Call) -> bool:
+        """Returns whether any weight is still in doubt."""
+        starved = self.starved
+        starved.step, starved.steps = step, starved.steps + 1
+        in_doubt = [one for one in weights if tensors.identity(one) not in self._cleared]
+        new = [one for one in in_doubt if self._is_new_suspect(one)]
+        if new:
+            copies = _copies(new, [one for one in weights if one.grad is not None])
+            for weight, is_copy in zip(new, copies, strict=True):
+                self._suspect(weight, is_copy)
+            following.begin(PASSES_TO_FOLLOW)
+        if starved.weights and len(starved.passes) < 2 * passes.MOST_PASSES:
+            starved.passes += [one for one in passes.followed if one not in starved.passes][::-1]
+        return any(tensors.identity(one) not in self._cleared for one in in_doubt)
+
+    def _is_new_suspect(self, weight: Tensor) -> bool:
+        known = self._suspects.get(identity := tensors.identity(weight))
+        # A weight that the program itself updates, as an average or a target, needs no gradient.
+        if weight.grad is not None or (known and known[1] != _last_change(weight)):
+            self._cleared.add(identity)
+            self.starved.weights.discard(known and known[0])
+            return False
+        return known is None and weight.requires_grad
+
+    def _suspect(self, weight: Tensor, is_copy: bool) -> None:
+        key = storages.memory_of(weight), tensors.identity(weight)
+        self._suspects[key[1]] = key, _last_change(weight)
+        self.starved.weights.add(key)
+        if is_copy:
+            self.starved.copies.add(key)
+
+
+_tallies: dict[Recording, dict[ref[Optimizer], _Tally]] = {}
+
+
+def begin_watch() -> None:
+    settled.clear()
+    passes.begin_watch()
+
+
+def end_watch(recording: Recording) -> None:
+    _tallies.pop(recording, None)
+
+
+def at_step(optimizer: Optimizer, step: Call) -> None:
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    is_in_doubt = False
+    for recording in watches.audience():
+        tallies = _tallies.setdefault(recording, {})
+        tally = tallies.pop(ref(optimizer), None) or _Tally(step)
+        if tally.look(weights, step) and len(tallies) < MOST_OPTIMIZERS:
+            tallies[ref(optimizer)], is_in_doubt = tally, True
+        recording.starved = [one.starved for one in tallies.values() if one.starved.weights]
+    if not is_in_doubt:
+        settled.add(optimizer)
+
+
+def _last_change(weight: Tensor) -> object:
+    storage = storages.of(weight)
+    return storage, tensors.version(weight), storage.writes[-1] if storage.writes else None
+
+
+def _copies(weights: list[Tensor], trained: list[Tensor]) -> list[bool]:
+    """Which start as a copy of a weight that learns, as those of a target network do.
+
+    Constant tensors are alike by chance, so they count as copies only if some other weight is one.
+    """
+    by_form: dict[object, list[Tensor]] = {}
+    for one in filter(_is_plain, trained):
+        by_form.setdefault(_form(one), []).append(one)
+    with modes.unobserved(), torch.no_grad():
+        has_twin = [
+            _is_plain(one) and any(torch.equal(one, other) for other in by_form.get(_form(one), ()))
+            for one in weights
+        ]
+        twins = (one for one, found in zip(weights, has_twin, strict=True) if found)
+        is_telling = any(bool((one != one.flatten()[:1]).any()) for one in twins)
+    return has_twin if is_telling else [False] * len(weights)
+
+
+def _is_plain(weight: Tensor) -> bool:
+    is_dense = weight.layout is torch.strided and not weight.is_meta
+    return is_dense and type(weight) in (Tensor, torch.nn.Parameter)
+
+
+def _form(weight: Tensor) -> object:
+    return weight.shape, weight.dtype, weight.device

@@ -1,0 +1,1 @@
+"""`--nan`: finding the call or node that first made values which are not finite."""

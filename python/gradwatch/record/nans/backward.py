@@ -1,0 +1,177 @@
+"""Hooks on the nodes of one pass, which follow values that are not finite down to the leaves.
+
+Such values are common on the way, and a mask or a ReLU further down drops them. So there is an
+alarm only when a leaf, a result of `autograd.grad` or the loss itself has them.
+"""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from gradwatch.record import watches
+from gradwatch.record.calls.entries import BELOW, ENTRY
+from gradwatch.record.nans import forward, values
+from gradwatch.record.saves import graph
+from gradwatch.record.torch import modes, nodes, tensors
+from gradwatch.record.torch.nodes import RealNode
+from gradwatch.trace import graphs
+from gradwatch.trace.model import Call, IncidentKind, RecordedPass
+from gradwatch.trace.nans import Hazard, NanIncident, Source
+
+_ONLY_MOVE_VALUES = frozenset(
+    f"{stem}Backward0"
+    for stems in (
+        "T Transpose Permute View UnsafeView ReshapeAlias Alias AsStrided Squeeze Unsqueeze Expand",
+        "Clone Select Slice Cat Stack Split SplitWithSizes Unbind Add Sub Neg Sum Mean",
+    )
+    for stem in stems.split()
+) | {"AccumulateGrad"}
+_SINGULAR = (Hazard.ZERO, Hazard.NEGATIVE, Hazard.EDGE)
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class _Origin(NamedTuple):
+    real: RealNode
+    source: Source
+
+
+class Found(NamedTuple):
+    real: RealNode
+    source: Source
+    leaves: list[RealNode]
+    ends_as_nan: bool
+
+
+class NanCheck:
+    """It holds real nodes, and so lasts no longer than its pass."""
+
+    def __init__(self, roots: list[RealNode], outer: "NanCheck | None") -> None:
+        self._roots, self._outer = roots, outer
+        self._origins: list[_Origin] = []
+        self._reached: dict[RealNode, list[_Origin]] = {}
+        self._handles = [
+            real.register_hook(self._after_node) for real in graph.under(roots) if _is_hooked(real)
+        ]
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _after_node(self, made: Gradients, given: Gradients) -> None:
+        try:
+            with modes.no_function_modes():
+                for index, gradient in enumerate(made if values.can_be_read() else ()):
+                    if gradient is not None and not values.is_finite(gradient):
+                        self._follow(nodes.running_node(), index, gradient, given)
+        except Exception as error:
+            watches.fault(error)
+
+    def _follow(self, real: RealNode, index: int, gradient: Tensor, given: Gradients) -> None:
+        arrived = not all(values.is_finite(one) for one in given if one is not None)
+        origins = self._reached.get(real) if arrived else None
+        if not origins:
+            origins = [_Origin(real, _describe(real, gradient, arrived))]
+            self._origins += origins
+        pending, seen = [real.next_functions[index][0]], {None}
+        for below in pending:
+            if below not in seen:
+                seen.add(below)
+                known = self._reached.setdefault(below, [])
+                known += [origin for origin in origins if origin not in known]
+                if not _is_hooked(below):
+                    pending += [source for source, _ in below.next_functions]
+
+    def find(self, arguments: dict[str, Any], results: Any) -> Found | None:
+        """The first origin that spoiled a gradient which the pass hands out, or else the loss."""
+        spoiled = self._spoiled(arguments, results)
+        guilty = {origin for real in spoiled for origin in self._reached[real]}
+        for origin in (one for one in self._origins if one in guilty):
+            if not self._is_expected(origin.source):
+                own = {real: got for real, got in spoiled.items() if origin in self._reached[real]}
+                return Found(
+                    origin.real, origin.source, [*own], any(map(values.has_nan, own.values()))
+                )
+        for loss in () if self._outer else tensors.among(arguments["outputs"]):
+            if source := forward.source_of(loss):
+                return Found(None, source, [], values.has_nan(loss))
+        return None
+
+    def _spoiled(self, arguments: dict[str, Any], results: Any) -> dict[RealNode, Tensor]:
+        leaves = [real for real in self._reached if type(real) is nodes.AccumulateGrad]
+        if arguments.get("accumulate_grad", True):
+            got = {real: real.variable.grad for real in leaves}
+        else:
+            by_leaf = {tensors.identity(real.variable): real for real in leaves}
+            ends = (
+                nodes.of(end) or by_leaf.get(tensors.identity(end))
+                if isinstance(end, Tensor)
+                else end.node
+                for end in arguments["inputs"]
+            )
+            got = {
+                real: one for real, one in zip(ends, results, strict=True) if real in self._reached
+            }
+        return {
+            real: one for real, one in got.items() if one is not None and not values.is_finite(one)
+        }
+
+    def _is_expected(self, source: Source) -> bool:
+        """A GradScaler raises its scale until gradients overflow. No scale cures a pole."""
+        if source.arrived and self._outer:
+            return True  # the enclosing pass knows where it came from
+        is_singular = source.operand is not None and source.operand.hazard in _SINGULAR
+        return not (source.in_forward or is_singular) and self._is_scaled
+
+    @cached_property
+    def _is_scaled(self) -> bool:
+        if self._outer:
+            return self._outer._is_scaled
+        entries = (real.metadata.get(ENTRY) for real in graph.under(self._roots))
+        return any(is_by_scaler(entry.call) for entry in entries if entry)
+
+
+def is_by_scaler(call: Call) -> bool:
+    return any(code.co_filename.endswith("grad_scaler.py") for code, _ in call.frames)
+
+
+def incident(found: Found, backward: RecordedPass) -> NanIncident:
+    """Call it once the pass's graph has been recorded."""
+    source, node = found.source, graph.record_of(found.real)
+    if node and node.call and not (source.in_forward or source.arrived):
+        source = forward.sources.get(node.call, source)  # only a call's last node names it
+    pass_number = max(recording.passes for recording in watches.audience())
+    if source.in_forward:
+        own = (one for one in graphs.reachable(backward.roots) if one.call is source.call)
+        node = next(own, node)
+    elif node:
+        source.call = node.call
+    leaves = [leaf for real in found.leaves if (leaf := graph.record_of(real))]
+    return NanIncident(
+        IncidentKind.NAN,
+        node,
+        backward=backward,
+        source=source,
+        leaves=leaves,
+        ends_as_nan=found.ends_as_nan,
+        pass_number=pass_number,
+    )
+
+
+def _is_hooked(real: RealNode) -> bool:
+    return type(real).__name__ not in _ONLY_MOVE_VALUES
+
+
+def _describe(real: RealNode, gradient: Tensor, arrived: bool) -> Source:
+    entry = real.metadata.get(ENTRY) or real.metadata.get(BELOW)
+    if entry and not arrived and (source := forward.sources.get(entry.call)):
+        return source
+    family, is_nan = values.family_of(real.name()), values.has_nan(gradient)
+    if arrived or not (nodes.PEEKS_AT_SAVED or (entry and not entry.hooked)):
+        return Source(None, False, family, None, is_nan, arrived)
+    saved = {slot: one for slot, one in nodes.saved_objects(real) if isinstance(one, Tensor)}
+    result = saved.pop("result", None)
+    operands = [saved[slot] for slot in sorted(saved, key=lambda slot: slot != "self")]
+    earlier = next(filter(None, map(forward.source_of, operands)), None)
+    return earlier or Source(None, False, family, values.blame(family, operands, result), is_nan)

@@ -1,0 +1,72 @@
+"""The forward calls whose results are not finite. That is no alarm until backward comes to them."""
+
+from math import isinf
+from typing import Any
+
+from torch import Tensor
+
+from gradwatch.record import watches
+from gradwatch.record.calls import storages
+from gradwatch.record.nans import values
+from gradwatch.record.torch import ops, tensors
+from gradwatch.record.torch.ops import Kind, Op
+from gradwatch.trace.model import Call, IncidentKind
+from gradwatch.trace.nans import Family, Hazard, Source
+
+MOST_CALLS = 4096
+
+is_on = False
+"""A watch asks for `--nan`, and has found none yet. All that follows the first is its result."""
+sources: dict[Call, Source] = {}
+"""For each recent call with such a result, where those values began."""
+
+
+def review() -> None:
+    global is_on
+    is_on = any(
+        recording.options.nan
+        and all(kind is not IncidentKind.NAN for kind, _ in recording.incidents)
+        for recording in watches.running
+    )
+    if not is_on:
+        sources.clear()
+
+
+def note(
+    op: Op, call: Call, args: Any, kwargs: dict[str, Any], operands: list[Tensor], result: Any
+) -> None:
+    if "empty" in op.name or not values.can_be_read():
+        return
+    changed = [] if op.kind is Kind.PLAIN and not kwargs else ops.expected_targets(op, args, kwargs)
+    made = [result] if isinstance(result, Tensor) else tensors.among((result,))
+    new = [one for one in made if tensors.address(one) not in call.arguments]
+    for tensor in (*new, *changed):
+        if tensor.is_floating_point() and not values.is_finite(tensor):
+            is_meant = any(type(one) is float and isinf(one) for one in (*args, *kwargs.values()))
+            _note_spoiled(op, call, operands, tensor, is_meant)
+
+
+def source_of(tensor: Tensor) -> Source | None:
+    storage = storages.known.get(tensors.address(tensor))
+    source = storage.nan_source if storage else None
+    return source if source and not values.is_finite(tensor) else None
+
+
+def _note_spoiled(
+    op: Op, call: Call, operands: list[Tensor], result: Tensor, is_meant: bool
+) -> None:
+    others = [one for one in operands if one is not result]
+    is_nan = values.has_nan(result)
+    # A result may be known already, if it is written or comes from a custom Function.
+    known = [source for one in (*others, result) if (source := source_of(one))]
+    source = max(known, key=lambda one: one.is_nan, default=None)
+    if source is None or (is_nan and not source.is_nan and any(map(values.has_nan, others))):
+        family = values.family_of(op.name)
+        source = Source(call, True, family, values.blame(family, others), is_nan)
+        had_them = source.operand and source.operand.hazard is Hazard.INFINITE
+        may_have_had_them = len(others) < len(operands) and family is Family.OTHER
+        if not is_nan and (is_meant or had_them or may_have_had_them):
+            return  # the infinities of a mask
+    storages.of(result).nan_source = sources[call] = source
+    if len(sources) > MOST_CALLS:
+        del sources[next(iter(sources))]

@@ -1,0 +1,105 @@
+"""Testing tensors for values that are not finite, and for those that lead to them."""
+
+import re
+from cmath import isfinite
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gradwatch.record.calls import storages
+from gradwatch.record.torch import modes, tensors
+from gradwatch.trace.nans import Family, Hazard, Operand
+
+_FAMILIES = {
+    Family.ROOT: "sqrt rsqrt pow",
+    Family.LOG: "log log2 log10 xlogy",
+    Family.DIVISION: "div divide truediv rtruediv itruediv rdiv idiv truedivide reciprocal",
+    Family.ARC: "acos asin atanh arccos arcsin arctanh erfinv",
+    Family.EXP: "exp exp2 expm1 cosh sinh",
+    Family.SPREAD: "std stdmean norm linalgvectornorm atan2 hypot",
+    Family.SOFTMAX: "softmax logsoftmax logsumexp multiheadattentionforward",
+}
+_FAMILY_OF = {name: family for family, names in _FAMILIES.items() for name in names.split()}
+_SINGULAR_AT = {
+    Family.ROOT: (Hazard.NEGATIVE, Hazard.ZERO),
+    Family.LOG: (Hazard.NEGATIVE, Hazard.ZERO),
+    Family.DIVISION: (Hazard.ZERO,),
+    Family.ARC: (Hazard.EDGE,),
+    Family.SPREAD: (Hazard.ZERO,),
+}
+_TESTS: dict[Hazard, Callable[[Tensor], Tensor]] = {
+    Hazard.NAN: torch.isnan,
+    Hazard.INFINITE: torch.isinf,
+    Hazard.ZERO: lambda values: values == 0,
+    Hazard.NEGATIVE: lambda values: values < 0,
+    Hazard.EDGE: lambda values: values.abs() >= 1,
+}
+
+
+def can_be_read() -> bool:
+    """Not under `vmap`, nor where a dispatch mode, such as a FLOP counter, would see it."""
+    return not (modes.is_transforming() or modes.dispatch_mode_count())
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """One sum, which is several times faster than a test of each value."""
+    try:
+        plain = tensor.detach() if tensor.requires_grad else tensor
+        return isfinite(plain.sum().item()) or bool(_dense(plain).isfinite().all())
+    except (RuntimeError, TypeError):  # it has no values to read, as on the meta device
+        return True
+
+
+def has_nan(tensor: Tensor) -> bool:
+    return not is_finite(tensor) and bool(_dense(tensor).isnan().any())
+
+
+def family_of(name: str) -> Family:
+    """For the name of an op or a node."""
+    return _FAMILY_OF.get(re.sub(r"_|Backward\d*$", "", name).lower(), Family.OTHER)
+
+
+def blame(family: Family, operands: list[Tensor], result: Tensor | None = None) -> Operand | None:
+    """`result` is for a node that saved it, since it may have saved nothing else."""
+    readable = [one for one in operands if _has_plain_values(one)]
+    # A divisor comes last. A spread is singular where it is zero itself.
+    telling = readable[-1:] if family is Family.DIVISION else readable[:1]
+    if (
+        result is not None
+        and _has_plain_values(result)
+        and (family is Family.SPREAD or not telling)
+    ):
+        telling = [result]
+    trials = [
+        *((Hazard.NAN, one) for one in readable),
+        *((hazard, one) for hazard in _SINGULAR_AT.get(family, ()) for one in telling),
+        *((Hazard.INFINITE, one) for one in readable),
+    ]
+    for hazard, tensor in trials:
+        if count := int(_TESTS[hazard](tensor.detach()).sum()):
+            return _describe(hazard, tensor, count, tensor is result)
+    if empty := [one for one in readable if not one.numel()]:
+        return _describe(Hazard.EMPTY, empty[0], 0, False)
+    return (
+        _describe(Hazard.NONE, telling[0], 0, False)
+        if readable and telling[0] is not result
+        else None
+    )
+
+
+def _describe(hazard: Hazard, tensor: Tensor, count: int, is_result: bool) -> Operand:
+    low, high = map(float, tensor.detach().aminmax()) if tensor.numel() else (0.0, 0.0)
+    address = tensors.address(tensor)
+    memory = storages.memory_of(tensor) if address else None
+    return Operand(hazard, address, memory, is_result, count, tensor.numel(), low, high)
+
+
+def _has_plain_values(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+    is_real = not (tensor.is_complex() or tensor.is_quantized or tensor.dtype is torch.bool)
+    return is_dense and is_real and not tensors.is_wrapper(tensor)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()

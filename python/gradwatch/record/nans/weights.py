@@ -1,0 +1,38 @@
+"""One look, when a watch stops, at whether the weights that it trained are still finite."""
+
+import torch
+from torch import Tensor, nn
+
+from gradwatch.record.calls import modules
+from gradwatch.record.nans import backward, values
+from gradwatch.record.saves.names import Namespace, variables_in
+from gradwatch.record.torch import entrances, tensors
+from gradwatch.trace import graphs
+from gradwatch.trace.recording import Recording
+
+
+def look(recording: Recording, namespace: Namespace) -> None:
+    if not (recording.backwards and values.can_be_read()):
+        return
+    graph = graphs.reachable(root for one in recording.backwards.values() for root in one.roots)
+    leaves = {(node.leaf.address, node.identity): node for node in graph if node.leaf}
+    # Under a GradScaler, a gradient that overflowed is skipped.
+    is_scaled = any(backward.is_by_scaler(node.call) for node in graph[:8] if node.call)
+    recording.spoiled_weights, recording.spoiled_gradients = [], []
+    for tensor in _candidates(namespace):
+        if node := leaves.pop((tensors.address(tensor), tensors.identity(tensor)), None):
+            if not (values.is_finite(tensor) or _is_masked(tensor)):
+                recording.spoiled_weights.append(node)
+            elif not (is_scaled or tensor.grad is None or values.is_finite(tensor.grad)):
+                recording.spoiled_gradients.append(node)
+
+
+def _candidates(namespace: Namespace) -> list[Tensor]:
+    members = (entrances.module_members(one)[1].values() for one in modules.alive())
+    named = [value for _, value in variables_in(namespace) if not isinstance(value, nn.Module)]
+    return tensors.among([*map(list, members), named])
+
+
+def _is_masked(weight: Tensor) -> bool:
+    """Minus infinity rules a choice out, as among the transitions of a CRF."""
+    return not weight.is_sparse and bool((weight.detach().real < torch.inf).all())

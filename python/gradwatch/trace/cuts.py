@@ -1,0 +1,65 @@
+"""The evidence for a lost gradient: a graph that also has the calls which made no node."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from gradwatch.trace.model import Call, Node, RecordedPass
+
+
+class GapKind(Enum):
+    DETACH = auto()
+    DATA = auto()
+    NUMBER = auto()
+    """The values became Python numbers."""
+    ARRAY = auto()
+    CHOICE = auto()
+    """They became integers or booleans."""
+    COPY = auto()
+    """They went into a new tensor by an op that has no derivative."""
+    GRADIENTS_OFF = auto()
+    GRADIENT = auto()
+    """`autograd.grad` made a gradient with no graph of its own."""
+    FROZEN = auto()
+    """A call used a weight that does not require grad."""
+    RETURN = auto()
+    """A call took values from Python. Only its source can tell whether they are its inputs'."""
+    END = auto()
+    """The tensor that backward was asked to start from."""
+
+
+@dataclass(slots=True, eq=False)
+class Gap(Node):
+    """A call that passed on the values of its inputs, but no way back to them."""
+
+    kind: GapKind = GapKind.END
+    severs: bool = False
+    """The graph ended here, and not at an earlier gap."""
+    depth: int = 1
+    """The longest chain of gaps that ends with it."""
+
+
+@dataclass(slots=True, eq=False)
+class FollowedPass(RecordedPass):
+    """A pass whose graph reaches across its gaps. Its nodes are its own, and list no saves."""
+
+    wanted: list[Node] = field(default_factory=list)
+    """The inputs that it was to differentiate for."""
+
+
+@dataclass(slots=True, eq=False)
+class Starved:
+    """The weights of one optimizer that have had no gradient at any of its steps."""
+
+    step: Call
+    steps: int = 0
+    weights: set[Hashable] = field(default_factory=set)
+    copies: set[Hashable] = field(default_factory=set)
+    """Those that began with the values of a weight that learns."""
+    passes: list[FollowedPass] = field(default_factory=list)
+    """Those most likely to have been meant for them come first."""
+
+
+def key_of(node: Node) -> Hashable:
+    """A leaf can have several records, and an identity can be that of a dead tensor too."""
+    return (node.leaf, node.identity) if node.leaf else node

@@ -1,0 +1,69 @@
+"""The evidence for a gradient that is not finite."""
+
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import Call, Memory, Node
+
+
+class Family(StrEnum):
+    """Ops that go wrong at the same values, and have the same remedy."""
+
+    ROOT = auto()
+    LOG = auto()
+    DIVISION = auto()
+    ARC = auto()
+    EXP = auto()
+    SPREAD = auto()
+    SOFTMAX = auto()
+    OTHER = auto()
+
+
+class Hazard(Enum):
+    NAN = auto()
+    INFINITE = auto()
+    ZERO = auto()
+    NEGATIVE = auto()
+    EDGE = auto()
+    """At or beyond -1 or 1."""
+    EMPTY = auto()
+    NONE = auto()
+    """Nothing stands out, so only its range is told."""
+
+
+@dataclass(slots=True, eq=False)
+class Operand:
+    """The tensor whose values are to blame."""
+
+    hazard: Hazard
+    address: int
+    memory: Memory | None
+    is_result: bool
+    count: int
+    size: int
+    low: float
+    high: float
+
+
+@dataclass(slots=True, eq=False)
+class Source:
+    """Where finite values first gave others."""
+
+    call: Call | None
+    in_forward: bool
+    family: Family
+    operand: Operand | None
+    is_nan: bool
+    """As opposed to infinite."""
+    arrived: bool = False
+    """The node was handed such a gradient, though no node above it had made one."""
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class NanIncident(Incident):
+    source: Source
+    leaves: list[Node]
+    """Those that got such a gradient. With none, only the loss is not finite."""
+    ends_as_nan: bool
+    pass_number: int

@@ -1,0 +1,24 @@
+"""The table is rebuilt when training meets an inference tensor."""
+
+# expect: clean
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+
+
+class Turn(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = None
+
+    def forward(self, x):
+        if self.table is None or len(self.table) < len(x) or self.table.is_inference():
+            self.table = torch.arange(len(x)).float().cos()[:, None]
+        return x * self.table[: len(x)]
+
+
+net = nn.Sequential(nn.Linear(3, 3), Turn())
+with torch.inference_mode():
+    net(torch.randn(6, 3))
+net(torch.randn(4, 3)).sum().backward()

@@ -1,0 +1,21 @@
+"""The loss is taken on the scores."""
+
+# expect: clean
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+
+
+def decode(scores):
+    bins = torch.stack([axis.argmax(dim=1) for axis in scores.split(8, dim=1)], dim=1)
+    bins[bins == 7] = 0
+    return 2 * bins.float() / 6 - 1
+
+
+net = nn.Linear(4, 16)
+truth = torch.randint(7, (3, 2))
+scores = net(torch.randn(3, 4))
+loss = F.cross_entropy(scores.view(6, 8), truth.flatten())
+loss.backward()

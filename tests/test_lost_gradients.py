@@ -1,0 +1,500 @@
+"""Cuts of every kind are named by their line, and the cuts of healthy programs are not."""
+
+import textwrap
+
+import pytest
+
+import gradwatch
+import programs
+from gradwatch.format.files import validate
+from gradwatch.record.cuts import following
+from gradwatch.render.text import to_text
+
+MODEL = """\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk = nn.Sequential(nn.Linear(3, 4), nn.Tanh())
+        self.head = nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.head(self.trunk(x))
+
+net, x, y = Net(), torch.randn(5, 3), torch.randn(5, 2)
+opt = torch.optim.SGD(net.parameters(), 0.1)
+
+def train(loss_at, steps=3):
+    for step in range(steps):
+        opt.zero_grad()
+        loss = loss_at(step)
+        loss.backward()
+        opt.step()
+"""
+TRUNK = {"net.trunk.0.weight", "net.trunk.0.bias"}
+HEAD = {"net.head.weight", "net.head.bias"}
+
+
+def program(expect, body):
+    return programs.parse(f"# expect: {expect}\n{MODEL}{textwrap.dedent(body)}")
+
+
+def diagnosed(expect, body):
+    """The finding, the names of the weights that it lists, and its report."""
+    finding = programs.check(program(expect, body))
+    report = gradwatch.last().to_dict()
+    validate(report)
+    assert "None" not in to_text(report).replace("`None`", "")
+    weights = {report["nodes"][leaf].get("label") for leaf in finding.get("leaves", ())}
+    return finding, weights, report
+
+
+# Each has its cause, the weights behind it, whether there is an edit, and the program.
+ERRORS = {
+    "detach": ("cut_by_detach", TRUNK | HEAD, True, """
+        def predict(x):
+            return net(x).detach()  # @write
+        train(lambda step: F.mse_loss(predict(x) * 2, y))
+        """),
+    "data": ("cut_by_detach", TRUNK | HEAD, True, """
+        out = net(x)
+        shown = out.detach().max()
+        values = out.data  # @write
+        (values - y).square().mean().backward()  # @backward
+        """),
+    "detach_in_place": ("cut_by_detach", TRUNK | HEAD, False, """
+        out = net(x)
+        out.detach_()  # @write
+        out.sum().backward()
+        """),
+    "written_into_a_buffer": ("cut_by_detach", TRUNK | HEAD, True, """
+        rows = torch.zeros(5, 2)
+        rows[:] = net(x).detach()  # @write
+        rows.sum().backward()
+        """),
+    "item": ("cut_by_number", TRUNK | HEAD, False, """
+        def row_loss(row):
+            return net(row).square().sum().item()  # @write
+        def total(step):
+            print(net(x).mean().item() * 0)
+            running = 0
+            for row in x:
+                running += row_loss(row)
+            return torch.tensor(running / len(x))
+        train(total)
+        """),
+    "float_in_a_list": ("cut_by_number", TRUNK | HEAD, False, """
+        parts = []
+        for row in x:
+            parts.append(float(net(row).sum()))  # @write
+        torch.Tensor(parts).mean().backward()
+        """),
+    "numpy": ("cut_by_numpy", TRUNK | HEAD, False, """
+        def smooth(values):
+            array = values.detach().cpu().numpy()  # @write
+            return torch.from_numpy(np.sort(array, axis=0))
+        train(lambda step: F.l1_loss(smooth(net(x)), y))
+        """),
+    "max_indices": ("cut_by_choice", TRUNK | HEAD, False, """
+        _, chosen = net(x).max(1)  # @write
+        F.mse_loss(chosen.float(), y[:, 0]).backward()
+        """),
+    "threshold": ("cut_by_choice", TRUNK | HEAD, False, """
+        def dice(scores):
+            mask = (scores.sigmoid() > 0.5).float()  # @write
+            return 1 - (mask * y).sum() / mask.sum()
+        train(lambda step: dice(net(x)))
+        """),
+    "new_tensor": ("cut_by_new_tensor", TRUNK | HEAD, True, """
+        first, second = net(x).sum(), net(x).mean()
+        torch.tensor([first, second]).sum().backward()  # @write
+        """),
+    "no_grad": ("cut_by_no_grad", TRUNK | HEAD, True, """
+        with torch.no_grad():
+            out = net(x)  # @write
+        F.mse_loss(out, y).backward()
+        """),
+    "decorator": ("cut_by_no_grad", TRUNK | HEAD, False, """
+        @torch.no_grad()
+        def evaluate(step):
+            out = net(x)  # @write
+            return F.mse_loss(out, y)
+        train(evaluate)
+        """),
+    "sample": ("cut_by_sampling", TRUNK | HEAD, False, """
+        action = torch.distributions.Normal(net(x), 1.0).sample()  # @write
+        action.square().mean().backward()
+        """),
+    "second_derivative": ("gradient_without_graph", TRUNK | HEAD | {"x"}, True, """
+        x.requires_grad_()
+        (slope,) = torch.autograd.grad(net(x).tanh().sum(), x)  # @write
+        slope.square().sum().backward()
+        """),
+    "prediction_and_target": ("cut_by_detach", TRUNK | HEAD, False, """
+        teacher = Net()
+        with torch.no_grad():
+            goal = teacher(x)
+        guess = net(x).detach()  # @write
+        (goal - guess).square().mean().backward()
+        """),
+    "frozen_judge": ("cut_by_detach", TRUNK | HEAD, True, """
+        judge = nn.Linear(2, 1).requires_grad_(False)
+        judge(net(x).detach()).mean().backward()  # @write
+        """),
+    "all_frozen": ("weights_frozen", TRUNK, False, """
+        net.requires_grad_(False)
+        train(lambda step: F.mse_loss(net(x), y))
+        """),
+    "constant": ("no_graph", set(), False, """
+        print(net(x).sum().item() * 0)
+        loss = torch.tensor(0.0)  # @write
+        loss.backward()
+        """),
+    "input_behind_a_cut": ("cut_by_detach", {"x"}, True, """
+        x.requires_grad_()
+        hidden = net.trunk(x).detach()  # @write
+        torch.autograd.grad(net.head(hidden).sum(), x)  # @backward
+        """),
+    "input_sliced_afterwards": ("input_not_used", {"time"}, False, """
+        out = net(x.requires_grad_())
+        time = x[:, 0]  # @write
+        torch.autograd.grad(out.sum(), time)
+        """),
+    "input_marked_afterwards": ("input_not_used", {"x"}, False, """
+        out = net(x)
+        x.requires_grad_()  # @write
+        torch.autograd.grad(out.sum(), x)
+        """),
+    "unused_weight": ("input_not_used", {"net.head.weight"}, False, """
+        torch.autograd.grad(net.trunk(x).sum(), list(net.parameters()))
+        """),
+    "inference": ("inference_tensor", set(), True, """
+        @torch.inference_mode()
+        def embed(x):
+            return x.cos()  # @write
+        net(embed(x)).sum().backward()
+        """),
+}  # fmt: skip
+
+UNREACHED = {
+    "detach": ("cut_by_detach", TRUNK, True, """
+        def features():
+            return net.trunk(x).detach()  # @write
+        train(lambda step: F.mse_loss(net.head(features()), y))
+        """),
+    "computed_once": ("cut_by_detach", TRUNK, False, """
+        features = net.trunk(x).detach()  # @write
+        train(lambda step: F.mse_loss(net.head(features), y))
+        """),
+    "loss_made_a_leaf": ("cut_by_detach", TRUNK | HEAD, False, """
+        def loss_at(step):
+            loss = F.mse_loss(net(x).detach(), y)  # @write
+            loss.requires_grad = True
+            return loss
+        train(loss_at)
+        """),
+    "variable": ("cut_by_detach", TRUNK, False, """
+        def loss_at(step):
+            hidden = torch.autograd.Variable(net.trunk(x).data, requires_grad=True)  # @write
+            return net.head(hidden).sum()
+        train(loss_at)
+        """),
+    "item_rewrapped": ("cut_by_number", TRUNK | HEAD, False, """
+        def loss_at(step):
+            value = F.mse_loss(net(x), y).item()  # @write
+            return torch.tensor(value, requires_grad=True)
+        train(loss_at)
+        """),
+    "temperature": ("cut_by_number", {"net.heat"}, False, """
+        net.heat = nn.Parameter(torch.tensor(2.0))
+        opt.add_param_group({"params": [net.heat]})
+        def loss_at(step):
+            heat = net.heat.exp().item()  # @write
+            return F.mse_loss(net(x) / heat, y)
+        train(loss_at)
+        """),
+    "numpy": ("cut_by_numpy", TRUNK, False, """
+        class Whiten:
+            def __call__(self, hidden):
+                self.array = hidden.detach().numpy()  # @write
+                return self.back()
+            def back(self):
+                return torch.as_tensor(self.array - self.array.mean(0))
+        train(lambda step: net.head(Whiten()(net.trunk(x))).sum())
+        """),
+    "router": ("cut_by_choice", {"net.gate.weight"}, False, """
+        net.gate = nn.Linear(3, 2, bias=False)
+        opt = torch.optim.Adam(net.parameters())
+        def loss_at(step):
+            expert = net.gate(x).argmax(1, keepdim=True)  # @write
+            return net(x).gather(1, expert).sum()
+        train(loss_at)
+        """),
+    "new_tensor": ("cut_by_new_tensor", TRUNK, True, """
+        def loss_at(step):
+            hidden = torch.tensor(net.trunk(x), requires_grad=True)  # @write
+            return net.head(hidden).sum()
+        train(loss_at)
+        """),
+    "no_grad": ("cut_by_no_grad", TRUNK, True, """
+        def loss_at(step):
+            with torch.no_grad():
+                hidden = net.trunk(x)  # @write
+            return net.head(hidden).sum()
+        train(loss_at)
+        """),
+    "checkpoint": ("cut_by_checkpoint", TRUNK, True, """
+        from torch.utils.checkpoint import checkpoint
+        def encode(x):
+            return net.trunk(x)
+        def loss_at(step):
+            hidden = checkpoint(encode, x, use_reentrant=True)  # @write
+            return net.head(hidden).sum()
+        train(loss_at)
+        """),
+    "closure": ("cut_by_detach", TRUNK, True, """
+        opt = torch.optim.LBFGS(net.parameters(), max_iter=2)
+        def closure():
+            opt.zero_grad()
+            loss = F.mse_loss(net.head(net.trunk(x).detach()), y)  # @write
+            loss.backward()
+            return loss
+        opt.step(closure)
+        """),
+    "generator_after_five_critic_steps": ("cut_by_detach", TRUNK | HEAD, True, """
+        judge = nn.Linear(2, 1)
+        judge_opt = torch.optim.SGD(judge.parameters(), 0.1)
+        def generator_loss(step):
+            return -judge(net(x).detach()).mean()  # @write
+        for turn in range(2):
+            for _ in range(5):
+                judge_opt.zero_grad()
+                judge(net(x).detach()).mean().backward()
+                judge_opt.step()
+            train(generator_loss, 1)
+        """),
+    "second_stage": ("cut_by_no_grad", TRUNK, True, """
+        opt = torch.optim.SGD(net.head.parameters(), 0.1)
+        def loss_at(step):
+            with torch.no_grad():
+                hidden = net.trunk(x)  # @write
+            return net.head(hidden).sum()
+        train(loss_at, 20)
+        opt = torch.optim.SGD(net.parameters(), 0.1)
+        train(loss_at)
+        """),
+}  # fmt: skip
+
+HEALTHY = {
+    "frozen_trunk": """
+        net.trunk.requires_grad_(False)
+        train(lambda step: net.head(net.trunk(x).detach()).sum())
+        """,
+    "probe_with_its_own_optimizer": """
+        opt = torch.optim.Adam(net.head.parameters())
+        train(lambda step: net.head(net.trunk(x).detach()).sum())
+        """,
+    "gan": """
+        judge = nn.Linear(2, 1)
+        judge_opt = torch.optim.SGD(judge.parameters(), 0.1)
+        def generator_loss(step):
+            fake = net(x)
+            judge_opt.zero_grad()
+            (judge(fake.detach()).mean() - judge(y).mean()).backward()
+            judge_opt.step()
+            return -judge(fake).mean()
+        train(generator_loss)
+        """,
+    "gan_with_one_optimizer": """
+        judge = nn.Linear(2, 1)
+        opt = torch.optim.Adam([*net.parameters(), *judge.parameters()])
+        train(lambda step: judge(net(x) if step == 12 else net(x).detach()).mean(), 14)
+        """,
+    "target_network_in_the_optimizer": """
+        import copy
+        target = copy.deepcopy(net)
+        opt = torch.optim.Adam([*net.parameters(), *target.parameters()])
+        train(lambda step: F.mse_loss(net(x), y + target(x).max(1, keepdim=True)[0].detach()))
+        """,
+    "moving_average_in_the_optimizer": """
+        teacher = Net()
+        opt = torch.optim.Adam([*net.parameters(), *teacher.parameters()])
+        def loss_at(step):
+            for slow, fast in zip(teacher.parameters(), net.parameters()):
+                slow.data.lerp_(fast.data, 0.1)
+            with torch.no_grad():
+                goal = teacher(x)
+            return F.mse_loss(net(x), goal)
+        train(loss_at)
+        """,
+    "head_that_is_only_logged": """
+        history = []
+        def measure(hidden):
+            scores = net.head(hidden)
+            return scores.mean().item(), (scores.argmax(1) == 0).float().mean()
+        def forward():
+            hidden = net.trunk(x)
+            mean, accuracy = measure(hidden)
+            history.append({"mean": mean, "accuracy": accuracy.item()})
+            return hidden, mean
+        def loss_at(step):
+            hidden, mean = forward()
+            goal = torch.from_numpy(np.ones((5, 4), "f"))
+            return F.mse_loss(hidden * 0.5, goal) * torch.tensor(2.0)
+        train(loss_at)
+        """,
+    "unused_head": "train(lambda step: net.trunk(x).sum())",
+    "head_used_in_validation_only": """
+        def loss_at(step):
+            with torch.no_grad():
+                print(net(x).argmax(1).tolist())
+            return net.trunk(x).sum()
+        train(loss_at)
+        """,
+    "truncated_bptt": """
+        cell, state = nn.GRUCell(3, 4), [torch.zeros(5, 4)]
+        opt = torch.optim.Adam(cell.parameters())
+        def loss_at(step):
+            state[0] = cell(x, cell(x, state[0].detach()))
+            return state[0].sum()
+        train(loss_at, 5)
+        """,
+    "straight_through": """
+        def loss_at(step):
+            hidden = net.trunk(x)
+            return net.head(hidden + ((hidden > 0).float() - hidden).detach()).sum()
+        train(loss_at)
+        """,
+    "accumulation": """
+        for turn in range(12):
+            hidden = net.trunk(x)
+            net.head(hidden if turn % 4 == 3 else hidden.detach()).sum().backward()
+            if turn % 4 == 3:
+                opt.step()
+                opt.zero_grad()
+        """,
+    "backward_in_two_halves": """
+        for _ in range(3):
+            opt.zero_grad()
+            hidden = net.trunk(x)
+            cut = hidden.detach().requires_grad_()
+            net.head(cut).sum().backward()
+            hidden.backward(cut.grad)
+            opt.step()
+        """,
+    "scaler": """
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+        for _ in range(8):
+            opt.zero_grad()
+            loss = net(x).square().sum()
+            scaler.scale(loss).backward()
+            scaler.step(opt)
+            scaler.update()
+            print(loss.item())
+        """,
+    "checkpoint_with_an_input_that_requires_grad": """
+        from torch.utils.checkpoint import checkpoint
+        train(lambda step: checkpoint(net.head, net.trunk(x), use_reentrant=True).sum())
+        """,
+}
+
+
+def assert_told(expect, cause, weights, has_edit, body):
+    finding, listed, report = diagnosed(expect, body)
+    assert (finding["cause"], listed) == (cause, weights)
+    assert report["headline"] == finding["headline"]
+    assert report["status"] == ("clean" if expect == "unreached" else "related")
+    edits = [fix["edits"] for fix in finding["fixes"] if fix["edits"]]
+    assert finding["fixes"]
+    assert bool(edits) == has_edit
+    for one in edits:
+        mended = programs.run(programs.edited(program(expect, body), one, report))
+        assert (mended.error, mended.alarms) == (None, [])
+        is_trained = weights >= TRUNK
+        assert not is_trained or programs.gradients(mended)["net.trunk.0.weight"].any()
+    return finding, report
+
+
+@pytest.mark.parametrize("name", ERRORS)
+def test_an_error_names_its_cut(name):
+    assert_told("related", *ERRORS[name])
+
+
+@pytest.mark.parametrize("name", UNREACHED)
+def test_weights_behind_a_cut_get_a_note(name):
+    finding, report = assert_told("unreached", *UNREACHED[name])
+    roles = {one["node"]: one["role"] for one in finding["drawing"]["nodes"]}
+    assert roles.pop(finding["writes"][0]["node"]) == "write"
+    assert set(roles) == set(finding["leaves"])
+    assert len(report["findings"]) == 1
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_cut_that_is_meant_is_quiet(name):
+    outcome = programs.run_unchanged(program("clean", HEALTHY[name]))
+    assert (outcome.error, outcome.findings) == (None, [])
+    assert outcome.reports[0]["headline"].startswith("No problems")
+
+
+LATE = {
+    "new_line": ("cut_by_choice", TRUNK | HEAD, """
+        def loss_at(step):
+            out = net(x)
+            if step == 500:
+                out = out.argmax(1).float()  # @write
+            return out.square().mean()
+        """),
+    "old_line": ("cut_by_detach", TRUNK | HEAD, """
+        kept = {}
+        def loss_at(step):
+            kept["out"] = out = net(x)
+            plain = out.detach()  # @write
+            return ((plain if step == 500 else out) - y).square().mean()
+        """),
+    "number": ("cut_by_number", TRUNK | HEAD, """
+        def loss_at(step):
+            loss = net(x).square().mean()
+            return loss if step < 500 else torch.tensor(loss.item() / 2)  # @write
+        """),
+    "no_grad": ("cut_by_no_grad", set(), """
+        def loss_at(step):
+            with torch.set_grad_enabled(step < 500):
+                out = net(x)  # @write
+            return F.mse_loss(out, y) * 2
+        """),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", LATE)
+def test_an_error_at_step_500_is_explained(name):
+    cause, weights, body = LATE[name]
+    late = program("related", body + "train(loss_at, 501)")
+    finding = programs.check(late, plain_too=False)
+    nodes = gradwatch.last().to_dict()["nodes"]
+    listed = {nodes[leaf]["label"] for leaf in finding.get("leaves", ())}
+    assert (finding["cause"], listed) == (cause, weights)
+
+
+def test_a_steady_loop_is_not_followed_closely():
+    body = """
+        from gradwatch.record.cuts import following
+        states = []
+        def loss_at(step):
+            out = net(x)
+            states.append((following.is_close, out.argmax(1).tolist(), out.detach()))
+            return out.square().mean()
+        train(loss_at, 8)
+        """
+    states = programs.run(program("clean", body)).namespace["states"]
+    first = following.FIRST_PASSES
+    assert [state[0] for state in states] == [True] * first + [False] * (8 - first)
+
+
+def test_the_note_is_no_alarm_and_gives_way_to_a_crash():
+    body = UNREACHED["detach"][-1]
+    programs.run(program("unreached", body))
+    report = gradwatch.last()
+    report.assert_clean()
+    assert (report.alarms, [one.kind for one in report.findings]) == ([], ["unreached"])
+    programs.run(program("unreached", body + "1 / 0"))
+    assert gradwatch.last().status == "incomplete"
+    assert "ZeroDivisionError" in gradwatch.last().headline
