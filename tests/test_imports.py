@@ -10,7 +10,17 @@ import pytest
 import gradwatch
 
 PACKAGE = Path(gradwatch.__file__).parent
-RECORDER_LAYERS = ["torch", "calls", "silent", "saves", "cuts", "nans", "passes", "intercept"]
+RECORDER_LAYERS = [
+    "torch",
+    "calls",
+    "silent",
+    "saves",
+    "recomputed",
+    "cuts",
+    "nans",
+    "passes",
+    "intercept",
+]
 
 
 def imports_in(package):

@@ -8,7 +8,12 @@ import programs
 from programs import case, parse, run
 from trainings import apply, repaired, train
 
-ADVICE_ONLY = {"softmax_under_forward_mode"}
+ADVICE_ONLY = {
+    "adapter_switched_before_recompute",
+    "key_cache_grows_on_recompute",
+    "random_slopes_under_checkpoint",
+    "softmax_under_forward_mode",
+}
 
 
 @pytest.mark.parametrize("name", sorted({*programs.case_names("*.py")} - ADVICE_ONLY))

@@ -23,7 +23,7 @@ from gradwatch.diagnose.source.patch import UnsureError
 from gradwatch.format import types as fmt
 from gradwatch.format.types import present
 from gradwatch.trace.incident import Incident
-from gradwatch.trace.model import IncidentKind, Write
+from gradwatch.trace.model import Call, IncidentKind, Write
 from gradwatch.trace.recording import STRICT_VARIABLE, Recording, describe_fault
 from gradwatch.wording import code, listing, say, sentence
 
@@ -78,7 +78,7 @@ class Findings:
             story.incident,
             story.node,
             story.save,
-            Places(story, picture),
+            cause.places(story, picture),
         )
         quiet, effect = incident.is_note, Effect(story, others, self._recording)
         shown_as = IncidentKind.LATENT if incident.excuse else incident.kind
@@ -167,6 +167,8 @@ def _saved(story: Story, tables: Tables) -> fmt.FindingSave:
 def _writes(story: Story, places: Places) -> list[fmt.FindingWrite]:
     if story.incident.writes:
         return [_write(story, write, places) for write in story.incident.writes]
+    if found := story.incident.difference:
+        return [_no_write(places, found.again or found.first, say("recomputed.caption.writer"))]
     # For a freed graph the cause is no write, but the line that made the shared part.
     shared = (
         story.handovers[0][0].call if story.kind is IncidentKind.FREED and story.handovers else None
@@ -176,17 +178,21 @@ def _writes(story: Story, places: Places) -> list[fmt.FindingWrite]:
     )
     earlier = story.incident.previous_pass if story.kind is IncidentKind.FREED else None
     label = story.namer.expression(earlier.call) if earlier else None
-    return [
-        {
-            "op": shared.op if shared else "unknown",
-            "label": label or say("words.unobserved"),
-            "site": places.tables.site(story.sites.of(cause)),
-            "between": None,
-            "before": None,
-            "after": None,
-            "node": None,
-        }
-    ]
+    told = _no_write(places, cause, label or say("words.unobserved"))
+    return [{**told, "op": shared.op if shared else "unknown"}]
+
+
+def _no_write(places: Places, cause: Call | None, label: str) -> fmt.FindingWrite:
+    """The line that is the cause stands where the format has the first write."""
+    return {
+        "op": cause.op if cause else "unknown",
+        "label": label,
+        "site": places.tables.site(places.story.sites.of(cause)),
+        "between": None,
+        "before": None,
+        "after": None,
+        "node": None,
+    }
 
 
 def _write(story: Story, write: Write, places: Places) -> fmt.FindingWrite:

@@ -113,7 +113,9 @@ class Places:
                 1, "made", say("place.made_view"), save.chain[-1] if save.chain else save.call
             )
         if save.kept_as is KeptAs.REREAD:
-            return self._place(1, "read", say("place.by_checkpoint"), save.call, step)
+            is_own = story.is_read_by_function
+            inside = "recomputed.read_by_function" if is_own else "place.by_checkpoint"
+            return self._place(1, "read", say(inside), save.call, step)
         key = "place.at_version" if save.call else "place.at_version_unwatched"
         return self._place(1, "saved", say(key, version=save.version), save.call, step)
 

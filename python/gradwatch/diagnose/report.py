@@ -87,6 +87,7 @@ def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
     notices = rescue_notices(recording) + notices
     if left_out := len(loud) + len(notes) - len(incidents):
         notices.append(say("notice.cut_findings", count=left_out))
+    notices += [say(f"blind_spot.{key}") for key in recording.blind_spots]
     if recording.unlisted_writes:
         notices.append(say("notice.cut_writes", count=recording.unlisted_writes))
     verdict = _no_alarm(recording, drawn, bool(gaps), ending)
@@ -128,7 +129,8 @@ def _ranked(incidents: list[Incident]) -> list[Incident]:
     }
     merged = {one: one for one in incidents}
     for one in incidents:
-        windowed = one.kind is IncidentKind.SILENT and one.writes[0].known_by is KnownBy.WINDOW
+        is_silent = one.kind is IncidentKind.SILENT and one.save
+        windowed = is_silent and one.writes[0].known_by is KnownBy.WINDOW
         if windowed and one.save and (first := pinned.get(line_key(one.save.call))):
             known = merged[first]
             if known.is_note and not one.is_note:

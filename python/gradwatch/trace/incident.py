@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from gradwatch.trace.differences import Difference
 from gradwatch.trace.harm import Excuse, Harm
 from gradwatch.trace.model import Call, IncidentKind, Node, Pass, RecordedPass, Save, Write
 from gradwatch.trace.variables import FrameVariables
@@ -31,6 +32,10 @@ class Incident:
     latest_pass: Pass | None = None
     frames: Sequence[FrameVariables] = ()
     """For an alarm, the variables on the user's stack, innermost first."""
+    difference: Difference | None = None
+    """For a recomputation that did not repeat its forward pass."""
+    shared_by: Node | None = None
+    """For an overwritten gradient: the node that gave it to two branches."""
     harm: Harm | None = None
     excuse: Excuse | None = None
     rescued: bool = False

@@ -316,6 +316,8 @@ class IncidentKind(Enum):
     LATENT = "latent"
     STOPPED = "stopped"
     FREED = "freed"
+    RECOMPUTED = "recomputed"
+    """A checkpoint's recomputation failed, having left the path of its forward pass."""
     DETACHED = "detached"
     LEAF = "leaf"
     LEAF_VIEW = "leaf_view"

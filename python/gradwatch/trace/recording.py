@@ -64,6 +64,8 @@ def operation_key(write: Write, verdict: Verdict) -> Hashable:
 
 def story_lines(incident: Incident) -> Hashable:
     """Its saving line and its writing line. One call of a library may hold several bugs."""
+    if found := incident.difference:
+        return line_key(found.call), line_key(found.start)
     source = incident.save or incident.node
     return line_key(source.call if source else None), writing_line(incident)
 
@@ -95,6 +97,8 @@ class Recording:
     nodes_recorded: int = 0
     unlisted_writes: int = 0
     unwatched_nodes: bool = False
+    blind_spots: dict[str, None] = field(default_factory=dict)
+    """What could not be checked, each as the key of its notice."""
     faults: list[str] = field(default_factory=list)
     """gradwatch's own failures."""
     settings: Settings = field(default_factory=Settings)

@@ -1,9 +1,11 @@
 """The causes, in the order in which they are tested."""
 
 from gradwatch.diagnose.causes.activation_overwritten import ActivationOverwritten
+from gradwatch.diagnose.causes.backward_runs_again import BackwardRunsAgain
 from gradwatch.diagnose.causes.backward_twice import BackwardTwice
 from gradwatch.diagnose.causes.buffer_reused import BufferReused
 from gradwatch.diagnose.causes.cause import Cause
+from gradwatch.diagnose.causes.checkpoint_error import CheckpointError
 from gradwatch.diagnose.causes.checkpoint_recomputed import CheckpointRecomputed
 from gradwatch.diagnose.causes.cut_by_checkpoint import CutByCheckpoint
 from gradwatch.diagnose.causes.cut_by_choice import CutByChoice
@@ -33,8 +35,11 @@ from gradwatch.diagnose.causes.nan_in_backward import NanInBackward
 from gradwatch.diagnose.causes.nan_in_forward import NanInForward
 from gradwatch.diagnose.causes.no_grad_view import NoGradView
 from gradwatch.diagnose.causes.no_graph import NoGraph
+from gradwatch.diagnose.causes.recomputed_other_values import RecomputedOtherValues
+from gradwatch.diagnose.causes.recomputed_with_other_inputs import RecomputedWithOtherInputs
 from gradwatch.diagnose.causes.running_statistics import RunningStatistics
 from gradwatch.diagnose.causes.shards_updated import ShardsUpdated
+from gradwatch.diagnose.causes.shared_gradient import SharedGradient
 from gradwatch.diagnose.causes.shared_memory import SharedMemory
 from gradwatch.diagnose.causes.stale_view import StaleView
 from gradwatch.diagnose.causes.uncounted_write import UncountedWrite
@@ -61,6 +66,10 @@ CAUSES: list[type[Cause]] = [
     InferenceTensor,
     NanInForward,
     NanInBackward,
+    CheckpointError,
+    RecomputedOtherValues,
+    RecomputedWithOtherInputs,
+    SharedGradient,
     BackwardTwice,
     DetachedInPlace,
     LeafWritten,
@@ -69,6 +78,7 @@ CAUSES: list[type[Cause]] = [
     NoGradView,
     StaleView,
     ShardsUpdated,
+    BackwardRunsAgain,
     CheckpointRecomputed,
     KeptOnCtx,
     HooksSkipCheck,

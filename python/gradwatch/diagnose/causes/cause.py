@@ -1,11 +1,13 @@
 """What every cause tells. Its sentences are in the catalogue, under its name."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, ClassVar
 
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Rewrite
 from gradwatch.diagnose.picture.picture import Picture
+from gradwatch.diagnose.places import Places
 from gradwatch.trace.recording import Recording
 from gradwatch.wording import entry, fill, say
 
@@ -15,17 +17,19 @@ class Cause:
     """Its value in the report, and its heading in docs/causes.md."""
     remedies: ClassVar[tuple[str, ...]] = ()
     """The keys of the popular remedies that fail here."""
+    places: ClassVar[type[Places]] = Places
 
     def __init__(self, story: Story) -> None:
         self.story = story
 
+    @cached_property
+    def words(self) -> dict[str, str]:
+        """The values for its headline and explanation."""
+        return self.story.words
+
     def applies(self) -> bool:
         """It is asked only if no cause before it in `CAUSES` applied."""
         raise NotImplementedError
-
-    @property
-    def words(self) -> dict[str, str]:
-        return self.story.words
 
     def own_fields(self, picture: Picture) -> dict[Any, Any]:
         """Those of its finding that differ from a story of saving, overwriting and needing."""

@@ -15,6 +15,7 @@ from gradwatch.wording import code, listing, say
 
 RELATED = {
     IncidentKind.FREED,
+    IncidentKind.RECOMPUTED,
     IncidentKind.DETACHED,
     IncidentKind.LEAF,
     IncidentKind.LEAF_VIEW,
@@ -89,6 +90,12 @@ class Story(Scene):
     @property
     def kept_as(self) -> KeptAs | None:
         return self.save.kept_as if self.save else None
+
+    @property
+    def is_read_by_function(self) -> bool:
+        """A custom Function that is no checkpoint read it, and its backward does so again."""
+        name = self.node.name if self.node and self.kept_as is KeptAs.REREAD else ""
+        return name.endswith("Backward") and name != "CheckpointFunctionBackward"
 
     @property
     def is_related(self) -> bool:

@@ -7,6 +7,7 @@ Each thread also lists its results weakly, since those are the only way back int
 import sys
 import threading
 from collections import deque
+from typing import Protocol
 from weakref import ref
 
 from torch import Tensor
@@ -139,13 +140,30 @@ class _Here(threading.local):
 here = _Here()
 
 
+class Deferring(Protocol):
+    def make_live(self) -> None: ...
+
+
+deferred: WeakBag[Deferring] = WeakBag()
+"""The checkpoints that will read tensors again, and have no live saves for them yet."""
+
+
+def make_deferred_live() -> None:
+    for one in deferred.members() if deferred else ():
+        one.make_live()
+
+
 def has_unsearched_results() -> bool:
+    if deferred:
+        return True
     logs = threads.members() if len(threads) > 1 else None
     return any(log.results for log in logs) if logs else bool(here.log.results)
 
 
 def may_be_saved(storage: Storage, tensor: Tensor) -> bool:
     """Whether a node that is only logged could be holding this memory."""
+    if deferred and storage.is_reread:
+        return True
     for log in threads.members() if len(threads) > 1 else (here.log,):
         is_used = (
             storage.used > log.searched_at or log.has_unseen_calls or not storage.links_aliases

@@ -35,6 +35,8 @@ class Storage(weakref.ref[Any]):
     exported = False
     """Code outside PyTorch, such as NumPy, can write to it."""
     is_gradient = False
+    is_reread = False
+    """A checkpoint has read it, which leaves no trace in PyTorch's reference counts."""
     counter: Tensor | None = None
     """For a gradient that the user writes to: an empty tensor that shares its counter."""
     aliases: list[Alias] | None = None

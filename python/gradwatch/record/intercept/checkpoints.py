@@ -1,69 +1,121 @@
-"""What a checkpointed function reads from outside, which its recomputation will read again."""
+"""Which checkpoints and custom Functions a call is in: their forward pass, or their repeat."""
 
 import sys
 import threading
+from collections.abc import Callable
+from types import CodeType
 from typing import Any
-from weakref import ref
 
 from torch import Tensor
 
-from gradwatch.record.calls import stacks, storages
-from gradwatch.record.saves import live
-from gradwatch.record.saves.live import LiveSave
-from gradwatch.record.torch import entrances, tensors
-from gradwatch.trace.model import CHECKPOINT_OP, Call, KeptAs
+from gradwatch.record import watches
+from gradwatch.record.calls import log, stacks
+from gradwatch.record.calls.entries import ENTRY
+from gradwatch.record.intercept import repeats
+from gradwatch.record.passes.running import RunningPass
+from gradwatch.record.recomputed.first_run import FirstRun
+from gradwatch.record.recomputed.recomputation import Recomputation
+from gradwatch.record.saves import graph
+from gradwatch.record.torch import checkpointing, modes, nodes, tensors
+from gradwatch.trace.model import CHECKPOINT_OP, Call
 
-_KEY = "gradwatch_checkpoint"
+_KEY = "gradwatch_trail"
 
-
-class Checkpoint:
-    """The forward pass of a checkpointed function. Its reads are live for as long as it is."""
-
-    def __init__(self, started: int, is_reentrant: bool) -> None:
-        self.is_reentrant = is_reentrant
-        self.reads: list[LiveSave] = []
-        self._started = started
-        self._addresses = {0}
-        self._taken = 0
-
-    def note_reads(self, call: Call, operands: list[Tensor], targets: list[Tensor]) -> None:
-        for tensor in operands:
-            storage = storages.of(tensor)
-            is_outside = storage.origin is None or storage.origin.time < self._started
-            if is_outside and storage.address not in self._addresses:
-                self._addresses.add(storage.address)
-                if not any(tensor is target for target in targets):
-                    self.reads.append(live.begin("input", tensor, call, KeptAs.REREAD))
-
-    def take_reads(self, node_number: int) -> list[tuple[int, ref[LiveSave]]]:
-        """The new ones, for the record of the next node to carry."""
-        new, self._taken = self.reads[self._taken :], len(self.reads)
-        return [(node_number, ref(one)) for one in new]
+reentrant: dict[int, FirstRun] = {}
+"""The Function that each thread is in. It has a single node, which carries all that it read."""
+_first_applied: dict[CodeType | None, int] = {}
+_run_again: set[CodeType | None] = set()
+"""The Functions, by the code of their backward, that were seen to run a pass of their own."""
 
 
-reentrant: dict[int, Checkpoint] = {}
-"""The one that each thread is in. It has a single node, which carries all that it read."""
-
-
-def enclosing(pack: Any, call: Call) -> Checkpoint | None:
-    """The checkpoint that a call is in, given the pack hook that it runs under."""
-    if found := reentrant.get(threading.get_ident()):
+def trail_under(pack: Callable[..., Any], time: int) -> FirstRun | Recomputation | None:
+    """That of the non-reentrant checkpoint whose pack hook this is, if it is one's."""
+    found: FirstRun | Recomputation | None = getattr(pack, _KEY, None)
+    if found:
         return found
-    if not entrances.is_checkpoint_pack(pack):
-        return None
-    # PyTorch holds the hook until the last tensor that it packed is freed.
-    found = vars(pack).get(_KEY)
-    if found is None:
-        found = vars(pack)[_KEY] = _open(call)
+    if checkpointing.is_forward_pack(pack):
+        found = vars(pack)[_KEY] = checkpointing.state_of(pack)[_KEY] = _open(time)
+    elif checkpointing.is_recomputation_pack(pack):
+        first = checkpointing.state_of(pack).get(_KEY)
+        found = vars(pack)[_KEY] = first and Recomputation(first, time, builds_graph=False)
     return found
 
 
-def _open(first_call: Call) -> Checkpoint:
-    """A non-reentrant checkpoint has no node, yet checks the versions of its arguments."""
-    checkpoint = Checkpoint(first_call.time, is_reentrant=False)
-    if found := entrances.enclosing_checkpoint(sys._getframe(1)):
-        call = stacks.capture(CHECKPOINT_OP, found[0])
-        call.time, call.arguments = first_call.time - 1, tensors.addresses(found[1])
-        for tensor in (value for value in found[1] if isinstance(value, Tensor)):
-            checkpoint.reads.append(live.begin("input", tensor, call, KeptAs.GUESSED, unread=True))
-    return checkpoint
+def _open(time: int) -> FirstRun:
+    first = FirstRun(time, is_checkpoint=True)
+    if found := checkpointing.enclosing_call(sys._getframe(1)):
+        first.start = call = stacks.capture(CHECKPOINT_OP, found[0])
+        call.time, call.arguments = time - 1, tensors.addresses(found[1])
+        first.arguments = set(call.arguments)
+        first.note_checked([value for value in found[1] if isinstance(value, Tensor)], call)
+    return first
+
+
+def may_run_again(function: Any) -> bool:
+    """Any Function may, until a backward pass has had the chance to show it."""
+    if not modes.is_grad_enabled() or threading.get_ident() in reentrant:
+        return False
+    if checkpointing.is_reentrant_function(function):
+        return True
+    code = nodes.backward_code_of(function)
+    if code is None or code in _run_again:
+        return code is not None
+    if _first_applied.get(code, 0) < watches.unbroken_since:
+        _first_applied[code] = next(watches.clock)
+    return log.here.log.last_pass_at < _first_applied[code]
+
+
+def following(function: Any, apply: Callable[..., Any]) -> tuple[FirstRun, Callable[..., Any]]:
+    """A Function's `apply`, with a trail for the calls of its forward."""
+    first = FirstRun(next(watches.clock), checkpointing.is_reentrant_function(function))
+    thread = threading.get_ident()
+
+    def run_forward(*args: Any, **kwargs: Any) -> Any:
+        first.arguments = set(watches.safely(tensors.addresses, args) or ())
+        try:
+            reentrant[thread] = first
+            return apply(*args, **kwargs)
+        finally:
+            del reentrant[thread]
+
+    return first, run_forward
+
+
+def attach(first: FirstRun, result: Any) -> None:
+    made = (nodes.of(tensor) for tensor in tensors.among([result]))
+    real = next((real for real in made if isinstance(real, nodes.CustomNode)), None)
+    entry = real.metadata.get(ENTRY) if real else None
+    if not (real and entry and entry.call.time > first.started):
+        log.deferred.discard(first)
+        return
+    real.metadata[_KEY], first.start = first, entry.call
+    first.carry(entry, graph.record_of(real))
+    # Only a repeat ends the deferring, so these are left for the pass to release.
+    if not (first.is_checkpoint or nodes.custom_backward_code(real) in _run_again):
+        first.make_live()
+
+
+def repeat_in(run: RunningPass, call: Call) -> Recomputation | None:
+    """That of the running node, if it is a Function's that is building a graph."""
+    real = nodes.running_node()
+    if not (modes.is_grad_enabled() and isinstance(real, nodes.CustomNode)):
+        return None
+    if (first := real.metadata.get(_KEY)) is None:
+        return None
+    within = repeats.of(run)
+    if not (within.of_function and within.of_function.first is first):
+        within.of_function = Recomputation(first, call.time, builds_graph=True)
+    return within.of_function
+
+
+def before_inner_pass(run: RunningPass) -> None:
+    """The running node may have built a graph, which it is about to differentiate."""
+    if not isinstance(real := nodes.running_node(), nodes.CustomNode):
+        return
+    _run_again.add(nodes.custom_backward_code(real))
+    within = repeats.of(run)
+    if (repeat := within.of_function) and repeat.first is real.metadata.get(_KEY):
+        if not run.record.retain_graph:
+            log.deferred.discard(repeat.first)
+        repeat.harmful = repeat.harmful or repeat.unread_weight()
+        within.note(repeat)

@@ -12,14 +12,15 @@ from gradwatch.record import watches
 from gradwatch.record.calls import log
 from gradwatch.record.calls.entries import Entry
 from gradwatch.record.cuts import calls
-from gradwatch.record.intercept import checkpoints
+from gradwatch.record.intercept import checkpoints, saved_hooks
 from gradwatch.record.intercept.keeper import Keeper
 from gradwatch.record.intercept.overwrites import Overwrites
+from gradwatch.record.intercept.repeated_call import RepeatedCall
 from gradwatch.record.intercept.saved_hooks import Packer
-from gradwatch.record.passes import running
+from gradwatch.record.passes import running, shared_gradients
 from gradwatch.record.saves import alarms, attention, graph, hidden, live, refused
 from gradwatch.record.saves.live import LiveSave
-from gradwatch.record.torch import ops, tensors
+from gradwatch.record.torch import checkpointing, ops, tensors
 from gradwatch.record.torch.nodes import RealNode
 from gradwatch.record.torch.ops import Kind, Op
 from gradwatch.trace.model import Call, Node
@@ -29,7 +30,8 @@ class CloseLook:
     packer: Packer | None = None
     _overwrites: Overwrites | None = None
     _run: running.RunningPass | None = None
-    _checkpoint: checkpoints.Checkpoint | None = None
+    _shared: shared_gradients.SharedWrite | None = None
+    _repeated: RepeatedCall | None = None
 
     def __init__(
         self, op: Op, call: Call, args: tuple[Any, ...], operands: list[Tensor], versions: list[int]
@@ -49,28 +51,69 @@ class CloseLook:
             attention.trace_for_longer()
         if op.kind is Kind.DETACH and self._operands:
             calls.before_detach(call, self._operands[0])
+        hooks = hooks and saved_hooks.users_own(hooks)
+        if hooks or checkpoints.reentrant or self._run:
+            self._repeated = RepeatedCall.of(call, hooks and hooks[0], self._run)
         if may_write:
+            if op.kind not in (Kind.NORM, Kind.ENCLOSING):
+                self._before_write()
             self._overwrites = Overwrites(op, call, self._args, kwargs, self._run)
             self._targets = self._overwrites.targets
+            if self._run and self._targets and not hooks:
+                self._shared = shared_gradients.before_write(self._run, call, self._targets[0])
         if self._run and self._run.is_tainted:
             self._run.examine().before_call(ops.values_read(op, self._operands), self._targets)
-        if hooks or checkpoints.reentrant:
-            self.packer = Packer.around(hooks, call, self._run) if hooks else None
-            self._checkpoint = checkpoints.enclosing(self.packer and self.packer.hooks[0], call)
-            if self._checkpoint:
-                self._checkpoint.note_reads(call, self._operands, self._targets)
-        elif self._targets and watches.options.keep_going:
+        if self._repeated:
+            self._repeated.begin((op, call, self._args, kwargs, self._operands), self._targets)
+        if hooks:
+            self.packer = self._wrapped(hooks)
+        elif self._targets and watches.options.keep_going and not checkpoints.reentrant:
             self.packer = Keeper.if_needed(call, self._targets, self._operands)
+
+    def _wrapped(self, hooks: Any) -> Packer | None:
+        repeated, run = self._repeated, self._run
+        wants_tensors = repeated is not None and (bool(repeated.suspects) or watches.options.deep)
+        recomputes = run is not None and checkpointing.is_recomputation_pack(hooks[0])
+        # A recomputation repeats the forward pass, so if no write reached that, none will now.
+        if run and recomputes and not (run.reads or wants_tensors):
+            return None
+        # The nodes of these are recorded at once, and saves cannot be added to them later.
+        is_recorded = (
+            attention.is_eager or run or (self._overwrites and self._op.kind is not Kind.NORM)
+        )
+        checkpoint = None if is_recorded or not repeated else repeated.checkpoint
+        packer = Packer(hooks, self._call, recomputes, checkpoint.dropped if checkpoint else None)
+        packer.packed = [] if wants_tensors else None
+        return packer
+
+    def _take_packed(self) -> list[Tensor]:
+        if not (self.packer and (packed := self.packer.packed)):
+            return []
+        self.packer.packed = None
+        return packed
+
+    def _before_write(self) -> None:
+        if self._repeated and (checkpoint := self._repeated.checkpoint):
+            for tensor in self._operands:
+                checkpoint.before_write(tensor)
 
     def record_writes(self, succeeded: bool = True) -> None:
         now = tensors.versions(self._operands)
         if self._overwrites or now != self._versions:
+            if not self._overwrites:
+                self._before_write()
             overwrites = self._overwrites or Overwrites(self._op, self._call, (), {}, self._run)
             changed = overwrites.finish(self._operands, self._versions, now, succeeded)
             self.written, self._spoiled = changed
+        if self._shared and self._run:
+            self._shared.report(self._run, self._call)
 
     def fail(self, error: Exception) -> None:
         self.record_writes(succeeded=False)
+        if self._repeated:
+            self._repeated.fail(error, self._operands, self._take_packed())
+            if checkpointing.is_early_stop(error):
+                return
         thread = log.here.log
         if self._op.kind is Kind.ENCLOSING and thread.explained == str(error):
             return
@@ -83,6 +126,9 @@ class CloseLook:
     ) -> None:
         call = self._call
         made = self._record_nodes(entry, roots, fresh, cannot_wait) if entry and roots else []
+        if repeated := self._repeated:
+            results, packed = fresh + self.written, self._take_packed()
+            repeated.finish(entry, roots, self._operands, results, packed, made)
         if self._run:
             self._run.after_call(fresh + self.written, made, self._spoiled)
         elif live.exposed:
@@ -97,14 +143,13 @@ class CloseLook:
         if region := log.here.log.compiled:
             entry.call, region.results = region, [*region.results, *self._call.results]
         if self.packer:
-            entry.saves = self.packer.take_saves()
-        if self._checkpoint and not self._checkpoint.is_reentrant:
-            entry.saves = [*entry.saves, *self._checkpoint.take_reads(entry.end - 1)]
+            entry.saves = self.packer.saves
         made: dict[RealNode, Node] = {}
         if (self.written or self._op.kind is Kind.ENCLOSING) and any(map(hidden.may_hide, roots)):
             guesses = ops.possibly_saved(self._op, self._args, self._operands) + fresh
             made = hidden.record(entry, roots, [] if isinstance(self.packer, Keeper) else guesses)
-        if cannot_wait or (self._run and self._run.is_tainted):
+        is_suspect = self._repeated and self._repeated.suspects and not self.packer
+        if cannot_wait or is_suspect or (self._run and self._run.is_tainted):
             made |= graph.record_call(entry, roots, saves_only=True)
         new = list(made.values())
         return new + attention.draw(entry, roots) if attention.is_eager else new

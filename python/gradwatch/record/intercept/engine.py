@@ -7,7 +7,7 @@ from typing import Any
 
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks
-from gradwatch.record.intercept import mode
+from gradwatch.record.intercept import checkpoints, mode, repeats
 from gradwatch.record.passes.running import RunningPass
 from gradwatch.record.torch import entrances, modes
 
@@ -30,9 +30,9 @@ def wrap_engine(original: Callable[..., Any]) -> Callable[..., Any]:
                 finally:
                     modes.pop_function_mode()
         except BaseException as error:
-            watches.safely(run.end, None, error)
+            _end(run, None, error)
             raise
-        watches.safely(run.end, results, None)
+        _end(run, results, None)
         if run.alarmed and not run.outer:
             _announce_silent()
         return results
@@ -45,8 +45,18 @@ def _new_pass(args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) 
     arguments = entrances.engine_arguments(args, kwargs)
     op = "backward" if arguments.get("accumulate_grad") else "grad"
     run = RunningPass(stacks.capture(op, caller), arguments)
+    if run.outer:
+        checkpoints.before_inner_pass(run.outer)
     run.begin()
     return run
+
+
+def _end(run: RunningPass, results: Any, error: BaseException | None) -> None:
+    try:
+        if repeats.by_pass:
+            watches.safely(repeats.end_pass, run, error)
+    finally:
+        watches.safely(run.end, results, error)
 
 
 def _announce_silent() -> None:

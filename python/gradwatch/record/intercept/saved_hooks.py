@@ -4,70 +4,72 @@ gradwatch never installs such hooks of its own, since they erase the error. It o
 user's, for the length of one call, to learn what is packed and what backward gets back.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 from weakref import ref
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradwatch.record import watches
 from gradwatch.record.passes import running
+from gradwatch.record.recomputed.first_run import Dropped
 from gradwatch.record.saves import live
 from gradwatch.record.saves.live import LiveSave, Packed
-from gradwatch.record.torch import entrances, nodes
+from gradwatch.record.torch import checkpointing, nodes, tensors
 from gradwatch.trace.model import Call, KeptAs
 
 Hook = Callable[[Any], Any]
+_PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 class Packer:
     """The user's hooks, wrapped for one call."""
 
-    def __init__(self, hooks: tuple[Hook, Hook], call: Call, recomputes: bool) -> None:
+    def __init__(
+        self,
+        hooks: tuple[Hook, Hook],
+        call: Call,
+        recomputes: bool,
+        dropped: dict[int, list[Dropped]] | None = None,
+    ) -> None:
+        """With `dropped`, a checkpoint's saves are only noted there, which is much cheaper."""
         self.hooks = hooks
         self._call = call
         self._recomputes = recomputes
-        self._is_checkpoints = entrances.is_checkpoint_pack(hooks[0])
-        self._saves: list[tuple[int, ref[LiveSave]]] = []
-
-    @classmethod
-    def around(
-        cls, hooks: tuple[Hook, Hook], call: Call, run: running.RunningPass | None
-    ) -> Packer | None:
-        if isinstance(enclosing := hooks[0], Packer):
-            hooks = enclosing.hooks
-        recomputes = run is not None and entrances.is_recomputation_pack(hooks[0])
-        # A recomputation repeats the forward pass, so if no write reached that, none will now.
-        return None if run and recomputes and not run.reads else cls(hooks, call, recomputes)
+        self._dropped = dropped
+        self.saves: list[tuple[int, ref[LiveSave]]] = []
+        """Each with the sequence number of the node that was being built."""
+        self.packed: list[Tensor] | None = None
+        """Made a list by whoever wants the tensors, and takes them when the call ends."""
 
     def __getattr__(self, name: str) -> Any:
         """It stands in for the pack hook, on which checkpointing keeps marks of its own."""
         return getattr(self.hooks[0], name)
 
-    def take_saves(self) -> list[tuple[int, ref[LiveSave]]]:
-        """Each with the sequence number of the node that was being built."""
-        taken, self._saves = self._saves, []
-        return taken
-
     def __call__(self, tensor: Tensor) -> Packed:
-        return Packed(watches.safely(self._note, tensor), self.hooks[0](tensor))
+        if self.packed is not None:
+            self.packed.append(tensor)
+        if self._dropped is None or type(tensor) not in _PLAIN_TYPES:
+            return Packed(watches.safely(self._note, tensor), self.hooks[0](tensor))
+        packed = Packed(None, self.hooks[0](tensor))
+        number, state = nodes.next_sequence_number() - 1, tensors.state(tensor)
+        note = Dropped(ref(packed), self._call, self.saves, number, state)
+        self._dropped.setdefault(tensors.address(tensor), []).append(note)
+        return packed
 
     def _note(self, tensor: Tensor) -> LiveSave | None:
         # What a checkpoint packs it drops, and only calls that are seen can write to it meanwhile.
-        is_dropped = self._is_checkpoints
+        is_dropped = checkpointing.is_forward_pack(self.hooks[0])
         one = live.begin("tensor", tensor, self._call, KeptAs.HOOKED, counter=not is_dropped)
         run = running.current() if self._call.in_backward else None
         if run and run.reads:
             run.reads.saved_again(one)
             if self._recomputes:
                 run.reads.keep_recomputed(one)
-                return None
-        return self._list(one)
+        return None if self._recomputes else self._list(one)
 
     def _list(self, one: LiveSave) -> LiveSave:
-        self._saves.append((nodes.next_sequence_number() - 1, ref(one)))
+        self.saves.append((nodes.next_sequence_number() - 1, ref(one)))
         return one
 
     def unpack(self, packed: Packed) -> Any:
@@ -79,3 +81,8 @@ class Packer:
             rescued = watches.safely(reads.unpacked, packed, tensor)
             return tensor if rescued is None else rescued
         return tensor
+
+
+def users_own(hooks: tuple[Hook, Hook]) -> tuple[Hook, Hook]:
+    """They may be wrapped already, for an enclosing call."""
+    return hooks[0].hooks if isinstance(hooks[0], Packer) else hooks

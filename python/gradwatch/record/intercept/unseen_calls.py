@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
@@ -15,7 +14,6 @@ from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks
 from gradwatch.record.calls.entries import ENTRY, Entry
 from gradwatch.record.intercept import checkpoints, mode
-from gradwatch.record.intercept.checkpoints import Checkpoint
 from gradwatch.record.intercept.observer import observe
 from gradwatch.record.saves import graph, hidden, live, polling
 from gradwatch.record.torch import entrances, modes, nodes, tensors
@@ -33,34 +31,15 @@ def function_apply(_: Any) -> Any:
         if not (watches.is_recording() and (log.here.log.compiled or mode.is_on())):
             return original(*args, **kwargs)
         op = Op(f"{cls.__name__}.apply", Kind.ENCLOSING)
-        is_outermost = threading.get_ident() not in checkpoints.reentrant
-        is_checkpoint = is_outermost and entrances.is_checkpoint_function(cls)
-        seeing = _observe_checkpoint if is_checkpoint else observe
-        return seeing(op, original, args, kwargs, sys._getframe(1))
+        if log.here.log.compiled or not checkpoints.may_run_again(cls):
+            return observe(op, original, args, kwargs, sys._getframe(1))
+        trail, followed = checkpoints.following(cls, original)
+        result = observe(op, followed, args, kwargs, sys._getframe(1))
+        watches.safely(checkpoints.attach, trail, result)
+        return result
 
     entrances.hide_from_compiler(apply)
     return classmethod(apply)
-
-
-def _observe_checkpoint(op: Op, apply: Function, args: Any, kwargs: Any, caller: FrameType) -> Any:
-    checkpoint, thread = Checkpoint(next(watches.clock), is_reentrant=True), threading.get_ident()
-
-    def run_function(*args: Any, **kwargs: Any) -> Any:
-        try:
-            checkpoints.reentrant[thread] = checkpoint
-            return apply(*args, **kwargs)
-        finally:
-            del checkpoints.reentrant[thread]
-
-    result = observe(op, run_function, args, kwargs, caller)
-    watches.safely(_attach_reads, checkpoint, result)
-    return result
-
-
-def _attach_reads(checkpoint: Checkpoint, result: Any) -> None:
-    real = next(filter(None, map(nodes.of, tensors.among([result]))), None)
-    if node := graph.record_of(real):
-        graph.attach(real, node, checkpoint.reads)
 
 
 def watching_custom_nodes() -> AbstractContextManager[Any]:

@@ -65,6 +65,7 @@ def live_saves(real: RealNode) -> list[LiveSave]:
 
 def catch_up(after_a_write: bool = False) -> None:
     """Record every saved tensor of the live graphs that are only logged."""
+    log.make_deferred_live()
     own = log.here.log
     for thread in log.threads.members():
         if thread.results and (thread is own or not _is_in_another_pass(thread)):
@@ -83,6 +84,7 @@ def _can_look_around() -> bool:
 
 
 def search(thread: ThreadLog, after_a_write: bool = False) -> None:
+    log.make_deferred_live()
     roots = []
     for tensor, version, real in thread.take_results().alive():
         if not ((run := real.metadata.get(_LAST_PASS)) and run.frees_all):
@@ -123,6 +125,7 @@ def drop_freed(thread: ThreadLog, is_freed: Callable[[RealNode], bool]) -> None:
 
 def record(roots: list[RealNode]) -> list[Node]:
     """The records of these nodes, linked to those of all that lies under them."""
+    log.make_deferred_live()
     found = _claim(roots, _LINKED)
     linked, pending = [], list(found)
     while pending:
@@ -194,13 +197,7 @@ def mark_run(real: RealNode, run: Pass) -> None:
 def attach(real: RealNode, node: Node, saves: list[LiveSave]) -> None:
     """Give a node saves that last as long as it does."""
     real.metadata[_SAVES] = [*real.metadata.get(_SAVES, ()), *saves]
-    _list_saves(node, saves)
-
-
-def _list_saves(node: Node, saves: list[LiveSave]) -> None:
-    node.saves = [*node.saves, *(one.save for one in saves)]
-    for one in saves:
-        one.node = node
+    live.give_to(node, saves)
 
 
 def _hand_down_last_pass(node: Node) -> None:
@@ -312,7 +309,7 @@ def _take_share(real: RealNode, node: Node, entry: Entry) -> None:
     """A node that hides its saves also hides the number of the node inside that made them."""
     takes_all = nodes.hides_saves(real) or isinstance(real, nodes.CustomNode)
     share = (ref() for number, ref in entry.saves if takes_all or number == node.priority)
-    _list_saves(node, [save for save in share if save and save.node is None])
+    live.give_to(node, [save for save in share if save and save.node is None])
     for slot, held in nodes.saved_objects(real) if nodes.PEEKS_AT_SAVED else ():
         if isinstance(held, Packed) and held.live:
             held.live.save.slot = slot

@@ -226,7 +226,7 @@ class LiveSave:
 class Packed:
     """What PyTorch keeps of a tensor under saved-tensor hooks, with the user's own inside."""
 
-    __slots__ = ("live", "payload")
+    __slots__ = ("__weakref__", "live", "payload")
 
     def __init__(self, live: LiveSave | None, payload: Any) -> None:
         self.live = live
@@ -268,9 +268,13 @@ def begin(
     save.requires_grad = tensor.requires_grad
     save.unread = unread or (kept_as is not KeptAs.REREAD and _is_never_read(storage.address, call))
     storage.fate = Verdict.GRAPH_DROPPED if kept_as is KeptAs.CHECKED else Verdict.BACKWARD_DONE
+    return start(save, storage, tensors.counter_of(tensor) if counter else None, counter)
+
+
+def start(save: Save, storage: Storage, counter: Tensor | None, is_counted: bool) -> LiveSave:
     live = LiveSave(save, storage)
-    if counter:
-        live.counter = tensors.counter_of(tensor)
+    if is_counted:
+        live.counter = counter
         counted.add(live)
     storage.look_for_outside_access()
     if all_are_exposed or storage.exported:
@@ -288,6 +292,12 @@ def _is_never_read(address: int, call: Call | None) -> bool:
     if call.op in ops.SAVES_INPUT_FOR_ITS_SHAPE:
         return address in call.arguments[:1] and address not in call.arguments[1:]
     return address in call.statistics
+
+
+def give_to(node: Node, saves: list[LiveSave]) -> None:
+    node.saves = [*node.saves, *(one.save for one in saves)]
+    for one in saves:
+        one.node = node
 
 
 def of(node: Node) -> list[LiveSave]:

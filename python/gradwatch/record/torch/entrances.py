@@ -47,28 +47,6 @@ def engine_arguments_in(frame: FrameType) -> dict[str, Any]:
     return engine_arguments((variables["t_outputs"], *variables["args"]), variables["kwargs"])
 
 
-def is_checkpoint_pack(pack: Callable[..., Any]) -> bool:
-    return getattr(pack, "__qualname__", "").startswith("_checkpoint_hook.")
-
-
-def enclosing_checkpoint(frame: FrameType | None) -> tuple[FrameType, tuple[Any, ...]] | None:
-    """The innermost running `checkpoint(...)`, and the arguments for its function."""
-    while frame:
-        module = frame.f_globals.get("__name__")
-        if module == "torch.utils.checkpoint" and frame.f_code.co_name == "checkpoint":
-            return frame, frame.f_locals["args"]
-        frame = frame.f_back
-    return None
-
-
-def is_recomputation_pack(pack: Callable[..., Any]) -> bool:
-    return getattr(pack, "__qualname__", "").startswith("_recomputation_hook.")
-
-
-def is_checkpoint_function(function: type) -> bool:
-    return function.__name__ == "CheckpointFunction"
-
-
 def is_compiled_entry(frame: FrameType) -> bool:
     return frame.f_code.co_name == "compile_wrapper"
 

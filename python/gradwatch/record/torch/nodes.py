@@ -146,7 +146,10 @@ def custom_backward(node: RealNode) -> Callable[..., Any] | None:
 
 
 def custom_backward_code(node: RealNode) -> CodeType | None:
-    function = getattr(node, "_forward_cls", None)
+    return backward_code_of(getattr(node, "_forward_cls", None))
+
+
+def backward_code_of(function: Any) -> CodeType | None:
     if function is None or function.__name__ == "CompiledFunction":
         return None
     return getattr(inspect.unwrap(function.backward), "__code__", None)

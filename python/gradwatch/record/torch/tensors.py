@@ -160,6 +160,14 @@ def region(tensor: Tensor) -> Region:
         return Region(0, shape(tensor), (), tensor.dtype)
 
 
+State = tuple[Region, int, int, bool]
+
+
+def state(tensor: Tensor) -> State:
+    """Its region, identity and version, and whether it requires grad."""
+    return region(tensor), tensor._cdata, version(tensor), tensor.requires_grad
+
+
 def indexed_region(tensor: Tensor, index: Any) -> Region:
     """What `tensor[index] = ...` writes to. For an index that is no plain slice, all of it."""
     parts = index if type(index) is tuple else (index,)
@@ -178,6 +186,16 @@ def indexed_region(tensor: Tensor, index: Any) -> Region:
 def _is_plain_slice(part: Any) -> bool:
     ends = (part.start, part.stop, part.step) if type(part) is slice else (part,)
     return all(end is None or end is Ellipsis or type(end) is int for end in ends)
+
+
+def other_holders(tensor: Tensor) -> int:
+    """How many references PyTorch has to this memory, beyond those that this tensor needs."""
+    try:
+        held, whole = tensor.untyped_storage(), tensor._base
+    except RuntimeError:
+        return 0
+    count = _storage_holders(held._cdata) - 2 + _holders(tensor) - 1
+    return count if whole is None else count - 1 + _holders(whole) - 2
 
 
 def is_sole_holder(tensor: Tensor) -> bool:

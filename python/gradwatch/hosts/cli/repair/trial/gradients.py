@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwatch.hosts.cli.repair.runs import Gradient, Key, Track, Use
-from gradwatch.hosts.cli.repair.trial.sketches import sketch, sketches
+from gradwatch.hosts.cli.repair.trial.sketches import sketches
+from gradwatch.record.silent.sketches import sketch
 from gradwatch.record.torch import nodes
 from gradwatch.wording import say
 

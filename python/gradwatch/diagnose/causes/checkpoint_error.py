@@ -1,0 +1,21 @@
+"""A checkpoint's recomputation left the path of its forward pass, and PyTorch raised."""
+
+from collections.abc import Iterable
+
+from gradwatch.diagnose.causes.recomputed import Recomputed
+from gradwatch.diagnose.fixes.fix import Rewrite, advice
+from gradwatch.trace.differences import Differs
+from gradwatch.trace.model import IncidentKind
+
+
+class CheckpointError(Recomputed):
+    name = "checkpoint_error"
+    remedies = ("determinism_check", "reentrant")
+
+    def applies(self) -> bool:
+        return self.story.kind is IncidentKind.RECOMPUTED
+
+    def rewrites(self) -> Iterable[Rewrite]:
+        if self.difference.kind in (Differs.ARGUMENT, Differs.NEEDS_GRAD, Differs.TENSOR):
+            return [advice("backward_before_the_switch"), advice("state_as_argument")]
+        return [advice("no_state_in_checkpoint"), advice("state_as_argument")]

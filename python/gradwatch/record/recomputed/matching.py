@@ -1,0 +1,100 @@
+"""Finding the call of the forward pass that a recomputed call repeats."""
+
+from collections.abc import Hashable
+from functools import cached_property
+
+from gradwatch.record.recomputed.first_run import FirstRun
+from gradwatch.record.recomputed.trail import Invocation
+from gradwatch.record.torch import checkpointing
+from gradwatch.trace.frames import PACKAGE_FOLDER, is_torch_file
+from gradwatch.trace.model import Call
+
+
+def _is_plumbing(filename: str) -> bool:
+    return is_torch_file(filename) or filename.startswith(PACKAGE_FOLDER)
+
+
+def place(call: Call) -> Hashable:
+    """The expression that made it, however the function was reached."""
+    for code, offset in call.frames:
+        if checkpointing.is_own_code(code):
+            break
+        if not _is_plumbing(code.co_filename):
+            return call.op, id(code), offset
+    return call.op
+
+
+def _role(call: Call) -> Hashable:
+    """The nearest expression outside PyTorch, with the module that it was run for."""
+    frames, scope = call.frames, call.scope
+    while True:
+        for code, offset in frames:
+            if not _is_plumbing(code.co_filename):
+                return call.op, id(code), offset, scope and scope.module
+        if scope is None:
+            return None
+        frames, scope = scope.frames, scope.parent
+
+
+class InOrder:
+    """For a checkpoint, which makes the same calls again, but for those that a cache spares it."""
+
+    def __init__(self, first: FirstRun) -> None:
+        self._invocations = first.invocations
+        self.position = 0
+        """How many were repeated before the first that was not."""
+        self._left: dict[Hashable, list[Invocation]] | None = None
+
+    def match(self, again: Invocation) -> Invocation | None:
+        if self._left is None:
+            if self.position < len(self._invocations):
+                expected = self._invocations[self.position]
+                if again.is_like(expected):
+                    self.position += 1
+                    return expected
+            self._left = {}
+            for one in self._invocations[self.position :]:
+                self._left.setdefault(place(one.call), []).append(one)
+        if not (left := self._left.get(place(again.call))):
+            return None
+        best = next(filter(again.is_like, left), None)
+        best = best or next((one for one in left if one.reads == again.reads), left[0])
+        left.remove(best)
+        return best
+
+    def namesakes(self, again: Invocation) -> list[Invocation]:
+        """The calls that this one could be taken for."""
+        here, name = place(again.call), again.op.name
+        return [one for one in self._invocations if one.op.name == name and place(one.call) == here]
+
+
+class AnyOrder:
+    """For a custom backward, which runs parts of the forward pass any number of times."""
+
+    def __init__(self, first: FirstRun) -> None:
+        self._first = first
+        self._repeated: set[Invocation | None] = set()
+
+    @cached_property
+    def _by_role(self) -> dict[Hashable, list[Invocation]]:
+        found: dict[Hashable, list[Invocation]] = {}
+        for one in self._first.invocations:
+            found.setdefault(_role(one.call), []).append(one)
+        return found
+
+    def match(self, again: Invocation) -> Invocation | None:
+        """Only a call that reads a new tensor needs one. Another module may be meant to differ."""
+        earlier = [self._first.read.get(read) for read in again.reads if read]
+        if all(earlier):
+            self._repeated.update(earlier)
+            return None
+        alike = self._by_role.get(_role(again.call), [])
+        return next((one for one in alike if one not in self._repeated), None)
+
+    def namesakes(self, again: Invocation) -> list[Invocation]:
+        """Its inputs are rebuilt, so only chance can be told from rounding."""
+        if not checkpointing.may_be_random(again.op.name):
+            return []
+        here = place(again.call), again.call.scope and again.call.scope.module
+        calls = ((one, one.call) for one in self._first.invocations)
+        return [one for one, at in calls if (place(at), at.scope and at.scope.module) == here]

@@ -1,0 +1,70 @@
+"""The first call in which a recomputation that failed left the path of its forward pass."""
+
+from collections.abc import Iterator
+from difflib import SequenceMatcher
+
+from gradwatch.record.recomputed.matching import place
+from gradwatch.record.recomputed.recomputation import Recomputation, other_argument
+from gradwatch.record.recomputed.trail import Form, Invocation
+from gradwatch.trace.differences import Difference, Differs
+
+_Pair = tuple[Invocation | None, Invocation | None]
+
+
+def first_difference(recomputation: Recomputation) -> Difference | None:
+    """One that changes a shape or the graph comes before one that changes only values."""
+    pairs = list(_aligned(recomputation))
+    found = (find(*pair) for find in (_in_the_graph, _in_the_values) for pair in pairs)
+    return next(filter(None, found), None)
+
+
+def _aligned(recomputation: Recomputation) -> Iterator[_Pair]:
+    first, again = recomputation.first.invocations, recomputation.invocations
+    is_cut_short = recomputation.raised is not None
+    places = ([place(one.call) for one in trail] for trail in (first, again))
+    matcher = SequenceMatcher(None, next(places), next(places), autojunk=False)
+    for tag, start, end, start_again, end_again in matcher.get_opcodes():
+        if tag == "equal":
+            yield from zip(first[start:end], again[start_again:end_again], strict=True)
+            continue
+        yield from ((None, one) for one in again[start_again:end_again])
+        if not (is_cut_short and end_again == len(again)):
+            yield from ((one, None) for one in first[start:end])
+
+
+def _in_the_graph(first: Invocation | None, again: Invocation | None) -> Difference | None:
+    if first is None or again is None:
+        only = first or again
+        is_of_note = only is not None and (only.has_nodes or only.forms is None)
+        return _unpaired(first, again) if is_of_note else None
+    for old, new in zip(first.reads, again.reads, strict=False):
+        if old and new and old.is_same_memory(new) and old.requires_grad != new.requires_grad:
+            then, now = (f"requires_grad={one.requires_grad}" for one in (old, new))
+            return Difference(
+                Differs.NEEDS_GRAD, first.call, again.call, old.operand, new.operand, then, now
+            )
+    if any(type(again.plain[name]) is bool for name in again.other_arguments(first)):
+        return other_argument(first, again)
+    if first.forms and again.forms and first.forms != again.forms:
+        then, now = _printed(first.forms), _printed(again.forms)
+        return Difference(Differs.FORM, first.call, again.call, first_text=then, text_again=now)
+    has_other_nodes = again.forms is not None and first.has_nodes != again.has_nodes
+    return _in_the_values(first, again) if has_other_nodes else None
+
+
+def _in_the_values(first: Invocation | None, again: Invocation | None) -> Difference | None:
+    if first is None or again is None:
+        return None
+    for old, new in zip(first.reads, again.reads, strict=False):
+        if old and new and not old.is_same_memory(new):
+            return Difference(Differs.TENSOR, first.call, again.call, old.operand, new.operand)
+    return other_argument(first, again)
+
+
+def _unpaired(first: Invocation | None, again: Invocation | None) -> Difference:
+    kind = Differs.MISSING if first else Differs.EXTRA
+    return Difference(kind, first.call if first else None, again.call if again else None)
+
+
+def _printed(forms: list[Form]) -> str:
+    return ", ".join(f"{str(dtype).removeprefix('torch.')} {list(shape)}" for shape, dtype in forms)

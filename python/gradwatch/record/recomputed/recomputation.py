@@ -1,0 +1,174 @@
+"""Following a recomputation, to see whether backward gets what the forward pass had.
+
+A difference alone is no alarm. It is followed through the calls that use its result, and counts
+once a node saves something made from it.
+"""
+
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from gradwatch.record import watches
+from gradwatch.record.calls import storages
+from gradwatch.record.recomputed import first_run
+from gradwatch.record.recomputed.first_run import FirstRun
+from gradwatch.record.recomputed.matching import AnyOrder, InOrder
+from gradwatch.record.recomputed.outside import Outside
+from gradwatch.record.recomputed.trail import Invocation, Trail
+from gradwatch.record.silent import sketches
+from gradwatch.record.torch import checkpointing, ops, tensors
+from gradwatch.trace.differences import Difference, Differs
+from gradwatch.trace.model import Region
+
+REBUILT_INPUTS = 1e-4
+"""How far apart, relatively, inputs may be and still count as the same."""
+OTHER_VALUES = 1e-2
+"""No rounding, in any dtype that is trained in, takes two results so far apart."""
+
+
+class Outcome(NamedTuple):
+    """What a call did."""
+
+    operands: list[Tensor]
+    results: list[Tensor]
+    """Those that it made or wrote."""
+    is_view: bool
+    saved: list[tuple[int, Region]]
+    """The address and region of each tensor that its nodes saved."""
+
+
+class Recomputation(Trail):
+    def __init__(self, first: FirstRun, started: int, builds_graph: bool) -> None:
+        """With `builds_graph`, backward runs through its nodes, and not through the first ones."""
+        super().__init__(started)
+        self.first = first
+        self.builds_graph = builds_graph
+        self.matcher = InOrder(first) if first.is_checkpoint else AnyOrder(first)
+        self.harmful: Difference | None = None
+        self.raised: str | None = None
+        """The message of the last error that one of its calls raised, the early stop included."""
+        self._tainted: dict[Hashable, Difference] = {}
+        """By storage, or for a view by storage and region."""
+
+    def add(self, again: Invocation) -> tuple[Invocation | None, bool]:
+        """Returns the call that it repeats, and whether it must be judged."""
+        if self.first.is_checkpoint:
+            self.invocations.append(again)
+        first = self.matcher.match(again)
+        differs = not again.is_like(first) if first else self.first.is_checkpoint
+        is_suspect = differs or bool(self._tainted) or watches.options.deep
+        return first, is_suspect and not self.harmful
+
+    def judge(self, first: Invocation | None, again: Invocation, outcome: Outcome) -> None:
+        read = ops.values_read(again.op, outcome.operands)
+        causes = (self._cause_in(tensors.address(one), tensors.region(one)) for one in read)
+        cause = next(filter(None, causes), None)
+        if not outcome.is_view:  # the call that uses a view is the one to compare its values
+            cause = self._other_tensors(first, again, len(read)) or cause
+        cause = cause or self._other_arguments(first, again, outcome) or self._other_values(again)
+        if cause:
+            # A dropout that is switched off returns its very argument.
+            for tensor in outcome.results or outcome.operands[: outcome.is_view]:
+                storage = storages.of(tensor)
+                key = (storage, tensors.region(tensor)) if outcome.is_view else storage
+                self._tainted.setdefault(key, cause)
+        given = tensors.tensor_addresses(outcome.operands)
+        for address, region in outcome.saved:
+            is_input = address in given
+            self.harmful = self.harmful or (self._cause_in(address, region) if is_input else cause)
+
+    def _cause_in(self, address: int, region: Region) -> Difference | None:
+        storage = storages.known.get(address)
+        return self._tainted.get(storage) or self._tainted.get((storage, region))
+
+    def _other_tensors(
+        self, first: Invocation | None, again: Invocation, count: int
+    ) -> Difference | None:
+        found = None
+        for old, new in self._replaced(first, again, count):
+            kind = Differs.TENSOR if old else Differs.EXTRA
+            then, operand = (first.call, old.operand) if first and old else (None, None)
+            difference = Difference(kind, then, again.call, operand, new.operand)
+            is_other_weight = new.is_trained and (old is None or old.storage() is not None)
+            if self.builds_graph and again.has_nodes and is_other_weight:
+                self.harmful = self.harmful or difference  # it gets the other's gradient
+            elif old and self._has_other_values(old, new):
+                key = (new.storage, new.region) if new.storage is old.storage else new.storage
+                self._tainted.setdefault(key, difference)
+                found = found or difference
+        return found
+
+    def _replaced(
+        self, first: Invocation | None, again: Invocation, count: int
+    ) -> Iterator[tuple[Outside | None, Outside]]:
+        """Each tensor that was read in the place of another, or of none."""
+        run = self.first
+        olds = first.reads if first and len(first.reads) == len(again.reads) else [None] * count
+        for old, new in zip(olds, again.reads[:count], strict=False):
+            if new is None or (old and (old.is_same_memory(new) or old.was_moved_to(new))):
+                continue
+            if old is None:
+                is_known = run.has_unseen_reads or any(map(new.is_same_weight, run.read))
+                if run.is_checkpoint and new.is_weight and not is_known:
+                    yield None, new
+            # PyTorch hands a checkpoint its own arguments back, perhaps as copies.
+            elif old.storage.address in run.arguments and not old.is_weight:
+                continue
+            # A custom backward starts from what its forward made, such as a solver's last state.
+            elif run.is_checkpoint or not run.started <= new.born <= run.ended:
+                yield old, new
+
+    @staticmethod
+    def _has_other_values(old: Outside, new: Outside) -> bool:
+        differs = old.differs_from(new)
+        if differs is None and old.storage() is None:
+            first_run.missed_values = next(watches.clock)
+            for recording in watches.audience():
+                recording.blind_spots["replaced_tensor"] = None
+        return bool(differs)
+
+    def _other_arguments(
+        self, first: Invocation | None, again: Invocation, outcome: Outcome
+    ) -> Difference | None:
+        if not (first and self.first.is_checkpoint):
+            return None
+        is_other_part = outcome.is_view and any(again.reads) and first.forms == again.forms
+        return None if is_other_part else other_argument(first, again)
+
+    def _other_values(self, again: Invocation) -> Difference | None:
+        if again.given is None or not again.got:
+            return None
+        near = REBUILT_INPUTS if checkpointing.may_be_random(again.op.name) else 0
+        alike = [
+            one
+            for one in self.matcher.namesakes(again)
+            if one.plain == again.plain and sketches.agree(one.given, again.given, near)
+        ]
+        if not alike or any(sketches.agree(one.got, again.got, OTHER_VALUES) for one in alike):
+            return None
+        found = Difference(Differs.VALUES, alike[0].call, again.call)
+        found.is_cut_short = again.forms is None and checkpointing.fills_after_saving(again.op.name)
+        return found
+
+    def unread_weight(self) -> Difference | None:
+        """One that the forward pass used, and that this graph will give no gradient."""
+        if not self.first.is_checkpoint or any(
+            one.op.kind is ops.Kind.ENCLOSING for one in self.invocations
+        ):
+            return None
+        again = {read for one in self.invocations for read in one.reads if read}
+        for read, reader in self.first.read.items():
+            is_left = read not in again and read.is_weight and read.is_trained
+            if is_left and read.storage() is not None and not any(map(read.is_same_weight, again)):
+                return Difference(Differs.MISSING, reader.call, None, read.operand)
+        return None
+
+
+def other_argument(first: Invocation, again: Invocation) -> Difference | None:
+    if not (names := again.other_arguments(first)):
+        return None
+    name = names[0]
+    label = f"{name}=" if isinstance(name, str) else ""
+    then, now = (f"{label}{one.plain[name]!r}" for one in (first, again))
+    return Difference(Differs.ARGUMENT, first.call, again.call, first_text=then, text_again=now)

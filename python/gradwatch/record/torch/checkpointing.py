@@ -1,0 +1,73 @@
+"""The insides of `torch.utils.checkpoint`, and what may differ when a function is run again."""
+
+import inspect
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+from torch.utils import checkpoint
+
+CheckpointError = checkpoint.CheckpointError
+SPEED_OPTIONS = frozenset(("inplace", "requires_grad", "non_blocking", "copy"))
+"""Code may choose these by the grad mode, since they change no value."""
+_RANDOM_FILLS = ("bernoulli_", "normal_", "uniform_", "random_", "exponential_")
+_RANDOM_STEMS = ("rand", "dropout", "rrelu", "gumbel", "multinomial", "attention", "poisson")
+_STOP = checkpoint._StopRecomputationError
+
+
+def is_forward_pack(pack: Callable[..., Any]) -> bool:
+    return getattr(pack, "__qualname__", "").startswith("_checkpoint_hook.")
+
+
+def is_recomputation_pack(pack: Callable[..., Any]) -> bool:
+    return getattr(pack, "__qualname__", "").startswith("_recomputation_hook.")
+
+
+def state_of(pack: Callable[..., Any]) -> dict[str, Any]:
+    """The attributes of the checkpoint that either hook is for, which live as long as its saves."""
+    plain = inspect.unwrap(pack)
+    cells = dict(zip(plain.__code__.co_freevars, plain.__closure__, strict=True))
+    if "frame" in cells:
+        frame = cells["frame"].cell_contents
+    else:
+        frame = cells["target_frame_ref"].cell_contents()
+    return vars(frame) if frame else {}
+
+
+def enclosing_call(frame: FrameType | None) -> tuple[FrameType, tuple[Any, ...]] | None:
+    """The innermost running `checkpoint(...)`, and the arguments for its function."""
+    while frame:
+        if frame.f_code.co_name == "checkpoint" and is_own_code(frame.f_code):
+            return frame, frame.f_locals["args"]
+        frame = frame.f_back
+    return None
+
+
+def is_own_code(code: CodeType) -> bool:
+    return code.co_filename == checkpoint.__file__
+
+
+def is_reentrant_function(function: type) -> bool:
+    return function is checkpoint.CheckpointFunction
+
+
+def is_early_stop(error: BaseException) -> bool:
+    """A recomputation ends by this, once it has made the last tensor that backward needs."""
+    return isinstance(error, _STOP)
+
+
+def is_blank(op: str) -> bool:
+    """It returns memory with whatever was in it."""
+    return "empty" in op or op == "new"
+
+
+def is_random_fill(op: str) -> bool:
+    return op in _RANDOM_FILLS
+
+
+def fills_after_saving(op: str) -> bool:
+    return op.startswith("rrelu")
+
+
+def may_be_random(op: str) -> bool:
+    return op.strip("_") + "_" in _RANDOM_FILLS or any(stem in op for stem in _RANDOM_STEMS)

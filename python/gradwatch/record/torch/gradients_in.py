@@ -1,0 +1,45 @@
+"""The gradients that the engine has handed to the Python code that is running."""
+
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradwatch.record.torch import nodes, tensors
+from gradwatch.record.torch.nodes import RealNode
+
+_ENGINE = torch.autograd.graph._engine_run_backward.__code__
+_CUSTOM_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
+
+
+class Incoming(NamedTuple):
+    index: int  # type: ignore[assignment]
+    other_holders: int
+
+
+def on_memory_of(target: Tensor, frame: FrameType) -> Incoming | None:
+    """The argument of the running backward or tensor hook that shares this tensor's memory."""
+    while frame.f_back and frame.f_back.f_code is not _ENGINE:
+        frame = frame.f_back
+    code, address = frame.f_code, tensors.address(target)
+    if code is _CUSTOM_BACKWARD:
+        given, engines_own = frame.f_locals["args"], 0
+    elif len(nodes.running_node()._input_metadata) == 1:
+        variables, engines_own = frame.f_locals, 1
+        given = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
+        given = [value for value in given if isinstance(value, Tensor)][:1]
+    else:
+        return None
+    for index, gradient in enumerate(given):
+        if isinstance(gradient, Tensor) and tensors.address(gradient) == address:
+            is_weight = gradient.is_leaf and gradient.requires_grad  # a hook after accumulation
+            holders = tensors.other_holders(gradient) - engines_own
+            return None if is_weight else Incoming(index, holders)
+    return None
+
+
+def fits(node: RealNode, index: int, gradient: Tensor) -> bool:
+    """If not, the engine sums or converts it on the way, which makes a new tensor."""
+    form = node._input_metadata[index]
+    return bool(tuple(form.shape) == gradient.shape and form.dtype == gradient.dtype)

@@ -1,0 +1,25 @@
+"""No cache is used in training."""
+
+# expect: clean
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+torch.manual_seed(0)
+
+
+class Attend(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ask, self.key = nn.Linear(3, 3), nn.Linear(3, 3)
+
+    def forward(self, x, cache):
+        keys = self.key(x)
+        if cache is not None:
+            cache.append(keys)
+            keys = torch.cat(cache)
+        return (self.ask(x) @ keys.T).softmax(-1) @ keys
+
+
+layer = Attend()
+checkpoint(layer, torch.randn(4, 3), None, use_reentrant=False).sum().backward()

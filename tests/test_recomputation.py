@@ -1,0 +1,604 @@
+"""Code that backward runs again, and gradients that two branches share."""
+
+import textwrap
+
+import pytest
+import torch
+
+from programs import check, edited, gradients, parse, run
+
+SETUP = """\
+from torch.utils.checkpoint import checkpoint
+class Again(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function = function
+        ctx.save_for_backward(x)
+        return function(x)
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            y = ctx.function(x)
+        y.backward(grad)
+        return None, x.grad
+x = torch.randn(4, 3, requires_grad=True)
+"""
+WAYS = {
+    "plain": "def again(function, x): return function(x)",
+    "checkpoint": "def again(function, x): return checkpoint(function, x, use_reentrant=False)",
+    "reentrant": "def again(function, x): return checkpoint(function, x, use_reentrant=True)",
+    "function": "again = Again.apply",
+}
+ALL = ("checkpoint", "reentrant", "function")
+CHECKPOINTS = ALL[:2]
+OTHER_INPUTS, OTHER_VALUES = "recomputed_with_other_inputs", "recomputed_other_values"
+
+
+def program(source, way="plain", expect=None):
+    made = parse(f"{SETUP}{WAYS[way]}\n{textwrap.dedent(source).strip()}")
+    made.expect = expect
+    return made
+
+
+def agree(one, other):
+    return one.keys() == other.keys() and all(
+        torch.allclose(one[name], other[name], atol=1e-5) for name in one
+    )
+
+
+def is_right(source, way):
+    """PyTorch with no recomputation is the oracle."""
+    return agree(*(gradients(run(program(source, one), watched=False)) for one in (way, "plain")))
+
+
+# Each has its cause, the ways in which it goes wrong, a part of its headline, and its source.
+WRONG = {
+    "adapter": (
+        OTHER_INPUTS,
+        ALL,
+        "with `net.heads.b.weight`, where the forward pass had used `net.heads.a.weight`",
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.heads = nn.ModuleDict({name: nn.Linear(3, 3) for name in "ab"})
+            def forward(self, x):
+                return self.heads[self.active](x).tanh()  # @write
+        net = Net()
+        net.active = "a"
+        y = again(net, x)
+        net.active = "b"
+        y.sum().backward()  # @backward
+    """,
+    ),
+    "loop over layers": (
+        OTHER_INPUTS,
+        CHECKPOINTS,
+        "`layers.1.weight`",
+        """
+        layers, h = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)]), x
+        for layer in layers:
+            h = again(lambda h: layer(h).sin(), h)  # @write
+        h.sum().backward()
+    """,
+    ),
+    "loop over the rows of one tensor": (
+        OTHER_INPUTS,
+        ALL,
+        "another part of `masks`",
+        """
+        masks, h = torch.rand(3, 3), x
+        for i in range(3):
+            h = again(lambda h: h * masks[i], h)  # @write
+        h.sum().backward()
+    """,
+    ),
+    "loop over numbers": (
+        OTHER_INPUTS,
+        CHECKPOINTS,
+        "with `3.0`, where the forward pass had passed `2.0`",
+        """
+        h = x
+        for scale in (2.0, 3.0):
+            h = again(lambda h: (h * scale).sin(), h)  # @write
+        h.sum().backward()
+    """,
+    ),
+    "mask that is replaced and freed": (
+        OTHER_INPUTS,
+        ALL,
+        "`mask`",
+        """
+        def block(h):
+            return (h + mask).softmax(-1)  # @write
+        loss = 0
+        for _ in range(3):
+            mask = torch.randn(3)
+            loss = loss + again(block, x).square().sum()
+        loss.backward()
+    """,
+    ),
+    "state that the function replaces": (
+        OTHER_INPUTS,
+        CHECKPOINTS,
+        "ran `h + cell.state` again",
+        """
+        class Cell(nn.Module):
+            def forward(self, h):
+                y = (h + cell.state).tanh()  # @write
+                self.state = y.detach() * 1
+                return y
+        cell = Cell()
+        cell.state = torch.ones(3)
+        again(cell, x).sum().backward()
+    """,
+    ),
+    "eval before backward": (
+        OTHER_INPUTS,
+        ["reentrant"],
+        "`training=False`",
+        """
+        net = nn.Sequential(nn.Dropout(), nn.Linear(3, 3))
+        y = again(net, x)
+        net.eval()
+        y.sum().backward()
+    """,
+    ),
+    **{
+        f"adapter turned {now}": (
+            OTHER_INPUTS,
+            ["reentrant"],
+            words,
+            f"""
+        base, extra, state = nn.Linear(3, 3), nn.Linear(3, 3), "{then}"
+        def block(h):
+            return base(h) + extra(h) if state == "on" else base(h)  # @write
+        y = again(block, x)
+        state = "{now}"
+        y.sum().backward()
+        """,
+        )
+        for then, now, words in [
+            ("on", "off", "left out `extra(h)`"),
+            ("off", "on", "ran `extra(h)`"),
+        ]
+    },
+    "buffer written": (
+        None,
+        ALL,
+        "`net.gain.mul_(3)` changed `net.gain`",
+        """
+        class Net(nn.Module):
+            def forward(self, h):
+                return (h * self.gain).sin()  # @saved
+        net = Net()
+        net.register_buffer("gain", torch.ones(3))
+        net.gain = net.gain + 1
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            y = again(net, x)
+        net.gain.mul_(3)  # @write
+        y.sum().backward()  # @backward
+    """,
+    ),
+    "weights stepped": (
+        None,
+        ALL,
+        "`opt.step()` changed `net.weight`",
+        """
+        net = nn.Linear(3, 3)
+        opt = torch.optim.SGD(net.parameters(), lr=1)
+        again(net, x).sum().backward()
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            y = again(net, x)
+        opt.step()  # @write
+        y.sum().backward()  # @backward
+    """,
+    ),
+    "result overwritten inside": (
+        "hooks_skip_check",
+        ["checkpoint"],
+        "`y`",
+        """
+        def block(h):
+            y = h.exp()  # @saved
+            y[0] += 1  # @write
+            return y.sin()
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            z = again(block, x)
+        z.sum().backward()
+    """,
+    ),
+}
+
+
+@pytest.mark.usefixtures("lazily")
+@pytest.mark.parametrize(("name", "way"), [(name, way) for name in WRONG for way in WRONG[name][1]])
+def test_a_recomputation_that_differs_is_found(name, way):
+    cause, _, words, source = WRONG[name]
+    finding = check(program(source, way, "silent"), plain_too=False)
+    written = "backward_runs_again" if way == "function" else "checkpoint_recomputed"
+    assert finding["cause"] == (cause or written)
+    assert words in finding["headline"]
+    assert not is_right(source, way)
+
+
+RANDOM = {
+    "own generator": """
+        dice = torch.Generator().manual_seed(1)
+        def block(h):
+            return (h * torch.rand(3, generator=dice)).sin()  # @write
+        again(block, x).sum().backward()
+    """,
+    "path dropped with an own generator": """
+        dice = torch.Generator().manual_seed(1)
+        def block(h):
+            keep = h.new_empty(4, 3).bernoulli_(0.5, generator=dice)  # @write
+            return h * keep
+        again(block, x).sum().backward()
+    """,
+}
+
+
+@pytest.mark.parametrize("way", ALL)
+@pytest.mark.parametrize("name", RANDOM)
+def test_deep_finds_other_values(name, way):
+    assert check(program(RANDOM[name], way, "silent"), "--deep")["cause"] == OTHER_VALUES
+    assert not is_right(RANDOM[name], way)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "Again.apply(net, x)",
+        *(
+            f"checkpoint(net, x, use_reentrant={r}, preserve_rng_state=False)"
+            for r in (True, False)
+        ),
+    ],
+)
+def test_deep_finds_dropout_whose_random_state_is_not_restored(call):
+    source = f"net = nn.Sequential(nn.Linear(3, 3), nn.Dropout())\n{call}.sum().backward()"
+    assert "`dropout`" in check(program(source, expect="silent"), "--deep")["headline"]
+
+
+HEALTHY = {
+    "dropout, norms and writes": (
+        CHECKPOINTS,
+        """
+        net = nn.Sequential(
+            nn.Linear(3, 3), nn.BatchNorm1d(3, momentum=None), nn.ReLU(True), nn.Dropout(),
+            nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)), nn.LayerNorm(3),
+        )
+        opt = torch.optim.SGD(net.parameters(), lr=0.1)
+        for _ in range(2):
+            (again(net, x) * again(net, x * 2)).sum().backward()
+            opt.step()
+    """,
+    ),
+    "autocast and attention": (
+        CHECKPOINTS,
+        """
+        net = nn.TransformerEncoderLayer(3, 1, 4, batch_first=True)
+        for mode in (True, False):
+            with torch.autocast("cpu"):
+                y = again(net.train(mode), x[None])
+            y.float().square().sum().backward()
+    """,
+    ),
+    "recurrent layer": (
+        ALL,
+        """
+        net = nn.LSTM(3, 3)
+        again(lambda h: net(h)[0], x).sum().backward()
+    """,
+    ),
+    "nested": (
+        ALL,
+        """
+        one, two = nn.Linear(3, 3), nn.Linear(3, 3)
+        def outer(h):
+            h = checkpoint(lambda h: one(h).sin(), h.cos(), use_reentrant=False)
+            return checkpoint(two, again(one, h.tanh()), use_reentrant=True).exp()
+        again(outer, x).sum().backward()
+    """,
+    ),
+    "cache filled by the first run": (
+        ALL,
+        """
+        table, net, cache = nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 3), {}
+        def block(h):
+            if not cache:
+                cache["rows"] = table(torch.ones(3)) * 2
+            return (net(h) * cache["rows"] * 3).sin()
+        y = again(block, x)
+        y.sum().backward()
+    """,
+    ),
+    "table that grows, with the same values": (
+        ALL,
+        """
+        class Turn(nn.Module):
+            table = torch.zeros(0)
+            def forward(self, h):
+                if len(h) > len(self.table):
+                    self.table = torch.arange(len(h))[:, None].cos()
+                return (h * self.table[: len(h)]).sin()
+        net = Turn()
+        net(x[:2])
+        (again(net, x[:2]).sum() + again(net, x).sum()).backward()
+    """,
+    ),
+    "equal mask made anew": (
+        ALL,
+        """
+        loss = 0
+        for _ in range(3):
+            mask = torch.ones(4, 3).tril()
+            loss = loss + again(lambda h: (h * mask).sin(), x).sum()
+        loss.backward()
+    """,
+    ),
+    "replaced term that no gradient depends on": (
+        ALL,
+        """
+        h = x
+        for shift in (torch.ones(3), torch.zeros(3)):
+            h = again(lambda h: h.sin() + shift, h)
+        h.sum().backward()
+    """,
+    ),
+    "statistics kept on the side": (
+        ALL,
+        """
+        seen, net = [torch.zeros(())], nn.Linear(3, 3)
+        def block(h):
+            y = net(h)
+            seen.append(seen[-1] + y.detach().mean() / len(seen) + y.detach()[len(seen) % 4, 0])
+            return y.sin()
+        again(block, again(block, x)).sum().backward()
+    """,
+    ),
+    "blank that is filled": (
+        ALL,
+        """
+        def block(h):
+            y = torch.empty(4, 3)
+            y[:2], y[2:] = h[2:], h[:2]
+            return y.sin()
+        again(block, x).sum().backward()
+    """,
+    ),
+    "arguments offloaded, and two passes": (
+        CHECKPOINTS,
+        """
+        net = nn.Linear(3, 3)
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            y = again(lambda h: net(h) * h, x * 2)
+        y.sum().backward(retain_graph=True)
+        y.sum().backward()
+    """,
+    ),
+    "gradient taken inside": (
+        ["checkpoint"],
+        """
+        net = nn.Linear(3, 1)
+        def block(h):
+            return torch.autograd.grad(net(h).sin().sum(), h, create_graph=True)[0].square()
+        again(block, x).sum().backward()
+    """,
+    ),
+}
+
+
+@pytest.mark.parametrize("options", ["", "--deep"])
+@pytest.mark.parametrize(
+    ("name", "way"), [(name, way) for name in HEALTHY for way in HEALTHY[name][0]]
+)
+@pytest.mark.usefixtures("lazily")
+def test_a_faithful_recomputation_is_quiet(name, way, options):
+    source = HEALTHY[name][1]
+    (report,) = run(program(source, way), options).reports
+    assert (report["status"], report["findings"]) == ("clean", []), report["headline"]
+    assert options or is_right(source, way)
+
+
+def test_a_backward_that_differentiates_a_stand_in_is_quiet():
+    source = """
+        exact, smooth = nn.Linear(3, 3), nn.Linear(3, 3)
+        def block(h):
+            if torch.is_grad_enabled():
+                return smooth(h)
+            return exact(h).round()
+        again(block, x).sum().backward()
+    """
+    check(program(source, "function", "clean"), "--deep")
+
+
+def test_a_large_tensor_that_is_gone_gets_a_notice_and_is_compared_from_then_on(lazily):
+    source = """
+        for step in range(2):
+            mask = torch.rand(10_000, 4, 3)
+            y = again(lambda h: h * mask, x)
+            mask = torch.rand(10_000, 4, 3)
+            y.sum().backward()
+    """
+    (report,) = run(program(source, "checkpoint")).reports
+    assert [finding["count"] for finding in report["findings"]] == [1]
+    assert "could not be compared that once" in report["notices"][-1]
+
+
+ADJOINT = """
+    from torchdiffeq import odeint_adjoint
+    class Field(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+        def forward(self, t, y):
+            return self.net(y) * self.gain * t
+    field = Field()
+    field.gain = torch.ones(3)
+    y = odeint_adjoint(field, x, torch.tensor([0.0, 1.0]), rtol=1e-2, atol=1e-2)
+    {}
+    y.sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "causes"),
+    [
+        ("", "", []),
+        ("", "--deep", []),
+        ("field.gain *= 2", "", ["backward_runs_again"]),
+        ("field.gain = field.gain * 2", "", [OTHER_INPUTS]),
+    ],
+)
+def test_adjoint_solver(change, options, causes):
+    pytest.importorskip("torchdiffeq")
+    outcome = run(program(ADJOINT.format(change)), options)
+    assert (outcome.error, [finding["cause"] for finding in outcome.findings]) == (None, causes)
+
+
+REFUSED = {
+    "another branch": (
+        "ran `h.exp()` during backward",
+        """
+        def block(h):
+            if warm:
+                h = h.exp()  # @write
+            return h.sin()[:2].cos()
+        warm = False
+        y = again(block, x)
+        warm = True
+    """,
+    ),
+    "a branch left out": (
+        "left out `h.exp()`",
+        """
+        def block(h):
+            if warm:
+                h = h.exp()  # @write
+            return h.sin()
+        warm = True
+        y = again(block, x)
+        warm = False
+    """,
+    ),
+    "eval": (
+        "`training=False`",
+        """
+        net = nn.Sequential(nn.Linear(3, 3), nn.Dropout())
+        y = again(net, x)
+        net.eval()
+    """,
+    ),
+    "frozen": (
+        "`net.weight` had been set to `requires_grad=False`",
+        """
+        net = nn.Linear(3, 3)
+        y = again(net, x)
+        net.requires_grad_(False)
+    """,
+    ),
+    "a cache that no longer fits a mask": (
+        "got `float32 [8, 3]`",
+        """
+        cache, mask = [], torch.ones(4, 3)
+        def block(h):
+            cache.append(h * 2)
+            keys = torch.cat(cache)  # @write
+            return (keys + mask).sin()
+        y = again(block, x)
+    """,
+    ),
+}
+
+
+@pytest.mark.usefixtures("lazily")
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_failed_recomputation_is_explained_by_the_first_call_that_differed(name):
+    words, source = REFUSED[name]
+    source = textwrap.dedent(source) + "y.sum().backward()  # @backward"
+    finding = check(program(source, "checkpoint", "related"))
+    assert finding["cause"] == "checkpoint_error"
+    assert words in finding["headline"]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "h = checkpoint(lambda h: layer(h) * k, h, use_reentrant={})",
+        "def block(*given):\n        return layer(*given) * k\n"
+        "    h = checkpoint(block, h, use_reentrant={})",
+    ],
+)
+def test_the_edit_binds_the_variables_of_the_loop(body, reentrant):
+    source = "net, h = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)]), x\n"
+    source += (
+        f"for k, layer in enumerate(net, 1):\n    {body.format(reentrant)}\nh.sum().backward()"
+    )
+    broken = program(source)
+    (report,) = run(broken).reports
+    repaired = run(edited(broken, report["findings"][0]["fixes"][0]["edits"], report))
+    assert repaired.findings == []
+    found = gradients(repaired)
+    plain = program("checkpoint = lambda f, h, **_: f(h)\n" + source)
+    assert agree(found, gradients(run(plain, watched=False)))
+
+
+HALVE = """
+    class Halve(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, h):
+            return h / 2
+        @staticmethod
+        def backward(ctx, grad):
+            grad.view(-1).div_(2)  # @write
+            return grad
+    def hooked(h):
+        h = h * 1
+        h.register_hook(lambda grad: grad.div_(2))
+        return h
+    def renewed(h):
+        h.register_hook(torch.clone)
+        return h
+    a, b, halve = x.sin(), x.cos(), Halve.apply
+    for _ in range(2):
+        (({}) * torch.rand(4, 3)).sum().backward(retain_graph=True)
+"""
+
+
+@pytest.mark.usefixtures("lazily")
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "a + halve(a)",
+        "a - b + halve(b)",
+        "a + halve(b.view(12)).view(4, 3)",
+        "a + (halve(b) + 1)",
+        "halve(b) + a.view(12).view(4, 3)",
+        "a + hooked(b)",
+        "halve(a)",
+        "halve(a) + b * 2",
+        "x + halve(b)",
+        "a + halve(b) * 2",
+        "a[0] + halve(b)",
+        "a + renewed(halve(b))",
+        "torch.cat([a[:2], halve(b[:2])])",
+        "(lambda h: a + h + h)(halve(b))",
+    ],
+)
+def test_a_write_into_an_incoming_gradient_is_an_alarm_just_where_it_does_harm(expression):
+    source = HALVE.format(expression)
+    right = source.replace("grad.div_(2)", "grad / 2").replace(
+        "grad.view(-1).div_", "grad = grad.div"
+    )
+    expected = gradients(run(program(right), watched=False))
+    outcome = run(program(source))
+    is_wrong = not agree(gradients(outcome), expected)
+    assert [finding["cause"] for finding in outcome.findings] == ["shared_gradient"] * is_wrong
+    if is_wrong and "hooked" not in expression:
+        (report,) = outcome.reports
+        repaired = edited(program(source), outcome.findings[0]["fixes"][0]["edits"], report)
+        assert agree(gradients(run(repaired, watched=False)), expected)
