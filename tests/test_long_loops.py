@@ -43,6 +43,14 @@ LATE = {
             y *= 2  # @write
         loss = y.sum()
     """,
+    "silent: a write to what an in-place call saved": """
+        y = net(x)
+        flat = y.view(-1)
+        y.mul_(gain)  # @saved
+        if last:
+            gain.data.add_(1)  # @write
+        loss = y.sum()
+    """,
     "error: a write to an activation that another op has taken": """
         y = net(x).relu() + 1
         side = y.sin() if last else 0  # @saved

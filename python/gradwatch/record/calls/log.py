@@ -105,6 +105,7 @@ class ThreadLog:
         """Returns whether the call may have saved memory that can change with no call at all."""
         call, known, is_exposed = entry.call, storages.known, modes.is_transforming()
         used = entry.used = []
+        now = next(watches.clock)  # not the call's own time: its write may have caused a search
         for index, address in enumerate((*addresses, *call.results)):
             if (storage := known.get(address)) is None:
                 if index >= len(operands) or not operands[index].is_leaf:
@@ -113,7 +114,7 @@ class ThreadLog:
             if address not in call.statistics:
                 if storage.looked_at <= watches.unbroken_since:
                     storage.look_for_outside_access()
-                storage.used = call.time
+                storage.used = now
                 used.append(storage)
                 is_exposed = is_exposed or storage.exported or storage.is_gradient
         return is_exposed
