@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import gradwatch
+from gradwatch.record.silent import line_tracer
 from programs import gradients, run, run_unchanged
 
 START = "x = torch.rand(4, requires_grad=True)\n"
@@ -127,7 +128,43 @@ def test_a_long_run_has_its_worst_and_latest_error():
     assert alarm["summary"].startswith("worst 50%, latest 10% · in 4 backward passes")
     report = gradwatch.last()
     for shown in (" ".join(str(report).split()), report._repr_mimebundle_()["text/html"]):
-        assert "50% at worst, and 10% in the latest pass. It reaches" in shown
+        assert "50% at worst, and 10% the last time. It reaches" in shown
+
+
+SCALED = """
+    x = torch.rand(4, dtype=torch.float16, requires_grad=True)
+    for scale in {scales}:
+        c = torch.ones_like(x)
+        y = x * c
+        c.data.mul_(1.25)
+        y.backward(torch.full_like(y, scale))
+"""
+
+
+def test_the_overflows_of_a_scaled_gradient_do_not_count_as_sizes(settings):
+    (alarm,) = run(SCALED.format(scales="[torch.inf]")).alarms
+    assert "gradient_error" not in alarm
+    assert "already NaN or infinite" in " ".join(alarm["effect"])
+    source = SCALED.format(scales="[torch.inf, 60000, 1]")
+    (alarm,) = run(source).alarms
+    assert alarm["gradient_error"] == pytest.approx(0.25, rel=1e-2)
+    assert "no size" not in " ".join(alarm["effect"])
+    settings("tolerance = 0.3")
+    assert [note["excuse"] for note in run(source).findings] == ["tolerated"]
+
+
+def test_a_pass_counts_once_where_only_some_of_its_writes_have_a_line(monkeypatch):
+    monkeypatch.setattr(line_tracer, "BUDGET", 1 << 20)
+    (alarm,) = run("""
+        x, array = torch.rand(4, requires_grad=True), np.ones(4, dtype=np.float32)
+        for _ in range(2):
+            loss = 0
+            for _ in range(20):
+                loss = loss + x * torch.from_numpy(array)
+                array += 1
+            loss.sum().backward()
+    """).alarms
+    assert "in 2 backward passes" in alarm["summary"]
 
 
 def test_only_the_weights_behind_the_wrong_edge_are_named():

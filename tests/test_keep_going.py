@@ -5,6 +5,7 @@ import torch
 
 import gradwatch
 from programs import case, case_names, gradients, run
+from reporting import run_python, write_program
 
 ERRORS = [name for name in case_names("*.py") if case(name).expect == "error"]
 BEYOND_RESCUE = {"softmax_under_forward_mode"}
@@ -72,6 +73,11 @@ y = Product.apply(x, b, c) + Product.apply(x.sin(), b, c)
 b += 1
 c += 1
 y.sum().backward()""",
+    "a gradient that another pass adds to": """
+x.sin().sum().backward()
+along = (x * x.grad).sum()
+x.cos().sum().backward()
+along.backward()""",
     "a graph that is walked twice": """
 y = x.exp()
 y.data.add_(1)
@@ -85,6 +91,7 @@ y = x * torch.from_numpy(array)
 array += 1
 y.sum().backward()""",
     "a silent new storage": "c = torch.rand(4)\ny = x * c\nc.data = c + 1\ny.sum().backward()",
+    "a new storage for a weight": "y = x.sin()\nx.data = x.data + 1\ny.sum().backward()",
     "a write under the user's hooks": """
 with torch.autograd.graph.saved_tensors_hooks(*hooks):
     y = x.exp()
@@ -173,6 +180,49 @@ def test_a_silent_error_that_cannot_be_rescued_stops_the_run():
     outcome = run(case("checkpoint_recomputes_with_new_mask"), "--keep-going")
     assert isinstance(outcome.error, gradwatch.StaleWriteError)
     assert [alarm["kind"] for alarm in outcome.alarms] == ["silent"]
+
+
+def test_the_command_line_runs_on_and_obeys_the_scripts_own_project(tmp_path):
+    source = """
+        import torch
+        x = torch.rand(2, requires_grad=True)
+        y, z = x.exp(), x.tanh()
+        y += 1
+        z.data.mul_(2)
+        (y + z).sum().backward()
+        print("finished")
+    """
+    write_program(tmp_path, source, "project/train.py")
+    (tmp_path / "project/pyproject.toml").write_text("[tool.gradwatch]\nignore = ['train.py']")
+    options = "--keep-going", "--fail-on-silent"
+    result = run_python("-m", "gradwatch", *options, "project/train.py", cwd=tmp_path)
+    told = " ".join(result.stderr.split())
+    assert (result.returncode, result.stdout) == (3, "finished\n")
+    assert "Rescued error: `y += 1`" in told
+    assert "That line is marked as ignored." in told
+
+
+def test_pytest_fails_a_rescued_test_at_its_end_and_passes_an_ignored_write(tmp_path):
+    source = """
+        import torch
+        def test_two_bugs():
+            x = torch.rand(2, requires_grad=True)
+            y = x.exp()
+            y += 1
+            y.sum().backward()
+            z = x.tanh()
+            z *= 2
+            z.sum().backward()
+        def test_known():
+            y = torch.rand(2, requires_grad=True).exp()
+            y.data.mul_(2)  # gradwatch: ignore
+            y.sum().backward()
+    """
+    write_program(tmp_path, source, "test_bugs.py")
+    options = "-p", "gradwatch.hosts.pytest.plugin", "--gradwatch-keep-going"
+    result = run_python("-m", "pytest", *options, cwd=tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert "1 failed, 1 passed" in result.stdout
+    assert all(f"Rescued error: `{write}`" in result.stdout for write in ("y += 1", "z *= 2"))
 
 
 def test_the_rescue_ends_with_the_watch():

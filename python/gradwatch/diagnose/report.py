@@ -66,7 +66,7 @@ def diagnose_safely(recording: Recording, ending: Ending | None = None) -> fmt.R
 
 def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
     tables = Tables(Namer())
-    ranked = _ranked(with_cuts(recording, tables.namer.syntax))
+    ranked = _ranked(with_cuts(recording, tables.namer.syntax), recording)
     loud = [incident for incident in ranked if not incident.is_note]
     # A note that a guilty write is fine for some other graph would read as a contradiction.
     guilty = {write.call.step or write.call for incident in loud for write in incident.writes}
@@ -120,7 +120,7 @@ def _versions(recording: Recording) -> fmt.Versions:
     }
 
 
-def _ranked(incidents: list[Incident]) -> list[Incident]:
+def _ranked(incidents: list[Incident], recording: Recording) -> list[Incident]:
     """In the order to show. Once line tracing ends, repeats of a bug have only a window."""
     pinned = {
         line_key(one.save.call): one
@@ -136,9 +136,9 @@ def _ranked(incidents: list[Incident]) -> list[Incident]:
             if known.is_note and not one.is_note:
                 continue
             harm = known.harm and one.harm and known.harm.and_then(one.harm)
-            merged[first] = replace(
-                known, count=known.count + one.count, passes=known.passes + one.passes, harm=harm
-            )
+            most = recording.spoiled_passes[line_key(one.save.call)].count  # they may share passes
+            passes = min(known.passes + one.passes, most)
+            merged[first] = replace(known, count=known.count + one.count, passes=passes, harm=harm)
             del merged[one]
     return sorted(merged.values(), key=_rank)
 

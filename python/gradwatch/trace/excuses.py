@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from gradwatch.settings import Settings
 from gradwatch.trace.frames import all_frames, span_of, user_frame
-from gradwatch.trace.harm import Excuse
+from gradwatch.trace.harm import Excuse, Unmeasured
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, KnownBy, Write
 from gradwatch.trace.sources import Sites
@@ -28,6 +28,8 @@ class Excuses:
             if harm.is_rounding:
                 return Excuse.ROUNDING
             if harm.worst and not harm.unmeasured and harm.worst.error <= self._settings.tolerance:
+                return Excuse.TOLERATED
+            if harm.unmeasured is Unmeasured.NOT_FINITE and self._settings.tolerance:
                 return Excuse.TOLERATED
         is_ignored = incident.writes and all(map(self.ignores, incident.writes))
         return Excuse.IGNORED if is_ignored else None

@@ -18,6 +18,8 @@ class Unmeasured(StrEnum):
     UNREPEATABLE = "unrepeatable"
     """The node cannot be run once more without the program noticing."""
     UNCOPYABLE = "uncopyable"
+    NOT_FINITE = "not_finite"
+    """The gradient was lost before it came to the node, as in a step that GradScaler skips."""
 
 
 class Excuse(StrEnum):
@@ -54,11 +56,13 @@ class Harm:
             for size in (harm.first, harm.worst, harm.latest)
             if size is not None
         ]
+        reasons = [why for why in (self.unmeasured, later.unmeasured) if why]
+        lasting = [why for why in reasons if why is not Unmeasured.NOT_FINITE]
         return Harm(
             min(sizes, key=lambda size: (size.time, -size.error), default=None),
             max(sizes, key=lambda size: size.error, default=None),
             max(sizes, default=None),
-            self.unmeasured or later.unmeasured,
+            next(iter(lasting if lasting or sizes else reasons), None),
             self.is_rounding and later.is_rounding,
             self.spoiled,
         )

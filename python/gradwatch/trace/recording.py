@@ -57,6 +57,16 @@ def describe_fault(error: Exception) -> str:
     return f"{type(error).__name__}: {error} ({os.path.basename(place.filename)}:{place.lineno})"
 
 
+@dataclass(slots=True)
+class PassCount:
+    count: int = 0
+    latest_time: int = 0
+
+    def add(self, backward: RecordedPass | None) -> None:
+        time = backward.run.call.time if backward else self.latest_time + 1
+        self.count, self.latest_time = self.count + (time != self.latest_time), time
+
+
 def operation_key(write: Write, verdict: Verdict) -> Hashable:
     call = write.call.step or write.call
     return instruction_key(call), call.op, verdict
@@ -103,6 +113,8 @@ class Recording:
     """gradwatch's own failures."""
     settings: Settings = field(default_factory=Settings)
     most_bytes_copied: int = 0
+    spoiled_passes: dict[Hashable, PassCount] = field(default_factory=dict)
+    """For each saving line, the passes in which it had a silent incident."""
     _last_writer: Call | None = None
 
     @cached_property
@@ -179,6 +191,9 @@ class Recording:
     def add_incident(self, incident: Incident) -> None:
         """Incidents with the same saving and writing lines become one, with a count."""
         lines = story_lines(incident)
+        if incident.kind is IncidentKind.SILENT and incident.save:
+            line = line_key(incident.save.call)
+            self.spoiled_passes.setdefault(line, PassCount()).add(incident.backward)
         raised = self.incidents.get((IncidentKind.VERSION, lines))
         if raised and incident.kind is IncidentKind.NEXT_VERSION:
             first = raised

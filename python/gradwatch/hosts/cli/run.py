@@ -99,8 +99,10 @@ class _Run:
 
     def _conclude(self, report: Report) -> int:
         if self._shown_early and self._shown_early == _stories(report):
-            # Only the count is news.
+            # Only the counts and the sizes are news.
             self._console.show(report.to_dict() | {"findings": []})
+            for finding in report.alarms[1:]:
+                self._console.announce(finding.headline)
         elif _is_alarming(report) or not self._options.quiet:
             self._console.show(report.to_dict())
         saved = [self._save(report, path) for path in self._paths]

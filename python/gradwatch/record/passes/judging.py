@@ -32,7 +32,15 @@ def judge(
         suspects = [one for one in saves if one in uncopied or (one.copy and could_matter(one))]
         return {one: unmeasured(one, node, why) for one in suspects}
     pairs = zip(copied, measured, strict=True)
-    return {one: _harm(real, found, time) for one, found in pairs if found}
+    harms = {one: _harm(real, found, time) for one, found in pairs if found}
+    if harms and not measuring.are_finite(grads):  # the sizes are those of stand-in gradients
+        return {
+            one: Harm(
+                unmeasured=Unmeasured.NOT_FINITE, is_rounding=harm.is_rounding, spoiled=harm.spoiled
+            )
+            for one, harm in harms.items()
+        }
+    return harms
 
 
 def unmeasured(one: LiveSave, node: Node | None, why: Unmeasured | None = None) -> Harm:

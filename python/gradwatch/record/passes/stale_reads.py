@@ -76,13 +76,13 @@ class StaleReads:
             one.note_read()
         self.suspect([one for one in touched if one.save.hits])
         if live.on_gradients and rescue.is_wanted():
-            self._copy_saved_gradients(saves)
+            self._copy_saved_gradients()
 
-    def _copy_saved_gradients(self, saves: list[LiveSave]) -> None:
-        """The engine adds to a `.grad` with no call."""
-        for one in filter(live.on_gradients.has, saves):
+    def _copy_saved_gradients(self) -> None:
+        """The engine adds to a `.grad` with no call, whichever graph has saved it."""
+        for one in live.on_gradients.members():
             one.keep_copy()
-            if one.node:
+            if one.node and one.node in self.examined.executing:
                 self._hook_before(one.node)
 
     def suspect(self, saves: list[LiveSave]) -> None:

@@ -16,7 +16,8 @@ class Copying:
     """The copies that one call needs. Those that its writes do not spoil are dropped after it."""
 
     def __init__(self, kind: Kind, time: int, makes_history: bool) -> None:
-        self._kind, self._time, self._makes_history = kind, time, makes_history
+        self._kind, self._time = kind, time
+        self._makes_history = makes_history and kind is not Kind.REBIND
         self._shared: SharedCopies = {}
         self._copied: list[LiveSave] = []
 

@@ -98,6 +98,8 @@ def measure(
     try:
         with torch.no_grad(), modes.no_dispatch_modes():
             grads = trial.finite(grads)
+            if not isinstance(real, nodes.CustomNode):
+                grads = _clear_of_overflow(grads)
 
             def run(restored: list[Changed]) -> Gradients:
                 is_guarded = restored or isinstance(real, nodes.CustomNode)
@@ -116,6 +118,22 @@ def measure(
     if all(own is None or own.is_rounding for own in alone) and not whole.is_rounding:
         return [whole] * len(changed)
     return [whole if own and not own.is_rounding else own for own in alone]
+
+
+def are_finite(grads: Gradients) -> bool:
+    with modes.unobserved():
+        return all(bool(grad.isfinite().all()) for grad in _dense(grads))
+
+
+def _dense(grads: Gradients) -> list[Tensor]:
+    return [grad for grad in grads if grad is not None and grad.layout is torch.strided]
+
+
+def _clear_of_overflow(grads: Gradients) -> Gradients:
+    """GradScaler keeps float16 gradients near their limit. A built-in node is linear in them."""
+    halves = [grad for grad in _dense(grads) if grad.dtype is torch.float16 and grad.numel()]
+    _, exponent = math.frexp(max((float(grad.abs().max()) for grad in halves), default=0))
+    return [grad if grad is None or exponent <= 0 else grad * 0.5**exponent for grad in grads]
 
 
 def is_only_rounded(one: Changed) -> bool:
