@@ -152,13 +152,15 @@ def test_one_run_lists_every_bug_and_what_it_took():
     assert outcome.alarms[1]["gradient_error"] > 0
 
 
-def test_a_healthy_loop_copies_nothing():
+@pytest.mark.parametrize("keep_going", [False, True])
+def test_a_healthy_loop_copies_nothing(keep_going):
     net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.ReLU(True), torch.nn.BatchNorm1d(3))
     optimizer = torch.optim.Adam(net.parameters(), fused=True)
-    with gradwatch.watch(keep_going=True) as watcher:
+    with gradwatch.watch(keep_going=keep_going) as watcher:
         for _ in range(3):
             net(torch.randn(4, 3)).sum().backward()
             optimizer.step()
+            net[0].weight.data.clamp_(-0.1, 0.1)
     assert (watcher.report.status, watcher.report.notices) == ("clean", [])
     assert watcher._recording.most_bytes_copied == 0
 
