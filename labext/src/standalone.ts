@@ -3,7 +3,7 @@ import { mount } from './viewer/mount';
 
 const textOf = (id: string) => document.getElementById(id)?.textContent ?? '';
 
-mount(document.getElementById('viewer')!, textOf('report'), {
+void mount(document.getElementById('viewer')!, textOf('report'), {
   fill: true,
   loadEngine: () => Promise.resolve(JSON.parse(textOf('engine')) as string),
 });

@@ -20,12 +20,12 @@ interface Model {
   widget_manager: { get_model(id: string): Promise<{ get(name: 'source'): string }> };
 }
 
-function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
+async function render({ model, el }: { model: Model; el: HTMLElement }): Promise<() => void> {
   const loadEngine = async () => {
     const id = model.get('_engine').replace('IPY_MODEL_', '');
     return (await model.widget_manager.get_model(id)).get('source');
   };
-  const viewer = mount(el, model.get('_report'), { loadEngine });
+  const viewer = await mount(el, model.get('_report'), { loadEngine });
   const unlinks = viewer.state ? linkTraits(model, viewer.state) : [];
   return () => {
     for (const unlink of unlinks) unlink();

@@ -2,7 +2,6 @@ import { ILabShell, type JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { IDocumentManager } from '@jupyterlab/docmanager';
 import { IEditorTracker } from '@jupyterlab/fileeditor';
 import { INotebookTracker, NotebookActions } from '@jupyterlab/notebook';
-import { warmUp } from '../viewer/layout/engine';
 import { commandsPlugin, isWatched } from './commands';
 import { resumeJump } from './files';
 import { shieldViewerKeys } from './keys';
@@ -28,7 +27,7 @@ const editorsPlugin: JupyterFrontEndPlugin<void> = {
     NotebookActions.executionScheduled.connect((_, { cell }) => {
       if (cell.editor) removeMarks(cell.editor);
       // Get the viewer ready while the cell runs.
-      if (isWatched(cell)) void Promise.all([loadViewer(), warmUp({ loadEngine })]);
+      if (isWatched(cell)) void loadViewer().then(viewer => viewer.prepare({ loadEngine }));
     });
   },
 };

@@ -53,7 +53,8 @@ export class ReportRenderer extends Widget implements IRenderMime.IRenderer {
     };
     const data = model.data[this.mimeType];
     // The server leaves a file's byte order mark in its text.
-    this.viewer = mount(this.node, typeof data === 'string' ? data.trimStart() : data, host);
+    this.viewer = await mount(this.node, typeof data === 'string' ? data.trimStart() : data, host);
+    if (this.isDisposed) this.viewer.dispose();
   }
 
   override dispose(): void {

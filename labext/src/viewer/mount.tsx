@@ -2,6 +2,8 @@
 import { Component, render, type ComponentChildren } from 'preact';
 import type { Host } from './host';
 import { pageLabels } from './labels';
+import { warmUp } from './layout/engine';
+import { textWidth } from './layout/measure';
 import { readReport, UnreadableReport } from './read';
 import { ViewerState } from './state';
 import { installStyles } from './style/install';
@@ -14,13 +16,20 @@ export interface Mounted {
   dispose(): void;
 }
 
+/** Does ahead of need what the first report on a page would wait for. */
+export function prepare(host: Pick<Host, 'loadEngine'>): Promise<void> {
+  // The browser loads its fonts and number formats on first use.
+  textWidth((0).toLocaleString('en'), 'title');
+  return warmUp(host);
+}
+
 /** Draws a report, given as data or as JSON text. */
-export function mount(container: HTMLElement, data: unknown, host: Host): Mounted {
+export async function mount(container: HTMLElement, data: unknown, host: Host): Promise<Mounted> {
   installStyles(container);
   const dispose = () => render(null, container);
   let state;
   try {
-    state = new ViewerState(readReport(data), host);
+    state = new ViewerState(await readReport(data), host);
   } catch (error) {
     render(<Failure error={error} />, container);
     return { state: null, dispose };

@@ -1,6 +1,5 @@
 /** Turns whatever a host was given into a report, or says why it is not one. */
 import type { ErrorObject } from 'ajv';
-import { gunzipSync, strFromU8, strToU8 } from 'fflate';
 import validate from 'report-validator';
 import { pageLabels } from './labels';
 import type { Report } from './report';
@@ -11,14 +10,14 @@ const PACKED = 2;
 
 export class UnreadableReport extends Error {}
 
-export function readReport(data: unknown): Report {
+export async function readReport(data: unknown): Promise<Report> {
   const stored = typeof data === 'string' ? parse(data) : data;
   if (!isRecord(stored) || typeof stored.schema !== 'number' || stored.schema < 1) {
     throw new UnreadableReport(pageLabels().notReport);
   }
   if (stored.schema > PACKED)
     throw new UnreadableReport(pageLabels().newerSchema({ schema: stored.schema, newest: PACKED }));
-  const value: unknown = stored.schema === PACKED ? unpack(stored) : stored;
+  const value: unknown = stored.schema === PACKED ? await unpack(stored) : stored;
   if (!validate(value)) throw new UnreadableReport(describe(validate.errors![0]));
   const report = value as Report;
   report.groups.forEach(({ parent }, id) => {
@@ -30,10 +29,12 @@ export function readReport(data: unknown): Report {
   return upgrade(report);
 }
 
-function unpack({ packed, ...rest }: Record<string, unknown>): unknown {
+async function unpack({ packed, ...rest }: Record<string, unknown>): Promise<unknown> {
   try {
-    const tables = strFromU8(gunzipSync(strToU8(atob(packed as string), true)));
-    return { ...rest, ...(JSON.parse(tables) as object), schema: 1 };
+    const text = atob(packed as string);
+    const bytes = new Uint8Array(text.length).map((_, index) => text.charCodeAt(index));
+    const json = new Response(bytes).body!.pipeThrough(new DecompressionStream('gzip'));
+    return { ...rest, ...((await new Response(json).json()) as object), schema: 1 };
   } catch {
     throw new UnreadableReport(pageLabels().badPacking);
   }
