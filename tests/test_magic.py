@@ -376,3 +376,56 @@ def test_first_silent_alarm_shows_while_the_cell_runs(kernel):
     assert "y.data.add_(1)" in reply.bundles[0]["text/plain"]
     assert [report["status"] for report in reply.reports] == ["silent"]
     assert reply.of("update_display_data")[0]["data"] == {"text/plain": ""}
+
+
+NOISY = """\
+import logging, warnings
+from IPython.display import HTML, display
+print("to stdout")
+warnings.warn("to stderr")
+logging.getLogger("made_earlier").error("logged")
+display(HTML("<b>shown</b>"))
+"""
+
+
+def test_a_quiz_sends_the_same_question_whatever_the_outcome(kernel):
+    kernel.run(
+        "import logging\nlogging.getLogger('made_earlier').addHandler(logging.StreamHandler())"
+    )
+    questions = set()
+    for answer, program in {"fine": HEALTHY, "error": BROKEN, "silent": SILENT}.items():
+        reply = kernel.watch(f"{NOISY}{program}\n6 * 7", "--quiz -o asked --save quiz.html")
+        kinds = [message["msg_type"] for message in reply.messages]
+        assert (reply.status, kinds) == (
+            "ok",
+            ["status", "execute_input", "display_data", "status"],
+        )
+        assert set(reply.bundles[0]) == {MIME_TYPE, "text/plain"}
+        page = (kernel.folder / "quiz.html").read_text(encoding="utf-8")
+        widget = kernel.run("print(repr(gradwatch.last().widget()))").printed
+        questions.add((reply.bundles[0]["text/plain"], page.partition("<script")[0], widget))
+
+        quiz = reply.reports[0]["quiz"]
+        assert quiz["answer"] == answer
+        guilty = [line["site"]["code"] for line in quiz["lines"] if line["guilty"]]
+        assert guilty == ([] if answer == "fine" else [program.split("\n")[1]])
+        assert len(quiz["lines"]) == 10
+        *earlier, last = [output["text"] for output in quiz["outputs"]]
+        assert all(text in "".join(earlier) for text in ("to stdout", "logged", "HTML"))
+        assert "modified by an inplace" in last if answer == "error" else last == "42"
+        assert kernel.run("asked.to_dict() == gradwatch.last().to_dict()").value == "True"
+    assert len(questions) == 1
+
+
+def test_a_quiz_that_a_typo_stopped_is_an_ordinary_failing_cell(kernel):
+    reply = kernel.watch(f"print('so far')\n{HEALTHY}\nprnt(y)", "--quiz")
+    assert (reply.status, "quiz" in reply.reports[0]) == ("error", False)
+    assert "NameError" in reply.traceback
+    assert "so far" in reply.printed and "makes no quiz" in reply.printed
+
+
+@pytest.mark.parametrize("option", ["--quiet", "--break", "--view text", "--view static"])
+def test_a_quiz_refuses_an_option_that_gives_the_answer_away(kernel, option):
+    reply = kernel.watch(BROKEN, f"--quiz {option}")
+    assert (reply.status, reply.bundles) == ("error", [])
+    assert f"cannot go with {option}" in reply.printed

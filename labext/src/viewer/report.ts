@@ -43,6 +43,10 @@ export interface Report {
   stacks: number[][];
   tensors: Tensor[];
   /**
+   * With `--quiz`: the viewer keeps the outcome back until it is asked for.
+   */
+  quiz?: Quiz;
+  /**
    * It has the fields that say how to show it, which the first release did not write.
    */
   annotated?: boolean;
@@ -221,6 +225,10 @@ export interface Operation {
    * The names of what its last run wrote to, where `writes` has none of its own.
    */
   tensors?: string[];
+  /**
+   * No call of its own was seen: it was noticed because a saved tensor had changed.
+   */
+  unseen?: boolean;
   harmless: boolean;
   /**
    * `nothing had saved it`
@@ -695,4 +703,43 @@ export interface Alias {
   name: string;
   op: string;
   site?: number;
+}
+/**
+ * What is told once the outcome is revealed.
+ */
+export interface Quiz {
+  answer: 'fine' | 'error' | 'silent';
+  feedback: Feedback;
+  lines: QuizLine[];
+  outputs: CellOutput[];
+}
+/**
+ * For each prediction, why it is right or wrong.
+ */
+export interface Feedback {
+  fine: Prose;
+  error: Prose;
+  silent: Prose;
+}
+/**
+ * A line that a student can blame.
+ */
+export interface QuizLine {
+  site: Site;
+  guilty: boolean;
+  why: Prose;
+}
+/**
+ * Something that the cell printed, displayed or raised.
+ */
+export interface CellOutput {
+  text: string;
+  /**
+   * Errors only.
+   */
+  traceback?: string;
+  /**
+   * A picture, in base 64.
+   */
+  png?: string;
 }

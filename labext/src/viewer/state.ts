@@ -2,11 +2,12 @@
 import { batch, computed, signal } from '@preact/signals';
 import type { Host } from './host';
 import { Moment, nodesAt } from './model/moment';
+import { withoutOutcome } from './model/question';
 import { Scale } from './model/scale';
 import { buildScene, groupKey } from './model/scene';
 import { exists, highlightOf, type Selection } from './model/selection';
 import { lineKey, Tables } from './model/tables';
-import type { Report, Site } from './report';
+import type { Quiz, Report, Site } from './report';
 
 /** A replay draws every node, and not one pass's graph, if that takes no more boxes than this. */
 const REPLAY_BOXES = 150;
@@ -16,9 +17,9 @@ export type Aim =
   { kind: 'focus' | 'fit' } | { kind: 'show'; keys: string[] } | { kind: 'hold'; key: string };
 
 export class ViewerState {
-  readonly tables: Tables;
-  /** The indexes of the findings that are shown in full. */
-  readonly alarms: number[];
+  readonly quiz: Quiz | undefined;
+  private readonly whole: Tables;
+  private readonly question = computed(() => new Tables(withoutOutcome(this.whole)));
 
   readonly findingIndex = signal<number | null>(null);
   readonly backward = signal<number | null>(null);
@@ -28,30 +29,49 @@ export class ViewerState {
   readonly playing = signal(false);
   readonly forwardNames = signal(false);
   readonly presenting = signal(false);
+  /** The outcome is kept back: `report` and `tables` then hold only what came before it. */
   readonly concealed = signal(false);
+  readonly prediction = signal<Quiz['answer'] | null>(null);
+  /** An index into the quiz's lines. */
+  readonly blamedLine = signal<number | null>(null);
   readonly storyTab = signal<'diagnosis' | 'source'>('diagnosis');
   readonly aim = signal<Aim>({ kind: 'focus' });
   /** Why the user's last request came to nothing. */
   readonly complaint = signal('');
 
-  private readonly chosenFinding = computed(() =>
+  readonly finding = computed(() =>
     this.findingIndex.value === null ? null : this.report.findings[this.findingIndex.value],
   );
-  private readonly fault = computed(() => this.chosenFinding.value?.drawing);
-  /** The finding on show: none while the diagnosis is hidden. */
-  readonly finding = computed(() => (this.concealed.value ? null : this.chosenFinding.value));
+  private readonly fault = computed(() => this.finding.value?.drawing);
   readonly scene = computed(() => this.sceneOf(this.backward.value));
   readonly scale = computed(() => new Scale(this.report, this.finding.value));
   readonly highlight = computed(() => highlightOf(this.tables, this.selection.value));
   readonly moment = computed(() => new Moment(this.tables, this.finding.value, this.step.value));
 
   constructor(
-    readonly report: Report,
+    report: Report,
     readonly host: Host,
   ) {
-    this.tables = new Tables(report);
-    this.alarms = report.findings.flatMap((finding, index) => (finding.quiet ? [] : index));
-    this.showFinding(this.alarms[0] ?? null);
+    this.whole = new Tables(report);
+    this.quiz = report.quiz;
+    this.conceal(this.quiz !== undefined);
+  }
+
+  get tables(): Tables {
+    return this.concealed.value ? this.question.value : this.whole;
+  }
+
+  get report(): Report {
+    return this.tables.report;
+  }
+
+  /** The indexes of the findings that are shown in full. */
+  get alarms(): number[] {
+    return this.report.findings.flatMap((finding, index) => (finding.quiet ? [] : index));
+  }
+
+  get canConceal(): boolean {
+    return this.quiz !== undefined || this.presenting.value || this.concealed.value;
   }
 
   /** Shows a finding, or none, with only the way to it unfolded. */
@@ -68,7 +88,7 @@ export class ViewerState {
   /** Moves among the alarms, and wraps around. */
   turnFinding(by: 1 | -1): void {
     const { alarms } = this;
-    if (alarms.length < 2 || this.concealed.value) return;
+    if (alarms.length < 2) return;
     const position = alarms.indexOf(this.findingIndex.value ?? -1);
     this.showFinding(alarms[(position + by + alarms.length) % alarms.length]);
   }
@@ -189,12 +209,22 @@ export class ViewerState {
     });
   }
 
+  /** A reveal in the middle of a replay goes on to the step that decides the outcome. */
   conceal(concealed: boolean): void {
+    const goesOn = !concealed && this.step.value !== null;
     batch(() => {
       this.concealed.value = concealed;
-      this.storyTab.value = 'diagnosis';
-      this.selection.value = null;
-      this.focus();
+      this.showFinding(this.alarms[0] ?? null);
+      if (!goesOn) return;
+      const places = this.finding.value?.places;
+      this.goToStep(places?.findLast(place => place.step !== undefined)?.step ?? Infinity);
+    });
+  }
+
+  predict(prediction: Quiz['answer'] | null): void {
+    batch(() => {
+      this.prediction.value = prediction;
+      if (prediction === null || prediction === 'fine') this.blamedLine.value = null;
     });
   }
 
@@ -205,7 +235,7 @@ export class ViewerState {
   }
 
   private holdsFault(backward: number | null): boolean {
-    const stale = this.chosenFinding.value?.node.id ?? null;
+    const stale = this.finding.value?.node.id ?? null;
     const isOwn = backward === this.fault.value?.backward;
     return stale === null || isOwn || this.tables.graphOf(backward).has(stale);
   }
@@ -215,7 +245,6 @@ export class ViewerState {
       backward,
       open: this.open.value,
       fault: this.holdsFault(backward) ? this.fault.value : undefined,
-      concealed: this.concealed.value,
     });
   }
 

@@ -45,6 +45,7 @@ Phase = Literal["forward", "write", "backward"]
 PlaceNumber = Literal[1, 2, 3]
 PlaceRole = Literal["saved", "write", "backward"]
 QuoteRole = Literal["site", "window", "library", "caller", "again", "unlisted"]
+Prediction = Literal["fine", "error", "silent"]
 Change = Literal["kept", "removed", "added", "gap"]
 
 
@@ -220,6 +221,8 @@ class Operation(TypedDict):
     """It calls a library, and `count` is that of the in-place calls which the library made."""
     tensors: NotRequired[list[str]]
     """The names of what its last run wrote to, where `writes` has none of its own."""
+    unseen: NotRequired[bool]
+    """No call of its own was seen: it was noticed because a saved tensor had changed."""
     harmless: bool
     verdict: Prose
     """`nothing had saved it`"""
@@ -540,6 +543,44 @@ class Finding(Effects):
     drawing: NotRequired[Drawing]
 
 
+# A quiz
+
+
+class Feedback(TypedDict):
+    """For each prediction, why it is right or wrong."""
+
+    fine: Prose
+    error: Prose
+    silent: Prose
+
+
+class QuizLine(TypedDict):
+    """A line that a student can blame."""
+
+    site: Site
+    guilty: bool
+    why: Prose
+
+
+class CellOutput(TypedDict):
+    """Something that the cell printed, displayed or raised."""
+
+    text: str
+    traceback: NotRequired[str]
+    """Errors only."""
+    png: NotRequired[str]
+    """A picture, in base 64."""
+
+
+class Quiz(TypedDict):
+    """What is told once the outcome is revealed."""
+
+    answer: Prediction
+    feedback: Feedback
+    lines: list[QuizLine]
+    outputs: list[CellOutput]
+
+
 # The whole
 
 
@@ -599,5 +640,7 @@ class Report(Verdict, Recorded):
     stacks: list[list[SiteId]]
     """Each stack is a list of sites, outermost first."""
     tensors: list[Tensor]
+    quiz: NotRequired[Quiz]
+    """With `--quiz`: the viewer keeps the outcome back until it is asked for."""
     annotated: NotRequired[bool]
     """It has the fields that say how to show it, which the first release did not write."""

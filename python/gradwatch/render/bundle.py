@@ -6,7 +6,7 @@ from typing import Any, Literal
 from gradwatch.format.packing import pack
 from gradwatch.format.types import MIME_TYPE, Report
 from gradwatch.render.html import MAX_PICTURE_BYTES, to_html
-from gradwatch.render.text import to_text
+from gradwatch.render.text import to_fallback, to_text
 from gradwatch.wording import say
 
 View = Literal["auto", "static", "text"]
@@ -17,6 +17,8 @@ _OUTPUT_INDENT = 6
 
 
 def to_bundle(report: Report, view: View = "auto") -> dict[str, Any]:
+    if "quiz" in report and view == "auto":
+        return {"text/plain": to_fallback(report), MIME_TYPE: pack(report)}
     bundle: dict[str, Any] = {"text/plain": to_text(report)}
     if view == "static":
         bundle["text/html"] = to_html(report)

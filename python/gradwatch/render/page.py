@@ -8,9 +8,10 @@ from gradwatch.format.types import (
     Report,
 )
 from gradwatch.render.assets import read_asset
-from gradwatch.render.language import language_of
+from gradwatch.render.language import in_its_language, language_of
 from gradwatch.render.prose import plain
-from gradwatch.render.text import to_text
+from gradwatch.render.text import to_fallback
+from gradwatch.wording import say
 
 _PAGE = """\
 <!doctype html>
@@ -40,11 +41,13 @@ under that licence at https://gitlab.com/graphviz/graphviz
 """
 
 
+@in_its_language
 def to_page(report: Report) -> str:
+    title = say("quiz.title") if "quiz" in report else f"gradwatch: {plain(report['headline'])}"
     return _PAGE.format(
         language=html.escape(language_of(report)),
-        title=html.escape(f"gradwatch: {plain(report['headline'])}"),
-        text=html.escape(to_text(report)),
+        title=html.escape(title),
+        text=html.escape(to_fallback(report)),
         report=_script_json(pack(report)),
         engine=_script_json(read_asset("layout-worker.js")),
         viewer=read_asset("standalone.js"),

@@ -24,6 +24,12 @@ _DIFF_STYLES = {"removed": (RED,), "added": (GREEN,), "kept": (), "gap": (DIM,)}
 
 
 @in_its_language
+def to_fallback(report: Report) -> str:
+    """What stands in for the viewer where it cannot run. A quiz only asks its question."""
+    return say("quiz.question") if "quiz" in report else to_text(report)
+
+
+@in_its_language
 def to_text(
     report: Report, *, colour: bool = False, encoding: str = "utf-8", recap: bool = False
 ) -> str:

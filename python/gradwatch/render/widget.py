@@ -11,7 +11,7 @@ from gradwatch.format.types import (
     Report,
 )
 from gradwatch.render.assets import read_asset
-from gradwatch.render.text import to_text
+from gradwatch.render.text import to_fallback
 from gradwatch.wording import say
 
 _Table = Literal["nodes", "tensors", "operations", "sites", "steps"]
@@ -70,7 +70,7 @@ class ViewerWidget(anywidget.AnyWidget):
 
     def __repr__(self) -> str:
         # This is the output's plain text, and all that a reader with no kernel gets.
-        return to_text(self._unpacked)
+        return to_fallback(self._unpacked)
 
 
 _engine: _Engine | None = None

@@ -71,7 +71,10 @@ function eventsOf(tables: Tables, tensor: number): LaneEvent[] {
     targets: [{ kind: 'operation', id: write.operation }],
     harmful: !operations[write.operation].harmless,
   }));
-  for (const { node, saved } of tables.savesOf[tensor]) {
+  // `x * x` saves `x` twice, which is one event.
+  const byNode = Map.groupBy(tables.savesOf[tensor], one => `${one.node} ${one.saved.version}`);
+  for (const slots of byNode.values()) {
+    const { node, saved } = slots.find(one => one.saved.stale_at !== undefined) ?? slots[0];
     const add = (kind: 'save' | 'read', step: number) =>
       events.push({
         kind,

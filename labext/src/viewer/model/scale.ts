@@ -36,8 +36,8 @@ export class Scale {
   phases(): Phase[] {
     const runs: Phase[] = [];
     const building = new Set(this.report.nodes.map(node => node.step));
-    this.report.steps.forEach(({ backward }, step) => {
-      const phase = backward !== undefined ? 'backward' : building.has(step) ? 'forward' : 'write';
+    this.report.steps.forEach(({ phase: own }, step) => {
+      const phase = own === 'backward' ? own : building.has(step) ? 'forward' : 'write';
       const last = runs.at(-1);
       if (!last || (last.phase === 'backward') !== (phase === 'backward')) {
         runs.push({ phase, from: this.at(step, 0), to: this.at(step, 1) });

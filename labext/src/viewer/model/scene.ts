@@ -42,8 +42,6 @@ export interface SceneOptions {
   backward: number | null;
   open: ReadonlySet<number>;
   fault: Drawing | undefined;
-  /** Leave out every hint at a finding. */
-  concealed: boolean;
 }
 
 export const groupKey = (group: number) => `group-${group}`;
@@ -71,7 +69,7 @@ export function buildScene(tables: Tables, options: SceneOptions): Scene {
         ? nodeBox(tables, id)
         : (boxes.get(groupKey(folded)) ?? groupBox(tables, folded));
     box.nodes.push(id);
-    if (node.stale && !options.concealed) box.stale += 1;
+    if (node.stale) box.stale += 1;
     boxes.set(box.key, box);
     boxOfNode.set(id, box);
   }
@@ -92,7 +90,7 @@ export function buildScene(tables: Tables, options: SceneOptions): Scene {
     boxOfNode,
     labels: tables.labels,
   };
-  if (options.fault && !options.concealed) addFault(scene, options.fault);
+  if (options.fault) addFault(scene, options.fault);
   return scene;
 }
 

@@ -3,7 +3,8 @@ import type { Selection } from '../model/selection';
 import type { Write } from '../report';
 import { useLabels, useViewer } from './context';
 import { Row } from './DetailRow';
-import { IconButton, Location, Sentence, Values } from './parts';
+import { IconButton, Location, Sentence } from './parts';
+import { sameSaveKey, Values } from './Values';
 
 /** All that the report knows of the selected thing. */
 export function Details({ selection: { kind, id } }: { selection: Selection }) {
@@ -47,12 +48,13 @@ function useBlame() {
 
 function NodeRows({ id }: { id: number }) {
   const labels = useLabels();
-  const { report, tables, concealed } = useViewer();
+  const { report, tables } = useViewer();
   const node = report.nodes[id];
   const result = [node.label, typeText(node.dtype, node.shape)].filter(Boolean).join(' · ');
-  const saves = (node.saved ?? []).map(saved => {
+  const saves = [...Map.groupBy(node.saved ?? [], sameSaveKey).values()].map(slots => {
+    const saved = { ...slots[0], slot: slots.map(one => one.slot).join(', ') };
     const { name, dtype, shape } = report.tensors[saved.tensor];
-    const stale = saved.stale_at !== undefined && !concealed.value;
+    const stale = saved.stale_at !== undefined;
     const wasRead = saved.read_at?.some(step => step >= (saved.stale_at ?? 0));
     return (
       <>

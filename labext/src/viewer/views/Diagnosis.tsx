@@ -1,6 +1,7 @@
 import type { Finding, Place } from '../report';
 import { Fixes } from './Fixes';
-import { CodeLine, Icon, Location, PlaceNumber, Sentence, Values } from './parts';
+import { CodeLine, Icon, Location, PlaceNumber, Sentence } from './parts';
+import { Values } from './Values';
 import { useLabels } from './context';
 
 export function Diagnosis({ finding, hidden }: { finding: Finding; hidden: boolean }) {

@@ -5,13 +5,9 @@ export function Header({ onPresent }: { onPresent?: () => void }) {
   const labels = useLabels();
   const state = useViewer();
   const { status } = state.report;
-  const concealed = state.concealed.value;
   const finding = state.finding.value;
-  const { headline, summary } = concealed
-    ? { headline: labels.concealedHeadline, summary: labels.concealedSummary }
-    : (finding ?? state.report);
-  const icon =
-    concealed || status === 'incomplete' ? 'unknown' : status === 'clean' ? 'check' : 'alarm';
+  const { headline, summary } = finding ?? state.report;
+  const icon = status === 'incomplete' ? 'unknown' : status === 'clean' ? 'check' : 'alarm';
   return (
     <header class="gw-header">
       <span class="gw-status">
@@ -28,9 +24,12 @@ export function Header({ onPresent }: { onPresent?: () => void }) {
         </div>
       </div>
       <div class="gw-controls">
-        {state.alarms.length > 1 && !concealed && <FindingPager />}
+        {state.alarms.length > 1 && <FindingPager />}
+        {state.canConceal && <RevealButton />}
         {state.presenting.value ? (
-          <PresenterControls />
+          <button class="gw-button" onClick={() => (state.presenting.value = false)}>
+            {labels.leavePresent}
+          </button>
         ) : (
           onPresent && (
             <button class="gw-button" onClick={onPresent}>
@@ -63,18 +62,14 @@ function FindingPager() {
   );
 }
 
-function PresenterControls() {
+function RevealButton() {
   const labels = useLabels();
   const state = useViewer();
   const concealed = state.concealed.value;
+  const { reveal, conceal } = state.quiz ? labels.quiz : labels;
   return (
-    <>
-      <button class="gw-button" onClick={() => state.conceal(!concealed)}>
-        {concealed ? labels.reveal : labels.conceal}
-      </button>
-      <button class="gw-button" onClick={() => (state.presenting.value = false)}>
-        {labels.leavePresent}
-      </button>
-    </>
+    <button class="gw-button" onClick={() => state.conceal(!concealed)}>
+      {concealed ? reveal : conceal}
+    </button>
   );
 }

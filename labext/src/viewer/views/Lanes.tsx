@@ -131,7 +131,7 @@ function Lane({ tensor, first }: { tensor: number; first: boolean }) {
           .map(band => (
             <div
               class="gw-band"
-              data-harmful={(band.harmful && !state.concealed.value) || undefined}
+              data-harmful={band.harmful || undefined}
               style={stretch({ from: band.from, to: Math.min(band.to, now) })}
             >
               <span>
@@ -154,8 +154,7 @@ function Mark({ event, tensorName }: { event: LaneEvent; tensorName: string }) {
   const labels = useLabels();
   const state = useViewer();
   const { nodes, operations } = state.highlight.value;
-  const { kind, targets, place } = event;
-  const harmful = event.harmful && !state.concealed.value;
+  const { kind, targets, place, harmful } = event;
   const versions =
     kind === 'write'
       ? labels.versionChange(event.before, event.version)

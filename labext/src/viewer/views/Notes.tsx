@@ -3,15 +3,14 @@ import { Sentence } from './parts';
 
 /** What was not recorded or left out, and why the user's last request came to nothing. */
 export function Notices() {
-  const { report, concealed, complaint } = useViewer();
+  const { report, complaint } = useViewer();
   return (
     <>
-      {!concealed.value &&
-        report.notices.map(notice => (
-          <p class="gw-notice">
-            <Sentence text={notice} />
-          </p>
-        ))}
+      {report.notices.map(notice => (
+        <p class="gw-notice">
+          <Sentence text={notice} />
+        </p>
+      ))}
       {complaint.value && (
         <p class="gw-notice" role="alert">
           {complaint.value}

@@ -55,7 +55,7 @@ export function Replay() {
             (<Sentence text={notice} />)
           </span>
         )}
-        {step && <Sentence text={(state.concealed.value && step.neutral_text) || step.text} />}
+        {step && <Sentence text={step.text} />}
       </div>
       {step && (
         <button class="gw-button" onClick={() => state.leaveReplay()}>

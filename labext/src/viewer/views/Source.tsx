@@ -1,12 +1,10 @@
 import { useLayoutEffect, useMemo, useRef } from 'preact/hooks';
 import { markedPlaces } from '../model/places';
 import { lineKey, type Tables } from '../model/tables';
-import type { Saved, Site } from '../report';
-import { useLabels, useViewer } from './context';
+import type { Site } from '../report';
+import { useViewer } from './context';
 import { rove, scrollWithin } from './keys';
-import { Code, PlaceNumber, Values } from './parts';
-
-const VALUES_PER_STEP = 2;
+import { Code, PlaceNumber } from './parts';
 
 /** The cells that ran, and those lines of files on which something happened. */
 export function Source() {
@@ -26,6 +24,12 @@ export function Source() {
     [now],
   );
   useLayoutEffect(() => scrollTo('[aria-pressed="true"]'), [lines]);
+  // The values of a step take their room from this pane.
+  useLayoutEffect(() => {
+    const observer = new ResizeObserver(() => scrollTo('[aria-current]'));
+    observer.observe(pane.current!);
+    return () => observer.disconnect();
+  }, []);
 
   const firstActive = listings.flat().find(site => tables.activeLines.has(lineKey(site)));
   const row = (site: Site) => {
@@ -91,42 +95,4 @@ function listing({ report, activeLines }: Tables, source: number): Site[] {
     .trimEnd()
     .split('\n')
     .map((code, index) => ({ source, line: index + 1, code }));
-}
-
-const changedAt = (saved: Saved, step: number) => saved.changes?.some(one => one.step === step);
-
-/** A stale tensor's values at a step. The first release kept only the last ones. */
-function valuesAt(saved: Saved, step: number): string | undefined {
-  if (saved.stale_at === undefined || step < saved.stale_at) return undefined;
-  if (!saved.changes || saved.read_at?.includes(step)) return saved.found_values;
-  return saved.changes.findLast(one => one.step <= step)?.values;
-}
-
-/** With `--values`: what the current step saves, spoils or reads. */
-export function StepValues() {
-  const labels = useLabels();
-  const { report, tables, moment, concealed } = useViewer();
-  const { step, current } = moment.value;
-  if (step === null) return null;
-  const saves = tables.savesOf
-    .flat()
-    .filter(({ saved }) => saved.values !== undefined)
-    .filter(
-      ({ node, saved }) => current.has(node) || saved.stale_at === step || changedAt(saved, step),
-    )
-    .sort((a, b) => Number('stale_at' in b.saved) - Number('stale_at' in a.saved));
-  return (
-    <>
-      {saves.slice(0, VALUES_PER_STEP).map(({ saved }) => (
-        <div class="gw-step-values">
-          <code>{report.tensors[saved.tensor].name}</code>
-          <Values
-            values={saved.values}
-            foundCaption={saved.read_at?.includes(step) ? undefined : labels.changedValues}
-            found_values={concealed.value ? undefined : valuesAt(saved, step)}
-          />
-        </div>
-      ))}
-    </>
-  );
 }

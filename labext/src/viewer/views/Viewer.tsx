@@ -1,3 +1,4 @@
+import { Fragment } from 'preact';
 import { useEffect, useRef } from 'preact/hooks';
 import { useLabels, useViewer } from './context';
 import { Diagnosis } from './Diagnosis';
@@ -9,8 +10,10 @@ import { handleKey } from './keys';
 import { Notices, QuietFindings } from './Notes';
 import { Tabs } from './parts';
 import { startPresenting, usePresentation } from './present';
+import { QuizPanel } from './Quiz';
 import { Replay } from './Replay';
-import { Source, StepValues } from './Source';
+import { Source } from './Source';
+import { StepValues } from './Values';
 
 /** A graph of up to this many nodes needs less height. */
 const SMALL_GRAPH = 3;
@@ -21,11 +24,13 @@ export function Viewer() {
   const { report, host } = state;
   const root = useRef<HTMLElement>(null);
   const finding = state.finding.value;
+  const concealed = state.concealed.value;
   usePresentation(state, root);
   useFocusKeeper(root);
   useEffect(() => host.showFinding?.(report, finding), [finding]);
 
-  const hasBody = report.nodes.length + report.findings.length + report.operations.length > 0;
+  const hasBody =
+    concealed || report.nodes.length + report.findings.length + report.operations.length > 0;
   const isSmall = report.nodes.filter(node => !node.leaf).length <= SMALL_GRAPH;
   return (
     <section
@@ -34,21 +39,25 @@ export function Viewer() {
       aria-label={labels.viewer}
       lang={report.language ?? 'en'}
       tabIndex={-1}
-      data-status={state.concealed.value ? 'concealed' : report.status}
+      data-status={concealed ? 'concealed' : report.status}
       data-presenting={state.presenting.value || undefined}
       data-fill={host.fill || state.presenting.value || undefined}
       onKeyDown={event => handleKey(state, event.currentTarget, event)}
     >
       <Header onPresent={hasBody ? () => startPresenting(state, root.current!) : undefined} />
+      {state.quiz && <QuizPanel quiz={state.quiz} />}
       <Notices />
-      {hasBody && (
-        <div class="gw-body" data-small={isSmall || undefined}>
-          <Story />
-          <GraphPane />
-        </div>
-      )}
-      {report.steps.length > 0 && <Replay />}
-      {hasBody && <History />}
+      {/* A reveal brings another report, so nothing that was drawn before it may be kept. */}
+      <Fragment key={concealed}>
+        {hasBody && (
+          <div class="gw-body" data-small={isSmall || undefined}>
+            <Story />
+            <GraphPane />
+          </div>
+        )}
+        {report.steps.length > 0 && <Replay />}
+        {hasBody && <History />}
+      </Fragment>
       <QuietFindings />
     </section>
   );

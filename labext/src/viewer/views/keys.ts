@@ -13,27 +13,33 @@ export function handleKey(state: ViewerState, root: HTMLElement, event: Keyboard
   // A notebook takes plain keys as commands: `d` twice would delete the cell.
   event.stopPropagation();
   const target = event.target as Element;
-  const isSliderKey = target.matches('[type=range]') && /^(Arrow|Page|Home|End)/.test(event.key);
-  const isTyping = target.matches('[type=search], select') && event.key !== 'Escape';
+  const isSlider = target.matches('[type=range]');
+  const isSliderKey = isSlider && /^(Arrow|Home|End)/.test(event.key);
+  const isTyping = target.matches('[type=search], select') && !/^(Escape|Page)/.test(event.key);
   if (event.defaultPrevented || isSliderKey || isTyping) return;
-  const action = actionFor(state, root, event.key);
+  const action = actionFor(state, root, event.key, isSlider);
   if (!action) return;
   action();
   event.preventDefault();
 }
 
-function actionFor(state: ViewerState, root: HTMLElement, key: string): (() => void) | undefined {
+function actionFor(
+  state: ViewerState,
+  root: HTMLElement,
+  key: string,
+  isSlider: boolean,
+): (() => void) | undefined {
   const presenting = state.presenting.value;
   switch (key.length === 1 ? key.toLowerCase() : key) {
     case 'ArrowRight':
       return () => state.turnStep(1);
     case 'ArrowLeft':
       return () => state.turnStep(-1);
-    // A presenter's clicker sends these.
+    // A presenter's clicker sends these. The slider itself would take Page Down to mean back.
     case 'PageDown':
-      return presenting ? () => state.turnStep(1) : undefined;
+      return presenting || isSlider ? () => state.turnStep(1) : undefined;
     case 'PageUp':
-      return presenting ? () => state.turnStep(-1) : undefined;
+      return presenting || isSlider ? () => state.turnStep(-1) : undefined;
     case 'Home':
       return () => state.goToStep(0);
     case 'End':
@@ -49,7 +55,7 @@ function actionFor(state: ViewerState, root: HTMLElement, key: string): (() => v
     case '0':
       return () => state.focus();
     case 'r':
-      return presenting ? () => state.conceal(!state.concealed.value) : undefined;
+      return state.canConceal ? () => state.conceal(!state.concealed.value) : undefined;
     case '/':
       return () => root.querySelector<HTMLElement>('.gw-search input')?.focus();
     case 'Escape':

@@ -2,7 +2,7 @@
 import type { ComponentChildren } from 'preact';
 import { splitProse } from '../model/prose';
 import { lineKey } from '../model/tables';
-import type { Place, Prose, Quote, Saved, Site } from '../report';
+import type { Place, Prose, Quote, Site } from '../report';
 import { useLabels, useViewer } from './context';
 
 /** Code up to this length stays on one line. */
@@ -94,24 +94,6 @@ export function Location({ site }: { site: Site }) {
     >
       {text}
     </button>
-  );
-}
-
-export function Values(props: Pick<Saved, 'values' | 'found_values'> & { foundCaption?: string }) {
-  const labels = useLabels();
-  const { values, found_values, foundCaption = labels.foundValues } = props;
-  if (values === undefined) return null;
-  const figure = (caption: string, text: string, place: number) => (
-    <figure data-place={place}>
-      <figcaption>{caption}</figcaption>
-      <div>{text}</div>
-    </figure>
-  );
-  return (
-    <div class="gw-values">
-      {figure(labels.savedValues, values, 1)}
-      {found_values !== undefined && figure(foundCaption, found_values, 2)}
-    </div>
   );
 }
 

@@ -29,7 +29,6 @@ export function usePresentation(state: ViewerState, ref: RefObject<HTMLElement>)
       if (document.fullscreenElement === root) void document.exitFullscreen();
       root.popover = null;
       root.parentElement?.style.removeProperty('min-height');
-      state.conceal(false);
     };
   }, [presenting]);
 }

@@ -173,6 +173,7 @@ def _describe(operation: Operation, incident: Incident | None, tables: Tables) -
         **tables.location(write.call if is_located(write) else None),
         "count": operation.count,
         **present(inner=write.known_by is KnownBy.CALL and not _is_by_user(write)),
+        **present(unseen=write.known_by is not KnownBy.CALL),
         "harmless": not harmful,
         "verdict": verdict,
     }

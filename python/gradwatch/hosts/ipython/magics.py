@@ -15,6 +15,8 @@ from gradwatch.errors import GradwatchError, ReportError, UnsupportedTorchError
 from gradwatch.hosts.ipython import options as ipython_options
 from gradwatch.hosts.ipython.cells import START_MAGIC, CellRegister, unwrap_cell_magic
 from gradwatch.hosts.ipython.display import EarlyAlarm, has_rich_output, show
+from gradwatch.hosts.ipython.quiz import as_quiz
+from gradwatch.hosts.ipython.withheld import WithheldOutputs
 from gradwatch.report import Report
 from gradwatch.trace.recording import Options
 from gradwatch.wording import say
@@ -32,6 +34,8 @@ class _Watch:
     depth: int
     """How many cells were running when it began. It ends with the innermost of them."""
     automatic: bool
+    withheld: WithheldOutputs | None
+    """The outputs of a quiz."""
 
 
 class Extension:
@@ -122,18 +126,25 @@ class Extension:
         settings = Options(
             options.break_on_write, options.deep, options.values, options.keep_going, options.nan
         )
+        withheld = WithheldOutputs(self.shell) if options.quiz else None
+        on_alarm = None if withheld else early.show
         try:
-            watcher = watching.Watcher(settings, early.show, self.shell.user_ns, lang=options.lang)
+            watcher = watching.Watcher(settings, on_alarm, self.shell.user_ns, lang=options.lang)
             watcher.start()
         except GradwatchError as error:
             raise UsageError(str(error)) from None
         if not self._watches:
             self._own_showtraceback = vars(self.shell).get("showtraceback")
             self.shell.showtraceback = partial(self._show_traceback, self.shell.showtraceback)
-        self._watches.append(_Watch(watcher, options, early, len(self._cells.running), automatic))
+        depth = len(self._cells.running)
+        self._watches.append(_Watch(watcher, options, early, depth, automatic, withheld))
+        if withheld:
+            withheld.start()
 
     def _stop(self, watch: _Watch, error: BaseException | None = None) -> None:
         self._watches.remove(watch)
+        if watch.withheld:
+            watch.withheld.stop()
         if not self._watches:
             vars(self.shell).pop("showtraceback", None)
             if self._own_showtraceback:
@@ -141,20 +152,30 @@ class Extension:
         # A cell that only looks at `gradwatch.last()` must not replace it.
         watch.watcher.stop(remember_empty=not watch.automatic, error=error)
 
-    def _finish(self, depth: int, error: BaseException | None = None) -> None:
+    def _finish(self, depth: int, error: BaseException | None = None) -> bool:
+        """Returns whether a quiz was shown."""
+        was_quiz = False
         for watch in [watch for watch in reversed(self._watches) if watch.depth >= depth]:
             self._stop(watch, error)
-            watcher, options = watch.watcher, watch.options
-            if options.output:
-                self.shell.user_ns[options.output] = watcher.report
-            watch.early.withdraw()
-            if watcher.alarmed or watcher.faulted or not options.quiet:
-                show(self.shell, watcher.report, options.view)
-            if options.save:
-                try:
-                    watcher.report.save(options.save)
-                except ReportError as refusal:
-                    print(say("magic.not_saved", refusal=refusal), file=sys.stderr)
+            quiz = as_quiz(watch.watcher.report, watch.withheld, error) if watch.withheld else None
+            if quiz:
+                watching.remember(quiz)
+                was_quiz = True
+            self._deliver(watch, quiz)
+        return was_quiz
+
+    def _deliver(self, watch: _Watch, quiz: Report | None) -> None:
+        watcher, options = watch.watcher, watch.options
+        if options.output:
+            self.shell.user_ns[options.output] = quiz or watcher.report
+        watch.early.withdraw()
+        if watcher.alarmed or watcher.faulted or not options.quiet:
+            show(self.shell, quiz or watcher.report, options.view)
+        if options.save:
+            try:
+                (quiz or watcher.report).save(options.save)
+            except ReportError as refusal:
+                print(say("magic.not_saved", refusal=refusal), file=sys.stderr)
 
     def _show_traceback(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         from gradwatch.record.intercept.tracebacks import prune_traceback
@@ -164,7 +185,9 @@ class Extension:
             if self._watches:
                 self._watched_failure = id(error), self._watches[-1].watcher
         # In a notebook the diagnosis goes above PyTorch's long traceback, where it is seen first.
-        if kwargs.get("running_compiled_code") and has_rich_output(self.shell):
+        # A quiz goes on instead, to withhold the traceback too.
+        is_quiz = any(watch.withheld for watch in self._watches)
+        if kwargs.get("running_compiled_code") and has_rich_output(self.shell) and not is_quiz:
             try:
                 self._finish(len(self._cells.running), error)
             finally:
@@ -180,10 +203,13 @@ class Extension:
     def _after_cell(self, result: Any) -> None:
         if result is not None and not result.info.raw_cell.strip():
             return  # an empty cell is never announced
+        failed = result is None or not result.success
         try:
-            self._finish(len(self._cells.running), result and result.error_in_exec)
+            was_quiz = self._finish(len(self._cells.running), result and result.error_in_exec)
         finally:
-            self._cells.end(failed=result is None or not result.success)
+            self._cells.end(failed)
+        if was_quiz and result:
+            result.error_in_exec = None  # the front end would mark the cell, and stop Run All
 
     def _after_execution(self) -> None:
         if not self._cells.running:  # a silent execution, which has no other event

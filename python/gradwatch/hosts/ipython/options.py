@@ -52,6 +52,7 @@ PARSER.add_argument("--deep", action="store_true", help=say("help.deep"))
 PARSER.add_argument("--nan", action="store_true", help=say("nan.help"))
 PARSER.add_argument("--values", action="store_true", help=say("help.values"))
 PARSER.add_argument("--lang", choices=LANGUAGES, help=say("help.lang"))
+PARSER.add_argument("--quiz", action="store_true", help=say("quiz.help"))
 
 
 def parse(line: str) -> argparse.Namespace:
@@ -61,4 +62,18 @@ def parse(line: str) -> argparse.Namespace:
         words = list(lexer)
     except ValueError as error:
         PARSER.error(str(error).lower())
-    return PARSER.parse_args(words)
+    options = PARSER.parse_args(words)
+    if options.quiz:
+        _check_quiz(options)
+    return options
+
+
+def _check_quiz(options: argparse.Namespace) -> None:
+    telling = {
+        "--quiet": options.quiet,
+        "--break": options.break_on_write,
+        f"--view {options.view}": options.view in ("static", "text"),
+    }
+    for option, is_given in telling.items():
+        if is_given:
+            raise UsageError(say("quiz.conflict", option=option))

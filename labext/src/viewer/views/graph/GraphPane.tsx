@@ -64,8 +64,8 @@ export function GraphPane() {
       : isBusy && labels.layingOut;
   return (
     <div class="gw-graph-pane">
-      <div class="gw-toolbar">
-        <Search />
+      <div class="gw-toolbar gw-graph-choices">
+        {!state.concealed.value && <Search />}
         <BackwardChoice />
         <button
           class="gw-button"
@@ -102,9 +102,11 @@ export function GraphPane() {
         )}
       </div>
       <div class="gw-toolbar gw-view-controls">
-        <button class="gw-button" title={labels.focusHint} onClick={() => state.focus()}>
-          {labels.focus}
-        </button>
+        {!state.concealed.value && (
+          <button class="gw-button" title={labels.focusHint} onClick={() => state.focus()}>
+            {labels.focus}
+          </button>
+        )}
         <button
           class="gw-button"
           title={labels.fitHint}
@@ -125,7 +127,7 @@ export function GraphPane() {
         <span class="gw-hint">{labels.graphHint}</span>
         {(['SVG', 'PNG'] as const).map(format => (
           <button
-            class="gw-button"
+            class="gw-button gw-export"
             aria-label={labels.exportAs(format)}
             title={labels.exportAs(format)}
             onClick={() => save(format)}
@@ -159,7 +161,7 @@ function BackwardChoice() {
         <option value={id}>
           {[
             site !== undefined && labels.line(report.sites[site].line),
-            failed_at !== undefined && !state.concealed.value && labels.failedPass,
+            failed_at !== undefined && labels.failedPass,
             label,
             count > 1 && labels.times(count),
           ]
