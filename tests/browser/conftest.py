@@ -1,91 +1,96 @@
+"""A browser, a page, JupyterLab and a kernel each take seconds to start, so tests share them."""
+
 import importlib.util
-import os
-from unittest import mock
 
 import pytest
 
 # The tests skip themselves where these are missing, but this file is imported first.
 if all(importlib.util.find_spec(name) for name in ("playwright", "jupyterlab", "nbclient")):
-    from nbclient import NotebookClient
-
-    from browser import pages, programs
+    from browser import pages
+    from browser.samples import OnDemand, last_report, sample_runner
     from browser.server import isolated_environment, jupyter_server
-    from gradwatch.format.packing import unpack
-    from gradwatch.format.types import MIME_TYPE
     from gradwatch.render.page import to_page
 
 
-# Playwright's event loop shuts out any other: it starts after `executed` has run its kernel, and
-# must not outlive these tests.
+# Playwright's event loop shuts out any other, so it must not outlive these tests.
 @pytest.fixture(scope="package")
-def browser(executed):
+def browser():
     with pages.chromium() as browser:
         yield browser
 
 
 @pytest.fixture(scope="package")
-def running_server(tmp_path_factory):
+def server(tmp_path_factory):
     with jupyter_server(tmp_path_factory.mktemp("jupyter")) as server:
         yield server
 
 
-@pytest.fixture
-def server(running_server):
-    yield running_server
-    running_server.stop_kernels()
+@pytest.fixture(scope="package")
+def shared_pages(browser):
+    """By their use. Each has a context of its own, whose cache keeps scripts compiled."""
+    return OnDemand(lambda _: pages.new_context(browser).new_page())
 
 
 @pytest.fixture
-def page(browser):
-    context = pages.new_context(browser)
-    yield context.new_page()
-    context.close()
+def page(shared_pages, request):
+    """For files. A test that changes how its page works asks for `own_page` too."""
+    if "own_page" in request.fixturenames:
+        yield request.getfixturevalue("own_page")
+    else:
+        yield shared_pages["files"]
+        shared_pages["files"].set_viewport_size(pages.VIEWPORT)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
+def own_page(browser):
+    with pages.new_context(browser) as context:
+        yield context.new_page()
+
+
+@pytest.fixture
+def app():
+    return "lab"
+
+
+@pytest.fixture
+def app_page(shared_pages, server, app, request):
+    """For `app`. JupyterLab stays loaded in it, unless a test fails and may have left a mess."""
+    if app == "notebook":
+        pytest.importorskip("notebook")
+    page, failures = shared_pages[app], request.session.testsfailed
+    yield page
+    if request.session.testsfailed > failures:
+        shared_pages.pop(app).context.close()
+    elif app == "lab":
+        pages.clear_lab(page)
+    else:
+        for tab in page.context.pages[1:]:
+            tab.close()
+        page.goto("about:blank")
+
+
+@pytest.fixture(scope="package")
 def executed(tmp_path_factory):
-    """The sample programs' cells with their outputs, by name, from one real kernel."""
-    cases = [*programs.FOUNDING, *programs.OTHER_CASES]
-    samples = {name: programs.case_cells(name) for name in cases} | {
-        "tiny": [programs.TINY],
-        "retained_graph": [programs.RETAINED_GRAPH],
-        "two_writes": [programs.TWO_WRITES],
-        "minibatches": [programs.MINIBATCHES],
-        "two_bugs": [programs.TWO_BUGS],
-        "awkward_text": [programs.AWKWARD_TEXT],
-        "deep_model": [programs.DEEP_MODEL],
-        "long_loop": [programs.LONG_LOOP],
-        "two_layers_at_fault": [programs.TWO_LAYERS_AT_FAULT],
-        "late_write": [programs.LATE_WRITE],
-        "shape_error": [programs.SHAPE_ERROR],
-    }
-    notebook = pages.make_notebook([programs.LOAD])
-    cells = {name: pages.make_notebook(sources).cells for name, sources in samples.items()}
-    for sample in cells.values():
-        notebook.cells += [*pages.make_notebook(["%reset -f"]).cells, *sample]
-    with mock.patch.dict(os.environ, isolated_environment(tmp_path_factory.mktemp("kernel"))):
-        NotebookClient(notebook, allow_errors=True, timeout=120).execute()
-    return cells
+    """The sample programs' cells with their outputs, by name."""
+    with sample_runner(isolated_environment(tmp_path_factory.mktemp("kernel"))) as run:
+        yield OnDemand(run)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def reports(executed):
     """The report of each sample's last cell."""
-    return {
-        name: next(
-            unpack(output.data[MIME_TYPE])
-            for output in cells[-1].outputs
-            if MIME_TYPE in output.get("data", {})
-        )
-        for name, cells in executed.items()
-    }
+    return OnDemand(lambda name: last_report(executed[name]))
 
 
 @pytest.fixture
 def open_html(page, tmp_path):
     """Opens a file with the network off, and fails the test if the page's scripts raise."""
     errors = []
-    page.on("pageerror", lambda error: errors.append(error))
+
+    def note(error):
+        errors.append(error)
+
+    page.on("pageerror", note)
     page.context.set_offline(True)
 
     def open_html(html):
@@ -94,6 +99,7 @@ def open_html(page, tmp_path):
         page.goto(path.as_uri())
 
     yield open_html
+    page.remove_listener("pageerror", note)
     assert errors == []
 
 

@@ -9,7 +9,16 @@ from playwright.sync_api import expect, sync_playwright
 
 # Generous, because a busy machine may take this long to import torch in a kernel.
 TIMEOUT_MS = 60_000
+VIEWPORT = {"width": 1400, "height": 1000}
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
+# Leaves a used kernel as a new one is, but for the libraries that it has imported.
+FORGET = """\
+import sys
+get_ipython().extension_manager.unload_extension("gradwatch")
+for name in [name for name in sys.modules if name.partition(".")[0] == "gradwatch"]:
+    del sys.modules[name]
+get_ipython().compile._filename_map.clear()
+get_ipython().reset(new_session=True)"""
 
 
 @contextmanager
@@ -24,7 +33,7 @@ def chromium():
         browser.close()
 
 
-def new_context(browser, width=1400, height=1000, **options):
+def new_context(browser, width=VIEWPORT["width"], height=VIEWPORT["height"], **options):
     viewport = {"width": width, "height": height}
     context = browser.new_context(viewport=viewport, reduced_motion="reduce", **options)
     context.set_default_timeout(TIMEOUT_MS)
@@ -49,11 +58,24 @@ class NotebookPage:
         self.name = name or f"{uuid.uuid4().hex[:8]}.ipynb"
         self.path = server.root / self.name
         nbformat.write(notebook, self.path)
+        has_kernel = notebook.metadata.kernelspec.name == KERNEL["name"]
+        is_used = has_kernel and server.lend_kernel(self.name)
         if app == "lab":
             open_in_lab(page, server, self.name)
         else:
             page.goto(f"{server.url}notebooks/{self.name}?token={server.token}")
         expect(page.locator(".jp-Notebook .jp-Cell .cm-content").first).to_be_visible()
+        if is_used:
+            self.run_silently(FORGET)
+
+    def run_silently(self, code):
+        reply = self.evaluate(
+            """await panel.sessionContext.ready;
+            const { kernel } = panel.sessionContext.session;
+            return (await kernel.requestExecute({ code: argument, silent: true }).done).content;""",
+            code,
+        )
+        assert reply["status"] == "ok", reply
 
     def evaluate(self, body, argument=None):
         """Runs JavaScript with the notebook's `panel` and `argument` in scope."""
@@ -100,8 +122,28 @@ class NotebookPage:
 
 
 def open_in_lab(page, server, name):
+    if page.url.startswith(f"{server.url}lab"):
+        page.evaluate(
+            "path => jupyterapp.commands.execute('filebrowser:open-path', { path }).then(() => {})",
+            name,
+        )
+        return
     workspace = uuid.uuid4().hex
     page.goto(f"{server.url}lab/workspaces/{workspace}/tree/{name}?token={server.token}")
     page.wait_for_function("window.jupyterapp !== undefined")
     page.evaluate("async () => { await window.jupyterapp.restored }")
+    expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+
+
+def clear_lab(page):
+    """Closes every document unsaved, and undoes a change of size or theme."""
+    page.evaluate("() => [...jupyterapp.shell.widgets('main')].forEach(widget => widget.dispose())")
+    page.set_viewport_size(VIEWPORT)
+    set_theme(page, "light")
+
+
+def set_theme(page, theme):
+    page.emulate_media(color_scheme=theme)
+    is_light = str(theme == "light").lower()
+    expect(page.locator("body")).to_have_attribute("data-jp-theme-light", is_light)
     expect(page.locator("#jupyterlab-splash")).to_have_count(0)

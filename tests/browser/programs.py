@@ -14,17 +14,6 @@ FOUNDING = [
 ]
 
 
-OTHER_CASES = [
-    "residual_add_after_relu",
-    "fixed/residual_add_after_relu",
-    "cells_exp_output_edited_later",
-    "preview_edits_detached_output",
-    "sigmoid_edited_through_data",
-    "numpy_observation_reused",
-    "chunk_output_clamped",
-]
-
-
 def case_cells(name, options=""):
     """A sample program as watched cells, without the marks that give its answer away."""
     text = (CASES / f"{name}.py").read_text(encoding="utf-8")
@@ -166,6 +155,34 @@ SHAPE_ERROR = """\
 %%gradwatch
 import torch
 torch.ones(2, requires_grad=True).exp() + torch.ones(3)"""
+
+# With `touch`, the same text has another outcome.
+QUIZ = """\
+%%gradwatch --quiz --values
+x = torch.tensor([[1.0, 2.0], [3.0, 4.0]], requires_grad=True)
+h = x + 1
+loss = (h * h).sum()
+touch(h)
+loss.backward()
+print(x.grad)"""
+TOUCH = "import torch\ndef touch(tensor):\n    {}".format
+
+SAMPLES = {
+    "tiny": [TINY],
+    "retained_graph": [RETAINED_GRAPH],
+    "two_writes": [TWO_WRITES],
+    "minibatches": [MINIBATCHES],
+    "two_bugs": [TWO_BUGS],
+    "awkward_text": [AWKWARD_TEXT],
+    "deep_model": [DEEP_MODEL],
+    "long_loop": [LONG_LOOP],
+    "two_layers_at_fault": [TWO_LAYERS_AT_FAULT],
+    "late_write": [LATE_WRITE],
+    "shape_error": [SHAPE_ERROR],
+    "quiz_fine": [TOUCH("tensor.detach().numpy().copy()[0, 1] = 0"), QUIZ],
+    "quiz_silent": [TOUCH("tensor.detach().numpy()[0, 1] = 0"), QUIZ],
+    "quiz_error": [TOUCH("tensor.detach()[0, 1] = 0"), QUIZ],
+}
 
 RESNET = """\
 import torch

@@ -27,17 +27,29 @@ class Server:
     token: str
     root: Path
 
-    def request(self, method, path):
+    def request(self, method, path, body=None):
         request = urllib.request.Request(
-            self.url + path, method=method, headers={"Authorization": f"token {self.token}"}
+            self.url + path,
+            json.dumps(body).encode() if body else None,
+            {"Authorization": f"token {self.token}"},
+            method=method,
         )
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(request) as response:
             return json.loads(response.read() or "null")
 
+    def lend_kernel(self, path):
+        """Joins a notebook to the kernel that is running, if one is. It has imported torch."""
+        kernels = self.request("GET", "api/kernels")
+        if kernels:
+            kernel = {"id": kernels[0]["id"]}
+            session = {"path": path, "name": path, "type": "notebook", "kernel": kernel}
+            self.request("POST", "api/sessions", session)
+        return bool(kernels)
+
     def stop_kernels(self):
-        for session in self.request("GET", "api/sessions"):
-            self.request("DELETE", f"api/sessions/{session['id']}")
+        for kernel in self.request("GET", "api/kernels"):
+            self.request("DELETE", f"api/kernels/{kernel['id']}")
 
 
 def isolated_environment(home):

@@ -36,6 +36,11 @@ TRAIN = "%%gradwatch\nopt.zero_grad()\nnet(rows).sum().backward()\nopt.step()"
 HELPER = "a = 1\nb = 2\nc = 3\n"
 
 
+@pytest.fixture
+def page(app_page):
+    return app_page
+
+
 def run_counts(notebook):
     return notebook.evaluate("return [...panel.model.cells].map(cell => cell.executionCount)")
 
@@ -50,8 +55,6 @@ def expect_all_clear(notebook, index):
 
 @pytest.mark.parametrize("app", ["lab", "notebook"])
 def test_a_model_in_a_file_is_repaired(page, server, app):
-    if app == "notebook":
-        pytest.importorskip("notebook")
     path = server.root / f"model_{app}.py"
     path.write_text(MODEL, newline="\r\n")
     cells = [LOAD, f"from {path.stem} import Net", DATA, BUILD, TRAIN]

@@ -43,7 +43,8 @@ def test_a_saved_file(view):
     expect(details(viewer)).to_contain_text("net.1")
 
 
-def test_a_saved_notebook_with_no_kernel(page, server):
+def test_a_saved_notebook_with_no_kernel(app_page, server):
+    page = app_page
     saved = nbformat.read(SAVED_NOTEBOOK, 4)
     saved.metadata.kernelspec.update(name="absent", language="absent")
     saved.metadata.language_info.name = "absent"

@@ -1,6 +1,6 @@
 """The extension in a real JupyterLab and Notebook 7, with a real kernel.
 
-A page and a kernel take seconds to start, so each test follows a user through several actions.
+A notebook takes seconds to open and run, so each test follows a user through several actions.
 """
 
 import json
@@ -15,7 +15,14 @@ import nbformat
 from playwright.sync_api import expect
 
 from browser.locators import SAVED, WRITER, button, details, expect_in_sight
-from browser.pages import NotebookPage, make_notebook, open_in_lab, wait_for_graph
+from browser.pages import (
+    NotebookPage,
+    clear_lab,
+    make_notebook,
+    open_in_lab,
+    set_theme,
+    wait_for_graph,
+)
 from browser.programs import LOAD, TINY, case_cells, line_number
 
 (RESIDUAL,) = case_cells("residual_add_after_relu")
@@ -27,11 +34,12 @@ def activate(x):
 """
 
 
-@pytest.fixture(params=["lab", "notebook"])
-def app(request):
-    if request.param == "notebook":
-        pytest.importorskip("notebook")
-    return request.param
+in_both_apps = pytest.mark.parametrize("app", ["lab", "notebook"])
+
+
+@pytest.fixture
+def page(app_page):
+    return app_page
 
 
 def run_notebook(page, server, *sources, app="lab"):
@@ -61,21 +69,21 @@ def test_run_click_and_reopen_untrusted_with_no_kernel(page, server):
     saved = nbformat.read(notebook.path, 4)
     # Changing it voids the signature, and a kernel that doesn't exist can't start.
     saved.metadata = {"kernelspec": {"name": "absent", "display_name": "Absent"}}
-    page.goto("about:blank")
-    server.stop_kernels()
+    clear_lab(page)
     reopened = NotebookPage(page, server, saved)
     page.locator(".jp-Dialog .jp-mod-reject").click()  # it offers to select a kernel
     viewer = reopened.viewer(1)
     assert reopened.evaluate("return panel.model.cells.get(1).trusted") is False
-    assert server.request("GET", "api/kernels") == []
+    assert reopened.evaluate("return panel.sessionContext.session") is None
     viewer.locator(WRITER).click()
     expect(details(viewer)).to_contain_text("v0 → v1")
 
-    page.emulate_media(color_scheme="dark")
+    set_theme(page, "dark")
     expect(viewer).to_have_css("color-scheme", "dark")
     expect(viewer).to_have_css("background-color", "rgb(17, 17, 17)")
 
 
+@in_both_apps
 def test_apply_a_fix_undo_it_and_get_the_all_clear(page, server, app):
     notebook = run_notebook(page, server, RESIDUAL, app=app)
     viewer = notebook.viewer(1)
@@ -112,6 +120,7 @@ def test_apply_a_fix_undo_it_and_get_the_all_clear(page, server, app):
     expect(page.locator(".cm-editor .gw-number")).to_have_count(0)
 
 
+@in_both_apps
 def test_sites_are_marked_and_jumped_to_across_cells(page, server, app):
     cells = case_cells("cells_exp_output_edited_later")
     notebook = run_notebook(page, server, *cells, app=app)
@@ -155,11 +164,13 @@ def test_a_mark_never_becomes_text_on_a_slow_machine(page, server, executed):
         assert line["y"] < mark["y"] + mark["height"] / 2 < line["y"] + line["height"]
     assert cell.locator(".cm-content").text_content() == TINY.replace("\n", "")
 
-    page.context.new_cdp_session(page).send("Emulation.setCPUThrottlingRate", {"rate": 10})
+    devtools = page.context.new_cdp_session(page)
+    devtools.send("Emulation.setCPUThrottlingRate", {"rate": 10})
     marked_line(cell, 1).click(click_count=3, position={"x": 30, "y": 8})
     page.keyboard.type("y = x * 3\n")
     expect(badge(cell, 1)).to_have_count(0)
     assert notebook.source(0) == TINY.replace("y = doubled.exp()", "y = x * 3")
+    devtools.send("Emulation.setCPUThrottlingRate", {"rate": 1})
 
 
 def test_a_long_notebook_that_ran_without_cell_ids_is_linked_by_text(page, server, executed):
@@ -179,6 +190,7 @@ def test_a_long_notebook_that_ran_without_cell_ids_is_linked_by_text(page, serve
     expect(notebook.cell(2).locator(".cm-line", has_text="shown =")).to_be_in_viewport()
 
 
+@in_both_apps
 def test_a_site_in_a_file_opens_its_editor(page, server, app):
     module = f"layers_{app}_层"
     (server.root / f"{module}.py").write_text(HELPER)
@@ -202,6 +214,7 @@ def test_a_site_in_a_file_opens_its_editor(page, server, app):
     )
 
 
+@in_both_apps
 def test_the_button_and_the_palette_toggle_watching(page, server, app):
     plain_cell = TINY.partition("\n")[2]
     commented = "# a comment\n%%gradwatch --quiet\npass"
@@ -252,8 +265,8 @@ def test_report_files_open_from_the_file_browser(page, server, reports):
     expect(page.locator(".gw-failure")).to_contain_text("cut short")
 
 
+@pytest.mark.parametrize("app", ["notebook"])
 def test_a_report_file_opens_in_notebook_7(page, server, reports):
-    pytest.importorskip("notebook")
     (server.root / "tiny.gradwatch.json").write_text(json.dumps(reports["tiny"]))
     page.goto(f"{server.url}tree?token={server.token}")
     with page.context.expect_page() as tab:

@@ -49,14 +49,14 @@ def test_the_replay_grows_the_graph_ticks_the_counter_and_stops(view, reports):
     expect(viewer.locator(".gw-places")).to_be_visible()
 
 
-def test_play_runs_a_healthy_cell_to_the_end(view, reports, page):
-    page.clock.install()
+def test_play_runs_a_healthy_cell_to_the_end(view, reports, own_page):
+    own_page.clock.install()
     viewer = view("fixed/residual_add_after_relu")
     steps = reports["fixed/residual_add_after_relu"]["steps"]
     button(viewer, "Play").click()
     expect(button(viewer, "Pause")).to_be_visible()
     while button(viewer, "Pause").count():
-        page.clock.run_for(1000)
+        own_page.clock.run_for(1000)
     expect(viewer.locator(".gw-step")).to_contain_text(f"Step {len(steps)} of {len(steps)}")
     expect(viewer.locator("[data-node]:not([data-progress=visited])")).to_have_count(0)
 
@@ -74,14 +74,17 @@ def test_present_fills_the_screen_and_can_hide_the_diagnosis(view, reports):
     assert viewer.evaluate("viewer => parseFloat(getComputedStyle(viewer).fontSize)") >= 18
 
     button(viewer, "Hide diagnosis").click()
-    hints = viewer.locator("[data-role], [data-place], [data-harmful], [data-badge=stale]")
+    hints = viewer.locator("[data-role], .gw-number, [data-harmful], [data-badge=stale]")
     expect(hints).to_have_count(0)
     expect(viewer).not_to_contain_text(plain(report["headline"]))
-    for step in report["steps"]:
+    for step in [step for step in report["steps"] if step["phase"] != "backward"]:
         page.keyboard.press("ArrowRight")
         text = plain(step.get("neutral_text", step["text"]))
         expect(viewer.locator(".gw-step")).to_contain_text(text)
-        expect(viewer.locator("[data-role], [data-harmful]")).to_have_count(0)
+        expect(hints).to_have_count(0)
+    page.keyboard.press("ArrowRight")
+    expect(viewer.locator(".gw-step")).to_contain_text("y.sum().backward() comes next")
+    expect(viewer.locator(".gw-badge")).to_have_count(0)
 
     page.keyboard.press("r")
     expect(viewer.get_by_role("heading")).to_have_text(plain(report["headline"]))
@@ -92,7 +95,8 @@ def test_present_fills_the_screen_and_can_hide_the_diagnosis(view, reports):
     expect(button(viewer, "Present")).to_be_visible()
 
 
-def test_present_fills_the_window_where_full_screen_is_not_allowed(view, page):
+def test_present_fills_the_window_where_full_screen_is_not_allowed(view, own_page):
+    page = own_page
     page.add_init_script("Object.defineProperty(document, 'fullscreenEnabled', { value: false })")
     viewer = view("tiny")
     page.add_style_tag(content="#viewer { contain: strict; width: 60%; margin: 50px }")
