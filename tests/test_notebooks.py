@@ -80,6 +80,20 @@ class Run:
         sites = finding["saved"]["site"], write["site"] or write["between"][0]
         return finding["kind"], finding["node"]["name"], *(s["code"].strip() for s in sites)
 
+    def apply(self, cell_id, rank=0):
+        """Runs the cell that one of the report's fixes edits, with the edits made."""
+        edits = self.finding(cell_id)["fixes"][rank]["edits"]
+        (source,) = {edit["source"] for edit in edits}
+        lines = self.report(cell_id)["sources"][source]["text"].split("\n")
+        for edit in sorted(edits, key=lambda edit: -edit["line"]):
+            first = edit["line"] - 1
+            lines[first : first + edit["old"].count("\n") + 1] = edit["new"].splitlines()
+        self.execute("\n".join(lines))
+
+    def error_after(self, code, gradient, truth="truth"):
+        self.execute(code)
+        return self.value(f"relative_error(gradient_of({gradient}), {truth})")
+
     def last_status(self):
         return self.value("__import__('gradwatch').last().status")
 
@@ -164,6 +178,10 @@ def test_buffer_filled_after_use(run_all):
         assert decoding["filled_early"] > 0.98 * decoding["with_a_copy"]
         assert decoding["with_a_copy"] == pytest.approx(training["with_a_copy"])
 
+        for rank in (0, 1):
+            run.apply("watched", rank)
+            assert run.error_after("m = new_model(); codec_loss(m).backward()", "m") < EXACT
+
 
 def test_old_loss_after_inner_step(run_all):
     with run_all("04-old-loss-after-inner-step") as run:
@@ -185,6 +203,12 @@ def test_old_loss_after_inner_step(run_all):
                 "meta_round(net, *rest)"
             )
 
+        one_round = "net, *rest = fresh_start(); meta_round(net, *rest)"
+        run.apply("watched")
+        assert run.error_after(one_round, "net") < EXACT
+        run.apply("watched", 1)
+        assert run.error_after(one_round, "net") > 100 * EXACT
+
 
 def test_gan_step_order(run_all):
     with run_all("05-gan-step-order") as run:
@@ -203,6 +227,12 @@ def test_gan_step_order(run_all):
         run.execute("%%gradwatch\nsteps_last(real, noise)")
         assert run.last_status() == "clean"
 
+        start = "generator, judge, generator_opt, judge_opt = fresh_start()"
+        for rank, twin in enumerate(["score_again", "with_inputs"]):
+            run.execute(f"{start}; {twin}(real, noise); truth = gradient_of(generator)")
+            run.apply("watched", rank)
+            assert run.error_after(f"{start}; shared_score(real, noise)", "generator") < EXACT
+
 
 def test_two_losses_one_forward(run_all):
     with run_all("06-two-losses-one-forward") as run:
@@ -219,6 +249,10 @@ def test_two_losses_one_forward(run_all):
         assert error["detached"] == pytest.approx(1)
         assert net_force["detached"] == pytest.approx(3 * 0.3, abs=0.05)
         assert net_force["forward_again"] < 0.2
+
+        run.apply("watched")
+        one_round = "trunk, head, opt = fresh_start(); shared_forward(trunk, head, opt)"
+        assert run.error_after(one_round, "head") < EXACT
 
 
 def test_codes_keep_their_graph(run_all):
@@ -237,6 +271,9 @@ def test_codes_keep_their_graph(run_all):
         pairs = "zip(*(stage.parameters() for stage in trained.values()))"
         assert run.value(f"all(torch.allclose(a, b) for a, b in {pairs})")
 
+        (edit,) = run.finding("watched")["fixes"][0]["edits"]
+        assert edit["new"].strip() == "return codes.detach()"
+
 
 def test_silent_bugs(run_all):
     with run_all("08-silent-bugs") as run:
@@ -245,6 +282,8 @@ def test_silent_bugs(run_all):
         assert run.story("data") == ("silent", "SigmoidBackward0", saved, write)
         assert run.value("logits.grad.tolist()") == [0, 0, 0]
         assert run.value("bool(data_truth.all())")
+        run.apply("data")
+        assert run.value("torch.allclose(logits.grad, data_truth)")
 
         kind, _, saved, write = run.story("numpy")
         assert (kind, saved) == ("silent", "prediction = model(observation)")
@@ -255,19 +294,25 @@ def test_silent_bugs(run_all):
         assert sum(right[-20:]) < sum(right[:20]) / 1000
         assert sum(wrong[-20:]) > sum(wrong[:20]) / 2
         assert shown(run.cells["training"], "image/png")
+        assert "observation.clone()" in run.finding("numpy")["fixes"][0]["edits"][0]["new"]
 
         kind, _, _, write = run.story("fused")
         assert (kind, write) == ("silent", "critic_opt.step()")
-        new_truth = "torch.autograd.grad(-critic(actor(states)).mean(), actor.weight)[0]"
-        for truth in ("fused_truth", new_truth):
-            assert not run.value(f"torch.allclose(actor.weight.grad, {truth}, rtol=0.01)")
+        agrees = "torch.allclose(actor.weight.grad, true_gradient({}), rtol=0.01)".format
+        assert run.value(agrees("actor, critic"))
+        run.execute(run.cells["fused"].source)
+        for networks in ("actor, critic", "*fresh_start()[:2]"):
+            assert not run.value(agrees(networks))
+        run.apply("fused")
+        assert run.value(agrees("actor, critic"))
 
 
 def test_lesson_demos_have_the_answers_that_they_give(run_all):
     with run_all("lesson/demos") as run:
-        votes = {"clean": "A", "error": "B", "silent": "C"}
+        votes = {"fine": "A", "error": "B", "silent": "C"}
         demos = ["add", "exp", "square", "alias", "step", "data"]
-        answers = [votes[run.report(demo)["status"]] for demo in demos]
+        answers = [votes[run.report(demo)["quiz"]["answer"]] for demo in demos]
+        assert [len(run.cells[demo].outputs) for demo in demos] == [1] * 6
         assert run.value("x.grad.tolist()") == pytest.approx([3.72, 8.39, 21.09], abs=0.005)
 
     text = "\n".join(cell.source for cell in read(FOLDER / "lesson/demos.ipynb").cells)
@@ -277,14 +322,35 @@ def test_lesson_demos_have_the_answers_that_they_give(run_all):
 
 
 def test_lesson_exercises_start_unsolved_and_refuse_wrong_fixes(run_all):
-    guesses = 'a: "error", b: "fine", c: "error", d: "fine", e: "fine"'
+    blank = 'a: "?", b: "?", c: "?", d: "?", e: "?"'
+    four_right = 'a: "error", b: "fine", c: "error", d: "fine"'
+    step = "    critic_opt.step()\n"
     wrong_fixes = [
-        ("predictions", 'a: "?", b: "?", c: "?", d: "?", e: "?"', guesses, "again about e:"),
+        ("predictions", blank, f'{four_right}, e: "fine"', "again about e:"),
+        ("predictions", blank, four_right, '"error" for e.'),
+        ("predictions", blank, "", "for a, b, c, d, e."),
+        ("predictions", '"?"', '"error"', "again about b, d:"),
         ("attention", "shares[0]", "shares.data[0]", "the gradient is"),
+        ("attention", "shares[0]", "shares.detach()[0]", "in-place error"),
+        ("attention", "shares[0] = 0", "with torch.no_grad(): shares[0] = 0", "in-place error"),
+        ("attention", "shares[0] = 0", "shares.clone()[0] = 0", "the output is"),
+        ("attention", "output.backward()", "pass", "The gradient is None"),
         ("attention", "scores.softmax", "score.softmax", "NameError"),
         ("tour", "(visited,", "(visited.detach(),", "in-place error"),
+        ("tour", "(visited,", "(visited.data,", "the gradient is"),
+        ("tour", "visited[city]", "visited.data[city]", "the gradient is"),
+        ("tour", "visited[city] = True", "pass", "the loss is"),
+        ("tour", "backward()", "backward(retain_graph=True)", "in-place error"),
         ("actor-critic", "(critic * ", "(critic.clone() * ", "[1.2], not [1.26]"),
+        ("actor-critic", "(critic * ", "(critic.data * ", "loss is [-2.0], not [-2.6]"),
+        ("actor-critic", "(critic * ", "(critic.detach() * ", "in-place error"),
+        ("actor-critic", step, "    critic.data -= 0.1 * critic.grad\n", "loss is [-2.0]"),
+        ("actor-critic", step, "", "critic after its step"),
+        ("actor-critic", "backward()", "backward(retain_graph=True)", "in-place error"),
         ("falling-ball", "state += ", "state = state + ", "caller's state"),
+        ("falling-ball", "total = 0", "total, state = 0, state.copy()", "caller's state"),
+        ("falling-ball", "numpy(state)", "numpy(state).detach()", "the gradient is"),
+        ("falling-ball", "from_numpy", "as_tensor", "the gradient is"),
     ]
     with run_all("lesson/exercises") as run:
         for exercise in EXERCISES:
@@ -314,6 +380,10 @@ class TestStoredCopy:
             assert "execution" not in cell.metadata
             if cell.source.startswith("%%gradwatch --view text"):
                 assert shown(cell, "text/plain")
+            elif cell.source.startswith("%%gradwatch --quiz"):
+                (report,) = shown(cell, MIME_TYPE)
+                validate(report)
+                assert "quiz" in report
             elif cell.source.startswith("%%gradwatch"):
                 (report,), (page,) = shown(cell, MIME_TYPE), shown(cell, "text/html")
                 validate(report)

@@ -53,7 +53,8 @@ def _outcome(program: Exercise) -> str:
 
 @_verdict
 def predictions(answers: dict[Exercise, str]) -> None:
-    if blank := [key.__name__ for key, word in answers.items() if word not in ("fine", "error")]:
+    given = {key.__name__: word for key, word in answers.items()}
+    if blank := [name for name in "abcde" if given.get(name) not in ("fine", "error")]:
         raise NotYet(f'Answer "fine" or "error" for {", ".join(blank)}.')
     if wrong := [key.__name__ for key, word in answers.items() if _outcome(key) != word]:
         raise NotYet(f"Think again about {', '.join(wrong)}: which tensor is saved?")
@@ -84,11 +85,14 @@ def tour(visit_all: Exercise) -> None:
 @_verdict
 def actor_critic(update: Exercise) -> None:
     actor, critic = torch.tensor(1.0, requires_grad=True), torch.tensor(2.0, requires_grad=True)
-    update(actor, critic, torch.optim.SGD([actor], lr=0.1), torch.optim.SGD([critic], lr=0.1))
+    optimizers = torch.optim.SGD([actor], lr=0.1), torch.optim.SGD([critic], lr=0.1)
+    loss = update(actor, critic, *optimizers)
 
     # The critic's slope is 2 (2 - 5) = -6, and the actor's is minus the updated critic.
     _expect("critic after its step", critic, torch.tensor(2.6))
     _expect("actor after its step", actor, torch.tensor(1.26))
+    # With `.data`, backward reads the updated critic although the forward pass did not.
+    _expect("actor's loss", loss, torch.tensor(-2.6))
 
 
 @_verdict
