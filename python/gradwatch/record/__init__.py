@@ -5,7 +5,7 @@ from importlib import import_module
 
 from gradwatch.errors import UnsupportedTorchError
 
-OLDEST_TORCH = (2, 8)
+OLDEST_TORCH = (2, 5)
 
 
 def _check_torch() -> None:
@@ -21,6 +21,8 @@ def _check_torch() -> None:
     try:
         for name in ("entrances", "nodes"):
             import_module(f"{__name__}.torch.{name}")
+    except UnsupportedTorchError:
+        raise
     except (AttributeError, ImportError) as error:
         raise UnsupportedTorchError(
             f"This gradwatch does not support PyTorch {torch.__version__}: {error}"

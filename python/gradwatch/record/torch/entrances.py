@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch._dynamo.eval_frame
+import torch._dynamo.trace_rules
 import torch.fx.traceback
 from torch.optim import optimizer as optimizers
 
@@ -48,15 +49,22 @@ def engine_arguments_in(frame: FrameType) -> dict[str, Any]:
 
 
 def is_compiled_entry(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "compile_wrapper"
+    code = frame.f_code  # before 2.8 it has the same name as the entry to a disabled region
+    return code.co_name == "compile_wrapper" or (
+        code.co_name == "_fn" and "cleanups" in code.co_varnames
+    )
 
 
 def hide_from_compiler(*functions: Callable[..., Any]) -> None:
     """Keep `torch.compile` from compiling these functions, or what they call."""
     frames = _C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     for function in functions:
-        frames.set_code_exec_strategy(function.__code__, skip)
+        if hasattr(frames, "set_code_exec_strategy"):
+            skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+            frames.set_code_exec_strategy(function.__code__, skip)
+        else:  # before 2.7, what they call is skipped by its folder
+            frames.skip_code(function.__code__)
+            torch._dynamo.trace_rules.add("gradwatch")
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -8,6 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from gradwatch.record.torch import hook_stack
+
 _C: Any = torch._C
 
 no_function_modes = _C.DisableTorchFunction
@@ -22,7 +24,7 @@ no_dispatch_modes = _disable_current_modes
 no_python_dispatch = _C._DisableTorchDispatch
 """It silences subclasses too. Asking a jagged tensor for its size then kills the process."""
 
-active_saved_hooks = _C._autograd._top_saved_tensors_default_hooks
+active_saved_hooks = hook_stack.innermost
 push_saved_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_hooks = _C._autograd._pop_saved_tensors_default_hooks
 allows_saved_hooks: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled

@@ -18,7 +18,8 @@ _shape: Callable[[Tensor], torch.Size] = _C.TensorBase.shape.__get__
 _version = attrgetter("_version")
 _storage_address: Callable[[Tensor], int] = _C._storage_address
 _holders: Callable[[Tensor], int] = _C.TensorBase._use_count
-_storage_holders: Callable[[int], int] = _C._storage_Use_Count
+_storage_holders: Callable[[int], int] = getattr(_C, "_storage_Use_Count", lambda address: 0)
+"""Before 2.7 only builds for CUDA can count them. Elsewhere no write is proved harmless so."""
 _is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
 _unwrap_functorch = _C._functorch.get_unwrapped
 _SEQUENCES = (list, tuple)
