@@ -95,7 +95,7 @@ def run(program, options="", watched=True):
     ipython = shell()
     ipython.reset()
     gradwatch.trace.sources.cells.clear()
-    ipython.compile._filename_map.clear()
+    getattr(ipython.compile, "_filename_map", {}).clear()
     exec(PRELUDE, ipython.user_ns)
     torch.manual_seed(0)
     outcome = Outcome(None, "", {}, [])

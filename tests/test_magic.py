@@ -134,7 +134,7 @@ def test_lines_are_the_editors(kernel, start):
     reply = kernel.watch(start + BROKEN)
     assert reply.lines == [2 + skipped, 3 + skipped, 4 + skipped]
     assert reply.reports[0]["findings"][0]["writes"][0]["site"]["code"] == "y += 1"
-    assert f"line {4 + skipped}" in reply.traceback
+    assert f"-> {4 + skipped} y.sum()" in reply.traceback
 
 
 def test_blank_line_above_the_magic_counts(kernel):

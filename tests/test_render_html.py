@@ -1,6 +1,7 @@
 """The static HTML, and the output that carries it."""
 
 import base64
+import re
 import subprocess
 
 import pytest
@@ -28,9 +29,18 @@ def test_users_text_stays_text(broken):
 
 def test_it_uses_only_what_jupyterlabs_sanitiser_keeps(broken):
     page = Markup(html.to_html(broken))
-    assert page.tags <= {"div", "span", "b", "code", "ul", "li", "details", "summary", "img"}
+    blocks = {"div", "p", "pre", "ul", "li", "details", "summary"}
+    assert page.tags <= blocks | {"span", "b", "small", "code", "img"}
     used = {name for _, attributes in page.elements for name in attributes}
     assert used <= {"style", "class", "open", "src", "alt"}
+
+
+def test_the_elements_alone_keep_code_and_marks_apart_as_github_needs(broken):
+    bare = re.sub(r' style="[^"]*"', "", html.to_html(broken))
+    blocks = re.findall(r"<pre>(.*?)</pre>", bare, re.DOTALL)
+    assert blocks[0] == "y = <b>x.exp()</b>"
+    removed, added = Markup(blocks[3]).text.splitlines()
+    assert (removed.split()[:4], added.split()[:4]) == (["4", "-", "y", "+="], ["4", "+", "y", "="])
 
 
 @needs_dot

@@ -2,6 +2,7 @@
 
 JupyterLab's sanitiser drops `style` elements and inline SVG, so styles are attributes and the
 picture is an image. Text keeps the page's colour over translucent tints, which suits any theme.
+GitHub drops the attributes too, so the elements alone must carry the meaning.
 """
 
 import base64
@@ -35,7 +36,10 @@ _RULE = "1px solid rgba(128,128,128,0.35)"
 _CALLOUT = "margin:8px 0;padding:6px 10px;border-radius:4px;background-color:rgba(255,179,0,0.14)"
 _MUTED = "opacity:0.75"
 _CODE = "font-family:monospace;font-size:0.95em;color:inherit;background:none;padding:0"
-_CODE_LINE = "font-family:monospace;white-space:pre-wrap;overflow-wrap:break-word;padding:4px 8px"
+_PRE = (
+    "font-family:monospace;font-size:1em;color:inherit;white-space:pre-wrap;"
+    "overflow-wrap:break-word;margin:0;border:0"
+)
 # MathJax would read the text between two dollar signs as a formula.
 _CLASSES = "gradwatch-static tex2jax_ignore mathjax_ignore"
 
@@ -81,7 +85,7 @@ def _div(content: str, style: str) -> str:
 
 
 def _heading(headline: str, summary: str, colour: str) -> str:
-    text = _div(_prose(headline), "font-weight:bold;font-size:1.1em")
+    text = _div(f"<b>{_prose(headline)}</b>", "font-size:1.1em")
     text += _div(_prose(summary), _MUTED)
     return _div(text, f"border-left:5px solid {colour};padding:10px 14px;background-color:{_TINT}")
 
@@ -95,10 +99,14 @@ def _block(content: str) -> str:
     return _div(content, "margin:8px 0")
 
 
+def _paragraph(content: str, style: str = "margin:0") -> str:
+    return f'<p style="{style}">{content}</p>' if content else ""
+
+
 def _details(summary: str, content: str, *, unfolded: bool = False) -> str:
     if not content:
         return ""
-    title = f'<summary style="cursor:pointer;font-weight:bold">{_escape(summary)}</summary>'
+    title = f'<summary style="cursor:pointer"><b>{_escape(summary)}</b></summary>'
     return _block(f"<details{' open' if unfolded else ''}>{title}{content}</details>")
 
 
@@ -107,12 +115,12 @@ def _bullets(items: list[str]) -> str:
     return f'<ul style="margin:2px 0">{rows}</ul>' if rows else ""
 
 
-def _code_line(content: str, tint: str = _TINT) -> str:
-    return _div(content, f"{_CODE_LINE};background-color:{tint}")
+def _code_line(content: str, style: str = f"padding:4px 8px;background-color:{_TINT}") -> str:
+    return f'<pre style="{_PRE};{style}">{content}</pre>' if content else ""
 
 
 def _caption(text: str) -> str:
-    return _div(_escape(text), f"font-size:0.85em;{_MUTED}")
+    return _div(f"<small>{_escape(text)}</small>", _MUTED)
 
 
 def _finding(report: Report, finding: Finding) -> str:
@@ -127,7 +135,7 @@ def _finding(report: Report, finding: Finding) -> str:
             _div(_prose(paragraph(finding.get("effect", []))), _CALLOUT),
             *(_place(report, finding, place) for place in finding["places"]),
             _details(say("text.values"), values, unfolded=True),
-            _block(_prose(paragraph(finding["explanation"]))),
+            _paragraph(_prose(paragraph(finding["explanation"])), "margin:8px 0"),
             _details(say("text.alias_chain"), _bullets(chain), unfolded=True),
             _details(
                 say("text.innocent"), _bullets([*map(_prose, finding["innocent"])]), unfolded=True
@@ -154,11 +162,12 @@ def _place(report: Report, finding: Finding, place: Place) -> str:
         '<b style="display:inline-block;width:20px;line-height:20px;border-radius:10px;'
         f'text-align:center;color:#fff;background-color:{colour}">{place["number"]}</b>'
     )
-    parts = [f"{badge} <b>{_escape(place['title'])}</b> {_prose(place['text'])}"]
+    parts = [_paragraph(f"{badge} <b>{_escape(place['title'])}</b> {_prose(place['text'])}")]
     excerpts, more = story.excerpts(finding, place)
     for excerpt in excerpts:
         where = " · ".join(filter(None, (story.location(report, excerpt.site), excerpt.remark)))
-        marked = f'<span style="border-bottom:2px solid {colour}">{_escape(excerpt.marked)}</span>'
+        style = f"font-weight:inherit;border-bottom:2px solid {colour}"
+        marked = f'<b style="{style}">{_escape(excerpt.marked)}</b>'
         code = _escape(excerpt.before) + marked + _escape(excerpt.after) if excerpt.marked else ""
         quoted = _code_line(code) + _caption(where)
         parts.append(_div(quoted, "margin:3px 0 0 24px"))
@@ -168,10 +177,11 @@ def _place(report: Report, finding: Finding, place: Place) -> str:
 
 
 def _fix(report: Report, label: str, fix: Fix) -> str:
-    parts = [_labelled(label, fix["title"]), _div(_prose(fix["effect"]), _MUTED)]
+    parts = [_paragraph(_labelled(label, fix["title"])), _div(_prose(fix["effect"]), _MUTED)]
     for changes in diff(fix):
         parts.append(_div(_caption(story.diff_location(report, changes)), "margin-top:4px"))
-        parts += map(_diff_line, changes["lines"])
+        lines = "".join(map(_diff_line, changes["lines"]))
+        parts.append(_code_line(lines, "padding:0;background:none"))
     parts.append(_code_line(_escape("\n".join(story.sketch_lines(fix)))))
     return _block("".join(parts))
 
@@ -181,8 +191,8 @@ def _diff_line(line: DiffLine) -> str:
     text = _escape(f"{story.DIFF_SIGNS[line['change']]} {line['text']}")
     tint = _DIFF_TINTS.get(line["change"], _TINT)
     # A hanging indent, so that a wrapped line does not look like two.
-    style = f"{_CODE_LINE};padding:1px 8px 1px 6em;text-indent:-6em;background-color:{tint}"
-    return _div(f"{number} {text}", style)
+    style = f"display:block;padding:1px 8px 1px 6em;text-indent:-6em;background-color:{tint}"
+    return f'<span style="{style}">{number} {text}\n</span>'
 
 
 def _notes(report: Report, selection: story.ShownFindings) -> str:
@@ -190,7 +200,8 @@ def _notes(report: Report, selection: story.ShownFindings) -> str:
     notes += [_labelled(finding["kind_label"], finding["headline"]) for finding in selection.quiet]
     if selection.left_out:
         notes.append(say("text.more_findings", count=selection.left_out))
-    return "".join(map(_block, notes)) + _operations(report, unfolded=not selection.full)
+    paragraphs = "".join(_paragraph(note, "margin:8px 0") for note in notes)
+    return paragraphs + _operations(report, unfolded=not selection.full)
 
 
 def _operations(report: Report, *, unfolded: bool) -> str:

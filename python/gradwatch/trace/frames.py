@@ -139,6 +139,11 @@ def line_of(frame: tuple[CodeType, int] | None) -> tuple[str, int] | None:
     return (frame[0].co_filename, span_of(*frame)[0]) if frame else None
 
 
+def name_of(code: CodeType) -> str:
+    """IPython 7 renames the code of a cell's statements, but leaves their qualified name."""
+    return "<module>" if code.co_qualname == "<module>" else code.co_name
+
+
 def span_of(code: CodeType, offset: int) -> Span:
     line, last, start, end = _positions(code, code.co_filename)[max(offset, 0) // 2]
     line = line or code.co_firstlineno

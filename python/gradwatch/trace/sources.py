@@ -10,6 +10,7 @@ from gradwatch.trace.frames import (
     all_frames,
     is_users_file,
     library_frame,
+    name_of,
     span_of,
     user_frame,
 )
@@ -118,7 +119,7 @@ class Sites:
         key = (id(code), offset)
         if key not in self._sites:
             source, placement = self._place(code)
-            self._sites[key] = Site(source, placement.moved(span_of(code, offset)), code.co_name)
+            self._sites[key] = Site(source, placement.moved(span_of(code, offset)), name_of(code))
         return self._sites[key]
 
     def start(self, code: CodeType) -> tuple[Source, int]:

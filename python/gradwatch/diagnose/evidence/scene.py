@@ -9,6 +9,7 @@ from gradwatch.diagnose.evidence.bindings import Bindings
 from gradwatch.diagnose.source.names import Namer
 from gradwatch.diagnose.source.syntax import Tree
 from gradwatch.trace import graphs
+from gradwatch.trace.frames import name_of
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, KnownBy, Node, Pass, Write
 from gradwatch.trace.sources import Site
@@ -126,7 +127,7 @@ class Scene:
         stack = self.sites.user_stack(call) if call else []
         frames, found = list(self.incident.frames), []
         for depth, site in enumerate(stack):
-            while frames and frames[0].code.co_name != site.function:
+            while frames and name_of(frames[0].code) != site.function:
                 del frames[0]  # a hook or a custom backward, which ran within the call
             frame = frames.pop(0) if frames else None
             place = self.syntax.at(site)

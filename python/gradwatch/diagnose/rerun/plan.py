@@ -115,7 +115,7 @@ def _cell_of(call: Call | None) -> Cell | None:
     """The cell that was running, as opposed to the one that defined the function."""
     frames = all_frames(call.frames, call.scope) if call else ()
     own = [code for code, _ in frames if code.co_filename in cells]
-    top = [code for code in own if code.co_name == "<module>"]
+    top = [code for code in own if code.co_qualname == "<module>"]
     if top:
         return cells[top[-1].co_filename]
     return next(reversed(cells.values())) if own else None  # another thread's stack

@@ -82,6 +82,8 @@ class CellRegister:
         stand_ins.clear()
 
     def begin(self, text: str, cell_id: str | None) -> None:
+        if not self.running:
+            cell_id = cell_id or _requested_cell_id(self._shell)
         self.running.append(_Running(text, cell_id))
 
     def end(self, failed: bool) -> None:
@@ -105,8 +107,7 @@ class CellRegister:
         history = shell.history_manager.input_hist_raw if shell.history_manager else []
         failures = getattr(shell.history_manager, "exceptions", ())
         transform = shell.input_transformer_manager.transform_cell
-        numbers: dict[str, int] = getattr(shell.compile, "_filename_map", {})
-        for filename, number in sorted(numbers.items(), key=lambda item: item[1]):
+        for filename, number in sorted(_cell_numbers(shell).items(), key=lambda item: item[1]):
             if filename not in cells and 0 < number < len(history):
                 text, compiled = history[number], "".join(linecache.getlines(filename))
                 with suppress(SyntaxError):
@@ -139,6 +140,23 @@ class CellRegister:
             linecache.cache[filename] = (0, None, lines, filename)
             stand_ins.update(dict.fromkeys(_TIMED_FILES, filename))
             _register(filename, _body_of(cell, body))
+
+
+def _cell_numbers(shell: Any) -> dict[str, int]:
+    """The number of each cell that has run, by its file name. IPython 7 keeps only their text."""
+    if hasattr(shell.compile, "_filename_map"):
+        return dict(shell.compile._filename_map)
+    history = shell.history_manager.input_hist_parsed if shell.history_manager else []
+    numbers = {text.strip(): number for number, text in enumerate(history)}
+    texts = {name: "".join(linecache.getlines(name)) for name in vars(linecache)["_ipython_cache"]}
+    return {name: numbers.get(text.strip(), 0) for name, text in texts.items()}
+
+
+def _requested_cell_id(shell: Any) -> str | None:
+    """IPython 7 does not pass it on, and Colab sends it in a place of its own."""
+    metadata = (getattr(shell, "parent_header", None) or {}).get("metadata", {})
+    found: str | None = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
+    return found
 
 
 def _cell(number: int, text: str, cell_id: str | None) -> Cell:

@@ -15,12 +15,21 @@ def has_rich_output(shell: Any) -> bool:
 
 
 def _loads_no_extension(shell: Any) -> bool:
-    return "__vsc_ipynb_file__" in shell.user_ns or "google.colab" in sys.modules
+    # Kaggle has Colab's package too, so only the shell's own class tells.
+    is_colab = type(shell).__module__.startswith("google.colab.")
+    return is_colab or "__vsc_ipynb_file__" in shell.user_ns
+
+
+def _show_widget(report: Report, view: str) -> None:
+    """A widget lives only with its kernel, so a saved notebook needs the other forms beside it."""
+    data, metadata = report.widget()._repr_mimebundle_()
+    lasting = to_bundle(report.to_dict(), "auto" if view == "auto" else "static")
+    display(data | lasting, metadata=metadata, raw=True)
 
 
 def show(shell: Any, report: Report, view: str = "auto") -> None:
     if view == "widget" or (view == "auto" and _loads_no_extension(shell)):
-        display(report.widget())
+        _show_widget(report, view)
     elif view == "auto" and not has_rich_output(shell) and sys.stdout.isatty():
         print(to_text(report.to_dict(), colour=True))
     else:

@@ -69,7 +69,7 @@ def _walk(start: FrameType | None) -> tuple[Frames, Scope | None]:
             if type(callers := frame.f_trace) is _Callers:
                 outer, scope = callers.frames, callers.scope
                 break
-            if code.co_name == "<module>":
+            if code.co_qualname == "<module>":
                 if is_users_file(code.co_filename):
                     break
                 if filename := stand_ins.get(code.co_filename):

@@ -52,7 +52,7 @@ def describe_stack(frame: FrameType | None) -> list[FrameVariables]:
         if is_users_file(code.co_filename):
             own = describer.variables(_locals_of(frame)) if code.co_flags & CO_OPTIMIZED else {}
             found.append(FrameVariables(code, own, describer.module_variables(frame.f_globals)))
-            if code.co_name == "<module>":
+            if code.co_qualname == "<module>":
                 break
         frame = frame.f_back
     describer.finish()
