@@ -10,7 +10,7 @@ import torch.distributed
 
 import gradwatch
 from gradwatch.hosts.cli.ranks import path_for_rank
-from reporting import run_python, write_program
+from reporting import gloo_on_loopback, run_python, write_program
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="no torch.distributed")
 
@@ -50,13 +50,11 @@ def torchrun(folder, *arguments):
     write_program(folder, TRAINING)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    loopback = {name for _, name in socket.if_nameindex()} & {"lo", "lo0"}
     return run_python(
         *("-m", "torch.distributed.run", "--nproc-per-node=2"),
         *("--master-addr=127.0.0.1", f"--master-port={port}", *arguments),
         cwd=folder,
-        OMP_NUM_THREADS="1",
-        **({"GLOO_SOCKET_IFNAME": loopback.pop()} if loopback else {}),
+        **gloo_on_loopback(),
     )
 
 
@@ -86,6 +84,8 @@ def test_an_error_on_every_rank_leaves_a_report_for_each(tmp_path):
     assert result.returncode != 0
     for report in reports(tmp_path):
         assert report.findings[0].writes[0].site.code.strip() == "scores *= 2"
+    assert result.stderr.count("│ scores *= 2") == 1
+    assert result.stderr.count("another rank has told the same finding") == 1
 
 
 @pytest.mark.parametrize(

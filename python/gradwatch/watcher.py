@@ -12,6 +12,7 @@ from gradwatch.errors import GradwatchError
 from gradwatch.report import Report
 from gradwatch.settings import Settings, read_settings
 from gradwatch.trace.frames import PACKAGE_FOLDER
+from gradwatch.trace.processes import Follower
 from gradwatch.trace.recording import Options, Recording
 from gradwatch.trace.versions import files_in, remember_files
 from gradwatch.wording import choose_language, say
@@ -72,6 +73,10 @@ class Watcher:
             remember_files(files_in(self._recording.incidents.values()))
             if remember_empty or not self._recording.is_empty:
                 remember(self)
+
+    def follow_with(self, follower: Follower) -> None:
+        """Hand it the processes that the watched code starts."""
+        self._recording.follower = follower
 
     def __enter__(self) -> Self:
         return self.start()

@@ -4,6 +4,7 @@ import os
 import platform
 from dataclasses import replace
 
+from gradwatch.diagnose import processes
 from gradwatch.diagnose.cuts.incidents import with_cuts
 from gradwatch.diagnose.display.annotate import annotate
 from gradwatch.diagnose.ending import Ending
@@ -85,6 +86,7 @@ def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
         outdated_notices(tables.namer.sites) + gaps + teller.notices + picture.selection.notices
     )
     notices = rescue_notices(recording) + notices
+    notices += processes.notices(recording.unwatched_processes, bool(recording.passes))
     if left_out := len(loud) + len(notes) - len(incidents):
         notices.append(say("notice.cut_findings", count=left_out))
     notices += [say(f"blind_spot.{key}") for key in recording.blind_spots]
@@ -169,12 +171,15 @@ def _no_alarm(
     recording: Recording, drawn: fmt.Recorded, has_gaps: bool, ending: Ending | None
 ) -> fmt.Verdict:
     errors = [backward.error for backward in recording.backwards.values() if backward.error]
+    holes = processes.holes(recording.unwatched_processes, bool(recording.passes))
     if errors and recording.faults:
         headline = say("report.unexplained", error=code(errors[-1]))
     elif ending and not (errors and ending.is_a(errors[-1])):
         headline = say("report.crashed", error=ending.prose)
     elif errors:
         headline = say("report.other_error", error=code(errors[-1]))
+    elif holes:
+        headline = processes.headline(holes)
     elif has_gaps:
         headline = say("report.incomplete")
     elif excused := sum(one.excuse is not None for one in recording.incidents.values()):
@@ -191,5 +196,5 @@ def _no_alarm(
         "passes": recording.passes,
     }
     summary = " · ".join(say(f"words.{name}", count=n) for name, n in counts.items() if n)
-    status: fmt.Status = "incomplete" if errors or has_gaps or ending else "clean"
+    status: fmt.Status = "incomplete" if errors or has_gaps or holes or ending else "clean"
     return {"status": status, "headline": headline, "summary": summary}

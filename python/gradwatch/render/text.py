@@ -59,9 +59,10 @@ def to_text(
 
 def _recap(out: Terminal, report: Report, finding: Finding) -> None:
     place = next((place for place in finding["places"] if place["role"] == "write"), None)
-    if place and (site := place["site"]):
+    quoted = story.excerpts(finding, place)[0] if place else []
+    out.gap()
+    for site in (one.site for one in quoted if one.role in ("site", "library")):
         where = story.line_label(report, site["source"], site["line"])
-        out.gap()
         lead = out.label(say("text.recap", location=where), BOLD, RED)
         out.line(lead + out.paint(clip_site(site)["code"].strip(), BOLD))
 

@@ -14,6 +14,7 @@ from gradwatch.trace.frames import instruction_key, library_frame, line_key, lin
 from gradwatch.trace.harm import Excuse
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, Node, RecordedPass, Verdict, Write
+from gradwatch.trace.processes import Child, Follower
 from gradwatch.trace.versions import remember_files
 
 STRICT_VARIABLE = "GRADWATCH_STRICT"
@@ -23,6 +24,7 @@ MOST_BACKWARDS = 12
 MOST_OPERATIONS = 400
 MOST_LOOSE_NODES = 2000
 MOST_ALIKE = 200
+MOST_PROCESSES = 64
 WRITES_PER_OPERATION = 400
 MEGABYTE = 1 << 20
 MEGABYTES_TO_MEASURE = 256
@@ -115,6 +117,8 @@ class Recording:
     most_bytes_copied: int = 0
     spoiled_passes: dict[Hashable, PassCount] = field(default_factory=dict)
     """For each saving line, the passes in which it had a silent incident."""
+    follower: Follower | None = None
+    unwatched_processes: list[Child] = field(default_factory=list)
     _last_writer: Call | None = None
 
     @cached_property
@@ -139,6 +143,8 @@ class Recording:
     def add_backward(self, backward: RecordedPass) -> None:
         if not self.passes:
             remember_files()
+            if self.follower:
+                self.follower.note_first_pass()
         key = instruction_key(backward.run.call)
         previous = self.backwards.pop(key, None)
         if previous:
@@ -148,6 +154,11 @@ class Recording:
         self.backwards[key] = backward
         self.passes += 1
         self.loose_nodes.clear()
+
+    def add_unwatched_process(self, child: Child) -> None:
+        known = self.unwatched_processes
+        if child not in known and (len(known) < MOST_PROCESSES or child.is_sure_to_train):
+            known.append(child)
 
     def count_skipped_pass(self, site: Hashable) -> None:
         self.passes += 1

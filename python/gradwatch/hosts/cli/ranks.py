@@ -2,16 +2,45 @@
 
 import os
 import signal
+import tempfile
 import threading
 from pathlib import Path
 
+import psutil
+
 _LAB_EXTENSION = ".gradwatch.json"
+_RANK_AND_SIZE = [
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+]
+"""The variables of torchrun, Open MPI, MPICH and srun. An earlier one may run under a later."""
 
 
 def current_rank() -> int | None:
-    """The rank that torchrun put in the environment, or None for a process on its own."""
-    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return int(rank) if rank.isdecimal() and size.isdecimal() and int(size) > 1 else None
+    """The rank that a launcher put in the environment, or None for a process on its own."""
+    # sbatch gives its script the variables of a first task, though it runs alone.
+    is_batch_script = os.getenv("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
+    for names in _RANK_AND_SIZE[:-1] if is_batch_script else _RANK_AND_SIZE:
+        rank, size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and size.isdecimal() and int(size) > 1:
+            return int(rank)
+    return None
+
+
+def folder_of_launch() -> Path | None:
+    """A name in the temporary folder, the same for all this launch's ranks on this machine."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        launcher = psutil.Process(os.getppid())
+        attempt = os.getenv("TORCHELASTIC_RESTART_COUNT", "0")
+        launch = f"{launcher.pid}-{launcher.create_time():.0f}-{attempt}"
+    elif {"SLURM_JOB_ID", "SLURM_STEP_ID"} <= os.environ.keys():
+        names = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
+        launch = "-".join(["slurm", *(os.getenv(name, "0") for name in names)])
+    else:
+        return None
+    return Path(tempfile.gettempdir(), f"gradwatch-{launch}")
 
 
 def path_for_rank(path: Path, rank: int | None) -> Path:

@@ -2,14 +2,28 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
+from gradwatch.diagnose.ending import Ending
 from gradwatch.errors import GradwatchError, ReportError
+from gradwatch.format import types as fmt
+from gradwatch.hosts.cli import job
 from gradwatch.hosts.cli.options import SILENT_FAILURE_STATUS, Options, language_for, parse
 from gradwatch.hosts.cli.program import LaunchError, without_launch_frames
-from gradwatch.hosts.cli.ranks import TerminationDelay, current_rank, path_for_rank
+from gradwatch.hosts.cli.ranks import (
+    TerminationDelay,
+    current_rank,
+    folder_of_launch,
+    path_for_rank,
+)
+from gradwatch.hosts.cli.telling import Teller
+from gradwatch.hosts.cli.workers import Result, Ticket, Workers
 from gradwatch.hosts.console import Console
 from gradwatch.report import Report, check_save_path, load
 from gradwatch.trace import recording
@@ -17,7 +31,11 @@ from gradwatch.watcher import Watcher
 from gradwatch.wording import say
 from gradwatch.wording.languages import speaking
 
+WORKER_FAILURE_STATUS = 1
 USAGE_STATUS = 2
+_SECONDS_FOR_RANKS = 30.0
+_SECONDS_AFTER_FAILURE = 3.0
+"""The other ranks may then be waiting for this one, in a collective."""
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -28,8 +46,12 @@ def main(arguments: list[str] | None = None) -> int:
             stack.enter_context(speaking(language_for(arguments)))
             return _carry_out(parse(arguments))
         except GradwatchError as error:
-            Console().say(say("command.error", error=error))
-            return USAGE_STATUS
+            return _refuse(error)
+
+
+def _refuse(error: GradwatchError) -> int:
+    Console().say(say("command.error", error=error))
+    return USAGE_STATUS
 
 
 def _carry_out(options: Options) -> int:
@@ -47,32 +69,50 @@ def _show_saved_report(options: Options) -> int:
     report = load(options.program.target)
     for path in options.save:
         report.save(path)
-    if _is_alarming(report) or not options.quiet:
+    if job.is_alarming(report.to_dict()) or not options.quiet:
         Console(options.colour).show(report.to_dict())
     return SILENT_FAILURE_STATUS if options.fail_on_silent and _has_silent_finding(report) else 0
 
 
+def run_as_worker(ticket: Ticket) -> int:
+    """Run the program of a rank that was started as a command."""
+    with speaking(ticket.language):
+        try:
+            return _Run(ticket.options, ticket).execute()
+        except GradwatchError as error:
+            return _refuse(error)
+
+
+def call_as_worker(ticket: Ticket, function: Callable[..., Any], /, *arguments: Any) -> Any:
+    """Call the function of a process that `multiprocessing` started."""
+    with speaking(ticket.language):
+        return _Run(ticket.options, ticket).call(function, arguments)
+
+
 class _Run:
-    def __init__(self, options: Options) -> None:
-        rank = current_rank()
-        self._options = options
+    """One process under watch: the program's first, or a worker, which has a ticket."""
+
+    def __init__(self, options: Options, ticket: Ticket | None = None) -> None:
+        self._rank = rank = ticket.child.rank if ticket else current_rank()
+        self._options, self._ticket, self._process = options, ticket, os.getpid()
         self._console = Console(options.colour, rank)
         # Absolute, because the program may change the working directory.
-        self._paths = [path_for_rank(check_save_path(p), rank).absolute() for p in options.save]
-        self._shown_early: list[object] = []
+        checked = options.save if ticket else map(check_save_path, options.save)
+        paths = [path_for_rank(path, rank).absolute() for path in checked]
+        self._paths = [] if ticket and rank is None else paths
+        claims = ticket.claims if ticket else None if rank is None else folder_of_launch()
+        inherited = replace(options, save=paths)
+        self._workers = Workers(inherited, call_as_worker, claims, self._note_first_pass)
+        name = str(self._process if ticket else rank)
+        self._teller = Teller(self._console, name, lambda: self._workers.claims)
 
     def execute(self) -> int:
-        options, process, termination = self._options, os.getpid(), TerminationDelay()
-        module = ModuleType("__main__")
-        asked = recording.Options(
-            options.break_on_write, options.deep, options.values, options.keep_going, options.nan
-        )
-        settings = options.program.settings()
-        watcher = Watcher(asked, self._show_first_alarm, vars(module), settings=settings)
-        watcher.start()  # here, so that an unsupported torch is not taken for the program's fault
+        module, termination = ModuleType("__main__"), TerminationDelay()
+        # Before the `try`, so that an unsupported torch is not taken for the program's fault.
+        watcher = self._watcher(module).start()
         ending: BaseException | None = None
         try:
-            options.program.run(module)
+            self._options.program.run(module)
         except BaseException as error:
             ending = error
         termination.hold()
@@ -81,34 +121,87 @@ class _Run:
             if isinstance(ending, LaunchError):
                 raise ending
             status = _announce_ending(ending)
-            wanted = watcher.alarmed or self._paths or not options.quiet
-            if wanted and os.getpid() == process:  # a forked child also ends up here
-                own_status = self._conclude(watcher.report)
-                status = status or own_status
+            own_status = self._conclude(watcher, failed=bool(status))
         finally:
             termination.release()
         if isinstance(ending, KeyboardInterrupt):
             # Left to Python, which exits in the way that tells the shell about Ctrl-C.
             sys.excepthook = lambda *already_printed: None
             raise ending
-        return status
+        return status or own_status
+
+    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        watcher, termination = self._watcher(sys.modules["__main__"]), TerminationDelay()
+        failed = False
+        try:
+            with watcher:
+                try:
+                    return function(*arguments)
+                except BaseException as error:
+                    failed = Ending.of(error) is not None
+                    raise
+                finally:
+                    termination.hold()
+        finally:
+            self._conclude(watcher, failed)
+            termination.release()
+
+    def _watcher(self, module: ModuleType) -> Watcher:
+        options = self._options
+        asked = recording.Options(
+            options.break_on_write, options.deep, options.values, options.keep_going, options.nan
+        )
+        settings = options.program.settings()
+        watcher = Watcher(asked, self._show_first_alarm, vars(module), settings=settings)
+        watcher.follow_with(self._workers)
+        return watcher
+
+    def _note_first_pass(self) -> None:
+        if self._ticket:
+            child = replace(self._ticket.child, has_run_backward=True)
+            self._ticket.deliver([Result(child, None, is_final=False)])
 
     def _show_first_alarm(self, report: Report) -> None:
-        self._shown_early = _stories(report)
-        self._console.show(report.to_dict(), then=say("command.goes_on"))
+        data = report.to_dict()
+        if self._ticket:  # it counts even if this process is killed
+            self._ticket.deliver([Result(None, data, is_final=False)])
+        self._teller.early(data)
 
-    def _conclude(self, report: Report) -> int:
-        if self._shown_early and self._shown_early == _stories(report):
-            # Only the counts and the sizes are news.
-            self._console.show(report.to_dict() | {"findings": []})
-            for finding in report.alarms[1:]:
-                self._console.announce(finding.headline)
-        elif _is_alarming(report) or not self._options.quiet:
-            self._console.show(report.to_dict())
-        saved = [self._save(report, path) for path in self._paths]
-        if self._options.fail_on_silent and _has_silent_finding(report):
+    def _conclude(self, watcher: Watcher, failed: bool) -> int:
+        """Tell, save and pass on what was found. Returns the exit status that this calls for."""
+        if os.getpid() != self._process:  # a child of a bare `os.fork` also ends up here
+            return 0
+        results = self._workers.collect(_SECONDS_AFTER_FAILURE if failed else _SECONDS_FOR_RANKS)
+        is_wanted = watcher.alarmed or self._paths or self._ticket or not self._options.quiet
+        if not (is_wanted or results):
+            self._workers.close()
+            return 0
+        results.append(Result(None, watcher.report.to_dict(), failed))
+        reports = job.summarised(results)
+        saved = [self._save(Report(reports[0]), path) for path in self._paths]
+        if self._ticket is None:
+            self._tell(reports, list(compress(self._paths, saved)))
+        elif not (self._ticket.deliver(results) and self._ticket.is_awaited):
+            for report in reports:  # the parent may never come to tell them
+                self._teller.news(report)
+        self._workers.close()
+        return 0 if self._ticket else self._status(results, all(saved))
+
+    def _tell(self, reports: list[fmt.Report], saved: list[Path]) -> None:
+        shown = list(filter(job.is_alarming, reports)) if self._options.quiet else reports
+        for report in shown:
+            self._teller.verdict(report, is_one_of_many=self._rank is not None)
+        for path in saved if shown else ():
+            self._console.say(say("command.saved", path=path))
+
+    def _status(self, results: list[Result], is_saved: bool) -> int:
+        failures = (one.report for one in results if one.child and one.failed and one.report)
+        if any(map(job.is_alarming, failures)):
+            return WORKER_FAILURE_STATUS
+        reports = (Report(result.report) for result in results if result.report)
+        if self._options.fail_on_silent and any(map(_has_silent_finding, reports)):
             return SILENT_FAILURE_STATUS
-        return 0 if all(saved) else USAGE_STATUS
+        return 0 if is_saved else USAGE_STATUS
 
     def _save(self, report: Report, path: Path) -> bool:
         try:
@@ -116,8 +209,6 @@ class _Run:
         except ReportError as error:
             self._console.say(say("command.error", error=error))
             return False
-        if _is_alarming(report) or not self._options.quiet:
-            self._console.say(say("command.saved", path=path))
         return True
 
 
@@ -134,21 +225,5 @@ def _announce_ending(ending: BaseException | None) -> int:
     return 1
 
 
-def _is_alarming(report: Report) -> bool:
-    return report.status not in ("clean", "incomplete")
-
-
 def _has_silent_finding(report: Report) -> bool:
     return any(finding.went_unraised for finding in report.findings)
-
-
-def _stories(report: Report) -> list[object]:
-    """What tells the findings apart, leaving out the counts that grow as a loop runs."""
-    return [
-        (
-            finding.kind,
-            [place.site and (place.site.line, place.site.code) for place in finding.places],
-        )
-        for finding in report.findings
-        if not finding.quiet
-    ]

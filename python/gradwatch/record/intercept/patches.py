@@ -1,11 +1,14 @@
 """The list of all that is wrapped, in place only while something is watched."""
 
+import os
+import subprocess
 import sys
 import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import thread as executors
 from functools import partial
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -17,6 +20,7 @@ from gradwatch.record.calls import log
 from gradwatch.record.calls.entries import Entry
 from gradwatch.record.intercept import (
     mode,
+    new_processes,
     new_threads,
     optimizers,
     shards,
@@ -53,6 +57,9 @@ def install() -> None:
     wrap(threading.Thread, "start", new_threads.thread_start)
     wrap(threading.Thread, "_bootstrap_inner", new_threads.thread_body)
     wrap(executors._WorkItem, "run", new_threads.executor_task)
+    wrap(BaseProcess, "start", new_processes.process_start)
+    wrap(subprocess.Popen, "__init__", new_processes.command_start)
+    wrap(os, "system", new_processes.shell_command)
     wrap(warnings, "_showwarnmsg", user_warnings.reissuing)
     _wrap_traceable()
     entrances.hide_from_compiler(optimizers.before_step, optimizers.after_step)
