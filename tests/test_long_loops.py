@@ -176,7 +176,8 @@ def loop(name, steps=40):
 
 @pytest.mark.parametrize("name", LATE)
 def test_bug_in_the_last_step_is_exact(name):
-    check(loop(name))
+    # Lines are traced only for the first passes in which a line saves NumPy's memory.
+    check(loop(name), window="NumPy index" in name)
 
 
 @pytest.mark.parametrize("name", [name for name in LATE if name.startswith("error")])

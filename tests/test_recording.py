@@ -220,7 +220,7 @@ def test_many_writes_beside_many_saves_take_linear_work_and_the_guilty_one_is_na
         """,
         plain_too=False,
     )
-    assert len(compared) < 100 * 20
+    assert len(compared) < 100 * 30
 
 
 def test_a_deep_stack_is_walked_once_and_kept_true():

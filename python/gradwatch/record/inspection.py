@@ -60,7 +60,7 @@ def after_the_fact(error: BaseException, namespace: names.Namespace) -> Recordin
     if refusal is None or error.__traceback__ is None:
         return None
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
-    call = Call(next(watches.clock), "backward", _offsets(error)[::-1], None)
+    call = Call(next(watches.clock), "backward", tuple(_offsets(error)[::-1]), None)
     recording = Recording(after_the_fact=True, torch_version=str(torch.__version__))
     others = watches.own()
     watches.report_to((recording,))

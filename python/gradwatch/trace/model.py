@@ -24,8 +24,14 @@ GATHER_OP = "all-gather"
 MOST_HITS = 8
 """The writes that a save keeps. Once it is stale, later ones are not followed."""
 
-Frames = list[tuple[CodeType, int]]
-"""Code objects and instruction offsets, innermost first. Source lookup waits for a report."""
+blank = object.__new__
+"""Makes a record with only its defaults. Where every call or weight makes one, its other fields
+are then set in line: on a small model, going through `__init__` costs a tenth of the step."""
+
+Frames = tuple[tuple[CodeType, int], ...]
+"""Code objects and instruction offsets, innermost first. Source lookup waits for a report.
+
+Like addresses they are kept in tuples, which the garbage collector soon stops looking at."""
 
 
 @dataclass(slots=True, eq=False)
@@ -47,14 +53,14 @@ class Module:
         return self.parent.root if self.parent and not self.variable else self
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Scope:
     """One call of a module. Its frames reach up to the enclosing scope."""
 
     module: Module
     frames: Frames
     parent: Scope | None
-    arguments: list[int]
+    arguments: Sequence[int]
     time: int
     number: int
     """Which call of its module this is."""
@@ -62,7 +68,7 @@ class Scope:
     """The time of the last call or scope directly within it."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Call:
     """One call into PyTorch. Its positional arguments and results are kept as memory addresses."""
 
@@ -71,7 +77,7 @@ class Call:
     frames: Frames
     scope: Scope | None
     arguments: Sequence[int] = ()
-    results: Sequence[int] = ()
+    results: tuple[int, ...] = ()
     statistics: Sequence[int] = ()
     """The running statistics that it moves. Its node saves them, but never reads them."""
     is_method: bool = False
@@ -147,7 +153,7 @@ class KnownBy(Enum):
     UNWATCHED = "unwatched"
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Write:
     call: Call
     op: str

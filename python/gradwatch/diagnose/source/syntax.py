@@ -190,7 +190,7 @@ class Syntax:
             written = node.args[1:]
             passed = passed[len(passed) - len(written) :]
         elif scopes and isinstance(node, ast.Call) and _is_called_by_user(scopes[-1]):
-            written, passed = list(node.args), scopes[-1].arguments
+            written, passed = list(node.args), list(scopes[-1].arguments)
         else:
             return []
         if any(isinstance(argument, ast.Starred) for argument in written):

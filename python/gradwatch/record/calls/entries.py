@@ -16,7 +16,7 @@ EDGES = "gradwatch.edges"
 the C stack. With its edges held from the metadata too, Python frees it, and unwinds."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Entry:
     """A call, with the range of sequence numbers that its nodes got."""
 
@@ -25,7 +25,7 @@ class Entry:
     end: int
     hooked: bool = False
     """It ran under saved-tensor hooks."""
-    used: list[Any] | tuple[()] = ()
-    """The storages that its nodes may hold, other than those of logged results."""
+    used: tuple[int, ...] = ()
+    """The addresses of the storages that its nodes may hold."""
     saves: list[tuple[int, ref[Any]]] | tuple[()] = ()
     """Live saves that no slot of its nodes shows, each with its node's sequence number."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from gradwatch.record import watches
 from gradwatch.record.calls import storages
 from gradwatch.record.calls.entries import ADDRESS, BELOW, EDGES, ENTRY, Entry
-from gradwatch.record.calls.storages import Storage
+from gradwatch.record.calls.storages import Storage, known
 from gradwatch.record.torch import modes, nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
 from gradwatch.record.weak import WeakBag
@@ -25,27 +25,33 @@ _SHORT = 256
 _GOLDEN = 0.6180339887
 
 
-class Results(list[tuple[ref[Tensor], int]]):
-    """Weak references to tensors, each with the version that it had."""
+class Result(ref[Tensor]):
+    """A weak reference to a tensor, with the version that it had."""
 
+    __slots__ = ("version",)
+    version: int
+
+
+class Results(list[Result]):
     limit = _SHORT
 
     def add(self, tensor: Tensor, version: int) -> None:
-        self.append((ref(tensor), version))
+        self.append(result := Result(tensor))
+        result.version = version
         if len(self) > self.limit:
             self.compact()
 
     def compact(self) -> None:
-        latest = {id(result): item for item in self if (result := item[0]()) is not None}
+        latest = {id(tensor): result for result in self if (tensor := result()) is not None}
         self[:] = latest.values()
         self.limit = 2 * len(self) + _SHORT
 
     def alive(self) -> list[tuple[Tensor, int, RealNode]]:
         return [
-            (tensor, version, real)
-            for reference, version in self
-            if (tensor := reference()) is not None
-            and (real := nodes.as_it_stands(tensor, version)) is not None
+            (tensor, result.version, real)
+            for result in self
+            if (tensor := result()) is not None
+            and (real := nodes.as_it_stands(tensor, result.version)) is not None
         ]
 
 
@@ -81,7 +87,8 @@ class ThreadLog:
                 # One link in eight is enough, at a stride that no loop can fall in with.
                 if entry.end * _GOLDEN % 1 < 0.125:
                     metadata[EDGES] = real.next_functions
-                listed.append((ref(tensor), tensor._version))
+                listed.append(result := Result(tensor))
+                result.version = tensor._version
                 roots.append(real)
             if (whole := tensor._base) is not None:
                 roots += self._add_base(entry, whole)
@@ -100,24 +107,6 @@ class ThreadLog:
         real.metadata.update({ENTRY: entry, EDGES: real.next_functions})
         self.results.add(whole, 0)
         return [real]
-
-    def mark_used(self, entry: Entry, operands: list[Tensor], addresses: list[int]) -> bool:
-        """Returns whether the call may have saved memory that can change with no call at all."""
-        call, known, is_exposed = entry.call, storages.known, modes.is_transforming()
-        used = entry.used = []
-        now = next(watches.clock)  # not the call's own time: its write may have caused a search
-        for index, address in enumerate((*addresses, *call.results)):
-            if (storage := known.get(address)) is None:
-                if index >= len(operands) or not operands[index].is_leaf:
-                    continue
-                storage = storages.track(operands[index], address)
-            if address not in call.statistics:
-                if storage.looked_at <= watches.unbroken_since:
-                    storage.look_for_outside_access()
-                storage.used = now
-                used.append(storage)
-                is_exposed = is_exposed or storage.exported or storage.is_gradient
-        return is_exposed
 
     def add_unseen(self, entry: Entry) -> None:
         if entry.end < sys.maxsize:  # one with no bounds would claim every later unwatched node
@@ -139,6 +128,27 @@ class _Here(threading.local):
 
 
 here = _Here()
+
+
+def mark_used(entry: Entry, operands: list[Tensor], addresses: tuple[int, ...]) -> bool:
+    """Returns whether the call may have saved memory that can change with no call at all."""
+    call, is_exposed = entry.call, modes.is_transforming()
+    now = next(watches.clock)  # not the call's own time: its write may have caused a search
+    entry.used = addresses + call.results
+    for address in entry.used:
+        if address in known:
+            storage = known[address]
+        elif address in addresses and (operand := operands[addresses.index(address)]).is_leaf:
+            storage = storages.track(operand, address)  # no node can tell of its use
+        else:
+            continue
+        if address not in call.statistics:
+            storage.used = now
+            if storage.looked_at <= watches.unbroken_since:
+                storage.look_for_outside_access()
+            if storage.exported or storage.is_gradient:
+                is_exposed = True
+    return is_exposed
 
 
 class Deferring(Protocol):

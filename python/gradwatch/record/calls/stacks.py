@@ -2,7 +2,7 @@
 
 import sys
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from gradwatch.record.calls import modules
@@ -10,27 +10,23 @@ from gradwatch.record.torch import tensors
 from gradwatch.record.torch.entrances import MODULE_CALL, MODULE_CALL_BODY
 from gradwatch.record.watches import clock
 from gradwatch.trace.frames import is_users_file, renamed, stand_ins
-from gradwatch.trace.model import Call, Frames, Scope
+from gradwatch.trace.model import Call, Frames, Scope, blank
 
 MOST_OUTER_FRAMES = 100
-_DEEP = 8
+_DEEP = 10
 """After a walk of so many frames, the next one gets a short cut."""
 _RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 _SCOPE_KEY = "__gradwatch_scope__"
 
 
-class _Callers:
-    """A frame's callers, which stay the same while it runs.
+class _Callers(tuple[Frames, Scope | None]):
+    """A frame's callers and its scope, which stay the same while it runs.
 
     It stands in the frame's `f_trace`, the one place that dies with a frame and can be read
     without copying its locals. To a debugger it is as good as None.
     """
 
-    __slots__ = ("frames", "scope")
-
-    def __init__(self, frames: Frames, scope: Scope | None) -> None:
-        self.frames = frames
-        self.scope = scope
+    __slots__ = ()
 
     def __call__(self, *_: Any) -> None:
         return None
@@ -40,64 +36,79 @@ class _Callers:
 
 
 def capture(op: str, frame: FrameType | None = None) -> Call:
-    frames, scope = _walk(frame or sys._getframe(1))
-    time = next(clock)
-    if scope:
-        scope.latest = time
-    return Call(time, op, frames, scope)
+    call = blank(Call)
+    call.frames, scope = _walk(frame or sys._getframe(1))
+    call.time = next(clock)
+    call.op, call.scope = op, scope
+    if scope is not None:
+        scope.latest = call.time
+    return call
 
 
-def _walk(start: FrameType | None) -> tuple[Frames, Scope | None]:
+def _walk(start: Any, is_likely_to_last: bool = False) -> tuple[Frames, Scope | None]:
     """The frames up to the nearest module call, whose own stack is walked only once.
 
     Module calls are read off the stack because global module hooks slow every module down. The
     locals of the user's frames are never read: before Python 3.13 that keeps their tensors alive.
     """
-    frames: Frames = []
-    outer: Frames = []
-    frame, scope = start, None
-    while frame is not None:
+    frames: Frames = ()
+    frame = start
+    while frame:
+        if type(frame.f_trace) is _Callers:
+            outer, scope = frame.f_trace
+            outer = ((frame.f_code, frame.f_lasti), *outer)
+            break
         code = frame.f_code
+        if code is MODULE_CALL_BODY:
+            frame = frame.f_back
+            code = frame.f_code
         if code is MODULE_CALL:
             variables = frame.f_locals
-            scope = variables.get(_SCOPE_KEY)
-            if scope is None:
-                scope = variables[_SCOPE_KEY] = _open_scope(frame, variables)
+            scope = variables[_SCOPE_KEY] if _SCOPE_KEY in variables else _open(frame, variables)
+            if not is_likely_to_last and len(frames) <= _DEEP:
+                return frames, scope
+            outer = ()
             break
-        if code is not MODULE_CALL_BODY:
-            frames.append((code, frame.f_lasti))
-            if type(callers := frame.f_trace) is _Callers:
-                outer, scope = callers.frames, callers.scope
-                break
-            if code.co_qualname == "<module>":
-                if is_users_file(code.co_filename):
-                    break
-                if filename := stand_ins.get(code.co_filename):
-                    frames[-1] = renamed(code, filename), frame.f_lasti
-                    break
+        if code.co_qualname == "<module>" and (own := _as_users_top_level(code)):
+            outer, scope = ((own, frame.f_lasti),), None
+            break
+        frames += ((code, frame.f_lasti),)
         frame = frame.f_back
-    if len(frames) > _DEEP:
+    else:
+        outer, scope = (), None
+    if frames and (is_likely_to_last or len(frames) > _DEEP):
         _leave_short_cuts(start, len(frames), frames + outer, scope)
-    return frames + outer if outer else frames, scope
+    return frames + outer, scope
 
 
-def _leave_short_cuts(frame: Any, walked: int, frames: Frames, scope: Scope | None) -> None:
+def _as_users_top_level(code: CodeType) -> CodeType | None:
+    if is_users_file(code.co_filename):
+        return code
+    filename = stand_ins.get(code.co_filename)
+    return renamed(code, filename) if filename else None
+
+
+def _leave_short_cuts(frame: Any, count: int, frames: Frames, scope: Scope | None) -> None:
     """In every other frame, since there is no telling which of them will last."""
-    for index in range(walked - 1):
+    for index in range(count):
         while frame.f_code is MODULE_CALL_BODY:
             frame = frame.f_back
-        if index % 2 and frame.f_trace is None and not frame.f_code.co_flags & _RESUMABLE:
-            frame.f_trace = _Callers(frames[index + 1 : index + MOST_OUTER_FRAMES], scope)
+        if index % 2 == 0 and frame.f_trace is None and not frame.f_code.co_flags & _RESUMABLE:
+            frame.f_trace = _Callers((frames[index + 1 : index + MOST_OUTER_FRAMES], scope))
         frame = frame.f_back
 
 
-def _open_scope(frame: FrameType, variables: Any) -> Scope:
-    frames, parent = _walk(frame.f_back)
-    module = modules.of(variables["self"])
-    if module.first_caller is None:
-        module.first_caller = frames
-    time = next(clock)
-    module.calls += 1
+def _open(frame: FrameType, variables: Any) -> Scope:
+    scope = blank(Scope)
+    # What calls one module mostly goes on to call others.
+    scope.frames, parent = _walk(frame.f_back, True)
+    scope.parent, scope.time = parent, next(clock)
     if parent:
-        parent.latest = time
-    return Scope(module, frames, parent, tensors.addresses(variables["args"]), time, module.calls)
+        parent.latest = scope.time
+    module = scope.module = modules.of(variables["self"])
+    if module.first_caller is None:
+        module.first_caller = scope.frames
+    scope.number = module.calls = module.calls + 1
+    scope.arguments = tensors.addresses(variables["args"])
+    variables[_SCOPE_KEY] = scope
+    return scope

@@ -141,7 +141,7 @@ class CloseLook:
         self, entry: Entry, roots: list[RealNode], fresh: list[Tensor], cannot_wait: bool
     ) -> list[Node]:
         if region := log.here.log.compiled:
-            entry.call, region.results = region, [*region.results, *self._call.results]
+            entry.call, region.results = region, region.results + self._call.results
         if self.packer:
             entry.saves = self.packer.saves
         made: dict[RealNode, Node] = {}

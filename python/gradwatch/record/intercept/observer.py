@@ -21,7 +21,7 @@ from gradwatch.record.passes import running
 from gradwatch.record.saves import attention, live
 from gradwatch.record.torch import modes, nodes, ops, tensors
 from gradwatch.record.torch.ops import Kind, Op
-from gradwatch.trace.model import Call
+from gradwatch.trace.model import Call, blank
 
 _PLAIN = Kind.PLAIN
 
@@ -39,13 +39,13 @@ def observe(
         with modes.no_function_modes():
             call = stacks.capture(op.name, caller)
             operands, addresses, versions, call.arguments = tensors.survey(args, kwargs)
-            if op.lists_operands:
-                call.arguments = [0, *addresses]
             call.is_method = op.is_method
+            if op.lists_operands:
+                call.arguments = (0, *addresses)
             hooks = modes.active_saved_hooks(False)
             is_special = op.kind is not _PLAIN or (kwargs and ops.may_write(kwargs))
             is_enclosed = hooks or checkpoints.reentrant or running.under_way
-            is_polled = attention.is_eager or (live.exposed and attention.passes_to_trace > 0)
+            is_polled = attention.is_eager or (live.exposed and attention.polls_values())
             if is_special or is_enclosed or is_polled:
                 with watches.lock:
                     look = CloseLook(op, call, args, operands, versions)
@@ -81,9 +81,12 @@ def observe(
             fresh = _note_results(call, result, operands, addresses, is_logged)
             entry, roots, cannot_wait = None, [], False
             if end != first_node:
-                entry, thread = Entry(call, first_node, end, hooks is not None), log.here.log
-                roots = thread.add_results(entry, fresh + look.written if look else fresh)
-                cannot_wait = is_logged and thread.mark_used(entry, operands, addresses)
+                entry = blank(Entry)
+                entry.call, entry.first, entry.end = call, first_node, end
+                if hooks:
+                    entry.hooked = True
+                roots = log.here.log.add_results(entry, fresh + look.written if look else fresh)
+                cannot_wait = is_logged and log.mark_used(entry, operands, addresses)
                 if op.takes_index and ops.has_array(args[1]):
                     cannot_wait = True
             if end == first_node or following.is_close:
@@ -100,13 +103,13 @@ def observe(
 
 
 def _note_results(
-    call: Call, result: Any, operands: list[Tensor], addresses: list[int], is_logged: bool
+    call: Call, result: Any, operands: list[Tensor], addresses: tuple[int, ...], is_logged: bool
 ) -> list[Tensor]:
     """Note where each new tensor came from, and return those."""
     fresh = []
-    call.results = results = []
-    for tensor in (result,) if isinstance(result, Tensor) else tensors.among((result,)):
-        results.append(address := tensors.address(tensor))
+    for tensor in (result,) if type(result) is Tensor else tensors.among((result,)):
+        address = tensors.address(tensor)
+        call.results += (address,)
         if address not in addresses:
             fresh.append(tensor)
             if storage := storages.known.get(address):
@@ -120,7 +123,7 @@ def _note_results(
     return fresh
 
 
-def _note_readers(call: Call, operands: list[Tensor], addresses: list[int]) -> None:
+def _note_readers(call: Call, operands: list[Tensor], addresses: tuple[int, ...]) -> None:
     """Who uses a tensor after the write decides whether the write can be made out of place."""
     for tensor, address in zip(operands, addresses, strict=True):
         if (storage := storages.known.get(address)) and storage.memory:

@@ -49,10 +49,16 @@ class Step:
     def _holds_a_saved_weight(self) -> bool:
         if not (live.by_save or log.has_unsearched_results()):
             return False
-        written = self._weights + tensors.among([weight.grad for weight in self._weights])
-        held = [storages.of(tensor) for tensor in written]
+        written = self._weights[:]
+        for weight in self._weights:  # most gradients are new, and no call has used them
+            is_used = tensors.address(grad := weight.grad) in storages.known
+            if grad is not None and (is_used or self._thread.has_unseen_calls):
+                written.append(grad)
+        held = list(map(storages.of, written))
         if any(map(log.may_be_saved, held, written)):
             graph.catch_up()
+        if not live.by_save:
+            return False
         saves = [one for storage in held for one in live.on(storage)]
         writes.drop_freed_unwatched(saves)
         if saves and (run := running.current()):

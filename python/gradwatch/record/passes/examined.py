@@ -19,7 +19,7 @@ class ExaminedPass:
     ) -> None:
         records = graph.record(roots)
         self.real: dict[Node, RealNode] = graph.real_nodes(roots)
-        executing = graphs.reachable(records)
+        executing = list(self.real)
         targets: set[Node] = set()
         if inputs := arguments.get("inputs"):
             targets = self._nodes_of(inputs, executing)
@@ -49,9 +49,10 @@ class ExaminedPass:
 
     def drop_freed_unwatched(self) -> None:
         """Call it before the pass starts to free nodes itself."""
+        since = watches.unbroken_since
         for node in self.backward.executing:
-            is_old = not (node.leaf or (node.call and node.call.time > watches.unbroken_since))
-            if is_old and self.can_unpack(node) and nodes.is_freed(self.real[node]):
+            is_new = (node.call and node.call.time > since) or node.leaf
+            if not is_new and self.can_unpack(node) and nodes.is_freed(self.real[node]):
                 node.freed_unwatched = not (node.last_pass and not node.last_pass.retain_graph)
                 self._release(node)
 

@@ -17,15 +17,15 @@ from gradwatch.trace import graphs
 from gradwatch.trace.frames import instruction_key
 from gradwatch.trace.model import Call, KnownBy, Node
 
-NODES_BEFORE_A_PASS = 400
+NODES_BEFORE_A_PASS = 100
 NODES_IN_ALL = 200
 """So every pass of a short loop on a toy model is recorded."""
 PICTURE_EVERY = 64
 """One pass in so many from each line is recorded, so that a healthy loop's picture is recent."""
-TRACED_PASSES = 40
+TRACED_PASSES = 12
 """For how long lines are traced after a new line saved NumPy's memory, or a change was missed."""
 
-COUNTERS_TO_POLL = 10_000
+COUNTERS_TO_POLL = 1000
 """Between a watch's first calls, for windows one call wide."""
 BYTES_TO_POLL = 1 << 23
 BYTES_PER_CALL = 1 << 12
@@ -63,6 +63,11 @@ def draw(entry: Entry, roots: list[RealNode]) -> list[Node]:
         recording.loose_nodes.extend(made)
     review()
     return [node for node in graphs.made_by(entry.call, made) if node.saves]
+
+
+def polls_values() -> bool:
+    """Between calls, where the lines cannot be traced."""
+    return passes_to_trace > 0 and not tracer.is_on
 
 
 def poll(call: Call) -> list[LiveSave]:

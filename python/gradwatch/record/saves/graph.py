@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
+from operator import itemgetter
 
 from torch import Tensor
 
@@ -21,8 +22,9 @@ _LAST_PASS = "gradwatch.pass"
 _SEARCHED = "gradwatch.searched"
 """Every save at or under this node has been recorded or freed."""
 _LINKED = "gradwatch.linked"
-"""Every node at or under this one has a record, with its inputs."""
+"""Its record, once every node at or under it has one, with its inputs."""
 
+_node_of_edge = itemgetter(0)
 _serials = count()
 _searched_results = Results()
 """The ways into the graphs that were alive when they were searched."""
@@ -39,19 +41,26 @@ def is_logged(real: RealNode) -> bool:
 def under(roots: Iterable[RealNode]) -> Iterator[RealNode]:
     """The real nodes under these, nearest first."""
     queue = list(dict.fromkeys(roots))
-    seen = set(queue)
+    seen = {None, *queue}
     for real in queue:
         yield real
-        real.metadata[EDGES] = sources = _sources(real)
-        for source in sources:
+        for source, _ in (edges := real.next_functions):
             if source not in seen:
                 seen.add(source)
                 queue.append(source)
+        real.metadata.setdefault(EDGES, edges)
 
 
 def real_nodes(roots: list[RealNode]) -> dict[Node, RealNode]:
-    """The real node of each record under these. Keep it only while the roots are in use."""
-    return {real.metadata[_NODE]: real for real in under(roots)}
+    """The real node of each record under these, nearest first. It keeps their graph alive."""
+    found = {real.metadata[_LINKED]: real for real in roots}
+    queue = list(found)
+    for node in queue:
+        for source, real in zip(node.inputs, found[node].metadata[EDGES], strict=True):
+            if source not in found:
+                found[source] = real
+                queue.append(source)
+    return found
 
 
 def live_saves(real: RealNode) -> list[LiveSave]:
@@ -91,8 +100,8 @@ def search(thread: ThreadLog, after_a_write: bool = False) -> None:
             roots.append(real)
             _searched_results.add(tensor, version)
     for real, entry in _claim(roots, _SEARCHED).items():
-        if _NODE not in real.metadata and _held(real, entry):
-            _describe(real, entry, after_a_write)
+        if _NODE not in real.metadata and (held := _held(real, entry)):
+            _describe(real, entry, held, after_a_write)
         real.metadata[_SEARCHED] = True
 
 
@@ -117,7 +126,7 @@ def drop_freed(thread: ThreadLog, is_freed: Callable[[RealNode], bool]) -> None:
                 pending += [source for source, _ in real.next_functions]
                 if entry := metadata.get(ENTRY) or metadata.get(BELOW):
                     is_lasting |= entry.call.time < thread.last_pass_at
-                    for storage in entry.used:
+                    for storage in filter(None, map(storages.known.get, entry.used)):
                         storage.used = now
     if is_lasting or has_unseen_calls:
         search(thread)
@@ -131,17 +140,19 @@ def record(roots: list[RealNode]) -> list[Node]:
     while pending:
         metadata = (real := pending[-1]).metadata
         if _LINKED not in metadata:
-            sources = metadata[EDGES]
-            if waiting := [source for source in sources if _LINKED not in source.metadata]:
-                pending += waiting
+            inputs = [source.metadata.get(_LINKED) for source in metadata[EDGES]]
+            if None in inputs:
+                pending += metadata[EDGES]
                 continue
-            node = metadata.get(_NODE) or _describe(real, found[real])
-            node.serial, node.inputs = next(_serials), [one.metadata[_NODE] for one in sources]
-            metadata[_LINKED] = metadata[_SEARCHED] = True
+            entry = found[real]
+            node = metadata.get(_NODE) or _describe(real, entry, _held(real, entry))
+            node.serial, node.inputs = next(_serials), inputs
+            metadata[_LINKED], metadata[_SEARCHED] = node, True
             linked.append(node)
         pending.pop()
     for node in reversed(linked):
-        _hand_down_last_pass(node)
+        if node.last_pass:
+            _hand_down(node.last_pass, node)
     for recording in watches.audience():
         recording.nodes_recorded += len(linked)
     return [real.metadata[_NODE] for real in roots]
@@ -149,9 +160,20 @@ def record(roots: list[RealNode]) -> list[Node]:
 
 def record_call(entry: Entry, roots: list[RealNode], saves_only: bool) -> dict[RealNode, Node]:
     """Record one call's own nodes, for what would be gone by the time that they are needed."""
-    own = _claim(roots, _LINKED, lambda real: not _is_within(real, entry))
-    wanted = (real for real in own if not saves_only or _held(real, entry))
-    return {real: record_of(real) or _describe(real, entry) for real in wanted}
+    made: dict[RealNode, Node] = {}
+    pending, seen = roots[:], {None}
+    while pending:
+        if (real := pending.pop()) not in seen and _is_within(real, entry):
+            seen.add(real)
+            if _LINKED in (metadata := real.metadata):
+                continue
+            if entry.end - entry.first > len(seen) - 1:  # or else that was the last of them
+                metadata[EDGES] = sources = _sources(real)
+                pending += sources
+            held = _held(real, entry)
+            if held or not saves_only:
+                made[real] = metadata.get(_NODE) or _describe(real, entry, held)
+    return made
 
 
 def find(wanted: Iterable[Node | None]) -> dict[Node, RealNode]:
@@ -200,26 +222,23 @@ def attach(real: RealNode, node: Node, saves: list[LiveSave]) -> None:
     live.give_to(node, saves)
 
 
-def _hand_down_last_pass(node: Node) -> None:
-    if run := node.last_pass:
-        for source in node.inputs:
-            is_older = source.last_pass is None or source.last_pass.call.time < run.call.time
-            is_spared = run.has_inputs and not run.retain_graph and live.of(source)
-            if is_older and not (source.leaf or is_spared):
-                source.last_pass = run
+def _hand_down(run: Pass, node: Node) -> None:
+    for source in node.inputs:
+        is_older = source.last_pass is None or source.last_pass.call.time < run.call.time
+        is_spared = run.has_inputs and not run.retain_graph and live.of(source)
+        if is_older and not (source.leaf or is_spared):
+            source.last_pass = run
 
 
 def _sources(real: RealNode) -> list[RealNode]:
-    return [source for source, _ in real.next_functions if source is not None]
+    return [*filter(None, map(_node_of_edge, real.next_functions))]
 
 
 def _is_within(real: RealNode, entry: Entry) -> bool:
     return entry.first <= nodes.sequence_number(real) < entry.end
 
 
-def _claim(
-    roots: list[RealNode], done: str, stop: Callable[[RealNode], bool] | None = None
-) -> dict[RealNode, Entry | None]:
+def _claim(roots: list[RealNode], done: str) -> dict[RealNode, Entry | None]:
     """The nodes under the roots that are not marked `done`, each with the call that made it.
 
     Only a call's result carries its entry, and the call's other nodes are found under that.
@@ -232,7 +251,7 @@ def _claim(
         is_last_chance = not pending
         real, entry = (pending or put_off).pop()
         metadata = real.metadata
-        if real in found or done in metadata or (stop and stop(real)):
+        if real in found or done in metadata:
             continue
         entry = metadata.get(ENTRY) or metadata.get(BELOW) or entry
         if type(real) is nodes.AccumulateGrad:
@@ -256,7 +275,9 @@ def _held(real: RealNode, entry: Entry | None) -> list[tuple[str, Tensor]]:
     return [item for item in nodes.saved_objects(real) if isinstance(item[1], Tensor)]
 
 
-def _describe(real: RealNode, entry: Entry | None, after_a_write: bool = False) -> Node:
+def _describe(
+    real: RealNode, entry: Entry | None, held: list[tuple[str, Tensor]], after_a_write: bool = False
+) -> Node:
     metadata = real.metadata
     call = entry.call if entry else None
     node = metadata[_NODE] = Node(
@@ -267,7 +288,7 @@ def _describe(real: RealNode, entry: Entry | None, after_a_write: bool = False) 
         return node
     node.shape, node.dtype = nodes.result_form(real)
     node.last_pass = metadata.get(_LAST_PASS)
-    if held := _held(real, entry):
+    if held:
         saves = [live.begin(slot, tensor, call, KeptAs.CHECKED) for slot, tensor in held]
         attach(real, node, saves)
         if after_a_write or entry is None:

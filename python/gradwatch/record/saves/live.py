@@ -78,9 +78,9 @@ class LiveSave:
         if by_save.pop(self.save, None):
             self.storage.fate = Verdict.BACKWARD_DONE
             storage = self.storage
-            for bag in (counted, touched, exposed, on_gradients, storage.saves, storage.waiting):
-                if bag:
-                    bag.discard(self)
+            bags = counted, touched, exposed, on_gradients, storage.saves, storage.waiting
+            for bag in filter(None, bags):
+                bag.pop(ref(self), None)
             self.counter = self.copy = None
 
     @property

@@ -29,6 +29,10 @@ class LineTracer(threading.local):
         self._line: Call | None = None
         self.budget = 0
 
+    @property
+    def is_on(self) -> bool:
+        return sys.gettrace() is self._tracer
+
     def start(self) -> None:
         if self.budget > 0 and sys.gettrace() is None:
             self._line = stacks.capture(UNKNOWN_OP)
@@ -38,7 +42,7 @@ class LineTracer(threading.local):
     def stop(self) -> None:
         """Look once more, for the line that is running."""
         line, self._line = self._line, None
-        if line and sys.gettrace() is self._tracer:
+        if line and self.is_on:
             sys.settrace(None)
             self._set_local_tracers(None)
             self._look(line)

@@ -231,7 +231,15 @@ def refusals(node: RealNode) -> list[tuple[str, Refusal]]:
 
 def is_intact(node: RealNode) -> bool:
     """A quick proof that no backward has freed it. False tells nothing."""
-    return PEEKS_AT_SAVED and any(held is not None for _, held in _saved_objects(node))
+    for slot in slots(node) if PEEKS_AT_SAVED else ():
+        try:
+            held = getattr(node, slot.raw)
+        except RuntimeError:  # freed
+            return False
+        for item in held if type(held) is tuple else (held,):
+            if item.data is not None:
+                return True
+    return False
 
 
 def is_freed(node: RealNode) -> bool:

@@ -1,7 +1,6 @@
 """Looking at a tensor of any kind. Looking never raises, and changes nothing."""
 
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ _C: Any = torch._C
 set_storage = _C.TensorBase.set_
 _shape: Callable[[Tensor], torch.Size] = _C.TensorBase.shape.__get__
 """Past any subclass's own property, such as the one that raises for a lazy parameter."""
-_version = attrgetter("_version")
 _storage_address: Callable[[Tensor], int] = _C._storage_address
 _holders: Callable[[Tensor], int] = _C.TensorBase._use_count
 _storage_holders: Callable[[int], int] = getattr(_C, "_storage_Use_Count", lambda address: 0)
@@ -23,6 +21,9 @@ _storage_holders: Callable[[int], int] = getattr(_C, "_storage_Use_Count", lambd
 _is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
 _unwrap_functorch = _C._functorch.get_unwrapped
 _SEQUENCES = (list, tuple)
+# Asking `isinstance` about Tensor is slow for every other type, so these are told apart first.
+_ORDINARY = frozenset((Tensor, torch.nn.Parameter))
+_SCALARS = frozenset((int, float, bool, str, slice, type(None), torch.dtype, torch.Size))
 _NOTHING = torch.empty(0, device="cpu")
 
 
@@ -30,7 +31,9 @@ def among(values: Iterable[Any]) -> list[Tensor]:
     """The tensors among these values, and in the lists and tuples among them."""
     found = []
     for value in values:
-        if isinstance(value, Tensor):
+        if type(value) in _SCALARS:
+            continue
+        if type(value) in _ORDINARY or isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, _SEQUENCES) and value and not _is_plain_data(value):
             found += among(value)
@@ -39,22 +42,23 @@ def among(values: Iterable[Any]) -> list[Tensor]:
 
 def survey(
     args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[list[Tensor], list[int], list[int], list[int]]:
+) -> tuple[list[Tensor], tuple[int, ...], list[int], tuple[int, ...]]:
     """A call's tensors, their addresses and their versions, and each argument's address."""
-    found, where, counts, by_position = [], [], [], []
+    found, counts = [], []
+    by_position: tuple[int, ...] = ()
     try:
         for value in args:
-            if isinstance(value, Tensor):
+            if type(value) in _ORDINARY:
                 found.append(value)
-                where.append(at := _storage_address(value))
                 counts.append(value._version)
-                by_position.append(at)
-            elif isinstance(value, _SEQUENCES) and among((value,)):
-                break
+                by_position += (_storage_address(value),)
+            elif type(value) in _SCALARS or not among((value,)):
+                by_position += (0,)
             else:
-                by_position.append(0)
+                break
         else:
-            if not (kwargs and among(kwargs.values())):
+            if not kwargs or _SCALARS.issuperset(map(type, kwargs.values())):
+                where = (*filter(None, by_position),) if 0 in by_position else by_position
                 return found, where, counts, by_position
     except RuntimeError:
         pass
@@ -81,10 +85,13 @@ def version(tensor: Tensor) -> int:
 
 
 def versions(tensors: list[Tensor]) -> list[int]:
+    found = []
     try:
-        return list(map(_version, tensors))
+        for tensor in tensors:
+            found.append(tensor._version)
     except RuntimeError:
         return list(map(version, tensors))
+    return found
 
 
 def identity(tensor: Tensor) -> int:
@@ -132,20 +139,20 @@ def address(tensor: Tensor) -> int:
         return address(unwrap(tensor)) if _is_functorch_wrapper(tensor) else 0
 
 
-def addresses(values: Sequence[Any]) -> list[int]:
+def addresses(values: Sequence[Any]) -> tuple[int, ...]:
     """The address of each value that is a tensor, and 0 for the others."""
-    try:
-        return [_storage_address(value) if isinstance(value, Tensor) else 0 for value in values]
-    except RuntimeError:
-        return [address(value) if isinstance(value, Tensor) else 0 for value in values]
+    found: tuple[int, ...] = ()
+    for value in values:
+        found += (address(value) if isinstance(value, Tensor) else 0,)
+    return found
 
 
-def tensor_addresses(tensors: list[Tensor]) -> list[int]:
+def tensor_addresses(tensors: list[Tensor]) -> tuple[int, ...]:
     """The same for tensors alone, at half the cost."""
     try:
-        return list(map(_storage_address, tensors))
+        return (*map(_storage_address, tensors),)
     except RuntimeError:
-        return list(map(address, tensors))
+        return (*map(address, tensors),)
 
 
 def shape(tensor: Tensor) -> tuple[int, ...]:
