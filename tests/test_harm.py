@@ -201,6 +201,8 @@ def test_a_tolerance_holds_until_one_error_passes_it(settings):
     settings("tolerance = 0.02")
     (note,) = run(LOOP.format(factors=[1.01, 1.001], comment="")).findings
     assert (note["kind"], note["excuse"]) == ("latent", "tolerated")
+    (write,) = (one for one in gradwatch.last().to_dict()["operations"] if one["op"] == "mul_")
+    assert write["verdict"].startswith("backward read the changed values")
     (alarm,) = run(LOOP.format(factors=[1.01, 1.03, 1.01], comment="")).findings
     assert (alarm["kind"], alarm["count"]) == ("silent", 3)
 

@@ -227,6 +227,17 @@ def test_pytest_fails_a_rescued_test_at_its_end_and_passes_an_ignored_write(tmp_
     assert all(f"Rescued error: `{write}`" in result.stdout for write in ("y += 1", "z *= 2"))
 
 
+def test_a_copy_from_an_earlier_watch_is_used_and_counted():
+    x = torch.rand(256, requires_grad=True)
+    with gradwatch.watch(keep_going=True):
+        y = x.exp()
+        y += 1
+    with gradwatch.watch(keep_going=True) as watcher:
+        y.sum().backward()
+    assert torch.equal(x.grad, x.exp())
+    assert "kB at most" in watcher.report.notices[0]
+
+
 def test_the_rescue_ends_with_the_watch():
     x = torch.rand(2, requires_grad=True)
     with gradwatch.watch(keep_going=True):

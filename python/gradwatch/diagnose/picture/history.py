@@ -165,6 +165,8 @@ def _describe(operation: Operation, incident: Incident | None, tables: Tables) -
     harmful = incident is not None and not incident.is_note
     if incident and harmful and incident.node and not incident.refused:
         verdict = say("verdict.harmful", node=code(names.node_name(incident.node)))
+    elif incident and incident.excuse:
+        verdict = say("verdict.excused")
     else:
         verdict = say("verdict.refused" if harmful else f"verdict.{operation.verdict.value}")
     return {

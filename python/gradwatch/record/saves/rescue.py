@@ -42,6 +42,7 @@ nodes.checking_unpack_hooks.append(unpack)
 
 def old_values(one: LiveSave, tensor: Tensor) -> Tensor:
     assert one.copy
+    copies.note_memory_held()  # an earlier cell may have made the copy
     with modes.unobserved():
         # Saves share their copies, and a custom backward may write to what it is given.
         is_custom = isinstance(running := nodes.running_node(), nodes.CustomNode)

@@ -66,7 +66,7 @@ def take(storage: Any, region: Region, share_of_budget: float = 1) -> Copy | Unm
     audience, compact = watches.audience(), without_repeats(region)
     size = fingerprints.byte_count(compact)
     budget = max((recording.copy_budget for recording in audience), default=0)
-    if (held := _ledger.total() + size) > budget * share_of_budget:
+    if _ledger.total() + size > budget * share_of_budget:
         return Unmeasured.BUDGET
     try:
         with torch.inference_mode(False), modes.unobserved():
@@ -74,9 +74,13 @@ def take(storage: Any, region: Region, share_of_budget: float = 1) -> Copy | Unm
     except torch.OutOfMemoryError:
         return Unmeasured.BUDGET
     _ledger.add(copy, size)
-    for recording in audience:
-        recording.most_bytes_copied = max(recording.most_bytes_copied, held)
+    note_memory_held()
     return copy
+
+
+def note_memory_held() -> None:
+    for recording in watches.audience():
+        recording.most_bytes_copied = max(recording.most_bytes_copied, _ledger.total())
 
 
 def without_repeats(region: Region) -> Region:
