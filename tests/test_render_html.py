@@ -33,6 +33,7 @@ def test_it_uses_only_what_jupyterlabs_sanitiser_keeps(broken):
     assert page.tags <= blocks | {"span", "b", "small", "code", "img"}
     used = {name for _, attributes in page.elements for name in attributes}
     assert used <= {"style", "class", "open", "src", "alt"}
+    assert not any("background:" in attributes.get("style", "") for _, attributes in page.elements)
 
 
 def test_the_elements_alone_keep_code_and_marks_apart_as_github_needs(broken):

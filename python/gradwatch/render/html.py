@@ -35,10 +35,13 @@ _TINT = "rgba(128,128,128,0.12)"
 _RULE = "1px solid rgba(128,128,128,0.35)"
 _CALLOUT = "margin:8px 0;padding:6px 10px;border-radius:4px;background-color:rgba(255,179,0,0.14)"
 _MUTED = "opacity:0.75"
-_CODE = "font-family:monospace;font-size:0.95em;color:inherit;background:none;padding:0"
 _PRE = (
     "font-family:monospace;font-size:1em;color:inherit;white-space:pre-wrap;"
     "overflow-wrap:break-word;margin:0;border:0"
+)
+# Never the shorthand `background`: JupyterLab's sanitiser stalls the page to compile its pattern.
+_CODE = (
+    "font-family:monospace;font-size:0.95em;color:inherit;background-color:transparent;padding:0"
 )
 # MathJax would read the text between two dollar signs as a formula.
 _CLASSES = "gradwatch-static tex2jax_ignore mathjax_ignore"
@@ -181,7 +184,7 @@ def _fix(report: Report, label: str, fix: Fix) -> str:
     for changes in diff(fix):
         parts.append(_div(_caption(story.diff_location(report, changes)), "margin-top:4px"))
         lines = "".join(map(_diff_line, changes["lines"]))
-        parts.append(_code_line(lines, "padding:0;background:none"))
+        parts.append(_code_line(lines, "padding:0;background-color:transparent"))
     parts.append(_code_line(_escape("\n".join(story.sketch_lines(fix)))))
     return _block("".join(parts))
 

@@ -50,7 +50,7 @@ export function buildScene(tables: Tables, options: SceneOptions): Scene {
   const { report } = tables;
   const marked = options.fault?.nodes.map(({ node }) => node) ?? [];
   const graph = tables.graphOf(options.backward);
-  const ids = Uint32Array.from([...graph, ...marked.filter(id => !graph.has(id))]).sort();
+  const ids = new Uint32Array([...graph, ...marked.filter(id => !graph.has(id))]).sort();
   // For each group, the outermost folded one around it, itself included. Parents come first.
   const foldedInto: (number | undefined)[] = [];
   report.groups.forEach(({ parent }, id) => {
@@ -58,19 +58,21 @@ export function buildScene(tables: Tables, options: SceneOptions): Scene {
     foldedInto.push(outer ?? (options.open.has(id) ? undefined : id));
   });
 
-  const boxes = new Map<string, Box>();
+  const boxes: Box[] = [];
+  const boxOfGroup = new Map<number, Box>();
   const boxOfNode = new Map<number, Box>();
   for (const id of ids) {
     const node = report.nodes[id];
     if (node.folded) continue;
     const folded = node.group === undefined ? undefined : foldedInto[node.group];
-    const box =
-      folded === undefined
-        ? nodeBox(tables, id)
-        : (boxes.get(groupKey(folded)) ?? groupBox(tables, folded));
+    let box = folded === undefined ? undefined : boxOfGroup.get(folded);
+    if (!box) {
+      box = folded === undefined ? nodeBox(tables, id) : groupBox(tables, folded);
+      if (folded !== undefined) boxOfGroup.set(folded, box);
+      boxes.push(box);
+    }
     box.nodes.push(id);
     if (node.stale) box.stale += 1;
-    boxes.set(box.key, box);
     boxOfNode.set(id, box);
   }
 
@@ -84,8 +86,8 @@ export function buildScene(tables: Tables, options: SceneOptions): Scene {
   }
 
   const scene = {
-    boxes: [...boxes.values()],
-    frames: unique([...boxes.values()].flatMap(box => tables.groupPath(box.frame))),
+    boxes,
+    frames: unique(boxes.flatMap(box => tables.groupPath(box.frame))),
     arrows: [...arrows.values()],
     boxOfNode,
     labels: tables.labels,

@@ -42,7 +42,7 @@ export class Tables {
       this.writesBy[write.operation].push(write);
     }
     const located = [...report.nodes, ...report.operations, ...report.backwards, ...report.steps];
-    for (const { site } of located) {
+    for (const site of new Set(located.map(one => one.site))) {
       if (site !== undefined) this.activeLines.set(lineKey(report.sites[site]), site);
     }
   }
