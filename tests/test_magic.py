@@ -424,6 +424,13 @@ def test_a_quiz_that_a_typo_stopped_is_an_ordinary_failing_cell(kernel):
     assert "so far" in reply.printed and "makes no quiz" in reply.printed
 
 
+def test_a_fault_that_is_let_off_makes_no_quiz(kernel):
+    ignored = SILENT.replace("add_(1)", "add_(1)  # gradwatch: ignore")
+    for program, options in (ignored, "--quiz"), (BROKEN, "--quiz --keep-going"):
+        reply = kernel.watch(program, options)
+        assert "quiz" not in reply.reports[0] and "makes no quiz" in reply.printed
+
+
 @pytest.mark.parametrize("option", ["--quiet", "--break", "--view text", "--view static"])
 def test_a_quiz_refuses_an_option_that_gives_the_answer_away(kernel, option):
     reply = kernel.watch(BROKEN, f"--quiz {option}")

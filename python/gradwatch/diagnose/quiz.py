@@ -23,6 +23,8 @@ def make_quiz(report: Report, outputs: list[CellOutput]) -> Quiz | None:
     answer = _ANSWERS.get(status)
     if answer is None or (answer == "fine" and not report["backwards"]):
         return None
+    if any(map(_is_let_off, report["findings"])):
+        return None
     alarms = [finding for finding in report["findings"] if not finding.get("quiet")]
     evidence = _harm(report, alarms[0]) if alarms else _harmless_writes(report)
 
@@ -46,6 +48,11 @@ def make_quiz(report: Report, outputs: list[CellOutput]) -> Quiz | None:
         "lines": lines,
         "outputs": outputs,
     }
+
+
+def _is_let_off(finding: Finding) -> bool:
+    """Then the report's status is not what plain PyTorch did."""
+    return finding.get("rescued", False) or finding.get("excuse") in ("tolerated", "ignored")
 
 
 def _line_of(site: Site) -> Line:
