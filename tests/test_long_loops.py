@@ -208,6 +208,18 @@ def test_counts_are_true():
     assert int(re.search(r"pass (\d+) of 150", " ".join(report["notices"]))[1]) > 150 - 64
 
 
+def test_a_classifiers_writes_and_tensors_are_called_what_they_are():
+    net = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
+    with gradwatch.watch() as watcher:
+        for _ in range(5):
+            scores = net(torch.randn(4, 2))
+            torch.nn.functional.cross_entropy(scores, torch.zeros(4).long()).backward()
+    report = watcher.report.to_dict()
+    assert "5 in-place writes" in report["summary"]  # to the running statistics
+    shapes = {tensor["name"]: tensor["shape"] for tensor in report["tensors"]}
+    assert shapes["tensor inside cross_entropy"] == [4, 3]
+
+
 def test_each_call_counts_as_one_write():
     body = "    x.copy_(gain)\n    loss = net(x).sum()"
     (report,) = run(LOOP.format(body=body, **STEADY)).reports

@@ -10,7 +10,7 @@ from gradwatch.diagnose.display.annotate import annotate
 from gradwatch.diagnose.ending import Ending
 from gradwatch.diagnose.findings import Findings
 from gradwatch.diagnose.harm import rescue_notices
-from gradwatch.diagnose.picture.history import is_housekeeping
+from gradwatch.diagnose.picture.history import count_writes
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.picture.tables import Tables
 from gradwatch.diagnose.source.names import Namer
@@ -188,11 +188,10 @@ def _no_alarm(
         headline = say("report.clean")
     else:
         headline = say("report.clean_forward" if drawn["nodes"] else "report.clean_empty")
-    told = (op for op in recording.operations.values() if not is_housekeeping(op))
     counts = {
         "nodes": sum(not node.get("leaf") for node in drawn["nodes"]),
         "saves": sum(len(node.get("saved", ())) for node in drawn["nodes"]),
-        "writes": sum(op.count - op.shared for op in told),
+        "writes": count_writes(recording.operations.values()),
         "passes": recording.passes,
     }
     summary = " · ".join(say(f"words.{name}", count=n) for name, n in counts.items() if n)

@@ -2,6 +2,7 @@
 
 from bisect import bisect
 from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable
 from math import inf
 
 from gradwatch.diagnose.picture.selection import Selection
@@ -29,15 +30,23 @@ def is_housekeeping(operation: Operation) -> bool:
     return operation.verdict is Verdict.UNSAVED and not _is_by_user(operation.writes[-1])
 
 
+def count_writes(operations: Collection[Operation]) -> int:
+    """Without housekeeping, but with the first run of a write that later runs find saved."""
+    told = {_expression(one) for one in operations if not is_housekeeping(one)}
+    return sum(one.count - one.shared for one in operations if _expression(one) in told)
+
+
+def _expression(operation: Operation) -> Hashable:
+    return operation_key(operation.writes[-1], Verdict.SAVED)
+
+
 def is_located(write: Write) -> bool:
     return write.known_by not in (KnownBy.WINDOW, KnownBy.UNWATCHED)
 
 
 def _single_runs(operations: list[Operation]) -> list[Write]:
     """The writes of expressions that ran once. A loop's earlier turns are not replayed."""
-    keys = {
-        operation: operation_key(operation.writes[-1], Verdict.SAVED) for operation in operations
-    }
+    keys = {operation: _expression(operation) for operation in operations}
     runs: Counter[object] = Counter()
     for operation, key in keys.items():
         runs[key] += operation.count - operation.shared

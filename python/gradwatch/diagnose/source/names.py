@@ -180,6 +180,8 @@ class Namer:
             return self._result_of(op_name(maker.op), self.within(maker))
         if save and save.call:
             slot, op = save.slot.partition("[")[0], op_name(save.call.op)
+            if slot == "result":  # of an inner node, as is the log-softmax in `cross_entropy`
+                return Name(say("words.inside", op=op), say("words.the_inside", op=code(op)))
             return Name(
                 say("words.slot_of", slot=slot, op=op),
                 say("words.the_slot_of", slot=code(slot), op=code(op)),
