@@ -3,9 +3,10 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+NODE_MODULES := labext/node_modules/.package-lock.json
 EXTENSION_SOURCES := $(shell find labext/src labext/schema python/gradwatch/wording/[a-z]*/ -type f) labext/package-lock.json
 
-.PHONY: demo test lint format link notebooks screenshots bench opinfo matrix dist
+.PHONY: demo test lint lint-python lint-typescript format link notebooks screenshots bench opinfo matrix dist
 
 demo: $(INSTALLED)  ## open JupyterLab on the first notebook
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) notebooks/01-getting-started.ipynb
@@ -13,10 +14,14 @@ demo: $(INSTALLED)  ## open JupyterLab on the first notebook
 test: $(INSTALLED) system-packages  ## run every test
 	$(BIN)/pytest -n 2 --dist loadfile
 
-lint: $(INSTALLED)  ## run the linters and type checkers
+lint: lint-python lint-typescript  ## run the linters and type checkers
+
+lint-python: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+lint-typescript: $(INSTALLED)
 	cd labext && npm run lint && npm run typecheck
 
 format: $(INSTALLED)
@@ -48,11 +53,19 @@ dist: $(INSTALLED)
 matrix: $(INSTALLED)  ## run the Python tests on other releases of PyTorch
 	scripts/torch_matrix.sh $(BIN)/python
 
-$(INSTALLED): pyproject.toml $(EXTENSION_SOURCES)
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet "$(TORCH)"
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+$(INSTALLED): pyproject.toml $(EXTENSION_SOURCES) $(VENV)/.torch $(NODE_MODULES)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python \
+		--reinstall-package gradwatch --editable ".[dev]"
 	touch $@
+
+# pip fetches torch, so that its settings can choose the build. uv is far quicker for the rest.
+$(VENV)/.torch:
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)" uv
+	touch $@
+
+$(NODE_MODULES): labext/package-lock.json
+	cd labext && npm ci --include=dev --prefer-offline --no-audit --no-fund --loglevel=error
 
 .PHONY: system-packages
 system-packages:
