@@ -5,6 +5,7 @@ import re
 import tomllib
 from difflib import get_close_matches
 from fnmatch import fnmatch
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -74,9 +75,15 @@ def _table_in(path: Path) -> Any:
         # A flaw in a file that never mentions gradwatch must not stop it.
         if not os.path.isfile(path) or b"gradwatch" not in (content := path.read_bytes()):
             return None
-        return tomllib.loads(content.decode("utf-8-sig")).get("tool", {}).get("gradwatch")
+        return _parsed(content).get("tool", {}).get("gradwatch")
     except (OSError, ValueError) as error:
         raise SettingsError(say("settings.unreadable", path=path, reason=error)) from None
+
+
+@lru_cache(maxsize=8)
+def _parsed(content: bytes) -> dict[str, Any]:
+    """Under `%gradwatch on` each cell asks, and parsing would be most of what a small one costs."""
+    return tomllib.loads(content.decode("utf-8-sig"))
 
 
 def _complaint(path: Path, table: Any, error: ValidationError) -> str:

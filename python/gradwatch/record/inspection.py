@@ -72,7 +72,8 @@ def after_the_fact(error: BaseException, namespace: names.Namespace) -> Recordin
             recording.add_incident(Incident(refusal.kind, message=str(error), refused=call))
         # These frames have ended, so reading their locals keeps nothing alive any longer.
         own = [frame.f_locals for frame in frames if is_users_file(frame.f_code.co_filename)]
-        watches.safely(names.learn, {k: v for scope in (*own, namespace) for k, v in scope.items()})
+        merged = {name: value for scope in (*own, namespace) for name, value in scope.items()}
+        watches.safely(lambda: names.learn(names.variables_in(merged)))
     finally:
         watches.report_to(others)
     return recording

@@ -65,9 +65,9 @@ def stop(recording: Recording, namespace: Namespace) -> None:
 def _conclude(recording: Recording, namespace: Namespace) -> None:
     attention.tracer.stop()
     polling.everything(stacks.capture(UNKNOWN_OP))
-    _bring_up_to_date(recording, namespace)
+    variables = _bring_up_to_date(recording, namespace)
     alarms.add_latent(recording)
-    weights.look(recording, namespace)
+    weights.look(recording, variables)
     freeze(recording)
 
 
@@ -76,11 +76,12 @@ def bring_up_to_date(recording: Recording, namespace: Namespace) -> None:
     watches.safely(_bring_up_to_date, recording, namespace)
 
 
-def _bring_up_to_date(recording: Recording, namespace: Namespace) -> None:
+def _bring_up_to_date(recording: Recording, namespace: Namespace) -> names.Variables:
     graph.search(log.here.log)
     alarms.draw_live_graphs(recording)
-    if not recording.is_empty:
-        names.learn(namespace)
+    variables = [] if recording.is_empty else names.variables_in(namespace)
+    names.learn(variables)
+    return variables
 
 
 def _hand_over_thread(recording: Recording) -> None:

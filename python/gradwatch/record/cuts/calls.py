@@ -6,7 +6,7 @@ from typing import Any
 from weakref import ref
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradwatch.record.calls import log, storages
 from gradwatch.record.calls.entries import ENTRY
@@ -19,6 +19,7 @@ from gradwatch.trace.frames import instruction_key
 from gradwatch.trace.model import Call
 
 MOST_EXITS = 32
+_PLAIN = Kind.PLAIN
 
 _KINDS = {
     "detach": GapKind.DETACH,
@@ -56,14 +57,17 @@ def note(
     elif not is_grad_enabled:
         call.gradients_off = True
         return
-    if call.in_backward or not (operands or exits) or modes.is_transforming():
+    if operands and result is operands[0] and op.kind is _PLAIN and not ops.may_write(kwargs):
+        return  # as `contiguous()` and `to()` mostly do
+    may_matter = exits or (operands and following.is_close) or _had_a_graph(operands)
+    if call.in_backward or not may_matter or modes.is_transforming():
         return
     read = operands[1:] if op.name == "new_tensor" else ops.values_read(op, operands)
     attached = [one for one in read if one.requires_grad and _is_attached(one)]
     carried = arriving(call, read, exits and _takes_numbers(op, args))
     if not following.is_close:
         # Logging and averaging read the weights at each step, and no error comes of that.
-        attached = [one for one in attached if not isinstance(one, nn.Parameter)]
+        attached = [one for one in attached if not tensors.is_parameter(one)]
     elif is_grad_enabled and not attached:
         carried = _with_frozen(call, read, carried)
     if not (attached or carried):
@@ -83,6 +87,17 @@ def note(
         _mark(op, cut_off, operands, _onward(kind, call, attached, carried))
 
 
+def _had_a_graph(operands: list[Tensor]) -> bool:
+    """Or may have. Data, masks and positions never did, and most calls with no node are theirs."""
+    for tensor in operands:
+        if tensor.requires_grad:
+            return True
+        storage = storages.known.get(tensors.address(tensor))
+        if storage and (storage.marks or (storage.origin and storage.origin.gradients_off)):
+            return True
+    return False
+
+
 def before_detach(call: Call, tensor: Tensor) -> None:
     """After `detach_()` nothing leads to the graph any more."""
     if tensor.requires_grad and not call.in_backward:
@@ -93,7 +108,7 @@ def arriving(call: Call, read: list[Tensor], takes_numbers: object = False) -> M
     """The gaps that these operands came through, but for those that their own graphs lead to."""
     found: list[Gap] = []
     for tensor in read:
-        if isinstance(tensor, nn.Parameter) or not tensor.is_leaf:
+        if tensors.is_parameter(tensor) or not tensor.is_leaf:
             continue
         storage = storages.known.get(tensors.address(tensor))
         origin = storage.origin if storage else None
@@ -128,7 +143,7 @@ def _takes_numbers(op: Op, args: Sequence[Any]) -> bool:
 
 def _with_frozen(call: Call, read: list[Tensor], carried: Marks) -> Marks:
     """The first frozen layer stands for all."""
-    frozen = [one for one in read if isinstance(one, nn.Parameter)]
+    frozen = [one for one in read if tensors.is_parameter(one)]
     if not frozen or any(gap.kind is GapKind.FROZEN for gap in carried):
         return carried
     return (*carried, sketches.gap(GapKind.FROZEN, call, map(sketches.leaf, frozen), severs=True))

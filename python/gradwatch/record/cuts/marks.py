@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradwatch.record.calls import storages
 from gradwatch.record.torch import tensors
@@ -17,7 +17,7 @@ Marks = tuple[Gap, ...]
 
 def of(tensor: Tensor) -> Marks:
     storage = storages.known.get(tensors.address(tensor))
-    if storage is None or not storage.marks or isinstance(tensor, nn.Parameter):
+    if storage is None or not storage.marks or tensors.is_parameter(tensor):
         return ()
     own, whole = storage.marks.get(tensors.identity(tensor)), storage.marks.get(_WHOLE, ())
     if own is None:  # no call shows the alias that `Variable(x.data)` makes

@@ -1,17 +1,17 @@
 """One look, when a watch stops, at whether the weights that it trained are still finite."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradwatch.record.calls import modules
 from gradwatch.record.nans import backward, values
-from gradwatch.record.saves.names import Namespace, variables_in
+from gradwatch.record.saves.names import Variables
 from gradwatch.record.torch import entrances, tensors
 from gradwatch.trace import graphs
 from gradwatch.trace.recording import Recording
 
 
-def look(recording: Recording, namespace: Namespace) -> None:
+def look(recording: Recording, variables: Variables) -> None:
     if not (recording.backwards and values.can_be_read()):
         return
     graph = graphs.reachable(root for one in recording.backwards.values() for root in one.roots)
@@ -19,7 +19,7 @@ def look(recording: Recording, namespace: Namespace) -> None:
     # Under a GradScaler, a gradient that overflowed is skipped.
     is_scaled = any(backward.is_by_scaler(node.call) for node in graph[:8] if node.call)
     recording.spoiled_weights, recording.spoiled_gradients = [], []
-    for tensor in _candidates(namespace):
+    for tensor in _candidates(variables):
         if node := leaves.pop((tensors.address(tensor), tensors.identity(tensor)), None):
             if not (values.is_finite(tensor) or _is_masked(tensor)):
                 recording.spoiled_weights.append(node)
@@ -27,9 +27,9 @@ def look(recording: Recording, namespace: Namespace) -> None:
                 recording.spoiled_gradients.append(node)
 
 
-def _candidates(namespace: Namespace) -> list[Tensor]:
+def _candidates(variables: Variables) -> list[Tensor]:
     members = (entrances.module_members(one)[1].values() for one in modules.alive())
-    named = [value for _, value in variables_in(namespace) if not isinstance(value, nn.Module)]
+    named = [value for _, value in variables if isinstance(value, Tensor) and value.is_leaf]
     return tensors.among([*map(list, members), named])
 
 

@@ -27,6 +27,8 @@ TRACED_PASSES = 12
 
 COUNTERS_TO_POLL = 1000
 """Between a watch's first calls, for windows one call wide."""
+COUNTERS_PER_CALL = 16
+"""The newest, so that the graphs which earlier cells keep alive cost nothing."""
 BYTES_TO_POLL = 1 << 23
 BYTES_PER_CALL = 1 << 12
 """What each call adds to those, for the fingerprints of NumPy's memory."""
@@ -75,8 +77,9 @@ def poll(call: Call) -> list[LiveSave]:
     global _counters_to_poll, _bytes_to_poll
     found = []
     if is_eager and _counters_to_poll > 0 and live.counted:
-        _counters_to_poll -= len(live.counted)
-        found += polling.counters(call)
+        saves = live.counted.newest(COUNTERS_PER_CALL)
+        _counters_to_poll -= len(saves)
+        found += polling.counters(call, saves)
     _bytes_to_poll += BYTES_PER_CALL
     if live.exposed and _bytes_to_poll > 0:
         saves = live.exposed.newest(polling.MOST_POLLED)

@@ -11,29 +11,37 @@ from gradwatch.record.saves import graph
 from gradwatch.record.torch import nodes, tensors
 
 Namespace = Mapping[str, Any]
+Variables = list[tuple[str, Any]]
 MOST_ITEMS = 32
+_NAMED = (Tensor, nn.Module)
 _private: set[str] = set()
 """IPython adds a name or two for each cell, and those must cost next to nothing."""
 
 
-def variables_in(namespace: Namespace) -> Iterator[tuple[str, Any]]:
+def variables_in(namespace: Namespace) -> Variables:
     """Tensors and modules, plain variables first. No code of the user's is run to find them."""
-    names = list(filterfalse(_private.__contains__, list(namespace)))
-    _private.update(name for name in names if str(name).startswith(("_", "Out")))
-    public: list[tuple[str, Any]]
-    public = [(name, namespace.get(name)) for name in names if name not in _private]
-    inner: list[tuple[str, Any]] = []
-    for name, value in public:
-        if type(value) in (list, tuple):
-            inner += [(f"{name}[{index}]", item) for index, item in enumerate(value[:MOST_ITEMS])]
-        elif type(value) is dict:
-            items = islice(value.copy().items(), MOST_ITEMS) if len(value) < 1000 else ()
-            inner += [(f"{name}[{key!r}]", item) for key, item in items if type(key) in (str, int)]
-    return (item for item in public + inner if issubclass(type(item[1]), Tensor | nn.Module))
+    plain: Variables = []
+    inner: Variables = []
+    for name in filterfalse(_private.__contains__, list(namespace)):
+        kind = type(value := namespace.get(name))
+        if str(name).startswith(("_", "Out")):
+            _private.add(name)
+        elif issubclass(kind, _NAMED):
+            plain.append((name, value))
+        elif kind in (list, tuple, dict):
+            inner += [(f"{name}[{key!r}]", item) for key, item in _items(value)]
+    return plain + inner
 
 
-def learn(namespace: Namespace) -> None:
-    variables = list(variables_in(namespace))
+def _items(container: Any) -> Iterator[tuple[str | int, Any]]:
+    if type(container) is dict:
+        items = list(islice(container.copy().items(), MOST_ITEMS) if len(container) < 1000 else ())
+    else:
+        items = list(enumerate(container[:MOST_ITEMS]))
+    return (one for one in items if type(one[0]) in (str, int) and issubclass(type(one[1]), _NAMED))
+
+
+def learn(variables: Variables) -> None:
     named = [(name, modules.describe(it)) for name, it in variables if isinstance(it, nn.Module)]
     for _, module in named:
         module.variable = None

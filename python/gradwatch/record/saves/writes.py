@@ -23,7 +23,10 @@ from gradwatch.trace.model import (
     Target,
     Verdict,
     Write,
+    blank,
 )
+
+_UNSAVED, _UNHELD = Verdict.UNSAVED, Verdict.UNHELD  # Python 3.11 is slow to find an enum's member
 
 without_storage: deque[Write] = deque(maxlen=64)
 """The latest writes to sparse tensors and the like, which only versions can link to a save."""
@@ -68,8 +71,9 @@ def record(
     by_verdict: dict[Verdict, list[Write]] = {}
     contested: dict[Storage, list[tuple[Write, Tensor]]] = {}
     for tensor, before, after, region in changes:
-        storage = storages.of(tensor)
-        write = Write(call, call.op, storage.memory or storage.describe(tensor), before, after)
+        storage, write = storages.of(tensor), blank(Write)
+        write.call, write.op, write.before, write.after = call, call.op, before, after
+        write.memory = storage.memory or storage.describe(tensor)
         if storage.aliases:
             write.own_counter = storage.has_own_counter(tensor, call.time)
         storage.add_write(write)
@@ -104,9 +108,9 @@ def tell(writes: list[Write], verdict: Verdict) -> None:
 
 def _harmless(storage: Storage) -> Verdict:
     if storage.fate or not storage.used:
-        return storage.fate or Verdict.UNSAVED
+        return storage.fate or _UNSAVED
     is_new = storage.origin and storage.origin.time > log.here.log.last_pass_at
-    return Verdict.UNSAVED if is_new else Verdict.UNHELD
+    return _UNSAVED if is_new else _UNHELD
 
 
 def _meet(

@@ -128,7 +128,7 @@ def expected_targets(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> l
         return tensors.among(args[:1] or list(kwargs.values())[:1])
     if op.name.startswith("embedding") and kwargs.get("max_norm") is not None:
         return tensors.among(args[1:2])
-    return tensors.among([kwargs.get("out")])
+    return tensors.among([kwargs["out"]]) if "out" in kwargs else []
 
 
 def _moving_statistics(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -94,6 +94,11 @@ def versions(tensors: list[Tensor]) -> list[int]:
     return found
 
 
+def is_parameter(tensor: Tensor) -> bool:
+    """`isinstance` alone would run Python code for each plain tensor."""
+    return type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter)
+
+
 def identity(tensor: Tensor) -> int:
     """The same for as long as the tensor lives, whatever becomes of its Python object."""
     return tensor._cdata
