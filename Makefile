@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 NODE_MODULES := labext/node_modules/.package-lock.json
 EXTENSION_SOURCES := $(shell find labext/src labext/schema python/gradwatch/wording/[a-z]*/ -type f) labext/package-lock.json
 
-.PHONY: demo test lint lint-python lint-typescript format link notebooks screenshots bench opinfo matrix dist
+.PHONY: demo test lint lint-python lint-typescript format link notebooks screenshots bench opinfo matrix lowest dist
 
 demo: $(INSTALLED)  ## open JupyterLab on the first notebook
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) notebooks/01-getting-started.ipynb
