@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import gradwatch
+from gradwatch.hosts.cli.options import parse
 from gradwatch.render.html import to_html
 from gradwatch.trace import installed
 from gradwatch.trace.frames import is_users_file
@@ -73,9 +75,9 @@ def watched(tmp_path, monkeypatch):
     folder = write_program(tmp_path, LIBRARY, "lib/site-packages/tinyfit/__init__.py").parents[1]
     monkeypatch.syspath_prepend(folder)
 
-    def run(source, **options):
+    def run(source, own=()):
         path, names = write_program(tmp_path, START + source), {}
-        with suppress(RuntimeError), Watcher(Options(**options), namespace=names) as watcher:
+        with suppress(RuntimeError), Watcher(Options(), namespace=names, own=own) as watcher:
             exec(compile(path.read_text(), path, "exec"), names)
         return watcher.report
 
@@ -156,6 +158,27 @@ def test_the_users_part_in_the_bug_gets_advice_and_no_blame_goes_upstream(watche
     offered = titles(watched(source))
     assert any(title.startswith(advice) for title in offered), offered
     assert not any("authors" in title for title in offered)
+
+
+def test_a_package_counts_as_ones_own_by_option_or_setting(watched, tmp_path, monkeypatch):
+    source = "tinyfit.fit(tinyfit.Gated())"
+    by_option = watched(source, own=parse(["--own", "tinyfit", "train.py"]).own)
+    assert watched(source).findings[0].writes[0].site.code == source
+    write_program(tmp_path, '[tool.gradwatch]\nown = ["tinyfit"]', "pyproject.toml")
+    monkeypatch.chdir(tmp_path)
+    for report in (by_option, watched(source)):
+        [finding] = report.alarms
+        assert finding.writes[0].site.code.strip() == "gate += 1"
+        assert finding.fixes[0].edits[0].new.strip() == "gate = gate + 1"
+
+
+@pytest.mark.parametrize(
+    ("name", "complaint"),
+    [("my-lib", "as you import it"), ("no_such_lib", "is installed"), ("torch.nn", "PyTorch")],
+)
+def test_a_bad_name_for_ones_own_package_is_refused(name, complaint):
+    with pytest.raises(gradwatch.GradwatchError, match=f"`{name}` cannot count.*{complaint}"):
+        gradwatch.watch(own=name)
 
 
 @pytest.mark.parametrize("name", ["site-packages-notes.py", "dist-packages/train.py"])

@@ -30,6 +30,7 @@ class Settings(BaseModel):
     ignore: list[Annotated[str, Field(min_length=1)]] = []
     tolerance: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
     copy_budget_mb: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    own: list[str] = []
     _folder: Path | None = PrivateAttr(None)
 
     def ignores(self, filename: str, lines: range, function: str) -> bool:

@@ -1,7 +1,8 @@
 """`watch()`: one recording, from its start to its report."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from functools import cached_property
 from types import TracebackType
 from typing import Any, Self
@@ -9,9 +10,10 @@ from typing import Any, Self
 from gradwatch.diagnose.ending import Ending
 from gradwatch.diagnose.report import diagnose_safely
 from gradwatch.errors import GradwatchError
+from gradwatch.own import checked_packages
 from gradwatch.report import Report
 from gradwatch.settings import Settings, read_settings
-from gradwatch.trace.frames import PACKAGE_FOLDER
+from gradwatch.trace.frames import PACKAGE_FOLDER, counting_as_own
 from gradwatch.trace.processes import Follower
 from gradwatch.trace.recording import Options, Recording
 from gradwatch.trace.versions import files_in, remember_files
@@ -32,12 +34,15 @@ class Watcher:
         find_sources: Callable[[], None] | None = None,
         lang: str | None = None,
         settings: Settings | None = None,
+        own: Iterable[str] = (),
     ) -> None:
         """`find_sources` lets a host register the running cell before a report is built."""
         self._find_sources = find_sources
         self._language = choose_language(lang)
         with speaking(self._language):
             settings = settings or read_settings()
+            self._own = checked_packages(own) + checked_packages(settings.own)
+        self._while_running = ExitStack()
         self._recording = Recording(options, stop_message=self._stop_message, settings=settings)
         self._on_alarm = on_alarm
         self._namespace = namespace
@@ -55,6 +60,7 @@ class Watcher:
         if self._on_alarm:
             self._recording.on_silent = self._announce
         try:
+            self._while_running.enter_context(counting_as_own(self._own))
             recorder.start(self._recording)
         except BaseException:  # an interrupt, say
             self.stop()
@@ -68,9 +74,10 @@ class Watcher:
         if self._started and not self._stopped:
             self._stopped = True
             namespace, self._namespace = self._namespace or {}, None
-            recorder.stop(self._recording, namespace)
-            self._ending = Ending.of(error)
-            remember_files(files_in(self._recording.incidents.values()))
+            with self._while_running:
+                recorder.stop(self._recording, namespace)
+                self._ending = Ending.of(error)
+                remember_files(files_in(self._recording.incidents.values()))
             if remember_empty or not self._recording.is_empty:
                 remember(self)
 
@@ -110,7 +117,7 @@ class Watcher:
 
     @cached_property
     def _final_report(self) -> Report:
-        with speaking(self._language):
+        with speaking(self._language), counting_as_own(self._own):
             return Report(diagnose_safely(self._recording, self._ending))
 
     def _report_so_far(self) -> Report:
@@ -141,6 +148,7 @@ def watch(
     on_alarm: Callable[[Report], None] | None = None,
     lang: str | None = None,
     keep_going: bool = False,
+    own: Iterable[str] = (),
 ) -> Watcher:
     """Watch a block: `with gradwatch.watch() as watcher: ...`, then read `watcher.report`.
 
@@ -149,9 +157,10 @@ def watch(
     tensors. `on_alarm` is given a report at the first silent wrong gradient. `lang` is the
     report's language, `en` or `zh`. `keep_going` gives backward copies of the values that were
     overwritten, so that the block runs on with the right gradients. `nan` names the first
-    operation that makes a gradient NaN.
+    operation that makes a gradient NaN. `own` names installed packages to treat as your code.
     """
-    return Watcher(Options(break_on_write, deep, values, keep_going, nan), on_alarm, lang=lang)
+    options = Options(break_on_write, deep, values, keep_going, nan)
+    return Watcher(options, on_alarm, lang=lang, own=own)
 
 
 def last() -> Report:

@@ -19,7 +19,7 @@ _USAGE = """gradwatch [options] script.py [args ...]
        gradwatch [options] -m module [args ...]
        gradwatch --fix | --diff PATH [options] script.py [args ...]
        gradwatch [options] report.json"""
-_TAKE_A_VALUE = ("--save", "--color", "--colour", "--diff", "--timeout", "--lang")
+_TAKE_A_VALUE = ("--save", "--color", "--colour", "--diff", "--timeout", "--lang", "--own")
 
 
 class UsageError(GradwatchError):
@@ -42,6 +42,7 @@ class Options:
     diff: Path | None
     timeout: float | None
     lang: str | None
+    own: list[str]
 
     @property
     def repairs(self) -> bool:
@@ -97,6 +98,7 @@ def _conflict(options: Options) -> str | None:
         "--keep-going": options.keep_going,
         "--values": options.values,
         "--nan": options.nan,
+        "--own": options.own,
         "--fail-on-silent": options.fail_on_silent,
         say("command.saved_report"): options.names_a_report,
         say("command.several_ranks"): current_rank() is not None,
@@ -173,6 +175,7 @@ def _parser() -> _Parser:
     add("--deep", action="store_true", help=say("help.deep"))
     add("--nan", action="store_true", help=say("nan.help"))
     add("--values", action="store_true", help=say("help.values"))
+    add("--own", action="append", default=[], metavar="PACKAGE", help=say("library.own_help"))
     add("--quiet", action="store_true", help=say("help.quiet"))
     add(
         "--color",

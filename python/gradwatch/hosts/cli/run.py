@@ -152,7 +152,9 @@ class _Run:
             options.break_on_write, options.deep, options.values, options.keep_going, options.nan
         )
         settings = options.program.settings()
-        watcher = Watcher(asked, self._show_first_alarm, vars(module), settings=settings)
+        watcher = Watcher(
+            asked, self._show_first_alarm, vars(module), settings=settings, own=options.own
+        )
         watcher.follow_with(self._workers)
         return watcher
 

@@ -129,7 +129,9 @@ class Extension:
         withheld = WithheldOutputs(self.shell) if options.quiz else None
         on_alarm = None if withheld else early.show
         try:
-            watcher = watching.Watcher(settings, on_alarm, self.shell.user_ns, lang=options.lang)
+            watcher = watching.Watcher(
+                settings, on_alarm, self.shell.user_ns, lang=options.lang, own=options.own
+            )
             watcher.start()
         except GradwatchError as error:
             raise UsageError(str(error)) from None

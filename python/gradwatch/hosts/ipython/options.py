@@ -51,6 +51,9 @@ PARSER.add_argument("--keep-going", action="store_true", help=say("rescue.help")
 PARSER.add_argument("--deep", action="store_true", help=say("help.deep"))
 PARSER.add_argument("--nan", action="store_true", help=say("nan.help"))
 PARSER.add_argument("--values", action="store_true", help=say("help.values"))
+PARSER.add_argument(
+    "--own", action="append", default=[], metavar="PACKAGE", help=say("library.own_help")
+)
 PARSER.add_argument("--lang", choices=LANGUAGES, help=say("help.lang"))
 PARSER.add_argument("--quiz", action="store_true", help=say("quiz.help"))
 
