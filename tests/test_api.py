@@ -37,7 +37,7 @@ def test_last_before_any_watch_says_so(tmp_path):
 @pytest.mark.parametrize(
     ("fake", "message"),
     [
-        ("__version__ = '2.4.1+cu121'", "needs PyTorch 2.8 or newer, but this is 2.4.1+cu121"),
+        ("__version__ = '2.4.1+cu121'", "needs PyTorch 2.5 or newer, but this is 2.4.1+cu121"),
         ("__version__ = '9.0'", "does not support PyTorch 9.0"),
         ("raise ImportError('no libtorch')", "cannot import it: no libtorch"),
     ],

@@ -98,3 +98,9 @@ def fault(error: Exception) -> None:
         raise error
     for recording in audience():
         recording.faults = recording.faults or [describe_fault(error)]
+
+
+def note_blind_spot(key: str) -> None:
+    """Have the reports say what could not be seen, in the words of `blind_spot.KEY`."""
+    for recording in audience():
+        recording.blind_spots[key] = None

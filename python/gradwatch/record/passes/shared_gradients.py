@@ -51,9 +51,12 @@ class SharedWrite(NamedTuple):
 
 
 def before_write(run: RunningPass, call: Call, target: Tensor) -> SharedWrite | None:
-    if not tensors.other_holders(target):
+    if tensors.COUNTS_HOLDERS and not tensors.other_holders(target):
         return None
     found = gradients_in.on_memory_of(target, sys._getframe())
+    if found and not tensors.COUNTS_HOLDERS:
+        watches.note_blind_spot("old_torch.shared_gradient")
+        return None
     if found is None or found.other_holders < 1:
         return None
     key = instruction_key(call), found.other_holders

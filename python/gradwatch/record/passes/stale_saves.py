@@ -74,6 +74,8 @@ def placeholder(
     slot: str, call: Call | None, refusal: Refusal, storage: Storage | None = None
 ) -> LiveSave:
     """A save of which only PyTorch's error tells."""
+    if storage is None and not nodes.PEEKS_AT_SAVED:
+        watches.note_blind_spot("old_torch.stale_tensor")
     memory = (storage and storage.memory) or Memory(0, refusal.shape, None, None)
     region = Region(0, refusal.shape, (), None)
     save = Save(slot, call, memory, region, 0, refusal.expected, refusal.found)

@@ -16,8 +16,9 @@ _shape: Callable[[Tensor], torch.Size] = _C.TensorBase.shape.__get__
 """Past any subclass's own property, such as the one that raises for a lazy parameter."""
 _storage_address: Callable[[Tensor], int] = _C._storage_address
 _holders: Callable[[Tensor], int] = _C.TensorBase._use_count
-_storage_holders: Callable[[int], int] = getattr(_C, "_storage_Use_Count", lambda address: 0)
-"""Before 2.7 only builds for CUDA can count them. Elsewhere no write is proved harmless so."""
+COUNTS_HOLDERS = hasattr(_C, "_storage_Use_Count")
+"""Before 2.7, only builds for CUDA can say how many tensors hold a storage."""
+_storage_holders: Callable[[int], int] = _C._storage_Use_Count if COUNTS_HOLDERS else lambda _: 0
 _is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
 _unwrap_functorch = _C._functorch.get_unwrapped
 _SEQUENCES = (list, tuple)
