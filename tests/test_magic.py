@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import IPython
 import pytest
 from jupyter_client.manager import start_new_kernel
 
@@ -197,6 +198,20 @@ def test_widget_is_picked_where_extensions_do_not_load(kernel):
     assert widget in reply.bundles[0]
 
 
+@pytest.mark.parametrize("host", ["colab", "kaggle"])
+def test_colab_is_known_by_its_shell_and_keeps_static_forms_beside_the_widget(kernel, host):
+    kernel.run(f"""shell_class = type(get_ipython())
+sys.modules["google.colab"] = type(sys)("google.colab")
+if {host == "colab"}:
+    home = dict(__module__="google.colab._shell")
+    get_ipython().__class__ = type("Shell", (shell_class,), home)""")
+    (bundle,) = kernel.watch(BROKEN).bundles
+    kernel.run("get_ipython().__class__ = shell_class; del sys.modules['google.colab']")
+    assert ("application/vnd.jupyter.widget-view+json" in bundle) == (host == "colab")
+    assert "y += 1" in bundle["text/html"]
+    assert "y = y + 1" in bundle["text/plain"]
+
+
 def test_values_are_kept_only_when_asked_for(kernel):
     assert "2.718" not in str(kernel.watch(BROKEN).reports)
     saved = kernel.watch(BROKEN, "--values").reports[0]["findings"][0]["saved"]
@@ -331,6 +346,7 @@ def test_traceback_shows_the_magic_as_typed(kernel):
     assert "_gradwatch_start" not in traceback
 
 
+@pytest.mark.skipif(IPython.version_info < (8,), reason="it keeps no map of cells to count on")
 def test_a_cell_does_not_go_through_the_earlier_cells(kernel):
     kernel.run("""%gradwatch on
 walks = []
