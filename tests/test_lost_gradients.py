@@ -272,6 +272,40 @@ UNREACHED = {
                 judge_opt.step()
             train(generator_loss, 1)
         """),
+    "unfrozen_later": ("cut_by_no_grad", TRUNK, True, """
+        net.trunk.requires_grad_(False)
+        def loss_at(step):
+            if step == 12:
+                net.trunk.requires_grad_(True)
+            with torch.no_grad():
+                hidden = net.trunk(x)  # @write
+            return net.head(hidden).sum()
+        train(loss_at, 15)
+        """),
+    "hypernetwork": ("cut_by_detach", TRUNK, False, """
+        def loss_at(step):
+            net.head.bias.data = net.trunk(x).mean(0)[:2]  # @write
+            return net.head(torch.ones(4)).sum()
+        train(loss_at)
+        """),
+    "view_of_a_weight": ("cut_by_detach", {"net.head.weight"}, True, """
+        def loss_at(step):
+            matrix = net.head.weight.t().detach()  # @write
+            return (net.trunk(x) @ matrix).sum()
+        with torch.no_grad():
+            net.head.weight.mul_(2)
+        train(loss_at)
+        """),
+    "codebook_with_no_loss": ("cut_by_detach", {"net.book"}, False, """
+        net.book = nn.Parameter(torch.randn(6, 4))
+        opt = torch.optim.Adam(net.parameters())
+        def loss_at(step):
+            z = net.trunk(x)
+            code = net.book[torch.cdist(z, net.book).argmin(1)]
+            passed = z + (code - z).detach()  # @write
+            return F.mse_loss(net.head(passed), y) + F.mse_loss(z, code.detach())
+        train(loss_at)
+        """),
     "second_stage": ("cut_by_no_grad", TRUNK, True, """
         opt = torch.optim.SGD(net.head.parameters(), 0.1)
         def loss_at(step):
@@ -340,6 +374,40 @@ HEALTHY = {
             hidden, mean = forward()
             goal = torch.from_numpy(np.ones((5, 4), "f"))
             return F.mse_loss(hidden * 0.5, goal) * torch.tensor(2.0)
+        train(loss_at)
+        """,
+    "target_network_that_has_fallen_behind": """
+        target = Net()
+        opt = torch.optim.Adam([*net.parameters(), *target.parameters()])
+        def loss_at(step):
+            with torch.no_grad():
+                goal = y[:, 0] + 0.9 * target(x).max(1)[0]
+            return (net(x)[:, 0] - goal).square().mean()
+        train(loss_at)
+        """,
+    "teacher_in_the_optimizer": """
+        teacher = nn.Linear(3, 2)
+        opt = torch.optim.Adam([*net.parameters(), *teacher.parameters()])
+        train(lambda step: F.kl_div(net(x).log_softmax(1), teacher(x).detach().softmax(1)))
+        """,
+    "codebook_that_is_replaced_by_its_average": """
+        net.book = nn.Parameter(torch.randn(6, 4))
+        opt = torch.optim.Adam(net.parameters())
+        def loss_at(step):
+            z = net.trunk(x)
+            code = net.book[torch.cdist(z, net.book).argmin(1)]
+            net.book = nn.Parameter(net.book.detach().lerp(z.detach().mean(0), 0.1))
+            return F.mse_loss(net.head(z + (code - z).detach()), y)
+        train(loss_at)
+        """,
+    "views_that_are_written": """
+        table = nn.Embedding(4, 3, padding_idx=0)
+        def loss_at(step):
+            out = net(table(torch.arange(4)))
+            column = out[:, 0]
+            out *= 2
+            print(column.detach().shape)
+            return column.sum()
         train(loss_at)
         """,
     "unused_head": "train(lambda step: net.trunk(x).sum())",
@@ -439,48 +507,54 @@ LATE = {
     "new_line": ("cut_by_choice", TRUNK | HEAD, """
         def loss_at(step):
             out = net(x)
-            if step == 500:
+            if step == 50:
                 out = out.argmax(1).float()  # @write
             return out.square().mean()
-        """),
-    "old_line": ("cut_by_detach", TRUNK | HEAD, """
-        kept = {}
-        def loss_at(step):
-            kept["out"] = out = net(x)
-            plain = out.detach()  # @write
-            return ((plain if step == 500 else out) - y).square().mean()
         """),
     "number": ("cut_by_number", TRUNK | HEAD, """
         def loss_at(step):
             loss = net(x).square().mean()
-            return loss if step < 500 else torch.tensor(loss.item() / 2)  # @write
+            return loss if step < 50 else torch.tensor(loss.item() / 2)  # @write
         """),
     "no_grad": ("cut_by_no_grad", set(), """
         def loss_at(step):
-            with torch.set_grad_enabled(step < 500):
-                out = net(x)  # @write
-            return F.mse_loss(out, y) * 2
+            with torch.set_grad_enabled(step < 50):
+                loss = F.mse_loss(net(x), y)  # @write
+            return loss
         """),
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("name", LATE)
-def test_an_error_at_step_500_is_explained(name):
+def test_an_error_late_in_a_run_is_explained(name):
     cause, weights, body = LATE[name]
-    late = program("related", body + "train(loss_at, 501)")
+    late = program("related", body + "train(loss_at, 51)")
     finding = programs.check(late, plain_too=False)
     nodes = gradwatch.last().to_dict()["nodes"]
     listed = {nodes[leaf]["label"] for leaf in finding.get("leaves", ())}
     assert (finding["cause"], listed) == (cause, weights)
 
 
-def test_a_steady_loop_is_not_followed_closely():
+def test_an_error_that_was_not_followed_says_so():
+    body = """
+        def loss_at(step):
+            out = net(x)
+            plain = out.detach()
+            return ((plain if step == 9 else out) - y).square().mean()  # @write
+        train(loss_at, 10)
+        """
+    finding = programs.check(program("related", body))
+    assert finding["cause"] == "no_graph"
+    assert "watch the failing step alone" in finding["explanation"][-1]
+
+
+def test_a_steady_loop_is_not_followed():
     body = """
         from gradwatch.record.cuts import following
         states = []
         def loss_at(step):
             out = net(x)
-            states.append((following.is_close, out.argmax(1).tolist(), out.detach()))
+            states.append((following.is_on, out.argmax(1).tolist(), out.detach()))
             return out.square().mean()
         train(loss_at, 8)
         """

@@ -45,6 +45,8 @@ class FollowedPass(RecordedPass):
 
     wanted: list[Node] = field(default_factory=list)
     """The inputs that it was to differentiate for."""
+    was_followed: bool = True
+    """If not, it failed in a steady loop, and its cuts may be missing."""
 
 
 @dataclass(slots=True, eq=False)

@@ -85,7 +85,7 @@ class Call:
     """The optimizer step that this call is a part of."""
     in_backward: bool = False
     gradients_off: bool = False
-    """It ran under `no_grad` or the like, at a time when such calls were not followed."""
+    """It ran under `no_grad` or the like."""
 
 
 class Region(NamedTuple):

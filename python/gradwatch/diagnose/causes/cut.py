@@ -12,7 +12,7 @@ from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.source import syntax
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.diagnose.source.syntax import Located, Tree
-from gradwatch.trace.cuts import GapKind
+from gradwatch.trace.cuts import FollowedPass, GapKind
 from gradwatch.trace.model import Call, IncidentKind, Node
 from gradwatch.trace.sources import Site
 from gradwatch.wording import code, say
@@ -28,6 +28,11 @@ class LostGradient(OneLine):
     def leaves(self) -> list[Node]:
         incident = self.story.incident
         return incident.stranded if isinstance(incident, CutIncident) else []
+
+    def remarks(self) -> list[str]:
+        backward = self.story.incident.backward
+        is_steady = isinstance(backward, FollowedPass) and not backward.was_followed
+        return [say("cut.not_followed")] * is_steady
 
     def advice(self, key: str) -> Rewrite:
         return lambda story: self.offer(key)

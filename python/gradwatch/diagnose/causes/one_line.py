@@ -1,6 +1,7 @@
 """What the causes share that blame one line, and no write to a saved tensor."""
 
 from functools import cached_property
+from math import inf
 from typing import Any, NamedTuple
 
 from gradwatch.diagnose.causes.cause import Cause
@@ -43,9 +44,19 @@ class OneLine(Cause):
 
     @cached_property
     def words(self) -> dict[str, str]:
-        labels = (self.story.namer.label(leaf) for leaf in sorted(self.leaves(), key=_by_age))
+        labels = (self.story.namer.label(leaf) for leaf in self._leaves_by_use())
         weights = listing([code(name) for name in dict.fromkeys(labels) if name])
         return {**self.story.words, "weights": weights or say("cut.unnamed"), **self.own_words()}
+
+    def _leaves_by_use(self) -> list[Node]:
+        """In the order of the forward pass, and of each call's arguments."""
+        order: dict[Node, tuple[int, int]] = {}
+        for user in self.story.graph:
+            for leaf in user.inputs:
+                if leaf.leaf and user.call and leaf.leaf.address in user.call.arguments:
+                    use = user.call.time, user.call.arguments.index(leaf.leaf.address)
+                    order[leaf] = min(use, order.get(leaf, use))
+        return sorted(self.leaves(), key=lambda leaf: order.get(leaf, (inf, leaf.serial)))
 
     def own_fields(self, picture: Picture) -> dict[Any, Any]:
         story, spots = self.story, self.spots()
@@ -99,7 +110,3 @@ class OneLine(Cause):
                 step=next(made, None) if spot.call else None,
             ),
         }
-
-
-def _by_age(leaf: Node) -> int:
-    return leaf.serial

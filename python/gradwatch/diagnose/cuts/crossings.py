@@ -10,6 +10,8 @@ from gradwatch.diagnose.source.syntax import Syntax
 from gradwatch.trace.cuts import Gap, GapKind
 from gradwatch.trace.model import Call, Node
 
+_COMPARISONS = ("_loss", "cross_entropy", "_with_logits", "kl_div", "cosine_similarity")
+
 
 def attached(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Node]:
     """The nodes that a gradient would reach from these, nearest first. It skips those `seen`."""
@@ -22,6 +24,12 @@ def attached(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Node]
             found.append(node)
             queue += node.inputs
     return found
+
+
+def _has_weight(node: Node) -> bool:
+    """Directly, or through a node of the same call, such as the transpose in a linear layer."""
+    inner = (source for one in node.inputs if one.call is node.call for source in one.inputs)
+    return any(one.leaf for one in (*node.inputs, *inner))
 
 
 @dataclass(eq=False)
@@ -50,6 +58,19 @@ class Crossing:
         """The gaps that its values went through next, before they met a graph again."""
         gaps = takewhile(lambda node: isinstance(node, Gap), self.above)
         return [gap for gap in gaps if isinstance(gap, Gap) and gap.kind is not GapKind.END]
+
+    @property
+    def is_target(self) -> bool:
+        """Its values are only what a prediction is compared with, as a teacher's are."""
+        gaps = (self.head, *self.onward)
+        graph = self.above[len(list(takewhile(lambda node: isinstance(node, Gap), self.above))) :]
+        if not graph or graph[0].leaf or any(gap.kind is GapKind.NUMBER for gap in gaps):
+            return False
+        op = graph[0].call.op.strip("_") if graph[0].call else ""
+        is_difference = op in ("sub", "rsub") and graph[0].shape != ()
+        # A residual or a straight-through estimator has a difference too, but layers follow it.
+        goes_on = any(_has_weight(node) for node in graph[1:])
+        return op.endswith(_COMPARISONS) or (is_difference and not goes_on)
 
     @property
     def is_last(self) -> bool:

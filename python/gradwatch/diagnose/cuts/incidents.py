@@ -69,10 +69,12 @@ def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterat
     # A weight that some backward did reach has lost its gradient in another way.
     reached = attached(root for followed in starved.passes for root in followed.roots)
     left = starved.weights - told - set(map(key_of, reached))
-    for followed in starved.passes:
+    for followed in _settled(starved.passes):
         by_line: dict[Hashable, tuple[list[Crossing], list[Node]]] = {}
         seen: set[Node] = set()
         for crossing in _by_blame(Crossings(followed.roots, syntax).all) if left else ():
+            if crossing.is_target:
+                continue
             own = [node for node in attached(crossing.sources, seen) if key_of(node) in left]
             keys = set(map(key_of, own))
             left -= keys
@@ -90,6 +92,14 @@ def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterat
             incident.strands_all = all(key_of(one) in starved.weights for one in behind if one.leaf)
             incident.starved = starved
             yield incident
+
+
+def _settled(passes: list[FollowedPass]) -> list[FollowedPass]:
+    """Without the first, if its line ran again. A weight that only it used has been replaced."""
+    first = min(passes, key=lambda one: one.run.call.time, default=None)
+    others = [one for one in passes if one is not first]
+    is_repeated = first and line_key(first.run.call) in {line_key(one.run.call) for one in others}
+    return others if is_repeated else passes
 
 
 def _incident(

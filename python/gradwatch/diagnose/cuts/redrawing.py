@@ -17,12 +17,10 @@ class Redrawn:
         self._copies: dict[Hashable, list[Node]] = {}
         roots = [copy for root in (*followed.roots, *more) for copy in self._copy(root)]
         self.backward = FollowedPass(followed.run, roots, [], followed.earlier)
+        self.backward.was_followed = followed.was_followed
 
     def __getitem__(self, node: Node) -> Node:
         return self._copies[key_of(node)][0]
-
-    def has(self, node: Node) -> bool:
-        return bool(self._copies.get(key_of(node)))
 
     def _inputs(self, node: Node) -> list[Node]:
         return [one for one in node.inputs if one in self._gaps or not isinstance(one, Gap)]

@@ -1,9 +1,7 @@
 """What one call does to the way back: it cuts it, or hands on the marks of earlier cuts."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
-from weakref import ref
 
 import numpy as np
 from torch import Tensor
@@ -34,41 +32,29 @@ exits: dict[Hashable, Gap] = {}
 """The last call from each place that handed values to Python, since the last backward."""
 
 
-@dataclass(slots=True, eq=False)
-class Uncopied(Gap):
-    """A cut in a steady loop. What lies behind it can be told only while its operands live."""
-
-    operands: Sequence[tuple[ref[Tensor], int]] = ()
-
-    def copy_graph(self) -> None:
-        alive = ((reference(), version) for reference, version in self.operands)
-        same = [one for one, was in alive if one is not None and tensors.version(one) == was]
-        self.inputs += [sketches.of(one) for one in same if one.requires_grad]
-        self.serial, self.operands = sketches.next_serial(), ()
-
-
 def note(
-    op: Op, call: Call, args: Any, kwargs: dict[str, Any], operands: list[Tensor], result: Any
+    op: Op,
+    call: Call,
+    args: Any,
+    kwargs: dict[str, Any],
+    operands: list[Tensor],
+    result: Any,
+    made_node: bool,
 ) -> None:
-    """For each call that made no node, and for every call while following is close."""
+    """For each call while following is on."""
+    following.spend(following.COST_OF_CALL if made_node else following.COST_OF_CALL_WITHOUT_NODE)
     is_grad_enabled = modes.is_grad_enabled()
-    if following.is_close:
-        following.count_call()
-    elif not is_grad_enabled:
-        call.gradients_off = True
-        return
     if operands and result is operands[0] and op.kind is _PLAIN and not ops.may_write(kwargs):
         return  # as `contiguous()` and `to()` mostly do
-    may_matter = exits or (operands and following.is_close) or _had_a_graph(operands)
-    if call.in_backward or not may_matter or modes.is_transforming():
+    if call.in_backward or not (operands or exits) or modes.is_transforming():
+        return
+    if op.kind is Kind.REBIND:
+        _note_rebinding(call, operands)
         return
     read = operands[1:] if op.name == "new_tensor" else ops.values_read(op, operands)
     attached = [one for one in read if one.requires_grad and _is_attached(one)]
     carried = arriving(call, read, exits and _takes_numbers(op, args))
-    if not following.is_close:
-        # Logging and averaging read the weights at each step, and no error comes of that.
-        attached = [one for one in attached if not tensors.is_parameter(one)]
-    elif is_grad_enabled and not attached:
+    if is_grad_enabled and not attached:
         carried = _with_frozen(call, read, carried)
     if not (attached or carried):
         return
@@ -87,20 +73,17 @@ def note(
         _mark(op, cut_off, operands, _onward(kind, call, attached, carried))
 
 
-def _had_a_graph(operands: list[Tensor]) -> bool:
-    """Or may have. Data, masks and positions never did, and most calls with no node are theirs."""
-    for tensor in operands:
-        if tensor.requires_grad:
-            return True
-        storage = storages.known.get(tensors.address(tensor))
-        if storage and (storage.marks or (storage.origin and storage.origin.gradients_off)):
-            return True
-    return False
+def _note_rebinding(call: Call, operands: list[Tensor]) -> None:
+    """`weight.data = values`. Only computed values count: a copy of a weight is meant to be cut."""
+    target, values = operands[0], operands[-1]
+    if values.requires_grad and nodes.as_it_stands(values) is not None:
+        marks.put_on_alias(target, (sever(GapKind.DATA, call, [values], ()),), values)
 
 
 def before_detach(call: Call, tensor: Tensor) -> None:
     """After `detach_()` nothing leads to the graph any more."""
-    if tensor.requires_grad and not call.in_backward:
+    following.begin_at_new_cut(call, [tensor])
+    if following.is_on and tensor.requires_grad and not call.in_backward:
         marks.put_on_alias(tensor, (sever(GapKind.DETACH, call, [tensor], ()),), tensor)
 
 
@@ -108,13 +91,13 @@ def arriving(call: Call, read: list[Tensor], takes_numbers: object = False) -> M
     """The gaps that these operands came through, but for those that their own graphs lead to."""
     found: list[Gap] = []
     for tensor in read:
-        if tensors.is_parameter(tensor) or not tensor.is_leaf:
+        if tensors.is_parameter(tensor) or (tensor.requires_grad and _is_attached(tensor)):
             continue
         storage = storages.known.get(tensors.address(tensor))
         origin = storage.origin if storage else None
         takes_numbers = takes_numbers or origin is None  # no call shows `from_numpy`
         if storage and storage.marks:
-            found += () if tensor.requires_grad and _is_attached(tensor) else marks.of(tensor)
+            found += marks.of(tensor)
         elif origin and origin.gradients_off and not tensor.requires_grad:
             found.append(sketches.gap(GapKind.GRADIENTS_OFF, origin, (), severs=True))
     if takes_numbers and exits:
@@ -123,18 +106,16 @@ def arriving(call: Call, read: list[Tensor], takes_numbers: object = False) -> M
 
 
 def sever(kind: GapKind, call: Call, attached: list[Tensor], carried: Marks) -> Gap:
-    following.at_cut(call)
-    if following.is_close:
-        return sketches.gap(kind, call, [*carried, *map(sketches.of, attached)], severs=True)
-    gap = sketches.gap_as(Uncopied, kind, call, carried, severs=True)
-    gap.operands = [(ref(one), tensors.version(one)) for one in attached if not one.is_leaf]
-    return gap
+    following.has_gaps = True
+    return sketches.gap(kind, call, [*carried, *map(sketches.of, attached)], severs=True)
 
 
 def _is_attached(tensor: Tensor) -> bool:
     """For a tensor that claims to require grad, as a view that is made under `no_grad` does too."""
     base = tensors.base(tensor)
-    return base is tensor or not (tensor.is_leaf and base.requires_grad)
+    if base is tensor or not base.requires_grad:
+        return True
+    return tensors.version(tensor) > 0 or nodes.of(tensor) is not None  # see `nodes.as_it_stands`
 
 
 def _takes_numbers(op: Op, args: Sequence[Any]) -> bool:

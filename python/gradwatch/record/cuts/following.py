@@ -1,23 +1,27 @@
-"""When values are followed closely: through every call, with a copy of the graph at each cut.
+"""When values are followed through every call, with a copy of the graph at each cut.
 
 That is for a watch's first passes, after a line cuts the graph for the first time, and after an
-optimizer is first seen with a weight that has no gradient. At other times only the calls that
-make no node are looked at, since only those can cut the graph, and none of those under `no_grad`.
+optimizer is first seen with a weight that has no gradient. A steady loop is not followed.
 """
 
 from collections.abc import Hashable
 
+from torch import Tensor
+
+from gradwatch.record.calls import followers
+from gradwatch.record.calls.followers import Follower
 from gradwatch.trace.frames import instruction_key
 from gradwatch.trace.model import Call
 
 FIRST_PASSES = 2
-MOST_CALLS = 20_000
-"""It also ends after so many calls, since there may never be a backward."""
+# There may never be a backward, so following also ends once it has spent its budget.
+BUDGET = 100_000
+COST_OF_CALL, COST_OF_CALL_WITHOUT_NODE, COST_OF_GRAD = 1, 5, 3000
 
-is_close = False
+is_on = False
 has_gaps = False
-"""Since the watch began, close following has met a cut."""
-_passes_left = _calls_left = 0
+"""Since the watch began, following has met a cut."""
+_passes_left = _budget_left = 0
 _cutting_sites: set[Hashable] = set()
 
 
@@ -25,30 +29,41 @@ def begin_watch() -> None:
     global has_gaps
     has_gaps = False
     _cutting_sites.clear()
+    _switch(False)
     begin(FIRST_PASSES)
 
 
 def begin(passes: int) -> None:
-    global is_close, _passes_left, _calls_left
-    _passes_left = max(passes, _passes_left if is_close else 0)
-    is_close, _calls_left = True, MOST_CALLS
+    global _passes_left, _budget_left
+    _passes_left, _budget_left = max(passes, _passes_left if is_on else 0), BUDGET
+    _switch(True)
 
 
-def at_cut(call: Call) -> None:
-    global has_gaps
-    if (site := instruction_key(call)) not in _cutting_sites:
-        _cutting_sites.add(site)
-        begin(1)
-    has_gaps |= is_close
+def begin_at_new_cut(call: Call, operands: list[Tensor]) -> None:
+    """For a call that made no node, of an op that can cut the graph."""
+    for operand in operands:
+        if operand.requires_grad:
+            if (site := instruction_key(call)) not in _cutting_sites and not call.in_backward:
+                _cutting_sites.add(site)
+                begin(1)
+            return
 
 
-def count_call() -> None:
-    global is_close, _calls_left
-    _calls_left -= 1
-    is_close = _calls_left > 0
+def spend(cost: int) -> None:
+    global _budget_left
+    _budget_left -= cost
+    if _budget_left <= 0:
+        _switch(False)
 
 
 def count_pass() -> None:
-    global is_close, _passes_left
+    global _passes_left
     _passes_left -= 1
-    is_close = is_close and _passes_left > 0
+    if _passes_left <= 0:
+        _switch(False)
+
+
+def _switch(on: bool) -> None:
+    global is_on
+    is_on = on
+    followers.ask(Follower.CUTS, on)

@@ -9,7 +9,6 @@ from torch import Tensor
 from gradwatch.record.calls import storages
 from gradwatch.record.cuts import calls, following, marks, sketches
 from gradwatch.record.torch import nodes, tensors
-from gradwatch.trace import graphs
 from gradwatch.trace.cuts import FollowedPass, GapKind
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, Node, Pass
@@ -17,7 +16,7 @@ from gradwatch.trace.model import Call, IncidentKind, Node, Pass
 MOST_PASSES = 12
 
 followed: deque[FollowedPass] = deque(maxlen=MOST_PASSES)
-"""The latest of this watch that were followed closely."""
+"""The latest of this watch that were followed."""
 
 
 def begin_watch() -> None:
@@ -27,16 +26,18 @@ def begin_watch() -> None:
 
 
 def succeeded(run: Pass, arguments: dict[str, Any], results: Any, earlier: Iterable[Pass]) -> None:
-    """For a pass that is followed closely, or before which values were handed to Python."""
-    if results and following.is_close and not run.create_graph:
+    """For a pass that is followed."""
+    if results and not run.create_graph:
         cut = calls.sever(GapKind.GRADIENT, run.call, tensors.among(arguments["outputs"]), ())
         for gradient in tensors.among(results):
             marks.put_on_memory(gradient, (cut,))
-    if run.call.op == "backward":
-        if following.is_close and following.has_gaps:
-            followed.append(_sketch(run, arguments["outputs"], (), earlier))
-        calls.exits.clear()
-        following.count_pass()
+    if run.call.op != "backward":
+        following.spend(following.COST_OF_GRAD)
+        return
+    if following.has_gaps:
+        followed.append(_sketch(run, arguments["outputs"], (), earlier))
+    calls.exits.clear()
+    following.count_pass()
 
 
 def explain(
@@ -50,9 +51,7 @@ def explain(
         ends = [end for end in tensors.among(ends) if not end.requires_grad][:1]
     backward = _sketch(run, ends, arguments.get("inputs") or (), earlier)
     backward.error = type(error).__name__
-    for node in graphs.reachable(backward.roots):
-        if isinstance(node, calls.Uncopied):
-            node.copy_graph()
+    backward.was_followed = following.is_on
     start = next(iter(backward.roots), None)
     return [Incident(refusal.kind, start, backward=backward, message=str(error))] if start else []
 
@@ -76,6 +75,17 @@ def _node_of(end: Any, backward: Call) -> Node:
         return sketches.of(end)
     gaps = marks.joined((*marks.of(end), *calls.arriving(backward, [end])))
     origin = storages.of(end).origin
+    if not gaps and (switched_off := _last_without_gradients(origin)):
+        gaps = (sketches.gap(GapKind.GRADIENTS_OFF, switched_off, (), severs=True),)
     last = sketches.gap(GapKind.END, origin or backward, gaps)
     last.call, last.shape, last.dtype = origin, tensors.shape(end), end.dtype
     return last
+
+
+def _last_without_gradients(call: Call | None) -> Call | None:
+    """With no marks to go by, it goes back through first arguments, as far as they still live."""
+    while call and not call.gradients_off:
+        storage = storages.known.get(next(iter(call.arguments), 0))
+        origin = storage.origin if storage else None
+        call = origin if origin and origin.time < call.time else None
+    return call

@@ -6,7 +6,6 @@ records in saves/, a sketch follows no saved tensor, and so costs later calls no
 
 from collections.abc import Iterable
 from itertools import count
-from typing import TypeVar
 
 from torch import Tensor
 
@@ -23,22 +22,15 @@ LONGEST_CHAIN = 16
 """Of gaps alone. A value that goes round a loop with no graph would lengthen it for ever."""
 _SKETCH = "gradwatch.sketch"
 _FED = "gradwatch.fed"
-_AnyGap = TypeVar("_AnyGap", bound=Gap)
 
 next_serial = count().__next__
 
 
 def gap(kind: GapKind, call: Call, inputs: Iterable[Node], severs: bool = False) -> Gap:
-    return gap_as(Gap, kind, call, inputs, severs)
-
-
-def gap_as(
-    record: type[_AnyGap], kind: GapKind, call: Call, inputs: Iterable[Node], severs: bool
-) -> _AnyGap:
     sources = [one for one in inputs if _depth(one) < LONGEST_CHAIN]
-    made = record(call.op, next_serial(), 0, call, sources, kind=kind, severs=severs)
+    made = Gap(call.op, next_serial(), 0, call, sources, kind=kind, severs=severs)
     made.is_result = True
-    # A whole model under `no_grad` is a longer chain, but that ends with the close following.
+    # A whole model under `no_grad` is a longer chain, but that ends with the following.
     made.depth = max(map(_depth, sources), default=0) + (kind is not GapKind.GRADIENTS_OFF)
     return made
 
@@ -55,7 +47,10 @@ def feed(real: RealNode, gaps: Marks) -> None:
 def of(tensor: Tensor) -> Node:
     """The sketch for a tensor that requires grad."""
     real = nodes.as_it_stands(tensor)
-    return leaf(tensor) if real is None else of_node(real)
+    if real is not None:
+        return of_node(real)
+    base = tensors.base(tensor)
+    return of(base) if base is not tensor and base.requires_grad else leaf(tensor)
 
 
 def leaf(tensor: Tensor) -> Node:

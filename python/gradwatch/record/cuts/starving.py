@@ -1,6 +1,8 @@
 """The weights that have no gradient at any of their optimizer's steps."""
 
 from collections.abc import Hashable
+from itertools import chain, compress, count
+from operator import attrgetter
 from weakref import ref
 
 import torch
@@ -19,6 +21,7 @@ from gradwatch.trace.recording import Recording
 PASSES_TO_FOLLOW = 8
 """Enough for the turn of a generator whose critic takes five steps to its one."""
 MOST_OPTIMIZERS = 32
+_requires_grad = attrgetter("requires_grad")
 
 settled: WeakBag[Optimizer] = WeakBag()
 """All their weights have had a gradient, so their steps need no look."""
@@ -31,21 +34,33 @@ class _Tally:
         self.starved = Starved(step)
         self._cleared: set[int] = set()
         self._suspects: dict[int, tuple[Hashable, object]] = {}
+        self._trainable: list[bool] = []
+        self._in_doubt: list[int] = []
+        """Places among the weights. Frozen ones are left out until one of them is unfrozen."""
 
     def look(self, weights: list[Tensor], step: Call) -> bool:
-        """Returns whether any weight is still in doubt."""
+        """Returns whether any weight is still in doubt, or may be once it is unfrozen."""
         starved = self.starved
         starved.step, starved.steps = step, starved.steps + 1
-        in_doubt = [one for one in weights if tensors.identity(one) not in self._cleared]
-        new = [one for one in in_doubt if self._is_new_suspect(one)]
-        if new:
+        if (trainable := list(map(_requires_grad, weights))) != self._trainable:
+            self._trainable, self._in_doubt = trainable, list(compress(count(), trainable))
+        if self._in_doubt:
+            self._look_at_doubtful(weights)
+        return bool(self._in_doubt) or not all(trainable)
+
+    def _look_at_doubtful(self, weights: list[Tensor]) -> None:
+        starved = self.starved
+        if new := [weights[at] for at in self._in_doubt if self._is_new_suspect(weights[at])]:
             copies = _copies(new, [one for one in weights if one.grad is not None])
             for weight, is_copy in zip(new, copies, strict=True):
                 self._suspect(weight, is_copy)
             following.begin(PASSES_TO_FOLLOW)
-        if starved.weights and len(starved.passes) < 2 * passes.MOST_PASSES:
+        self._in_doubt = [
+            at for at in self._in_doubt if tensors.identity(weights[at]) not in self._cleared
+        ]
+        has_news = passes.followed and passes.followed[-1] not in starved.passes
+        if has_news and starved.weights and len(starved.passes) < 2 * passes.MOST_PASSES:
             starved.passes += [one for one in passes.followed if one not in starved.passes][::-1]
-        return any(tensors.identity(one) not in self._cleared for one in in_doubt)
 
     def _is_new_suspect(self, weight: Tensor) -> bool:
         known = self._suspects.get(identity := tensors.identity(weight))
@@ -54,7 +69,7 @@ class _Tally:
             self._cleared.add(identity)
             self.starved.weights.discard(known and known[0])
             return False
-        return known is None and weight.requires_grad
+        return known is None and identity not in self._cleared
 
     def _suspect(self, weight: Tensor, is_copy: bool) -> None:
         key = storages.memory_of(weight), tensors.identity(weight)
@@ -77,7 +92,7 @@ def end_watch(recording: Recording) -> None:
 
 
 def at_step(optimizer: Optimizer, step: Call) -> None:
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    weights = list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
     is_in_doubt = False
     for recording in watches.audience():
         tallies = _tallies.setdefault(recording, {})

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from gradwatch.record import watches
-from gradwatch.record.calls import log, stacks, storages
+from gradwatch.record.calls import followers, log, stacks, storages
 from gradwatch.record.calls.entries import Entry
 from gradwatch.record.cuts import calls, following
 from gradwatch.record.intercept import checkpoints
@@ -89,10 +89,15 @@ def observe(
                 cannot_wait = is_logged and log.mark_used(entry, operands, addresses)
                 if op.takes_index and ops.has_array(args[1]):
                     cannot_wait = True
-            if end == first_node or following.is_close:
-                calls.note(op, call, args, kwargs, operands, result)
-            if forward.is_on:
-                forward.note(op, call, args, kwargs, operands, result)
+            elif not modes.is_grad_enabled():
+                call.gradients_off = True
+            elif op.may_cut:
+                following.begin_at_new_cut(call, operands)
+            if followers.asking:
+                if following.is_on:
+                    calls.note(op, call, args, kwargs, operands, result, end != first_node)
+                if forward.is_on:
+                    forward.note(op, call, args, kwargs, operands, result)
             if look or cannot_wait:
                 with watches.lock:
                     look = look or CloseLook(op, call, args, operands, versions)

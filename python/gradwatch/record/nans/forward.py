@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from gradwatch.record import watches
-from gradwatch.record.calls import storages
+from gradwatch.record.calls import followers, storages
+from gradwatch.record.calls.followers import Follower
 from gradwatch.record.nans import values
 from gradwatch.record.torch import ops, tensors
 from gradwatch.record.torch.ops import Kind, Op
@@ -28,6 +29,7 @@ def review() -> None:
         and all(kind is not IncidentKind.NAN for kind, _ in recording.incidents)
         for recording in watches.running
     )
+    followers.ask(Follower.NANS, is_on)
     if not is_on:
         sources.clear()
 

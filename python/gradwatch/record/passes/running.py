@@ -10,7 +10,7 @@ from torch import Tensor
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks, storages
 from gradwatch.record.calls.entries import Entry
-from gradwatch.record.cuts import calls, following
+from gradwatch.record.cuts import following
 from gradwatch.record.cuts import passes as cut_passes
 from gradwatch.record.nans import backward as nans
 from gradwatch.record.nans import forward
@@ -130,7 +130,7 @@ class RunningPass:
             alarms.report(nans.incident(found, self.examine().examined.backward))
             forward.review()
             self.alarmed = True
-        if (following.is_close or calls.exits) and not self.outer:
+        if following.is_on and not self.outer:
             cut_passes.succeeded(self.record, self._arguments, results, recent)
         if self.reads:
             self.reads.examined.mark_run(self.reads.examined.backward.executing)

@@ -43,6 +43,8 @@ class Op:
     """Its tensors may come in a list, or one by one."""
     parameters: int = 0
     """For a function written in Python, the number of arguments that shows that none was lost."""
+    may_cut: bool = False
+    """It can give values with no graph, though gradients are on and its operands have one."""
 
 
 # Reading a tensor's attributes inside other attribute access can deadlock the engine.
@@ -68,6 +70,12 @@ _KINDS = {
     **dict.fromkeys(("all_reduce", "broadcast", "reduce", "recv"), Kind.UNCOUNTED),
     **dict.fromkeys(("all_gather_into_tensor", "reduce_scatter_tensor"), Kind.UNCOUNTED),
 }
+_MAY_CUT = {
+    *("detach", ".data", "item", "tolist", "float", "int", "index", "numpy", "array"),
+    *("tensor", "as_tensor", "asarray", "new_tensor", "long", "bool", "byte", "to", "type"),
+    *("argmax", "argmin", "argsort", "multinomial", "bucketize", "searchsorted"),
+    *("eq", "ne", "gt", "ge", "lt", "le"),
+}
 SAVES_INPUT_FOR_ITS_SHAPE = frozenset(("gather", "take", "take_along_dim", "masked_select"))
 """They read a little of a tensor that may be huge, so it must not be fingerprinted."""
 _WRITE_THEIR_ARGUMENT = (Kind.IN_PLACE, Kind.UNCOUNTED)
@@ -77,7 +85,8 @@ classified: dict[Callable[..., Any], Op] = {}
 
 
 def classify(function: Callable[..., Any]) -> Op:
-    op = replace(_classify(function), parameters=lost_arguments.parameter_count(function))
+    op, parameters = _classify(function), lost_arguments.parameter_count(function)
+    op = replace(op, parameters=parameters, may_cut=op.name.strip("_") in _MAY_CUT)
     is_lasting = "<locals>" not in getattr(function, "__qualname__", "")
     if is_lasting and len(classified) < _MOST_REMEMBERED:
         classified[function] = op

@@ -1,0 +1,177 @@
+"""`--nan` names where values that are not finite began, and passes over the harmless ones."""
+
+import textwrap
+
+import pytest
+import torch
+
+import gradwatch
+import programs
+from gradwatch.format.files import validate
+from reporting import watch_source
+
+MODEL = """\
+net, x, y = nn.Linear(3, 2), torch.randn(5, 3), torch.randn(5, 2)
+opt = torch.optim.SGD(net.parameters(), 0.1)
+
+def train(loss_at, steps=3, scaler=torch.amp.GradScaler("cpu", enabled=False)):
+    for step in range(steps):
+        opt.zero_grad()
+        scaler.scale(loss_at(step)).backward()
+        scaler.step(opt)
+        scaler.update()
+"""
+
+# Each has its cause, words of its explanation and of its remedy, and the program.
+SPOILED = {
+    "root_of_zero": ("nan_in_backward", "`squares` is 0 in 5 of 25 values", "base above 0", """
+        class Spread(nn.Module):
+            def forward(self, points):
+                squares = (points[:, None] - points).square().sum(-1)
+                return squares.sqrt().mean()  # @write
+        train(lambda step: Spread()(net(x)))
+        """),
+    "arc_at_the_edge": ("nan_in_backward", "at or beyond ±1", "argument inside", """
+        cosine = (net(x) * 100).tanh()
+        cosine.acos().sum().backward()  # @write
+        """),
+    "masked_too_late": ("nan_in_forward", "`out` is negative", "base above 0", """
+        out = net(x)
+        root = out.sqrt()  # @write
+        torch.where(out > 0, root, 0).sum().backward()
+        """),
+    "log_of_zero": ("nan_in_forward", "`chances` is 0", "argument above 0", """
+        def entropy(scores):
+            chances = (scores * 1e4).softmax(1)
+            logs = chances.log()  # @write
+            return -(chances * logs).sum()
+        train(lambda step: entropy(net(x)))
+        """),
+    "empty_mask": ("nan_in_forward", "`mask.sum()` is 0", "divisor", """
+        def loss_at(step):
+            mask = torch.full((5, 2), float(step < 7))
+            return (net(x) * mask).sum() / mask.sum()  # @write
+        train(loss_at, 9)
+        """),
+    "overflow": ("nan_in_forward", "`exp` overflows", "Bound the argument", """
+        weights = (net(x) * 1e3).exp()  # @write
+        (weights / weights.sum()).square().sum().backward()
+        """),
+    "row_of_padding": ("nan_in_forward", "masked with −∞ throughout", "unmasked", """
+        padding = torch.arange(5)[:, None] == 4
+        scores = net(x).masked_fill(padding, -torch.inf)
+        attention = scores.softmax(1)  # @write
+        (attention * y).sum().backward()
+        """),
+    "missing_value": ("nan_in_forward", "already holds NaN, in 1 of 15", "Check the data", """
+        table = np.ones((5, 3), "f")
+        table[2, 1] = np.nan
+        out = net(torch.from_numpy(table))  # @write
+        F.mse_loss(out, y).backward()
+        """),
+    "result_of_grad": ("nan_in_backward", "is 0", "base above 0", """
+        length = (net(x) * 0).square().sum().sqrt()  # @write
+        torch.autograd.grad(length, net.weight)
+        """),
+    "under_a_scaler": ("nan_in_backward", "is 0", "base above 0", """
+        def root(out):
+            return (out - out.detach()).square().sum().sqrt()  # @write
+        train(lambda step: root(net(x)), scaler=torch.amp.GradScaler("cpu"))
+        """),
+    "in_a_checkpoint": ("nan_in_backward", "", "base above 0", """
+        from torch.utils.checkpoint import checkpoint
+        def length(out):
+            return (out * 0).square().sum().sqrt()  # @write
+        checkpoint(length, net(x), use_reentrant=False).backward()
+        """),
+    "in_a_reentrant_checkpoint": ("nan_in_backward", "is 0", "base above 0", """
+        from torch.utils.checkpoint import checkpoint
+        def length(out):
+            return (out * 0).square().sum().sqrt()  # @write
+        checkpoint(length, net(x), use_reentrant=True).backward()
+        """),
+    "custom_backward": ("nan_in_backward", "was finite", "", """
+        class Root(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, values):
+                return values.clone()
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient / 0
+        Root.apply(net(x)).sum().backward()  # @write
+        """),
+}  # fmt: skip
+
+HEALTHY = {
+    "causal_mask": """
+        mask = torch.full((5, 5), -torch.inf).triu(1)
+        train(lambda step: ((net(x) @ y.T + mask).softmax(1) @ y).sum())
+        """,
+    "mask_by_a_logarithm": """
+        allowed = torch.eye(5, 2) + torch.tensor([1.0, 0.0])
+        train(lambda step: (net(x) + allowed.log()).softmax(1).square().sum())
+        """,
+    "labels_that_are_missing": """
+        y[0] = torch.nan
+        known = ~y.isnan()
+        train(lambda step: F.mse_loss(net(x)[known], y[known]))
+        """,
+    "metric_that_is_nan": """
+        def loss_at(step):
+            print(net(x)[:0].mean().item())
+            return net(x).square().mean()
+        train(loss_at)
+        """,
+    "root_after_relu": "train(lambda step: net(x).relu().sqrt().sum())",
+    "overflows_that_a_scaler_expects": """
+        def loss_at(step):
+            with torch.autocast("cpu", torch.float16):
+                return F.mse_loss(net(x).tanh().float(), y)
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
+        train(loss_at, 10, scaler)
+        assert scaler.get_scale() < 2.0**22
+        """,
+}
+
+
+def program(expect, body):
+    return programs.parse(f"# expect: {expect}\n{MODEL}{textwrap.dedent(body)}")
+
+
+@pytest.mark.parametrize("name", SPOILED)
+def test_the_line_the_input_and_the_remedy_are_named(name):
+    cause, fact, remedy, body = SPOILED[name]
+    finding = programs.check(program("nan", body), "--nan")
+    report = gradwatch.last().to_dict()
+    validate(report)
+    assert (finding["cause"], report["status"], len(report["findings"])) == (cause, "nan", 1)
+    assert fact in " ".join(finding["explanation"])
+    assert remedy in finding["fixes"][0]["title"]
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_values_that_reach_no_gradient_are_no_alarm(name):
+    outcome = programs.run_unchanged(program("clean", HEALTHY[name]), "--nan")
+    assert (outcome.error, outcome.findings) == (None, [])
+    assert outcome.reports[0]["headline"].startswith("No problems")
+
+
+@pytest.mark.parametrize(
+    ("name", "told"), [("root_of_zero", "The values of"), ("arc_at_the_edge", "The gradient of")]
+)
+def test_without_the_option_it_is_suggested(name, told):
+    (report,) = programs.run(program("clean", SPOILED[name][-1])).reports
+    assert (report["status"], report["findings"]) == ("clean", [])
+    assert told in report["headline"]
+    assert "`net.weight`" in report["headline"]
+    assert "`--nan`" in report["headline"]
+
+
+def test_the_node_is_the_one_that_anomaly_mode_names(tmp_path):
+    source = "import torch\nx = torch.zeros(2, requires_grad=True)\n(x.sqrt() * 0).sum().backward()"
+    alarms = []
+    report = watch_source(tmp_path, source, nan=True, on_alarm=alarms.append)
+    assert [one.status for one in (*alarms, report)] == ["nan", "nan"]
+    name = report.findings[0].node.name
+    with torch.autograd.set_detect_anomaly(True), pytest.raises(RuntimeError, match=name):
+        exec(source, {})
