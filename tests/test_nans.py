@@ -167,6 +167,7 @@ def test_without_the_option_it_is_suggested(name, told):
     assert "`--nan`" in report["headline"]
 
 
+@pytest.mark.filterwarnings("ignore:Error detected in")
 def test_the_node_is_the_one_that_anomaly_mode_names(tmp_path):
     source = "import torch\nx = torch.zeros(2, requires_grad=True)\n(x.sqrt() * 0).sum().backward()"
     alarms = []

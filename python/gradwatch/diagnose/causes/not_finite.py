@@ -39,11 +39,14 @@ class NotFinite(OneLine):
 
     def _name(self, operand: Operand) -> str:
         story, call = self.story, self.source.call
+        address, memory = operand.address, operand.memory
         if operand.is_result:
-            return say("nan.its_result")
-        owned = story.namer.owned(operand.memory) if operand.memory else None
+            if not (call and (self.source.family, operand.hazard) == (Family.ROOT, Hazard.ZERO)):
+                return say("nan.its_result")
+            address, memory = call.arguments[0], None  # a root is 0 just where its input is
+        owned = story.namer.owned(memory) if memory else None
         found = story.syntax.of(call)
-        given = story.syntax.arguments_on(call, operand.address) if call else []
+        given = story.syntax.arguments_on(call, address) if call else []
         text = owned or (shorten(found[0].text(given[0])) if found and given else None)
         return code(text) if text else say("words.its_input")
 

@@ -62,7 +62,8 @@ def _note_spoiled(
     # A result may be known already, if it is written or comes from a custom Function.
     known = [source for one in (*others, result) if (source := source_of(one))]
     source = max(known, key=lambda one: one.is_nan, default=None)
-    if source is None or (is_nan and not source.is_nan and any(map(values.has_nan, others))):
+    unexplained = (one for one in others if not source_of(one))
+    if source is None or (is_nan and not source.is_nan and any(map(values.has_nan, unexplained))):
         family = values.family_of(op.name)
         source = Source(call, True, family, values.blame(family, others), is_nan)
         had_them = source.operand and source.operand.hazard is Hazard.INFINITE

@@ -126,7 +126,8 @@ class RunningPass:
             self._close()
 
     def _succeed(self, results: Any) -> None:
-        if self._nan_check and (found := self._nan_check.find(self._arguments, results)):
+        nan_check = forward.is_on and self._nan_check  # an inner pass may have found the first
+        if nan_check and (found := nan_check.find(self._arguments, results)):
             alarms.report(nans.incident(found, self.examine().examined.backward))
             forward.review()
             self.alarmed = True
