@@ -23,6 +23,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import gradwatch
+from programs import run_unchanged
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -638,3 +639,17 @@ def test_own_fault_costs_no_run_and_is_never_called_clean(monkeypatch):
     assert outcome(train_once, watcher) == expected
     assert watcher.report.status == "incomplete"
     assert sum("ZeroDivisionError" in notice for notice in watcher.report.notices) == 1
+
+
+@pytest.mark.parametrize("view", ["x.chunk(2)[0]", "x[:2]"])
+@pytest.mark.parametrize("read", ["left.detach()", "left.data", "left > 0", "left.tolist()"])
+def test_reading_a_view_of_a_written_tensor_neither_raises_nor_rebuilds_its_node(view, read):
+    outcome = run_unchanged(f"""
+        x = torch.ones(4, requires_grad=True) * 1
+        left = {view}
+        x.mul_(2)
+        before = torch._C._autograd._get_sequence_nr()
+        {read}
+        print(torch._C._autograd._get_sequence_nr() - before)
+    """)
+    assert (outcome.error, outcome.printed.split()[0]) == (None, "0")

@@ -29,7 +29,7 @@ def look(recording: Recording, variables: Variables) -> None:
 
 def _candidates(variables: Variables) -> list[Tensor]:
     members = (entrances.module_members(one)[1].values() for one in modules.alive())
-    named = [value for _, value in variables if isinstance(value, Tensor) and value.is_leaf]
+    named = [value for _, value in variables if isinstance(value, Tensor)]
     return tensors.among([*map(list, members), named])
 
 
