@@ -6,13 +6,17 @@ INSTALLED := $(VENV)/.installed
 NODE_MODULES := labext/node_modules/.package-lock.json
 EXTENSION_SOURCES := $(shell find labext/src labext/schema python/gradwatch/wording/[a-z]*/ -type f) labext/package-lock.json
 
-.PHONY: demo test lint lint-python lint-typescript format link notebooks screenshots bench opinfo matrix lowest dist
+.PHONY: demo test test-gpu lint lint-python lint-typescript format link notebooks screenshots bench opinfo matrix lowest dist
 
 demo: $(INSTALLED)  ## open JupyterLab on the first notebook
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) notebooks/01-getting-started.ipynb
 
 test: $(INSTALLED) system-packages  ## run every test
 	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest tests/gpu/test_device.py
+
+test-gpu: $(INSTALLED)  ## run the cases on CUDA, or with a CPU build of torch on its stand-in
+	$(BIN)/pytest tests/gpu
 
 lint: lint-python lint-typescript  ## run the linters and type checkers
 

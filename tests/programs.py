@@ -29,6 +29,7 @@ class Program:
     node: str | None = None
     marks: dict = field(default_factory=dict)
     unwatched: frozenset = frozenset()
+    options: str = ""
 
 
 @dataclass
@@ -50,8 +51,9 @@ class Outcome:
 def parse(source):
     """`# %%` starts a cell, and `# %% plain` one that is never watched."""
     source = re.sub(r'\A""".*?"""\n', "", textwrap.dedent(source), flags=re.DOTALL)
-    header = dict(re.findall(r"^# (expect|node): (\S+)", source, re.MULTILINE))
+    header = dict(re.findall(r"^# (expect|node|options): (\S+)", source, re.MULTILINE))
     program = Program([[]], header.get("expect"), header.get("node"))
+    program.options = header.get("options", "")
     for line in source.strip("\n").splitlines():
         if line.startswith("# %%"):
             program.cells.append([])
@@ -101,7 +103,7 @@ def run(program, options="", watched=True):
     outcome = Outcome(None, "", {}, [])
     for index, lines in enumerate(program.cells):
         watching = watched and index not in program.unwatched
-        first = f"%%gradwatch --quiet {options}" if watching else "# plain"
+        first = f"%%gradwatch --quiet {program.options} {options}" if watching else "# plain"
         if not any(lines):
             continue
         with capture_output() as output, warnings.catch_warnings(action="ignore"):
@@ -112,6 +114,7 @@ def run(program, options="", watched=True):
         outcome.error = result.error_before_exec or result.error_in_exec
         if outcome.error:
             break
+    torch.use_deterministic_algorithms(False)
     outcome.namespace = dict(ipython.user_ns)
     return outcome
 

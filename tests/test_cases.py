@@ -5,4 +5,4 @@ import programs
 
 @pytest.mark.parametrize("name", programs.case_names())
 def test_case_is_diagnosed_exactly(name):
-    programs.check(programs.case(name), "--nan" * ("distance_to_itself" in name))
+    programs.check(programs.case(name))

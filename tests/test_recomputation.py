@@ -602,3 +602,12 @@ def test_a_write_into_an_incoming_gradient_is_an_alarm_just_where_it_does_harm(e
         (report,) = outcome.reports
         repaired = edited(program(source), outcome.findings[0]["fixes"][0]["edits"], report)
         assert agree(gradients(run(repaired, watched=False)), expected)
+
+
+def test_a_write_among_pytorchs_own_modules_in_a_checkpoint_is_found():
+    check("""
+        # expect: silent
+        net = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid(), nn.Dropout(0.5, True), nn.Linear(4, 4))
+        y = torch.utils.checkpoint.checkpoint(net, torch.randn(2, 4), use_reentrant=False)
+        y.sum().backward()  # @backward
+    """)

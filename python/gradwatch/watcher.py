@@ -145,6 +145,7 @@ def watch(
     deep: bool = False,
     values: bool = False,
     nan: bool = False,
+    eager: bool = False,
     on_alarm: Callable[[Report], None] | None = None,
     lang: str | None = None,
     keep_going: bool = False,
@@ -158,8 +159,9 @@ def watch(
     report's language, `en` or `zh`. `keep_going` gives backward copies of the values that were
     overwritten, so that the block runs on with the right gradients. `nan` names the first
     operation that makes a gradient NaN. `own` names installed packages to treat as your code.
+    `eager` runs `torch.compile` code uncompiled, so that its inside is watched too.
     """
-    options = Options(break_on_write, deep, values, keep_going, nan)
+    options = Options(break_on_write, deep, values, keep_going, nan, eager)
     return Watcher(options, on_alarm, lang=lang, own=own)
 
 

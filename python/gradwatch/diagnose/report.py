@@ -16,6 +16,7 @@ from gradwatch.diagnose.picture.tables import Tables
 from gradwatch.diagnose.source.names import Namer
 from gradwatch.diagnose.source.outdated import outdated_notices
 from gradwatch.diagnose.spoiled_weights import mention_spoiled_weights
+from gradwatch.diagnose.unseen import unseen_notices
 from gradwatch.format import types as fmt
 from gradwatch.trace.frames import line_key
 from gradwatch.trace.incident import Incident
@@ -90,6 +91,7 @@ def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
     if left_out := len(loud) + len(notes) - len(incidents):
         notices.append(say("notice.cut_findings", count=left_out))
     notices += [say(f"blind_spot.{key}") for key in recording.blind_spots]
+    notices += unseen_notices(recording, tables.namer)
     if recording.unlisted_writes:
         notices.append(say("notice.cut_writes", count=recording.unlisted_writes))
     verdict = _no_alarm(recording, drawn, bool(gaps), ending)
@@ -184,6 +186,8 @@ def _no_alarm(
         headline = say("report.incomplete")
     elif excused := sum(one.excuse is not None for one in recording.incidents.values()):
         headline = say("excuse.clean", count=excused)
+    elif recording.unseen_regions:
+        headline = say("unseen.headline")
     elif recording.passes:
         headline = say("report.clean")
     else:

@@ -21,6 +21,8 @@ clock = count(1)
 running: list[Recording] = []
 options = Options()
 """All that any running watch asks for."""
+is_paused = False
+"""While a CUDA graph is captured."""
 unbroken_since = 0
 """The time since which there has always been a watch running."""
 
@@ -56,6 +58,7 @@ def _merge_options() -> None:
         break_on_write=any(one.break_on_write for one in wanted),
         deep=any(one.deep for one in wanted),
         values=any(one.values for one in wanted),
+        eager=any(one.eager for one in wanted),
         keep_going=any(one.keep_going for one in wanted),
     )
 
@@ -76,7 +79,9 @@ def audience() -> tuple[Recording, ...]:
 
 
 def is_recording() -> bool:
-    return bool(running) and not (torch.compiler.is_compiling() or modes.is_jit_tracing())
+    return bool(running) and not (
+        is_paused or torch.compiler.is_compiling() or modes.is_jit_tracing()
+    )
 
 
 def safely(

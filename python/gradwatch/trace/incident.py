@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from gradwatch.trace.differences import Difference
 from gradwatch.trace.harm import Excuse, Harm
 from gradwatch.trace.model import Call, IncidentKind, Node, Pass, RecordedPass, Save, Write
 from gradwatch.trace.variables import FrameVariables
+
+
+class Compiled(NamedTuple):
+    call: Call
+    is_private: bool
+    """The tensor neither enters nor leaves the compiler's graph, so all its readers are known."""
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +43,8 @@ class Incident:
     """For a recomputation that did not repeat its forward pass."""
     shared_by: Node | None = None
     """For an overwritten gradient: the node that gave it to two branches."""
+    compiled: Compiled | None = None
+    """If the compiler met this error while it traced a function."""
     harm: Harm | None = None
     excuse: Excuse | None = None
     rescued: bool = False

@@ -19,6 +19,7 @@ REBIND_OP = ".data ="
 STEP_OP = "step"
 CHECKPOINT_OP = "checkpoint"
 COMPILED_OP = "compiled region"
+CUDA_GRAPH_OP = "CUDA graph"
 GATHER_OP = "all-gather"
 
 MOST_HITS = 8

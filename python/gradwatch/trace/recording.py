@@ -4,7 +4,7 @@ import os
 import traceback
 from collections import deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 from gradwatch.settings import Settings
@@ -40,6 +40,12 @@ class Options:
     values: bool = False
     keep_going: bool = False
     nan: bool = False
+    eager: bool = False
+
+    @classmethod
+    def among(cls, parsed: object) -> "Options":
+        """Those of a host's parsed options that have the same names."""
+        return cls(*(getattr(parsed, one.name) for one in fields(cls)))
 
 
 @dataclass(slots=True, eq=False)
@@ -111,6 +117,8 @@ class Recording:
     unwatched_nodes: bool = False
     blind_spots: dict[str, None] = field(default_factory=dict)
     """What could not be checked, each as the key of its notice."""
+    unseen_regions: dict[str, dict[Hashable, Call]] = field(default_factory=dict)
+    """For compiled code and CUDA graphs, by their op: a call from each place that is known."""
     faults: list[str] = field(default_factory=list)
     """gradwatch's own failures."""
     settings: Settings = field(default_factory=Settings)

@@ -7,6 +7,7 @@ from gradwatch.diagnose.causes.buffer_reused import BufferReused
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.causes.checkpoint_error import CheckpointError
 from gradwatch.diagnose.causes.checkpoint_recomputed import CheckpointRecomputed
+from gradwatch.diagnose.causes.compiled_region import CompiledRegion
 from gradwatch.diagnose.causes.cut_by_checkpoint import CutByCheckpoint
 from gradwatch.diagnose.causes.cut_by_choice import CutByChoice
 from gradwatch.diagnose.causes.cut_by_detach import CutByDetach
@@ -70,6 +71,7 @@ CAUSES: list[type[Cause]] = [
     RecomputedOtherValues,
     RecomputedWithOtherInputs,
     SharedGradient,
+    CompiledRegion,
     BackwardTwice,
     DetachedInPlace,
     LeafWritten,

@@ -12,7 +12,9 @@ class StaleView(Cause):
     remedies = ("data",)
 
     def applies(self) -> bool:
-        return self.story.kind is IncidentKind.STALE_VIEW
+        # Under DataParallel the weights are such views, and a step before backward ends here too.
+        is_early_step = self.story.is_by_step and self.story.node is not None
+        return self.story.kind is IncidentKind.STALE_VIEW and not is_early_step
 
     def headline_key(self) -> str:
         return "stale_view" if self.story.write else "bare"

@@ -36,6 +36,7 @@ class Options:
     deep: bool
     values: bool
     nan: bool
+    eager: bool
     quiet: bool
     colour: str
     fix: bool
@@ -174,6 +175,7 @@ def _parser() -> _Parser:
     add("--keep-going", action="store_true", help=say("rescue.help"))
     add("--deep", action="store_true", help=say("help.deep"))
     add("--nan", action="store_true", help=say("nan.help"))
+    add("--eager", action="store_true", help=say("compiled.help"))
     add("--values", action="store_true", help=say("help.values"))
     add("--own", action="append", default=[], metavar="PACKAGE", help=say("library.own_help"))
     add("--quiet", action="store_true", help=say("help.quiet"))

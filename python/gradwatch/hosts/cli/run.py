@@ -148,9 +148,7 @@ class _Run:
 
     def _watcher(self, module: ModuleType) -> Watcher:
         options = self._options
-        asked = recording.Options(
-            options.break_on_write, options.deep, options.values, options.keep_going, options.nan
-        )
+        asked = recording.Options.among(options)
         settings = options.program.settings()
         watcher = Watcher(
             asked, self._show_first_alarm, vars(module), settings=settings, own=options.own

@@ -123,9 +123,7 @@ class Extension:
 
     def _start(self, options: argparse.Namespace, automatic: bool) -> None:
         early = EarlyAlarm(self.shell)
-        settings = Options(
-            options.break_on_write, options.deep, options.values, options.keep_going, options.nan
-        )
+        settings = Options.among(options)
         withheld = WithheldOutputs(self.shell) if options.quiz else None
         on_alarm = None if withheld else early.show
         try:

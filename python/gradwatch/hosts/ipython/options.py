@@ -50,6 +50,7 @@ PARSER.add_argument(
 PARSER.add_argument("--keep-going", action="store_true", help=say("rescue.help"))
 PARSER.add_argument("--deep", action="store_true", help=say("help.deep"))
 PARSER.add_argument("--nan", action="store_true", help=say("nan.help"))
+PARSER.add_argument("--eager", action="store_true", help=say("compiled.help"))
 PARSER.add_argument("--values", action="store_true", help=say("help.values"))
 PARSER.add_argument(
     "--own", action="append", default=[], metavar="PACKAGE", help=say("library.own_help")

@@ -25,12 +25,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--gradwatch-keep-going", action="store_true", help=say("rescue.pytest_help"))
     group.addoption("--gradwatch-nan", action="store_true", help=say("nan.pytest_help"))
+    group.addoption("--gradwatch-eager", action="store_true", help=say("compiled.pytest_help"))
     group.addoption("--gradwatch-lang", choices=LANGUAGES, help=say("help.lang"))
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{OPT_OUT_MARKER}: {say('help.pytest_marker')}")
-    asked = {name: config.getoption(f"gradwatch_{name}") for name in ("deep", "keep_going", "nan")}
+    flags = ("deep", "keep_going", "nan", "eager")
+    asked = {name: config.getoption(f"gradwatch_{name}") for name in flags}
     if any(asked.values()) or config.getoption("gradwatch"):
         from gradwatch.hosts.pytest.watching import WatchedTests
         from gradwatch.trace.recording import Options

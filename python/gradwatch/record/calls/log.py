@@ -67,6 +67,11 @@ class ThreadLog:
         passes, and of calls that have tangents or rebuild a view's node."""
         self.passes = 0
         """How many it is running."""
+        self.outermost_pass: Call | None = None
+        """The running one that it began from outside any other."""
+        self.ident = threading.get_ident()
+        self.started_by: tuple[Call, int] | None = None
+        """For a worker of PyTorch's own: the call that waits for it, and that call's thread."""
         self.step: Call | None = None
         self.compiled: Call | None = None
         self.explained: str | None = None
@@ -149,6 +154,18 @@ def mark_used(entry: Entry, operands: list[Tensor], addresses: tuple[int, ...]) 
             if storage.exported or storage.is_gradient:
                 is_exposed = True
     return is_exposed
+
+
+def waiting_call() -> tuple[Call, int] | None:
+    """The call that this thread works for, and the thread that made it.
+
+    A GPU's thread serves all passes, so with two under way there is no telling.
+    """
+    own = here.log
+    if own.started_by or nodes.running_node() is None or own.outermost_pass:
+        return own.started_by
+    calls = [(call, log.ident) for log in threads.members() if (call := log.outermost_pass)]
+    return calls[0] if len(calls) == 1 else None
 
 
 class Deferring(Protocol):

@@ -21,6 +21,10 @@ def alive() -> list[nn.Module]:
     return [real for _, reference in list(_known.values()) if (real := reference()) is not None]
 
 
+def add_replica(real: nn.Module, replica: nn.Module) -> None:
+    _known[id(replica)] = of(real), weakref.ref(replica, forgetting(_known, id(replica)))
+
+
 def describe(real: nn.Module, seen: set[int] | None = None) -> Module:
     """Record a module's tree, and mark the memory of its parameters and buffers as theirs."""
     key = id(real)

@@ -5,7 +5,7 @@ from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from types import CodeType, FrameType
 from typing import Any
 
-from gradwatch.record.calls import modules
+from gradwatch.record.calls import log, modules
 from gradwatch.record.torch import tensors
 from gradwatch.record.torch.entrances import MODULE_CALL, MODULE_CALL_BODY
 from gradwatch.record.watches import clock
@@ -45,6 +45,11 @@ def capture(op: str, frame: FrameType | None = None) -> Call:
     return call
 
 
+def pose_as(frame: Any, inner: Frames, caller: Call) -> None:
+    """From now on, the calls that this frame makes come from those frames within that call."""
+    frame.f_trace = _Callers((inner + caller.frames, caller.scope))
+
+
 def _walk(start: Any, is_likely_to_last: bool = False) -> tuple[Frames, Scope | None]:
     """The frames up to the nearest module call, whose own stack is walked only once.
 
@@ -75,7 +80,8 @@ def _walk(start: Any, is_likely_to_last: bool = False) -> tuple[Frames, Scope | 
         frames += ((code, frame.f_lasti),)
         frame = frame.f_back
     else:
-        outer, scope = (), None
+        waiting = log.waiting_call()
+        outer, scope = (waiting[0].frames, waiting[0].scope) if waiting else ((), None)
     if frames and (is_likely_to_last or len(frames) > _DEEP):
         _leave_short_cuts(start, len(frames), frames + outer, scope)
     return frames + outer, scope

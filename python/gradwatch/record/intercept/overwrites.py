@@ -18,7 +18,7 @@ from gradwatch.trace.frames import user_frame
 from gradwatch.trace.model import Call, KnownBy, Region
 
 MOST_EXPORTS = 4
-_TOUCH_THEIR_ARGUMENT = (Kind.REBIND, Kind.EXPORT, Kind.DETACH)
+_TOUCH_THEIR_ARGUMENT = (Kind.REBIND, Kind.MOVE, Kind.EXPORT, Kind.DETACH)
 
 
 class Overwrites:
@@ -38,8 +38,8 @@ class Overwrites:
         self.targets = ops.expected_targets(op, args, kwargs)
         if op.kind is Kind.NORM:
             call.statistics = tensors.addresses(self.targets)
-        if op.kind is Kind.REBIND:
-            self._old = storages.of(args[0]), tensors.region(args[0])
+        if op.kind in (Kind.REBIND, Kind.MOVE):
+            self._old = [(one, storages.of(one), tensors.region(one)) for one in self._in_danger()]
         for tensor in self._in_danger():
             storage = storages.of(tensor)
             if op.kind is Kind.EXPORT:
@@ -79,7 +79,7 @@ class Overwrites:
                 one.expose()
         elif kind is Kind.DETACH:
             writes.note_detach(call, tensor, saves)
-        else:
+        elif kind is not Kind.MOVE:
             if self._op.name == "__setitem__":
                 self._region = tensors.indexed_region(tensor, self._args[1])
             region = self._region or tensors.region(tensor)
@@ -103,7 +103,11 @@ class Overwrites:
     ) -> tuple[list[Tensor], list[LiveSave]]:
         call, kind = self._call, self._op.kind
         if kind is Kind.REBIND and succeeded:
-            return [], writes.rebind(call, self._args[0], *self._old)
+            return [], writes.rebind(call, *self._old[0])
+        if kind is Kind.MOVE:
+            for weight in self._old:
+                writes.move(*weight)
+            return [], []
         if kind is Kind.MAKE_LEAF and operands:
             storages.of(operands[0]).describe(operands[0]).made_leaf = call
         changes = self._changes(zip(operands, before, after, strict=True), succeeded)
@@ -153,4 +157,4 @@ class Overwrites:
             return True
         # An in-place name with no bump is mostly a no-op, so only a fingerprint can convict it.
         saves = live.on(storages.known.get(tensors.address(tensor)))
-        return bool(saves) and all(one.fingerprint for one in saves)
+        return bool(saves) and all(one.fingerprint and one.can_compare_at_once for one in saves)

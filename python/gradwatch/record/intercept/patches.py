@@ -15,14 +15,13 @@ import torch
 from torch import nn
 from torch.optim import optimizer as step_hooks
 
-from gradwatch.record import watches
-from gradwatch.record.calls import log
-from gradwatch.record.calls.entries import Entry
 from gradwatch.record.intercept import (
+    compiled,
     mode,
     new_processes,
     new_threads,
     optimizers,
+    regions,
     shards,
     tracebacks,
     unseen_calls,
@@ -30,9 +29,7 @@ from gradwatch.record.intercept import (
 )
 from gradwatch.record.intercept.engine import wrap_engine
 from gradwatch.record.intercept.replacements import Replacements, disguised
-from gradwatch.record.saves import attention
-from gradwatch.record.torch import entrances, modes, nodes, sharding
-from gradwatch.trace.model import COMPILED_OP
+from gradwatch.record.torch import compiler, entrances, modes, sharding
 
 Function = Callable[..., Any]
 _FAST_PATH_MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -48,7 +45,8 @@ def install() -> None:
     wrap = _lasting.wrap
     wrap(*entrances.ENGINE, wrap_engine)
     wrap(*entrances.FUNCTION_APPLY, unseen_calls.function_apply)
-    wrap(*entrances.COMPILED_SWITCH, _compiled_switch)
+    wrap(*entrances.COMPILED_SWITCH, partial(compiled.switch, _traceable.undo, _wrap_traceable))
+    wrap(*compiler.NODE_MAKER, compiled.create_node)
     wrap(*entrances.ANOMALY_STACK, tracebacks.plain_anomaly_stack)
     for owner, name in entrances.SCRIPT_CALLS:
         wrap(owner, name, partial(unseen_calls.opaque, "TorchScript"))
@@ -60,6 +58,10 @@ def install() -> None:
     wrap(BaseProcess, "start", new_processes.process_start)
     wrap(subprocess.Popen, "__init__", new_processes.command_start)
     wrap(os, "system", new_processes.shell_command)
+    wrap(*entrances.REPLICATE, new_threads.replicate)
+    wrap(torch.cuda.CUDAGraph, "capture_begin", regions.capture_begin)
+    wrap(torch.cuda.CUDAGraph, "capture_end", regions.capture_end)
+    wrap(torch.cuda.CUDAGraph, "replay", regions.replay)
     wrap(warnings, "_showwarnmsg", user_warnings.reissuing)
     _wrap_traceable()
     entrances.hide_from_compiler(optimizers.before_step, optimizers.after_step)
@@ -69,6 +71,7 @@ def install() -> None:
 
 def remove() -> None:
     user_warnings.remove_filter()
+    regions.resume()
     _lasting.undo()
     _traceable.undo()
     for handle in _handles:
@@ -113,35 +116,3 @@ def _profiler_exit(original: Function) -> Function:
             return original(block, kind, *error)
 
     return leave
-
-
-def _compiled_switch(original: Function) -> Function:
-    """Step out of a compiled call, so that the compiler sees what it would see unwatched."""
-    entered: dict[log.ThreadLog, tuple[int, int | None, int]] = {}
-
-    def enter(thread: log.ThreadLog, frame: int) -> None:
-        attention.tracer.stop()
-        thread.compiled = unseen_calls.before_unseen_writes(COMPILED_OP)
-        entered[thread] = frame, mode.switch_off(), nodes.next_sequence_number()
-        _traceable.undo()
-
-    def leave(thread: log.ThreadLog) -> None:
-        _, place, first_node = entered.pop(thread)
-        call, thread.compiled = thread.compiled, None
-        mode.switch_back(place)
-        if call and watches.running:
-            _wrap_traceable()
-            thread.add_unseen(Entry(call, first_node, nodes.next_sequence_number()))
-            unseen_calls.after_unseen_writes(call)
-
-    def switch(callback: Any) -> Any:
-        frame, thread = sys._getframe(1), log.here.log
-        if thread in entered:
-            if entered[thread][0] == id(frame):
-                watches.safely(leave, thread)
-        elif entrances.is_compiled_entry(frame) and mode.is_on():
-            watches.safely(enter, thread, id(frame))
-        return original(callback)
-
-    entrances.hide_from_compiler(switch)
-    return switch

@@ -79,6 +79,8 @@ class RunningPass:
         if attention.is_eager:
             attention.review()
         self.thread.passes += 1
+        if not self.outer:
+            self.thread.outermost_pass = self.call
 
     def _meets_a_write(self) -> bool:
         is_few = len(live.counted) + len(live.exposed) <= FEW_SAVES
@@ -268,5 +270,6 @@ class RunningPass:
             self.outer.alarmed |= self.alarmed
         else:
             recent.append(self.record)
+            self.thread.outermost_pass = None
             self.thread.last_pass_at = self.call.time
             attention.after_pass()

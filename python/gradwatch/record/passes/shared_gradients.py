@@ -70,7 +70,7 @@ def before_write(run: RunningPass, call: Call, target: Tensor) -> SharedWrite | 
         _cleared[key] = call.time
         return None
     storage, region = storages.of(target), tensors.region(target)
-    before = fingerprints.take(storage(), region, False, True)
+    before = fingerprints.take(storage(), region)
     return SharedWrite(storage, region, before, *sharers)
 
 

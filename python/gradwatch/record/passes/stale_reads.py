@@ -17,13 +17,14 @@ from gradwatch.record.saves.live import LiveSave, Packed
 from gradwatch.record.silent import trial
 from gradwatch.record.silent.measuring import Gradients
 from gradwatch.record.torch import nodes, tensors
-from gradwatch.trace.frames import instruction_key, line_key
+from gradwatch.trace.frames import line_key
 from gradwatch.trace.harm import Harm, Unmeasured
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import ACCUMULATE_OP, IncidentKind, KeptAs, KnownBy, Node, Save
 
 
 def _is_changed(one: LiveSave) -> bool:
+    one.settle()
     hits = one.save.hits
     if one.save.unread or not hits:
         return False
@@ -292,4 +293,5 @@ def _is_twin(recomputed: Save, original: Save) -> bool:
     one, other = recomputed.call, original.call
     if one is None or other is None or one.op != other.op or not one.in_backward:
         return False
-    return recomputed.kept_as is KeptAs.HOOKED and instruction_key(one) == instruction_key(other)
+    # Not the user's line: for a checkpoint of PyTorch's own modules, that is another each time.
+    return recomputed.kept_as is KeptAs.HOOKED and one.frames[:1] == other.frames[:1]

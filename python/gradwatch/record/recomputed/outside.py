@@ -42,7 +42,7 @@ class Outside:
         """It may be gone by the time that another tensor is read in its place."""
         if version != self._fingerprinted_version:
             self._fingerprinted_version = version
-            self._fingerprint = fingerprints.take(self.storage(), self.region, False, True)
+            self._fingerprint = fingerprints.take(self.storage(), self.region)
 
     def is_same_memory(self, other: "Outside") -> bool:
         return self.storage is other.storage and self.region == other.region
@@ -59,7 +59,7 @@ class Outside:
         """Whether the other has other values than this had, or None if that cannot be told."""
         if (self.region.shape, self.region.dtype) != (other.region.shape, other.region.dtype):
             return True
-        then = self._fingerprint or fingerprints.take(self.storage(), self.region, False, True)
+        then = self._fingerprint or fingerprints.take(self.storage(), self.region)
         return fingerprints.differs(then, other.storage(), other.region)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.calls import storages
+from gradwatch.record.calls.storages import Storage
 from gradwatch.record.recomputed import first_run
 from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.recomputed.matching import AnyOrder, InOrder
@@ -25,6 +26,7 @@ REBUILT_INPUTS = 1e-4
 """How far apart, relatively, inputs may be and still count as the same."""
 OTHER_VALUES = 1e-2
 """No rounding, in any dtype that is trained in, takes two results so far apart."""
+_REFILLS = frozenset(("copy_", "fill_", "zero_", "__setitem__"))
 
 
 class Outcome(NamedTuple):
@@ -50,11 +52,15 @@ class Recomputation(Trail):
         """The message of the last error that one of its calls raised, the early stop included."""
         self._tainted: dict[Hashable, Difference] = {}
         """By storage, or for a view by storage and region."""
+        self._refilled: set[Storage] = set()
+        """Scratch memory, as for streamed weights. Only what is put there matters."""
 
     def add(self, again: Invocation) -> tuple[Invocation | None, bool]:
         """Returns the call that it repeats, and whether it must be judged."""
         if self.first.is_checkpoint:
             self.invocations.append(again)
+        if again.op.name in _REFILLS and again.reads and (target := again.reads[0]):
+            self._refilled.add(target.storage)
         first = self.matcher.match(again)
         differs = not again.is_like(first) if first else self.first.is_checkpoint
         is_suspect = differs or bool(self._tainted) or watches.options.deep
@@ -93,7 +99,7 @@ class Recomputation(Trail):
             is_other_weight = new.is_trained and (old is None or old.storage() is not None)
             if self.builds_graph and again.has_nodes and is_other_weight:
                 self.harmful = self.harmful or difference  # it gets the other's gradient
-            elif old and self._has_other_values(old, new):
+            elif old and new.storage not in self._refilled and self._has_other_values(old, new):
                 key = (new.storage, new.region) if new.storage is old.storage else new.storage
                 self._tainted.setdefault(key, difference)
                 found = found or difference

@@ -33,6 +33,7 @@ from gradwatch.trace.model import (
     Region,
     Save,
     Verdict,
+    Write,
 )
 
 SharedCopies = dict[tuple[Storage, Region], Copy | Unmeasured]
@@ -57,6 +58,8 @@ class LiveSave:
     was_read = False
     """A backward has come to it, so later writes are not what that one found."""
     was_blamed = False
+    _answers: dict[Write, bool | Tensor | None] | None = None
+    """On a GPU: whether it had changed after each write. They are read only when they matter."""
     _values: Any = None
     _digits = printing.FEWEST_DIGITS
 
@@ -101,7 +104,7 @@ class LiveSave:
         is_accounted_for = self.version == save.seen_version and (save.hits or not self.is_stale)
         if self.copy or not is_accounted_for or any(hit.changed is not False for hit in save.hits):
             return
-        if self.fingerprint and self.has_changed():
+        if self.is_known_to_differ():
             return
         if (key := (self.storage, save.region)) not in shared:
             shared[key] = copies.take(self.storage(), save.region, share_of_budget)
@@ -124,16 +127,36 @@ class LiveSave:
     def take_fingerprint(self) -> None:
         save = self.save
         if not (self.fingerprint or save.unread):
-            deep = watches.options.deep
-            self.fingerprint = fingerprints.take(self.storage(), save.region, save.signs_only, deep)
+            self.fingerprint = fingerprints.take(self.storage(), save.region, save.signs_only)
 
     def expose(self) -> None:
         """Its values could change with no sign."""
         if not any(hit.changed is not False for hit in self.save.hits):
             self._copy_in_advance()
-            self.take_fingerprint()
-            if self.fingerprint:
-                exposed.add(self)
+            if self.can_compare_at_once:
+                self.take_fingerprint()
+                if self.fingerprint:
+                    exposed.add(self)
+
+    @property
+    def can_compare_at_once(self) -> bool:
+        """A GPU is waited for only under the options that need its answer on the spot."""
+        device, options = self.save.memory.device, watches.options
+        is_here = device is None or device.type == "cpu"
+        return is_here or options.deep or options.values or options.break_on_write
+
+    def is_known_to_differ(self) -> bool | None:
+        return self.has_changed() if self.can_compare_at_once else None
+
+    def settle(self) -> None:
+        """Wait for the GPU's answers, and drop the writes that turn out to have done nothing."""
+        if answers := self._answers:
+            self._answers = None
+            hits = (
+                hit._replace(changed=fingerprints.awaited(answers.get(hit.write, hit.changed)))
+                for hit in self.save.hits
+            )
+            self.save.hits = tuple(hit for hit in hits if hit.bumped or hit.changed is not False)
 
     def has_changed(self) -> bool | None:
         return fingerprints.differs(self.fingerprint, self.storage(), self.save.region)
@@ -171,6 +194,9 @@ class LiveSave:
         is_first_bump = hit.bumped and not any(earlier.bumped for earlier in save.hits)
         if len(save.hits) < MOST_HITS or is_first_bump:
             save.hits += (hit,)
+            if hit.changed is None and self.fingerprint and hit.write.known_by is KnownBy.CALL:
+                answer = fingerprints.compare(self.fingerprint, self.storage(), save.region)
+                self._answers = {**(self._answers or {}), hit.write: answer}
         if hit.changed is not False:
             exposed.discard(self)
         if self.is_live:
@@ -207,6 +233,7 @@ class LiveSave:
 
     def incident(self, incident_kind: IncidentKind, node: Node | None = None) -> Incident:
         """The evidence on it: the writes that bumped it, or else those that changed it."""
+        self.settle()
         all_hits, node = self.save.hits, node or self.node
         bumps = (
             [] if incident_kind is IncidentKind.SILENT else [hit for hit in all_hits if hit.bumped]

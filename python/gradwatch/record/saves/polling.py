@@ -70,7 +70,7 @@ def account_for_bumps(
         bumps.append(unseen_write(one, reached, found))
     for write in bumps:
         is_last = write is bumps[-1]
-        changed, values = (one.has_changed(), one.values_now()) if is_last else (None, None)
+        changed, values = (one.is_known_to_differ(), one.values_now()) if is_last else (None, None)
         one.add_hit(Hit(write, True, changed, values))
 
 
@@ -87,9 +87,10 @@ def values(call: Call, saves: list[LiveSave], known_by: KnownBy = KnownBy.WINDOW
 
 def account_for_waiting(one: LiveSave, call: Call) -> None:
     """Backward is about to read a save that has stopped meeting writes."""
+    one.settle()
     if one.save.unread or any(hit.changed is not False for hit in one.save.hits):
         return
-    if (changed := one.has_changed()) is not False:
+    if (changed := one.is_known_to_differ()) is not False:
         later = (w for w in one.storage.writes or () if w.call.time > one.waiting_since)
         write = next((write for write in later if one.overlaps(write.region)), None)
         if write:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwatch.record.calls import storages
+from gradwatch.record.calls import log, storages
 from gradwatch.record.saves import graph
 from gradwatch.record.torch import entrances, nodes, tensors
 from gradwatch.trace.frames import is_users_file
@@ -44,19 +44,27 @@ _OPEN_BOOKS = (nn.Module, SimpleNamespace, torch.distributions.Distribution)
 _MODULE_PLUMBING = frozenset(vars(nn.Module()))
 
 
-def describe_stack(frame: FrameType | None) -> list[FrameVariables]:
+def describe_stack(start: FrameType) -> list[FrameVariables]:
     """The user's frames, innermost first, out to the cell or script."""
     describer, found = _Describer(), []
-    while frame is not None:
+    for frame in _joined_stack(start):
         code = frame.f_code
         if is_users_file(code.co_filename):
             own = describer.variables(_locals_of(frame)) if code.co_flags & CO_OPTIMIZED else {}
             found.append(FrameVariables(code, own, describer.module_variables(frame.f_globals)))
             if code.co_qualname == "<module>":
                 break
-        frame = frame.f_back
     describer.finish()
     return found
+
+
+def _joined_stack(start: FrameType) -> Iterator[FrameType]:
+    """This thread's frames, and then those of the thread that waits for it."""
+    waiting = log.waiting_call()
+    for frame in (start, sys._current_frames().get(waiting[1]) if waiting else None):
+        while frame is not None:
+            yield frame
+            frame = frame.f_back
 
 
 def _locals_of(frame: FrameType) -> dict[str, Any]:

@@ -130,7 +130,7 @@ def _meet(
         overlapping and write.after > write.before and not write.target and one.counter is not None
     ):
         write.own_counter = True
-    changed = one.has_changed() if overlapping else False
+    changed = one.is_known_to_differ() if overlapping else False
     is_spoiled = bumped or (changed is not False and not save.unread)
     if is_spoiled:
         write.target = write.target or describe_target(write, tensor, operands)
@@ -160,20 +160,29 @@ def _take_bump(one: LiveSave, write: Write) -> bool:
 
 def rebind(call: Call, tensor: Tensor, old: Storage, old_region: Region) -> list[LiveSave]:
     """`tensor.data = ...` swapped its memory under every node that saved this very tensor."""
-    new, region = storages.of(tensor), tensors.region(tensor)
-    if new is old and region == old_region:
+    if storages.of(tensor) is old and tensors.region(tensor) == old_region:
         return []
-    memory = new.evidence(tensor)
+    version, was_saved = tensors.version(tensor), bool(live.on(old) or old.waiting)
+    reached = move(tensor, old, old_region)
+    write = Write(call, call.op, storages.memory_of(tensor), version, version)
+    for one in reached:
+        write.target = write.target or describe_target(write, tensor, [])
+        one.add_hit(Hit(write, False, one.is_known_to_differ(), one.values_now()))
+    tell([write], Verdict.SAVED if reached else Verdict.UNTOUCHED if was_saved else _harmless(old))
+    return reached
+
+
+def move(tensor: Tensor, old: Storage, old_region: Region) -> list[LiveSave]:
+    """Follow a tensor to other memory. Returns the saves that now read it there."""
+    new, region = storages.of(tensor), tensors.region(tensor)
+    memory, moved = new.evidence(tensor), []
     if old.memory and old.memory.owners and old_region.offset in old.memory.owners:
         memory.owners = {
             **(memory.owners or {}),
             region.offset: old.memory.owners[old_region.offset],
         }
         memory.parameter = old.memory.parameter
-    version = tensors.version(tensor)
-    write = Write(call, call.op, memory, version, version)
-    saves, reached = live.on(old) + (old.waiting.members() if old.waiting else []), []
-    for one in saves:
+    for one in live.on(old) + (old.waiting.members() if old.waiting else []):
         save = one.save
         one.join(new)  # views of the old memory still share its counter
         if save.identity == tensors.identity(tensor) and not save.unread:
@@ -181,11 +190,8 @@ def rebind(call: Call, tensor: Tensor, old: Storage, old_region: Region) -> list
             one.storage = new
             if new is not old and old.saves:
                 old.saves.discard(one)
-            write.target = write.target or describe_target(write, tensor, [])
-            one.add_hit(Hit(write, False, one.has_changed(), one.values_now()))
-            reached.append(one)
-    tell([write], Verdict.SAVED if reached else Verdict.UNTOUCHED if saves else _harmless(old))
-    return reached
+            moved.append(one)
+    return moved
 
 
 def note_detach(call: Call, tensor: Tensor, saves: list[LiveSave]) -> None:

@@ -3,12 +3,15 @@
 import ctypes
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
+from torch import Tensor
 
+from gradwatch.record.silent import digests
 from gradwatch.record.torch import modes, tensors
 from gradwatch.trace.model import Region
 
@@ -21,8 +24,8 @@ _NUMPY_FLOATS = {torch.float16: np.float16, torch.float32: np.float32, torch.flo
 class Fingerprint(NamedTuple):
     order: list[int]
     """The order in which dimensions were read, so that a new layout can be compared."""
-    value: int
-    signs: int | None = None
+    value: int | Tensor
+    signs: int | Tensor | None = None
     """Of which entries are positive, for a node that reads nothing else."""
     block: tuple[Region, int, int] | None = None
     """A region with no gaps in the CPU's memory, with its first byte and its length."""
@@ -79,24 +82,27 @@ class _Foreign:
         self.__array_interface__ = interface
 
 
-def take(storage: Any, region: Region, signs: bool, any_device: bool) -> Fingerprint | None:
-    """Other devices than the CPU cost a copy and a wait."""
+def take(storage: Any, region: Region, signs: bool = False) -> Fingerprint | None:
     if not is_readable(storage, region):
         return None
-    on_cpu = storage.device.type == "cpu"
-    if not (on_cpu or any_device):
-        return None
     order = sorted(range(len(region.shape)), key=region.stride.__getitem__, reverse=True)
-    of_signs = _hash_signs(storage.data_ptr(), region, order) if signs and on_cpu else None
-    if on_cpu and (length := _length_without_gaps(region, order)):
+    if storage.device.type != "cpu":
+        digest = _digest(storage, region, order)
+        of_signs = _digest(storage, region, order, signs=True) if signs else None
+        return None if digest is None else Fingerprint(order, digest, of_signs)
+    hashed_signs = _hash_signs(storage.data_ptr(), region, order) if signs else None
+    if length := _length_without_gaps(region, order):
         start = region.offset * region.dtype.itemsize
         value = _hash_block(storage.data_ptr() + start, length)
-        return Fingerprint(order, value, of_signs, (region, start, length))
-    return Fingerprint(order, _hash_on_any_device(storage, region, order), of_signs)
+        return Fingerprint(order, value, hashed_signs, (region, start, length))
+    return Fingerprint(order, _hash(storage.data_ptr(), region, order), hashed_signs)
 
 
-def differs(then: Fingerprint | None, storage: Any, region: Region) -> bool | None:
-    """Whether the values have changed since, or None if that cannot be told."""
+def compare(then: Fingerprint | None, storage: Any, region: Region) -> bool | Tensor | None:
+    """Whether the values have changed since, or None if that cannot be told.
+
+    A GPU's answer stays there as a tensor, which makes the host wait when it is read.
+    """
     if then and then.block and then.block[0] is region and storage is not None:
         _, start, length = then.block
         fits = start + length <= storage.nbytes()
@@ -105,22 +111,48 @@ def differs(then: Fingerprint | None, storage: Any, region: Region) -> bool | No
         return None
     if len(then.order) != len(region.shape):
         return True
-    return _hash_on_any_device(storage, region, then.order) != then.value
+    if isinstance(then.value, Tensor):
+        return _differs_on_device(then.value, _digest(storage, region, then.order))
+    if storage.device.type == "cpu":
+        return _hash(storage.data_ptr(), region, then.order) != then.value
+    with modes.unobserved():  # it has moved to a GPU since
+        copy = as_tensor(storage, region).cpu()
+        return _hash(copy.data_ptr(), tensors.region(copy), then.order) != then.value
+
+
+def awaited(answer: bool | Tensor | None) -> bool | None:
+    if not isinstance(answer, Tensor):
+        return answer
+    with modes.unobserved():
+        return bool(answer)
+
+
+def differs(then: Fingerprint | None, storage: Any, region: Region) -> bool | None:
+    return awaited(compare(then, storage, region))
 
 
 def has_same_signs(then: Fingerprint | None, storage: Any, region: Region) -> bool:
     if then is None or then.signs is None or not is_readable(storage, region):
         return False
-    is_comparable = storage.device.type == "cpu" and len(then.order) == len(region.shape)
-    return is_comparable and _hash_signs(storage.data_ptr(), region, then.order) == then.signs
+    if len(then.order) != len(region.shape):
+        return False
+    if isinstance(then.signs, Tensor):
+        now = _digest(storage, region, then.order, signs=True)
+        return awaited(_differs_on_device(then.signs, now)) is False
+    on_cpu = storage.device.type == "cpu"
+    return on_cpu and _hash_signs(storage.data_ptr(), region, then.order) == then.signs
 
 
-def _hash_on_any_device(storage: Any, region: Region, order: list[int]) -> int:
-    if storage.device.type == "cpu":
-        return _hash(storage.data_ptr(), region, order)
+def _digest(storage: Any, region: Region, order: list[int], signs: bool = False) -> Tensor | None:
+    with modes.unobserved(), suppress(torch.OutOfMemoryError):
+        values = as_tensor(storage, region).permute(order)
+        return digests.of(values <= 0 if signs else values)
+    return None
+
+
+def _differs_on_device(then: Tensor, now: Tensor | None) -> Tensor | None:
     with modes.unobserved():
-        copy = as_tensor(storage, region).cpu()
-        return _hash(copy.data_ptr(), tensors.region(copy), order)
+        return None if now is None else now != then.to(now.device)
 
 
 def _length_without_gaps(region: Region, order: list[int]) -> int:

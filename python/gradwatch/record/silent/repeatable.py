@@ -25,13 +25,12 @@ _PURE_MODULES = {"torch", "torch.nn", "torch.nn.functional", "torch.linalg", "to
 _PURE_BUILTINS = "abs all any bool enumerate float int isinstance len list max min range reversed"
 _PURE_NAMES = {*_PURE_BUILTINS.split(), "round", "slice", "sum", "tuple", "zip"}
 _VALUES = (Tensor, int, float, complex, str, type(None), torch.dtype, torch.device, slice)
-_USE_UP_THEIR_SAVES = ("CudnnRnnBackward", "MiopenRnnBackward", "LstmMpsBackward")
 
 
 def is_repeatable(real: RealNode, node: Node) -> bool:
     if not isinstance(real, nodes.CustomNode):
         wraps_custom = nodes.hides_saves(real) and node.call and node.call.op.endswith(".apply")
-        return not (wraps_custom or node.name.startswith(_USE_UP_THEIR_SAVES))
+        return not (wraps_custom or nodes.uses_up_its_saves(real))
     function = nodes.custom_backward(real)
     return function is not None and _is_inert((function, *vars(real).values()), set())
 

@@ -51,7 +51,7 @@ class _Disturb(modes.DispatchMode):
         if value.dtype is torch.bool:
             return ~value
         noise = torch.rand(value.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        return torch.empty_like(value).copy_(self._probe(value, noise))
+        return torch.empty_like(value).copy_(self._probe(value, noise.to(value.device)))
 
 
 def swapped(value: Any, swap: Callable[[Tensor], Tensor]) -> Any:
@@ -87,7 +87,7 @@ def depends_on(real: RealNode, grads: Sequence[Tensor | None], save: Save) -> bo
     """Call it just before the engine runs the node. True wherever the trial cannot be made."""
     dtype = save.region.dtype
     is_index = not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
-    if isinstance(real, nodes.CustomNode) or is_index or save.memory.device.type != "cpu":
+    if isinstance(real, nodes.CustomNode) or is_index or nodes.uses_up_its_saves(real):
         return True
     try:
         with torch.no_grad(), modes.no_dispatch_modes():

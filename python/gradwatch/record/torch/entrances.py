@@ -14,6 +14,8 @@ _C: Any = torch._C
 
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 MODULE_CALL_BODY = torch.nn.Module._call_impl.__code__
+PARALLEL_APPLY = torch.nn.parallel.parallel_apply.__code__
+"""It starts a thread for each GPU of a `DataParallel`, and waits for them."""
 DISPATCHER = torch.overrides.handle_torch_function.__code__
 """It hands a Python function's call to the mode, which then calls that function again."""
 
@@ -31,6 +33,7 @@ native_apply = vars(_C._FunctionBase)["apply"]
 COMPILED_SWITCH = (torch._dynamo.eval_frame, "_maybe_set_eval_frame")
 SCRIPT_CALLS = [(_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")]
 DDP_BROADCAST = (torch.distributed, "_broadcast_coalesced")
+REPLICATE = (torch.nn.Module, "_replicate_for_data_parallel")
 ANOMALY_STACK = (torch.fx.traceback, "format_stack")
 PROFILER_BLOCK = torch.autograd.profiler.record_function
 """`Optimizer.step` runs inside one, which is left even if the step raises."""

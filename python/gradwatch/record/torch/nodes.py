@@ -200,6 +200,12 @@ _RELATED_ERRORS = {
 }
 
 
+def uses_up_its_saves(node: RealNode) -> bool:
+    """Its kernel writes to a workspace that the forward pass filled, so it can run only once."""
+    name: str = node.name()
+    return name.startswith(("Cudnn", "MiopenRnn", "LstmMps", "BatchNormWithUpdate"))
+
+
 def read_error(error: BaseException) -> Refusal | None:
     if not isinstance(error, RuntimeError):
         return None

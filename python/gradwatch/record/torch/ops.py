@@ -24,6 +24,8 @@ class Kind(Enum):
     NORM = auto()
     """May move running statistics, and leaves their version alone."""
     REBIND = auto()
+    MOVE = auto()
+    """Puts the tensors of a list on other memory, with their values and versions."""
     DETACH = auto()
     MAKE_LEAF = auto()
     EXPORT = auto()
@@ -62,6 +64,7 @@ _IN_PLACE_OPERATORS = {
 }
 _KINDS = {
     "__setitem__": Kind.IN_PLACE,
+    "_cudnn_rnn_flatten_weight": Kind.MOVE,
     "detach_": Kind.DETACH,
     "requires_grad_": Kind.MAKE_LEAF,
     **dict.fromkeys(_IN_PLACE_OPERATORS, Kind.IN_PLACE),

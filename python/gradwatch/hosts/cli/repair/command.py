@@ -29,7 +29,7 @@ def repair(options: Options) -> int:
     progress = Progress(console, quiet=options.quiet)
     try:
         runner = Runner(progress.tick, options.timeout)
-        search = Search(Plan(options.program, options.deep), runner, progress)
+        search = Search(Plan(options.program, options.deep, options.eager), runner, progress)
         first = search.start()
         if isinstance(first, Lost) or not first.run.report.alarms:
             return _nothing_to_fix(console, first, runner.last_output)

@@ -29,6 +29,7 @@ class Position(NamedTuple):
 class Plan:
     program: Program
     deep: bool = False
+    eager: bool = False
     patched: dict[Path, bytes] = field(default_factory=dict)
     """Files to import with this content, by their real paths."""
     seeds: Seeds = field(default_factory=dict)

@@ -44,7 +44,10 @@ class WatchedRun:
         self._plan, self._tell, self._deliver = plan, tell, deliver
         self._main = ModuleType("__main__")
         self._watcher = Watcher(
-            Options(deep=plan.deep), None, vars(self._main), settings=plan.program.settings()
+            Options(deep=plan.deep, eager=plan.eager),
+            None,
+            vars(self._main),
+            settings=plan.program.settings(),
         )
         self._log = GradientLog()
         self._process, self._exit = os.getpid(), os._exit

@@ -1,0 +1,74 @@
+"""What `torch.compile` has traced, as calls that can be made again on tensors with no data."""
+
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.resume_execution import ContinueExecutionCache
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_map
+
+NODE_MAKER = (SubgraphTracer, "create_node")
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def is_own_error(error: BaseException | None) -> TypeGuard[Exception]:
+    """It was raised by compiling, and not by running what was compiled."""
+    return isinstance(error, TorchDynamoException)
+
+
+def is_outermost(tracer: Any) -> bool:
+    return tracer.parent is None
+
+
+def traced_frames(tracer: Any) -> Iterator[tuple[CodeType, int]]:
+    """Where the compiler stands in the code that it reads, innermost first."""
+    reader = tracer.output_graph.current_tx
+    while reader is not None:
+        code, step = reader.f_code, reader.current_instruction
+        offset = step.offset
+        # After a graph break it reads a rewritten copy of the function.
+        if resumed := ContinueExecutionCache.generated_code_metadata.get(code):
+            code = resumed.code
+            places = enumerate(code.co_positions())
+            offset = max((2 * at for at, place in places if place == step.positions), default=None)
+        if offset is not None:
+            yield code, offset
+        reader = reader.parent
+
+
+def without_data() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+
+
+def is_plain_call(node: fx.Node) -> bool:
+    """Not an input, a subgraph, a sum of sizes, or a switch other than that of grad mode."""
+    if node.op not in ("call_function", "call_method"):
+        return False
+    if node.target is torch._C._set_grad_enabled:
+        return True
+    has_subgraph = isinstance(node.target, torch._ops.HigherOrderOperator)
+    is_size = isinstance(node.meta.get("example_value"), _SYMBOLS)
+    is_on_values = bool(node.all_input_nodes) or node.meta.get("example_value") is not None
+    return is_on_values and not (has_subgraph or is_size)
+
+
+def stand_in_for(node: fx.Node) -> Any:
+    """A value like the one that the compiler took it to have. Call it `without_data`."""
+    return tree_map(_like, node.meta.get("example_value"))
+
+
+def _like(value: Any) -> Any:
+    if isinstance(value, _SYMBOLS):
+        return value.node.hint
+    if not isinstance(value, Tensor):
+        return value
+    made = torch.empty([*map(_like, value.shape)], dtype=value.dtype, device=value.device)
+    with torch.enable_grad():
+        made.requires_grad_(value.requires_grad)
+        return made if value.is_leaf else made.clone()

@@ -1,0 +1,241 @@
+"""What is particular to a GPU: its values, its threads, cuDNN's weights and CUDA graphs."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gradwatch
+import programs
+from gpu import stand_in
+from gradwatch.record.silent import digests
+
+MASKED = """
+    layer, mask = nn.Linear(4, 4), torch.ones(4, 4).tril()
+    h = torch.randn(2, 4, requires_grad=True)
+    for step in range(STEPS):
+        layer.weight.data *= FACTOR  # @write
+        h = layer(h)  # @saved
+    h.sum().backward()  # @backward
+"""
+
+
+def masked(expect, steps, factor):
+    return f"    # expect: {expect}" + MASKED.replace("STEPS", steps).replace("FACTOR", factor)
+
+
+@pytest.mark.parametrize("options", ["", "--deep", "--keep-going", "--break", "--values"])
+@pytest.mark.parametrize("steps", ["2", "30"])
+def test_a_write_that_changes_nothing_is_no_finding(steps, options):
+    assert programs.run_unchanged(masked("clean", steps, "mask"), options).findings == []
+
+
+@pytest.mark.parametrize("steps", ["2", "30"])
+def test_a_write_that_changes_values_is_found_and_measured(steps):
+    finding = programs.check(masked("silent", steps, f"mask * (1 + (step == {steps} - 1))"))
+    assert finding["gradient_error"] > 0
+
+
+def test_the_write_that_changed_the_values_is_blamed():
+    finding = programs.check("""
+        # expect: silent
+        w = torch.randn(3, requires_grad=True)
+        h = w.exp()  # @saved
+        h.data.clamp_(min=0)
+        h.data.copy_(h.data.flip(0))  # @write
+        h.sum().backward()
+    """)
+    assert len(finding["writes"]) == 1
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "h = w.relu(); h.data.mul_(2); h.sum().backward()",
+        "x = torch.ones(3); h = w * x; w.data.add_(1); h.sum().backward()",
+        "h = w.exp(); h.data.mul_(1)",
+    ],
+    ids=["only signs are read", "never read", "no backward"],
+)
+def test_changes_that_no_gradient_depends_on_are_no_finding(program):
+    assert (
+        programs.run_unchanged(f"w = torch.randn(3, requires_grad=True); {program}").findings == []
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.complex128])
+def test_a_digest_tells_any_two_entries_apart(dtype, monkeypatch):
+    monkeypatch.setattr(digests, "_PIECE", 5)
+    rows = torch.cat([torch.eye(12), -torch.eye(12), torch.zeros(1, 12)]).to(dtype)
+    found = [int(digests.of(row)) for row in rows]
+    assert found == [int(digests.of(row.clone())) for row in rows]
+    assert len(set(found)) == (13 if dtype is torch.bool else 25)
+
+
+@contextlib.contextmanager
+def refusing_to_wait():
+    if stand_in.IS_NEEDED:
+        before = stand_in.waits()
+        yield
+        assert stand_in.waits() == before
+    else:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_wait_is_noticed():
+    with pytest.raises((AssertionError, RuntimeError)), refusing_to_wait():
+        torch.ones(1).item()
+
+
+@pytest.mark.parametrize("style", ["plain", "checkpoint", "reentrant", "graph kept", "by hand"])
+def test_a_healthy_loop_never_waits_for_the_device(style):
+    net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(True), nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1, foreach=True)
+    x, scale, kept = torch.randn(8, 4, requires_grad=True), torch.ones(1), []
+    with gradwatch.watch() as watcher, refusing_to_wait():
+        for _ in range(4):
+            optimizer.zero_grad()
+            if style in ("checkpoint", "reentrant"):
+                y = checkpoint(lambda x: net(x) * scale, x, use_reentrant=style == "reentrant")
+            else:
+                y = net(x)
+            y.sum().backward()
+            if style in ("graph kept", "by hand"):
+                kept.append(net(x))
+            if style == "by hand":
+                for weight in net.parameters():
+                    weight.data -= 0.1 * weight.grad
+            else:
+                optimizer.step()
+    assert watcher.report.status == "clean"
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_recomputation_on_the_devices_thread_has_its_lines(reentrant):
+    finding = programs.check(f"""
+        # expect: {"error" if reentrant else "silent"}
+        net = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid(), nn.ReLU(inplace=True), nn.Linear(4, 4))
+        net[2] = net[2] if {reentrant} else nn.Dropout(inplace=True)
+        x = torch.randn(2, 4, requires_grad=True)
+        y = torch.utils.checkpoint.checkpoint(net, x, use_reentrant={reentrant})
+        y.sum().backward()  # @backward
+    """)
+    assert all(place["site"] for place in finding["places"])
+
+
+def test_a_hook_on_the_devices_thread_is_joined_to_the_backward_call():
+    finding = programs.check("""
+        # expect: error
+        import threading
+        w = torch.randn(3, requires_grad=True)
+        h = w.exp()  # @saved
+        y = h * 2
+        def spoil(grad):
+            assert threading.current_thread() is not threading.main_thread()
+            h.detach().zero_()  # @write
+        y.register_hook(spoil)
+        y.sum().backward()  # @backward
+    """)
+    assert len(finding["places"][1]["callers"]) == 1
+
+
+PARALLEL = """
+    net = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid(), nn.ReLU(INPLACE), nn.Linear(4, 1))
+    model = nn.DataParallel(net, device_ids=[0, torch.cuda.device_count() > 1])
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    for _ in range(2):
+        loss = model(torch.randn(6, 4)).sum()  # @saved
+        STEP
+        loss.backward()  # @backward
+        optimizer.step()
+""".replace("torch.cuda.device_count() > 1", str(int(torch.cuda.device_count() > 1)))
+
+
+def test_data_parallel_is_clean_when_healthy():
+    assert programs.run(PARALLEL.replace("INPLACE", "").replace("STEP", "")).findings == []
+
+
+def test_a_data_parallel_worker_has_the_callers_line_and_the_modules_name():
+    program = "    # expect: error" + PARALLEL.replace("INPLACE", "True").replace("STEP", "")
+    finding = programs.check(program.replace("@saved", "@saved @write"), plain_too=False)
+    assert finding["cause"] == "inplace_module"
+    assert "`model.module.2`" in finding["headline"]
+
+
+def test_a_step_before_the_backward_of_data_parallel():
+    step = "if _: optimizer.step()  # @write"
+    program = "    # expect: related" + PARALLEL.replace("INPLACE", "").replace("STEP", step)
+    assert programs.check(program, plain_too=False)["cause"] == "weights_updated"
+
+
+FLATTENED = """
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = nn.RNN(3, 3)
+        def forward(self, x):
+            self.rnn.flatten_parameters()
+            return self.rnn(x)[0].sum()  # @saved
+    model, x = Tagger(), torch.randn(4, 2, 3, requires_grad=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=True)
+    for _ in range(3):
+        first, second = model(x), model(x)
+        second.backward()
+        EARLY
+        first.backward()  # @backward
+        optimizer.step()
+"""
+
+
+@pytest.fixture(params=["eagerly", "lazily"])
+def either_way(request):
+    if request.param == "lazily":
+        request.getfixturevalue("lazily")
+
+
+def test_flattening_weights_is_no_write(either_way):
+    assert programs.run_unchanged(FLATTENED.replace("EARLY", "")).findings == []
+
+
+def test_a_step_is_seen_after_the_weights_were_flattened(either_way):
+    program = "    # expect: error" + FLATTENED.replace("EARLY", "optimizer.step()  # @write")
+    finding = programs.check(program)
+    assert finding["cause"] == "weights_updated"
+    assert "model.rnn.weight" in finding["headline"]
+
+
+def test_a_cuda_graph_is_left_alone_and_told_of():
+    w, graph = torch.randn(3, requires_grad=True), torch.cuda.CUDAGraph()
+    stream = (
+        contextlib.nullcontext() if stand_in.IS_NEEDED else torch.cuda.stream(torch.cuda.Stream())
+    )
+    with gradwatch.watch(deep=True, nan=True, values=True) as watcher:
+        with stream, refusing_to_wait():
+            graph.capture_begin()
+            w.exp().sum().backward()
+            graph.capture_end()
+        graph.replay()
+    assert "CUDA graph" in watcher.report.headline
+    assert any("replay changes tensors" in notice for notice in watcher.report.notices)
+
+
+def test_watching_goes_on_after_a_capture():
+    graph = torch.cuda.CUDAGraph()
+    stream = (
+        contextlib.nullcontext() if stand_in.IS_NEEDED else torch.cuda.stream(torch.cuda.Stream())
+    )
+    with gradwatch.watch() as watcher:
+        with stream:
+            graph.capture_begin()
+            torch.ones(1)
+            graph.capture_end()
+        h = torch.randn(3, requires_grad=True).exp()
+        h.data.mul_(2)
+        h.sum().backward()
+    assert watcher.report.status == "silent"
