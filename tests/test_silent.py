@@ -431,3 +431,23 @@ def test_the_gradient_that_is_called_wrong_is_wrong():
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
         right = gradients(run(program, watched=False))["w"]
     assert not torch.equal(found, right)
+
+
+@pytest.mark.parametrize(
+    ("line", "marked"),
+    [
+        ("n = 0; x.data[0] = 5; n += 1", "x.data[0] = 5"),
+        ("n = 0; array[0] = 5; n += 1", "n = 0; array[0] = 5; n += 1"),
+    ],
+)
+def test_of_several_statements_on_a_line_no_innocent_one_is_marked_alone(line, marked):
+    outcome = run(f"""
+        array = np.ones(2, dtype=np.float32)
+        x = torch.from_numpy(array)
+        y = (x * torch.ones(2, requires_grad=True)).sum()
+        {line}
+        y.backward()
+    """)
+    site = outcome.alarms[0]["writes"][0]["site"]
+    assert site["code"][slice(*site["span"])] == marked
+    assert f"`{marked}`" in outcome.alarms[0]["headline"]

@@ -271,7 +271,9 @@ class Namer:
     def statement(self, site: Site) -> str:
         tree = self.syntax.tree(site.source)
         whole = tree.statement_on(site.span[0])
-        return shorten(tree.text(whole) if whole and not hasattr(whole, "body") else site.code)
+        if whole and not hasattr(whole, "body") and tree.first_on_its_line(whole) is whole:
+            return shorten(tree.text(whole))
+        return shorten(site.code)
 
     def inplace_module(self, call: Call) -> Module | None:
         scopes = syntax.library_scopes(call)

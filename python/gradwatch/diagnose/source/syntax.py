@@ -75,6 +75,9 @@ class Tree:
         covering = [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
         return covering[-1] if covering else None
 
+    def first_on_its_line(self, statement: ast.stmt) -> ast.stmt:
+        return next(one for one in self.block(statement) if one.lineno == statement.lineno)
+
     def block(self, statement: ast.AST) -> list[ast.stmt]:
         """The list of statements that this one stands in."""
         fields = (value for _, value in ast.iter_fields(self.parents[statement]))
@@ -163,10 +166,13 @@ class Syntax:
         found = self.at(site)
         if site is None or (found and not is_store(found[1])):
             return site
-        whole = self.tree(site.source).statement_on(site.span[0])
-        if whole is None or hasattr(whole, "body") or whole.lineno != site.span[0]:
+        tree = self.tree(site.source)
+        last = tree.statement(found[1]) if found else tree.statement_on(site.span[0])
+        if last is None or hasattr(last, "body") or last.lineno != site.span[0]:
             return site
-        span = (whole.lineno, whole.end_lineno or 0, whole.col_offset, whole.end_col_offset or 0)
+        # A mere line does not tell which of its statements it was, as in `a; b`.
+        first = last if found else tree.first_on_its_line(last)
+        span = (last.lineno, last.end_lineno or 0, first.col_offset, last.end_col_offset or 0)
         return Site(site.source, span, site.function)
 
     def value_of(self, call: Call | None) -> tuple[Tree, Located] | None:
