@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from gradwatch.wording import catalogue
 from reporting import watch_source, write_program
 
 ROOT = Path(__file__).parents[1]
@@ -47,12 +48,15 @@ def test_the_readmes_program_fails_as_shown_and_trains_once_repaired(tmp_path, c
     assert repair.endswith(capsys.readouterr().out)
 
 
+def test_every_cause_has_a_section():
+    sections = re.findall(r"### `(\w+)`", without_code(ROOT / "docs/causes.md"))
+    assert sorted(sections) == sorted(catalogue("en")["cause"])
+
+
 def examples_of_causes():
     sections = (ROOT / "docs/causes.md").read_text("utf-8").split("\n#")
     found = (re.match(r"## `(\w+)`\n.*?```python\n(.*?)```", one, re.DOTALL) for one in sections)
-    return [
-        pytest.param(*one.groups(), id=one[1]) for one in found if one and ".backward(" in one[2]
-    ]
+    return [pytest.param(*one.groups(), id=one[1]) for one in found if one]
 
 
 @pytest.mark.parametrize(("cause", "example"), examples_of_causes())
