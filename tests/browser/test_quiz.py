@@ -17,8 +17,8 @@ PROJECTOR = {"width": 1280, "height": 720}
 # In text, tooltips, aria labels and the attributes that choose colours.
 VERDICT = re.compile(
     r"stale|harm|overwr|changed|fail|fault|stops|visited|found|no problem|inplace|Error|\[ ?4\., "
-    r"|[✕✓]|data-(role|place|badge|answer)|gw-(diagnosis|notes|notice|outputs)|<mark"
-    r'|data-status="(?!concealed)'
+    r"|[✕✓]|data-(role|badge|answer)|gw-(number|diagnosis|notes|notice|outputs)|<mark"
+    r'|data-status="(?!concealed)|data-place="[23]'
 )
 SMALLEST_TYPE = """viewer => Math.min(...[...viewer.querySelectorAll('*')]
     .filter(part => part.checkVisibility() && !part.closest('title, option')
