@@ -31,9 +31,14 @@ fork = multiprocessing.get_context("fork")
 FORKING_RUNNER = """
 import os, sys, gradwatch.record.recorder
 from gradwatch.hosts.cli import main
-for name in sys.argv[1:]:
+gradwatch.watch().start().stop()  # what a first watch sets up is shared too
+for run in sys.argv[1:]:
     if not os.fork():
-        os.dup2(os.open(f"{name}.err", os.O_WRONLY | os.O_CREAT), 2)
+        name, _, task = run.partition(".rank")
+        if task:
+            step = dict(SLURM_JOB_ID="7", SLURM_STEP_ID="0", SLURM_NTASKS="2")
+            os.environ.update(step, SLURM_PROCID=task)
+        os.dup2(os.open(f"{run}.err", os.O_WRONLY | os.O_CREAT), 2)
         os._exit(main(["--fail-on-silent", f"--save={name}.json", f"{name}.py"]))
     print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
@@ -46,6 +51,8 @@ PROGRAMS = {
     "killed": "p = fork.Process(target=lambda: (step(None), os._exit(0)), name='A')\n"
     "p.start(); p.join(); step(None)",
     "pool": "with fork.Pool(1) as pool: pool.map(abs, [1])\nstep(None)",
+    "srun.rank0": "step('silent')",
+    "srun.rank1": "step('silent')",
     "other_error": "torch.multiprocessing.start_processes(chr, (2,), 1, start_method='fork')",
 }
 
@@ -56,11 +63,11 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("workers")
     for name, main in PROGRAMS.items():
         guarded = "if __name__ == '__main__':\n    " + main.replace("\n", "\n    ")
-        write_program(folder, STEP + guarded, f"{name}.py")
+        write_program(folder, STEP + guarded, f"{name.partition('.')[0]}.py")
     (folder / "temporary").mkdir()
     result = run_python("-c", FORKING_RUNNER, *PROGRAMS, cwd=folder, TMPDIR=f"{folder}/temporary")
     assert result.returncode == 0, result.stderr
-    assert not list(folder.glob("temporary/gradwatch*"))
+    assert [path.name for path in folder.glob("temporary/gradwatch*")] == ["gradwatch-slurm-7-0-0"]
     runs = {
         name: (
             int(status),
@@ -123,6 +130,14 @@ def test_a_workers_other_error_is_named(runs):
     status, _, report = runs["other_error"]
     assert (status, report.status) == (1, "incomplete")
     assert "TypeError" in report.headline
+
+
+@needs_fork
+def test_tasks_under_srun_keep_their_own_files_and_tell_a_finding_once(runs):
+    statuses, printed, reports = zip(runs["srun.rank0"], runs["srun.rank1"], strict=True)
+    assert statuses == (3, 3)
+    assert [report.status for report in reports] == ["silent", "silent"]
+    assert [text.count("│ y.data.mul_(5)") for text in printed] == [1, 0]
 
 
 def test_a_watch_says_which_processes_it_did_not_cover():
