@@ -54,9 +54,10 @@ def _nothing_compiled_yet():
     [
         gated(arguments="backend='aot_eager', dynamic=True"),
         gated("print('a graph break')"),
+        gated("with torch.autocast('cpu'): y = self.first(x); x.add_(y)"),
         gated("x = torch.utils.checkpoint.checkpoint(torch.tanh, x, use_reentrant=False)"),
     ],
-    ids=["dynamic shapes", "after a graph break", "after a checkpoint"],
+    ids=["dynamic shapes", "after a graph break", "harmless under autocast", "after a checkpoint"],
 )
 def test_an_error_that_the_compiler_meets_has_its_lines(source):
     assert programs.check(source, plain_too=False)["cause"] == "activation_overwritten"
@@ -142,6 +143,13 @@ def test_a_region_that_went_unseen_is_told():
 def test_eager_sees_inside(source):
     programs.check(source, "--eager", plain_too=False)
     assert gradwatch.last().notices == []
+
+
+def test_eager_leaves_pytorchs_control_flow_working():
+    x = torch.zeros(3, requires_grad=True)
+    with gradwatch.watch(eager=True):
+        torch.cond(x.sum() == 0, lambda x: x.sin(), lambda x: x.cos(), (x,)).sum().backward()
+    assert x.grad.tolist() == [1, 1, 1]
 
 
 def test_eager_ends_with_its_watch():

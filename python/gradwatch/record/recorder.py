@@ -9,7 +9,7 @@ import torch
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks
 from gradwatch.record.cuts import starving
-from gradwatch.record.intercept import compiled, mode, optimizers, patches, unseen_calls
+from gradwatch.record.intercept import mode, optimizers, patches, unseen_calls
 from gradwatch.record.nans import forward, weights
 from gradwatch.record.passes import running
 from gradwatch.record.saves import alarms, attention, graph, live, names, polling
@@ -42,7 +42,6 @@ def _begin(is_first: bool) -> None:
         running.under_way.clear()
         live.lines_to_copy.clear()
         polling.everything(stacks.capture(UNKNOWN_OP), KnownBy.UNWATCHED)
-    compiled.follow_options()
     attention.begin_watch()
     starving.begin_watch()
     forward.review()
@@ -59,7 +58,6 @@ def stop(recording: Recording, namespace: Namespace) -> None:
             starving.end_watch(recording)
             forward.review()
             _hand_over_thread(recording)
-            watches.safely(compiled.follow_options)
             if not watches.running:
                 patches.remove()
 

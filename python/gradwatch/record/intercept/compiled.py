@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -28,17 +27,6 @@ class _CompiledCall(Region):
 
 
 _running: dict[log.ThreadLog, _CompiledCall] = {}
-_forced_eager: ExitStack | None = None
-
-
-def follow_options() -> None:
-    global _forced_eager
-    if watches.options.eager and _forced_eager is None:
-        _forced_eager = ExitStack()
-        _forced_eager.enter_context(torch.compiler.set_stance("force_eager"))
-    elif _forced_eager and not watches.options.eager:
-        undo, _forced_eager = _forced_eager, None
-        undo.close()
 
 
 def switch(unpatch: Callable[[], None], patch: Callable[[], None], original: Function) -> Function:
@@ -57,11 +45,16 @@ def switch(unpatch: Callable[[], None], patch: Callable[[], None], original: Fun
         return has_lasted
 
     def set_callback(callback: Any) -> Any:
+        if callback is None and not _running:  # PyTorch often switches the compiler off
+            return original(callback)
         frame, thread = sys._getframe(1), log.here.log
         if region := _running.get(thread):
             if region.frame == id(frame) and watches.safely(leave, thread) and region.rehearsal:
                 region.rehearsal.explain(sys.exception())
         elif callback is not None and entrances.is_compiled_entry(frame) and mode.is_on():
+            if watches.options.eager and not compiler.is_needed_by(frame.f_back):
+                compiler.allow_no_graph()
+                return original(None)
             watches.safely(enter, thread, id(frame))
         return original(callback)
 

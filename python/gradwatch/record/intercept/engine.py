@@ -9,7 +9,7 @@ from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks
 from gradwatch.record.intercept import checkpoints, mode, repeats
 from gradwatch.record.passes.running import RunningPass
-from gradwatch.record.torch import entrances, modes
+from gradwatch.record.torch import compiler, entrances, modes
 
 
 def wrap_engine(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,7 +41,11 @@ def wrap_engine(original: Callable[..., Any]) -> Callable[..., Any]:
     return run_backward
 
 
-def _new_pass(args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> RunningPass:
+def _new_pass(
+    args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
+) -> RunningPass | None:
+    if log.here.log.compiled and compiler.is_tracing():
+        return None
     arguments = entrances.engine_arguments(args, kwargs)
     op = "backward" if arguments.get("accumulate_grad") else "grad"
     run = RunningPass(stacks.capture(op, caller), arguments)

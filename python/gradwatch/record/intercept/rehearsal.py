@@ -6,7 +6,7 @@ code runs twice, and nothing is computed or written.
 
 import sys
 import warnings
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -42,8 +42,9 @@ class Rehearsal:
             warnings.catch_warnings(action="ignore"),
             torch.enable_grad(),
             compiler.without_data(),
+            ExitStack() as cleanup,
         ):
-            self._run()
+            self._run(cleanup)
         found = [one for one, count in self._counts().items() if count != before.get(one)]
         watches.safely(self._conclude, found, refusal, str(error))
 
@@ -51,11 +52,16 @@ class Rehearsal:
     def _counts() -> dict[Incident, int]:
         return {one: one.count for each in watches.audience() for one in each.incidents.values()}
 
-    def _run(self) -> None:
+    def _run(self, cleanup: ExitStack) -> None:
         for node in self.graph.nodes:
             stacks.pose_as(sys._getframe(), self.frames.get(node, ()), self._call)
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
-            if not compiler.is_plain_call(node):
+            if node.target is compiler.ENTER_AUTOCAST:  # it decides what is saved
+                self._values[node] = block = cleanup.enter_context(ExitStack())
+                block.enter_context(torch.autocast(*args))
+            elif node.target is compiler.EXIT_AUTOCAST:
+                args[0].close()
+            elif not compiler.is_plain_call(node):
                 self._handed_on += tensors.among(args)
                 self._values[node] = compiler.stand_in_for(node)
             elif node.op == "call_method":

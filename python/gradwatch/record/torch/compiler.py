@@ -1,11 +1,12 @@
 """What `torch.compile` has traced, as calls that can be made again on tensors with no data."""
 
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo import eval_frame
 from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.resume_execution import ContinueExecutionCache
@@ -14,7 +15,27 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_map
 
 NODE_MAKER = (SubgraphTracer, "create_node")
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def is_needed_by(caller: FrameType | None) -> bool:
+    """`torch.cond` and its kind compile their branches, and do not work otherwise."""
+    module = caller.f_globals.get("__name__", "") if caller else ""
+    return module.startswith(("torch._higher_order_ops", "torch.nn.attention"))
+
+
+def allow_no_graph() -> None:
+    """With `fullgraph=True`, newer releases raise if a call compiled nothing."""
+    set_count = getattr(eval_frame, "set_fullgraph_compiled_frame_count", None)
+    if set_count and set_count(-1) >= 0:
+        set_count(1)
+
+
+def is_tracing() -> bool:
+    """Unlike `is_compiling()` on older releases, it holds while backward is traced too."""
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def is_own_error(error: BaseException | None) -> TypeGuard[Exception]:
@@ -39,7 +60,7 @@ def traced_frames(tracer: Any) -> Iterator[tuple[CodeType, int]]:
             offset = max((2 * at for at, place in places if place == step.positions), default=None)
         if offset is not None:
             yield code, offset
-        reader = reader.parent
+        reader = getattr(reader, "parent", None)
 
 
 def without_data() -> FakeTensorMode:
@@ -54,7 +75,9 @@ def is_plain_call(node: fx.Node) -> bool:
         return True
     has_subgraph = isinstance(node.target, torch._ops.HigherOrderOperator)
     is_size = isinstance(node.meta.get("example_value"), _SYMBOLS)
-    is_on_values = bool(node.all_input_nodes) or node.meta.get("example_value") is not None
+    is_on_values = any(
+        one.meta.get("example_value") is not None for one in (node, *node.all_input_nodes)
+    )
     return is_on_values and not (has_subgraph or is_size)
 
 
