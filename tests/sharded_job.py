@@ -1,6 +1,6 @@
 """Two gloo ranks that train under FSDP2, DTensor and DDP, healthy and with planted bugs.
 
-Usage: sharded_job.py FOLDER "MODEL BUG"... Rank 0 writes what gradwatch said of each, and what
+Usage: sharded_job.py FOLDER "MODEL BUG"... Rank 1 writes what gradwatch said of each, and what
 PyTorch did with it unwatched.
 """
 
@@ -15,8 +15,8 @@ import torch
 import torch._dynamo  # once, before the ranks are forked
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
@@ -39,6 +39,18 @@ class Net(nn.Module):
         return self.last(gate * 2)
 
 
+class Masked(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", torch.ones(8))
+        self.norm = nn.BatchNorm1d(8, affine=False)
+
+    def forward(self, x, bug):
+        if bug == "own-mask":  # the next broadcast puts rank 0's values in its place
+            self.mask = torch.full((8,), 1.0 + dist.get_rank())
+        return super().forward(self.norm(x.requires_grad_()), bug) * self.mask
+
+
 def fsdp(mesh, checkpointed=False, **options):
     model = Net(checkpointed)
     for part in (*model.children(), model):
@@ -51,6 +63,7 @@ def tensor_parallel(mesh):
     return parallelize_module(Net(), mesh, plan)
 
 
+UNSYNCED = {"forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers": False}
 MODELS = {
     "fsdp": fsdp,
     "fsdp-kept": partial(fsdp, reshard_after_forward=False),
@@ -59,6 +72,8 @@ MODELS = {
     "fsdp-columns": partial(fsdp, shard_placement_fn=lambda weight: Shard(weight.ndim - 1)),
     "dtensor": tensor_parallel,
     "ddp": lambda mesh: nn.parallel.DistributedDataParallel(Net()),
+    "ddp-masked": lambda mesh: nn.parallel.DistributedDataParallel(Masked()),
+    "ddp-unsynced": lambda mesh: nn.parallel.DistributedDataParallel(Masked(), **UNSYNCED),
 }
 
 
@@ -66,7 +81,7 @@ def train(model, bug, gradients):
     opt = torch.optim.SGD(model.parameters(), lr=1.0)
     for step in range(2):
         loss = model(torch.randn(4, 8), bug).square().mean()
-        if bug == "two-forwards":
+        if bug in ("two-forwards", "own-mask"):
             loss = loss + model(torch.randn(4, 8), bug).mean()
         if bug == "early-step" and step:
             opt.step()
@@ -96,7 +111,7 @@ def work(rank, folder, scenarios):
     )
     mesh = init_device_mesh("cpu", (2,))
     outcomes = {scenario: outcome(mesh, *scenario.split()) for scenario in scenarios}
-    if rank == 0:
+    if rank == 1:
         (folder / "outcomes.json").write_text(json.dumps(outcomes))
     dist.barrier()
     os._exit(0)  # a gloo thread that frees its last tensor as Python exits can abort the process

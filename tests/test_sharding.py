@@ -1,18 +1,25 @@
 """FSDP2, DTensor and DDP on two gloo ranks. All the scenarios share one job."""
 
+import inspect
 import json
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from reporting import gloo_on_loopback, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
 
+HIDES_BROADCAST = "preserve_version" in inspect.getsource(torch.nn.parallel.distributed)
+"""Newer releases set the versions back after DDP's broadcast of buffers."""
 HEALTHY = [
     *("fsdp none", "fsdp two-forwards", "fsdp-kept two-forwards", "fsdp-checkpointed none"),
-    *("fsdp-bfloat16 none", "fsdp-columns none", "dtensor none", "ddp two-forwards"),
+    *("fsdp-bfloat16 none", "dtensor none", "ddp two-forwards", "ddp-masked none"),
+    *(["fsdp-columns none"] if torch.__version__ >= "2.6" else []),
+    *(["ddp-masked two-forwards"] if HIDES_BROADCAST else []),
+    "ddp-unsynced own-mask",
     "fsdp-kept early-step",  # backward has the copy that the forward pass used
 ]
 BROKEN = {
@@ -22,6 +29,10 @@ BROKEN = {
     "fsdp-checkpointed early-step": ("silent", "opt.step()"),
     "dtensor early-step": ("error", "opt.step()"),
     "ddp early-step": ("error", "opt.step()"),
+    "ddp-masked own-mask": (
+        "silent" if HIDES_BROADCAST else "error",
+        "loss = loss + model(torch.randn(4, 8), bug).mean()",
+    ),
 }
 
 
@@ -57,3 +68,9 @@ def test_a_step_before_fsdp_gathers_again_really_changes_the_gradient(outcomes):
     finding = stale["report"]["findings"][0]
     assert finding["cause"] == "shards_updated"
     assert ".last.weight` after" in finding["headline"]
+
+
+def test_a_buffer_that_ddp_broadcasts_again_gets_the_argument_that_cures_it(outcomes):
+    finding = outcomes["ddp-masked own-mask"]["report"]["findings"][0]
+    assert finding["cause"] == "buffers_broadcast"
+    assert "forward_sync_buffers=False" in finding["fixes"][0]["title"]

@@ -20,6 +20,7 @@ STEP_OP = "step"
 CHECKPOINT_OP = "checkpoint"
 COMPILED_OP = "compiled region"
 CUDA_GRAPH_OP = "CUDA graph"
+BROADCAST_OP = "buffer broadcast"
 GATHER_OP = "all-gather"
 
 MOST_HITS = 8

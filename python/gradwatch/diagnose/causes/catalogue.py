@@ -4,6 +4,7 @@ from gradwatch.diagnose.causes.activation_overwritten import ActivationOverwritt
 from gradwatch.diagnose.causes.backward_runs_again import BackwardRunsAgain
 from gradwatch.diagnose.causes.backward_twice import BackwardTwice
 from gradwatch.diagnose.causes.buffer_reused import BufferReused
+from gradwatch.diagnose.causes.buffers_broadcast import BuffersBroadcast
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.causes.checkpoint_error import CheckpointError
 from gradwatch.diagnose.causes.checkpoint_recomputed import CheckpointRecomputed
@@ -80,6 +81,7 @@ CAUSES: list[type[Cause]] = [
     NoGradView,
     StaleView,
     ShardsUpdated,
+    BuffersBroadcast,
     BackwardRunsAgain,
     CheckpointRecomputed,
     KeptOnCtx,

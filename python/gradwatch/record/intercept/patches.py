@@ -50,8 +50,7 @@ def install() -> None:
     wrap(*entrances.ANOMALY_STACK, tracebacks.plain_anomaly_stack)
     for owner, name in entrances.SCRIPT_CALLS:
         wrap(owner, name, partial(unseen_calls.opaque, "TorchScript"))
-    if hasattr(*entrances.DDP_BROADCAST):
-        wrap(*entrances.DDP_BROADCAST, partial(unseen_calls.opaque, "buffer broadcast"))
+    wrap(*sharding.BUFFER_SYNC, unseen_calls.buffer_sync)
     wrap(threading.Thread, "start", new_threads.thread_start)
     wrap(threading.Thread, "_bootstrap_inner", new_threads.thread_body)
     wrap(executors._WorkItem, "run", new_threads.executor_task)

@@ -16,11 +16,11 @@ from gradwatch.record.calls.entries import ENTRY, Entry
 from gradwatch.record.intercept import checkpoints, mode
 from gradwatch.record.intercept.observer import observe
 from gradwatch.record.saves import graph, hidden, live, polling
-from gradwatch.record.torch import entrances, modes, nodes, tensors
+from gradwatch.record.torch import entrances, modes, nodes, sharding, tensors
 from gradwatch.record.torch.nodes import RealNode
 from gradwatch.record.torch.ops import Kind, Op
 from gradwatch.trace.frames import PACKAGE_FOLDER
-from gradwatch.trace.model import Call, KnownBy
+from gradwatch.trace.model import BROADCAST_OP, Call, KnownBy
 
 Function = Callable[..., Any]
 
@@ -77,6 +77,20 @@ def opaque(name: str, original: Function) -> Function:
 
     entrances.hide_from_compiler(call)
     return call
+
+
+def buffer_sync(original: Function) -> Function:
+    """DDP mostly writes the values that a buffer already has, so they must be compared."""
+    op = Op(BROADCAST_OP, Kind.UNCOUNTED, lists_operands=True)
+
+    def sync(model: Any) -> Any:
+        if watches.is_recording() and mode.is_on():
+            buffers = watches.safely(sharding.synced_buffers, model) or []
+            return observe(op, lambda _: original(model), (buffers,), {}, sys._getframe(1))
+        return original(model)
+
+    entrances.hide_from_compiler(sync)
+    return sync
 
 
 def before_unseen_writes(op: str) -> Call:

@@ -32,7 +32,6 @@ FUNCTION_APPLY = (
 native_apply = vars(_C._FunctionBase)["apply"]
 COMPILED_SWITCH = (torch._dynamo.eval_frame, "_maybe_set_eval_frame")
 SCRIPT_CALLS = [(_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")]
-DDP_BROADCAST = (torch.distributed, "_broadcast_coalesced")
 REPLICATE = (torch.nn.Module, "_replicate_for_data_parallel")
 ANOMALY_STACK = (torch.fx.traceback, "format_stack")
 PROFILER_BLOCK = torch.autograd.profiler.record_function

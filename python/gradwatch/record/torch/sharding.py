@@ -1,11 +1,14 @@
-"""The parts of FSDP2 that gather a weight from its shards."""
+"""The parts of FSDP2 that gather a weight from its shards, and of DDP that broadcast buffers."""
 
 import sys
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+BUFFER_SYNC = (nn.parallel.DistributedDataParallel, "_sync_buffers")
+"""The broadcast within it bumps the versions, and newer releases then set them back."""
 _GROUPS = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+_GROUPS_IN_2_5 = "torch.distributed._composable.fsdp._fsdp_param_group"
 
 
 class GatheredWeight(NamedTuple):
@@ -19,7 +22,8 @@ class GatheredWeight(NamedTuple):
 
 def gathering() -> list[tuple[type, str]]:
     """The method that fills the copies, where this PyTorch has it. `torch._dynamo` imports it."""
-    group = getattr(sys.modules.get(_GROUPS), "FSDPParamGroup", None)
+    home = sys.modules.get(_GROUPS) or sys.modules.get(_GROUPS_IN_2_5)
+    group = getattr(home, "FSDPParamGroup", None)
     return [(group, "wait_for_unshard")] if group and hasattr(group, "wait_for_unshard") else []
 
 
@@ -37,3 +41,8 @@ def weights_of(group: Any) -> list[GatheredWeight]:
         )
         for one in group.fsdp_params
     ]
+
+
+def synced_buffers(model: Any) -> list[Tensor]:
+    model._assign_modules_buffers()  # as the broadcast does first: one may have been replaced
+    return list(model.modules_buffers)
