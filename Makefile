@@ -11,8 +11,9 @@ EXTENSION_SOURCES := $(shell find labext/src labext/schema python/gradwatch/word
 demo: $(INSTALLED)  ## open JupyterLab on the first notebook
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) notebooks/01-getting-started.ipynb
 
+# In their order, so that the browser tests stay together and share their servers.
 test: $(INSTALLED) system-packages  ## run every test
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 	$(BIN)/pytest tests/gpu/test_device.py
 
 test-gpu: $(INSTALLED)  ## run the cases on CUDA, or with a CPU build of torch on its stand-in
