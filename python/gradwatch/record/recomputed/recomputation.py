@@ -26,7 +26,8 @@ REBUILT_INPUTS = 1e-4
 """How far apart, relatively, inputs may be and still count as the same."""
 OTHER_VALUES = 1e-2
 """No rounding, in any dtype that is trained in, takes two results so far apart."""
-_REFILLS = frozenset(("copy_", "fill_", "zero_", "__setitem__"))
+_WHOLE_REFILLS = frozenset(("copy_", "fill_", "zero_"))
+_REFILLS = _WHOLE_REFILLS | {"__setitem__"}
 
 
 class Outcome(NamedTuple):
@@ -68,6 +69,8 @@ class Recomputation(Trail):
 
     def judge(self, first: Invocation | None, again: Invocation, outcome: Outcome) -> None:
         read = ops.values_read(again.op, outcome.operands)
+        if again.op.name in _WHOLE_REFILLS and _covers_its_memory(read[0], read[1:]):
+            self._tainted.pop(storages.of(read[0]), None)
         causes = (self._cause_in(tensors.address(one), tensors.region(one)) for one in read)
         cause = next(filter(None, causes), None)
         if not outcome.is_view:  # the call that uses a view is the one to compare its values
@@ -169,6 +172,12 @@ class Recomputation(Trail):
             if is_left and read.storage() is not None and not any(map(read.is_same_weight, again)):
                 return Difference(Differs.MISSING, reader.call, None, read.operand)
         return None
+
+
+def _covers_its_memory(target: Tensor, sources: list[Tensor]) -> bool:
+    """So nothing that was there before a refill is left."""
+    is_own_source = tensors.address(target) in tensors.tensor_addresses(sources)
+    return tensors.base(target) is target and not is_own_source
 
 
 def other_argument(first: Invocation, again: Invocation) -> Difference | None:
