@@ -10,14 +10,17 @@ import torch
 
 from reporting import gloo_on_loopback, run_python
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked"),
+    pytest.mark.skipif(torch.__version__ < "2.6", reason="its FSDP2 needs a GPU"),
+]
 
 HIDES_BROADCAST = "preserve_version" in inspect.getsource(torch.nn.parallel.distributed)
 """Newer releases set the versions back after DDP's broadcast of buffers."""
 HEALTHY = [
     *("fsdp none", "fsdp two-forwards", "fsdp-kept two-forwards", "fsdp-checkpointed none"),
     *("fsdp-bfloat16 none", "dtensor none", "ddp two-forwards", "ddp-masked none"),
-    *(["fsdp-columns none"] if torch.__version__ >= "2.6" else []),
+    "fsdp-columns none",
     *(["ddp-masked two-forwards"] if HIDES_BROADCAST else []),
     "ddp-unsynced own-mask",
     "fsdp-kept early-step",  # backward has the copy that the forward pass used
