@@ -4,19 +4,20 @@ import re
 from importlib import import_module
 
 from gradwatch.errors import UnsupportedTorchError
+from gradwatch.wording import say
 
 OLDEST_TORCH = (2, 5)
 
 
 def _check_torch() -> None:
-    wanted = "gradwatch needs PyTorch {}.{} or newer".format(*OLDEST_TORCH)
+    oldest = "{}.{}".format(*OLDEST_TORCH)
     try:
         import torch
     except ImportError as error:
-        raise UnsupportedTorchError(f"{wanted}, and cannot import it: {error}") from None
+        raise UnsupportedTorchError(say("versions.missing", oldest=oldest, error=error)) from None
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_TORCH:
         raise UnsupportedTorchError(
-            f"{wanted}, but this is {torch.__version__}. Run: pip install --upgrade torch"
+            say("versions.too_old", oldest=oldest, version=torch.__version__)
         )
     try:
         for name in ("entrances", "nodes"):
@@ -25,7 +26,7 @@ def _check_torch() -> None:
         raise
     except (AttributeError, ImportError) as error:
         raise UnsupportedTorchError(
-            f"This gradwatch does not support PyTorch {torch.__version__}: {error}"
+            say("versions.unsupported", version=torch.__version__, error=error)
         ) from None
 
 
