@@ -7,9 +7,11 @@ export function Header({ onPresent }: { onPresent?: () => void }) {
   const { status } = state.report;
   const finding = state.finding.value;
   const { headline, summary } = finding ?? state.report;
-  const icon = status === 'incomplete' ? 'unknown' : status === 'clean' ? 'check' : 'alarm';
+  const isLost = finding?.kind === 'unreached';
+  const isClear = status === 'clean' && !isLost;
+  const icon = status === 'incomplete' ? 'unknown' : isClear ? 'check' : 'alarm';
   return (
-    <header class="gw-header">
+    <header class="gw-header" data-caution={isLost || undefined}>
       <span class="gw-status">
         <Icon name={icon} />
       </span>
