@@ -307,6 +307,18 @@ def test_silent_bugs(run_all):
         assert run.value(agrees("actor, critic"))
 
 
+def test_how_wrong_and_what_was_lost(run_all):
+    with run_all("09-how-wrong-and-what-was-lost") as run:
+        assert run.finding("size")["gradient_error"] == pytest.approx(run.value("error"), rel=1e-3)
+        assert "hidden *= 2" in shown(run.cells["rescue"], "text/plain")[-1]
+        rescued, right, detached = run.value("rescued_loss, right_loss, detached_loss")
+        assert rescued == pytest.approx(right)
+        assert detached > 3 * right
+        assert run.finding("lost")["kind"] == "unreached"
+        assert "`model.trunk.weight` and `model.trunk.bias`" in run.report("lost")["headline"]
+        assert run.finding("nan")["node"]["name"] == "SqrtBackward0"
+
+
 def test_lesson_demos_have_the_answers_that_they_give(run_all):
     with run_all("lesson/demos") as run:
         votes = {"fine": "A", "error": "B", "silent": "C"}
