@@ -44,6 +44,7 @@ screenshots: $(INSTALLED) system-packages
 
 bench: $(INSTALLED) system-packages
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/nan.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/report_time.py

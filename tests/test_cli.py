@@ -112,6 +112,13 @@ def test_deep_finds_a_write_by_outside_code(tmp_path):
     assert run("--deep", "--fail-on-silent", "train.py", cwd=tmp_path).returncode == 3
 
 
+def test_nan_names_the_node(tmp_path):
+    write_program(tmp_path, "import torch\ntorch.zeros(1, requires_grad=True).sqrt().backward()")
+    result = run("--nan", "--fail-on-silent", "train.py", cwd=tmp_path)
+    assert result.returncode == 3
+    assert "SqrtBackward0" in result.stderr
+
+
 def test_a_save_that_fails_at_the_end_keeps_the_diagnosis(tmp_path):
     (tmp_path / "out").mkdir()
     write_program(tmp_path, f"import os; os.rmdir('out'); {BROKEN}")

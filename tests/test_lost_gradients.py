@@ -563,6 +563,24 @@ def test_a_steady_loop_is_not_followed():
     assert [state[0] for state in states] == [True] * first + [False] * (8 - first)
 
 
+def test_a_steady_loop_makes_no_call_for_cuts_or_nans_but_at_its_cuts():
+    body = """
+        import sys
+        called = []
+        def count(frame, event, _):
+            path = frame.f_code.co_filename.replace("\\\\", "/")
+            if event == "call" and ("record/cuts" in path or "record/nans" in path):
+                called.append(frame.f_code.co_name)
+        def loss_at(step):
+            sys.setprofile(count if step == 5 else None)
+            with torch.no_grad():
+                goal = net(x * 2)
+            return F.mse_loss(net(x + 1), goal + net(x).detach())
+        train(loss_at, 7)
+        """
+    assert programs.run(program("clean", body)).namespace["called"] == ["begin_at_new_cut"]
+
+
 def test_the_note_is_no_alarm_and_gives_way_to_a_crash():
     body = UNREACHED["detach"][-1]
     programs.run(program("unreached", body))

@@ -169,3 +169,11 @@ def test_installing_the_package_registers_the_plugin():
         pytest.skip("gradwatch is on the path but not installed")
     [plugin] = entry_points.select(group="pytest11")
     assert hasattr(plugin.load(), "pytest_addoption")
+
+
+def test_a_nan_fails_its_test_under_its_option(tmp_path):
+    suite = "import torch\ndef test_root(): torch.zeros(1, requires_grad=True).sqrt().backward()"
+    write_program(tmp_path, suite, "test_suite.py")
+    result = run_pytest(tmp_path, "--gradwatch-nan")
+    assert "1 failed" in result.stdout
+    assert "SqrtBackward0" in result.stdout
