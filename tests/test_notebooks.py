@@ -311,7 +311,7 @@ def test_how_wrong_and_what_was_lost(run_all):
     with run_all("09-how-wrong-and-what-was-lost") as run:
         assert run.finding("size")["gradient_error"] == pytest.approx(run.value("error"), rel=1e-3)
         assert "hidden *= 2" in shown(run.cells["rescue"], "text/plain")[-1]
-        rescued, right, detached = run.value("rescued_loss, right_loss, detached_loss")
+        rescued, detached, right = run.value("*final_loss.values(), right_loss")
         assert rescued == pytest.approx(right)
         assert detached > 3 * right
         assert run.finding("lost")["kind"] == "unreached"
