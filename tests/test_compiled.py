@@ -135,6 +135,7 @@ def test_where_the_line_is_unknown_eager_is_suggested(source):
 def test_a_region_that_went_unseen_is_told():
     (report,) = programs.run(SILENT).reports
     assert "unseen" in report["headline"]
+    assert report["caution"]
     (notice,) = report["notices"]
     assert "line 8" in notice and "--eager" in notice
 

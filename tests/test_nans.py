@@ -165,6 +165,7 @@ def test_without_the_option_it_is_suggested(name, told):
     assert told in report["headline"]
     assert "`net.weight`" in report["headline"]
     assert "`--nan`" in report["headline"]
+    assert report["caution"]
 
 
 @pytest.mark.filterwarnings("ignore:Error detected in")

@@ -10,6 +10,7 @@ export type Prose = string;
  */
 export interface Report {
   status: 'error' | 'silent' | 'related' | 'nan' | 'stopped' | 'incomplete' | 'clean';
+  caution?: boolean;
   headline: Prose;
   summary: Prose;
   nodes: GraphNode[];

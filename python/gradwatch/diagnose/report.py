@@ -200,4 +200,7 @@ def _no_alarm(
     }
     summary = " · ".join(say(f"words.{name}", count=n) for name, n in counts.items() if n)
     status: fmt.Status = "incomplete" if errors or has_gaps or holes or ending else "clean"
-    return {"status": status, "headline": headline, "summary": summary}
+    verdict: fmt.Verdict = {"status": status, "headline": headline, "summary": summary}
+    if status == "clean" and recording.unseen_regions:
+        verdict["caution"] = True
+    return verdict

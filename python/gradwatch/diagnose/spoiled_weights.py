@@ -15,6 +15,6 @@ def mention_spoiled_weights(report: Report, recording: Recording, namer: Namer) 
     fact = sentence(key, names=names or say("cut.unnamed"))
     advised = fact if recording.options.nan else say("nan.suggestion", fact=fact)
     if report["status"] == "clean" and all(one.get("quiet") for one in report["findings"]):
-        report["headline"] = say("nan.headline", fact=advised)
+        report["headline"], report["caution"] = say("nan.headline", fact=advised), True
     else:
         report["notices"].append(advised)

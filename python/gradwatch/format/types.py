@@ -597,6 +597,8 @@ class Verdict(TypedDict):
 
     status: Status
     """`stopped`: `--break` raised. `incomplete`: no alarm, but not all was run or recorded."""
+    caution: NotRequired[bool]
+    """The status is `clean`, but the headline is no all-clear."""
     headline: Prose
     summary: Prose
 

@@ -53,7 +53,7 @@ def to_html(report: Report, *, max_picture_bytes: int = MAX_PICTURE_BYTES) -> st
     picture = _picture(report, max_picture_bytes)
     parts = []
     if story.has_own_headline(report, selection):
-        colour = _STATUS_COLOURS.get(report["status"], RED)
+        colour = AMBER if report.get("caution") else _STATUS_COLOURS.get(report["status"], RED)
         parts.append(_heading(report["headline"], report["summary"], colour))
     for index, finding in enumerate(selection.full):
         summary = " · ".join(filter(None, (finding["kind_label"], finding["summary"])))

@@ -41,7 +41,8 @@ def to_text(
     out = Terminal(colour=colour, encoding=encoding)
     selection = story.select_findings(report)
     if story.has_own_headline(report, selection):
-        _heading(out, "gradwatch", report, _STATUS_COLOURS.get(report["status"], RED))
+        tone = YELLOW if report.get("caution") else _STATUS_COLOURS.get(report["status"], RED)
+        _heading(out, "gradwatch", report, tone)
     for finding in selection.full:
         out.gap()
         _FindingText(out, report, finding).write()

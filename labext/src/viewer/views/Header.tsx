@@ -4,14 +4,14 @@ import { Icon, IconButton, Sentence } from './parts';
 export function Header({ onPresent }: { onPresent?: () => void }) {
   const labels = useLabels();
   const state = useViewer();
-  const { status } = state.report;
+  const { status, caution } = state.report;
   const finding = state.finding.value;
   const { headline, summary } = finding ?? state.report;
-  const isLost = finding?.kind === 'unreached';
-  const isClear = status === 'clean' && !isLost;
+  const isCaution = caution || finding?.kind === 'unreached';
+  const isClear = status === 'clean' && !isCaution;
   const icon = status === 'incomplete' ? 'unknown' : isClear ? 'check' : 'alarm';
   return (
-    <header class="gw-header" data-caution={isLost || undefined}>
+    <header class="gw-header" data-caution={isCaution || undefined}>
       <span class="gw-status">
         <Icon name={icon} />
       </span>
