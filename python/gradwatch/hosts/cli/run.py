@@ -178,21 +178,21 @@ class _Run:
             return 0
         results.append(Result(None, watcher.report.to_dict(), failed))
         reports = job.summarised(results)
+        has_told = self._ticket is None and self._tell(reports)
         saved = [self._save(Report(reports[0]), path) for path in self._paths]
-        if self._ticket is None:
-            self._tell(reports, list(compress(self._paths, saved)))
-        elif not (self._ticket.deliver(results) and self._ticket.is_awaited):
+        for path in compress(self._paths, saved) if has_told else ():
+            self._console.say(say("command.saved", path=path))
+        if self._ticket and not (self._ticket.deliver(results) and self._ticket.is_awaited):
             for report in reports:  # the parent may never come to tell them
                 self._teller.news(report)
         self._workers.close()
         return 0 if self._ticket else self._status(results, all(saved))
 
-    def _tell(self, reports: list[fmt.Report], saved: list[Path]) -> None:
+    def _tell(self, reports: list[fmt.Report]) -> bool:
         shown = list(filter(job.is_alarming, reports)) if self._options.quiet else reports
         for report in shown:
             self._teller.verdict(report, is_one_of_many=self._rank is not None)
-        for path in saved if shown else ():
-            self._console.say(say("command.saved", path=path))
+        return bool(shown)
 
     def _status(self, results: list[Result], is_saved: bool) -> int:
         failures = (one.report for one in results if one.child and one.failed and one.report)
