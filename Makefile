@@ -6,6 +6,9 @@ INSTALLED := $(VENV)/.installed
 NODE_MODULES := labext/node_modules/.package-lock.json
 EXTENSION_SOURCES := $(shell find labext/src labext/schema python/gradwatch/wording/[a-z]*/ -type f) labext/package-lock.json
 
+# Packages are installed uncompiled, so without a cache each new process would compile PyTorch.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-gpu lint lint-python lint-typescript format link notebooks screenshots bench opinfo matrix lowest dist
 
 demo: $(INSTALLED)  ## open JupyterLab on the first notebook
