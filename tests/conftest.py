@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -7,6 +8,12 @@ import pytest
 os.environ["GRADWATCH_STRICT"] = "1"
 # Whatever the locale of this machine.
 os.environ["GRADWATCH_LANG"] = "en"
+
+
+def pytest_collection_finish():
+    """Or each collection of garbage would go through all the libraries that the tests import."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

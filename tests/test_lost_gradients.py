@@ -590,3 +590,10 @@ def test_the_note_is_no_alarm_and_gives_way_to_a_crash():
     programs.run(program("unreached", body + "1 / 0"))
     assert gradwatch.last().status == "incomplete"
     assert "ZeroDivisionError" in gradwatch.last().headline
+
+
+def test_the_picture_of_a_cut_counts_all_passes_and_does_not_deny_saves():
+    (report,) = programs.run(programs.case("features_detached_to_quiet_the_error")).reports
+    assert [backward["count"] for backward in report["backwards"]] == [3]
+    (square,) = [node for node in report["nodes"] if node["name"] == "PowBackward0"]
+    assert square["saves_unseen"]

@@ -19,6 +19,12 @@ BEYOND_THE_ORACLE = {
     "compiled_region_weight_changed": "the compiler runs passes of its own",
     "checkpointed_block_masks_softmax": "a reentrant checkpoint runs a pass within a pass",
     "worker_thread_steps_shared_model": "it follows one thread",
+    "angle_table_cached_in_validation": "inference tensors have no version to follow",
+    "backward_overwrites_incoming_gradient": "it knows no harm but that to a saved tensor",
+    "key_cache_grows_on_recompute": "a recomputation fails, and no node does",
+    "loss_after_hard_choice": "backward has no graph to start from",
+    "features_detached_to_quiet_the_error": "a cut is drawn, for which PyTorch has no node",
+    "first_segment_gets_no_gradient": "a cut is drawn, for which PyTorch has no node",
 }
 
 

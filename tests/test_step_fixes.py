@@ -10,7 +10,9 @@ from trainings import apply, repaired, train
 
 ADVICE_ONLY = {
     "adapter_switched_before_recompute",
+    "distance_to_itself_rooted",
     "key_cache_grows_on_recompute",
+    "loss_after_hard_choice",
     "random_slopes_under_checkpoint",
     "softmax_under_forward_mode",
 }

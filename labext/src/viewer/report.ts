@@ -98,7 +98,7 @@ export interface GraphNode {
   dtype?: string;
   saved?: Saved[];
   /**
-   * It saved tensors, but a backward had freed them before it was recorded.
+   * It may have saved tensors, but they were freed first, or it was drawn only for a cut.
    */
   saves_unseen?: boolean;
   /**

@@ -141,7 +141,7 @@ class GraphNode(TypedDict):
     dtype: NotRequired[str]
     saved: NotRequired[list[Saved]]
     saves_unseen: NotRequired[bool]
-    """It saved tensors, but a backward had freed them before it was recorded."""
+    """It may have saved tensors, but they were freed first, or it was drawn only for a cut."""
     note: NotRequired[str]
     """What its box says under its name."""
     folded: NotRequired[bool]

@@ -294,7 +294,7 @@ class Node:
     last_pass: Pass | None = None
     freed_unwatched: bool = False
     saves_unseen: bool = False
-    """A backward had freed them before the node was recorded."""
+    """A backward had freed them before the node was recorded, or it is only a sketch."""
     hooked: bool = False
     """It was made under saved-tensor hooks."""
 

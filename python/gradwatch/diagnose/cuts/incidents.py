@@ -7,7 +7,7 @@ from gradwatch.diagnose.cuts.crossings import Crossing, Crossings, attached
 from gradwatch.diagnose.cuts.redrawing import Redrawn
 from gradwatch.diagnose.source.syntax import Syntax
 from gradwatch.trace.cuts import FollowedPass, Gap, GapKind, Starved, key_of
-from gradwatch.trace.frames import line_key
+from gradwatch.trace.frames import instruction_key, line_key
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import IncidentKind, Memory, Node
 from gradwatch.trace.recording import Recording
@@ -41,6 +41,9 @@ def with_cuts(recording: Recording, syntax: Syntax) -> list[Incident]:
     told: set[Hashable] = set()
     for starved in recording.starved:
         incidents += _of_starved(starved, told, syntax)
+    for drawn in (one.backward for one in incidents if isinstance(one.backward, FollowedPass)):
+        if recorded := recording.backwards.get(instruction_key(drawn.run.call)):
+            drawn.count = recorded.count  # it stands for all the passes from its line
     return incidents
 
 

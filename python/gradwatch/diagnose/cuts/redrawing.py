@@ -47,6 +47,7 @@ class Redrawn:
         copy = Node(name, len(self._copies), node.priority, node.call, inputs, (), node.shape)
         copy.dtype, copy.is_result, copy.identity = node.dtype, node.is_result, node.identity
         copy.leaf, copy.leaf_offset = node.leaf, node.leaf_offset
+        copy.saves_unseen = node.saves_unseen
         return copy
 
 

@@ -84,6 +84,6 @@ def _describe(real: RealNode, entry: Entry | None, inputs: list[Node]) -> Node:
     number = nodes.sequence_number(real)
     call = entry.call if entry and entry.first <= number < entry.end else None
     node = Node(real.name(), next_serial(), number, call, [*inputs, *real.metadata.get(_FED, ())])
-    node.is_result = ENTRY in real.metadata
+    node.is_result, node.saves_unseen = ENTRY in real.metadata, bool(nodes.slots(real))
     node.shape, node.dtype = nodes.result_form(real)
     return node
