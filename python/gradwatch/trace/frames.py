@@ -69,7 +69,7 @@ def _owner(filename: str) -> _Owner:
         return _Owner.PLUMBING
     if (path := installed_as(filename)) is None:
         return _Owner.PLUMBING if is_pythons_own(filename) else _Owner.USER
-    module = ".".join(path.with_suffix("").parts) + "."
+    module = path.removesuffix(".py").replace(os.sep, ".") + "."
     is_claimed = any(module.startswith(f"{package}.") for package in _own_packages)
     return _Owner.USER if is_claimed else _Owner.LIBRARY
 

@@ -13,7 +13,7 @@ from gradwatch.wording import code, say, shorten
 
 
 def package_of(site: Site) -> str:
-    path = installed_as(site.source.filename) or Path(site.source.filename)
+    path = Path(installed_as(site.source.filename) or site.source.filename)
     return path.with_suffix("").parts[0]
 
 

@@ -26,7 +26,7 @@ MOST_LINE_CHARACTERS = 2000
 
 def short_path(filename: str) -> str:
     if not filename.startswith("<") and (installed := installed_as(filename)):
-        return installed.as_posix()
+        return installed.replace(os.sep, "/")
     inside = filename.startswith(os.getcwd() + os.sep)
     return os.path.relpath(filename) if inside else os.path.basename(filename)
 
