@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 import torch
-from measuring import in_rounds, prepare, print_table, read_command_line, seconds
-from overhead import Context, train
+from measuring import prepare, print_table, read_command_line
+from overhead import Context, timed
 from workloads import WORKLOADS
 
 import gradwatch
@@ -19,15 +19,8 @@ CONTEXTS: dict[str, Context] = {
 
 
 def row(name: str, rounds: int) -> list[str]:
-    workload = WORKLOADS[name]
-    step = workload.build()
-    turns = {
-        key: partial(seconds, partial(train, context, step, workload.steps))
-        for key, context in CONTEXTS.items()
-    }
-    results = in_rounds(turns, rounds)
-    gradwatch.last().assert_clean()
-    ratios = (np.median([one[key] / one["plain"] for one in results]) for key in ("nan", "anomaly"))
+    times = timed(WORKLOADS[name], CONTEXTS, rounds)
+    ratios = (np.median(times[key] / times["plain"]) for key in ("nan", "anomaly"))
     return [f"`{name}`", *(f"{ratio:.2f}×" for ratio in ratios)]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from measuring import in_rounds, prepare, print_table, read_command_line, seconds
-from workloads import WORKLOADS, Step
+from workloads import WORKLOADS, Step, Workload
 
 import gradwatch
 
@@ -26,16 +26,21 @@ def train(context: Context, step: Step, steps: int) -> None:
             step()
 
 
-def row(name: str, rounds: int) -> list[str]:
-    workload = WORKLOADS[name]
+def timed(workload: Workload, contexts: dict[str, Context], rounds: int) -> dict[str, Any]:
+    """Each context's seconds, as an array over the rounds."""
     step = workload.build()
     turns = {
         key: partial(seconds, partial(train, context, step, workload.steps))
-        for key, context in CONTEXTS.items()
+        for key, context in contexts.items()
     }
     results = in_rounds(turns, rounds)
     gradwatch.last().assert_clean()  # a recorder that gave up would be fast
-    times = {key: np.array([result[key] for result in results]) for key in CONTEXTS}
+    return {key: np.array([result[key] for result in results]) for key in contexts}
+
+
+def row(name: str, rounds: int) -> list[str]:
+    workload = WORKLOADS[name]
+    times = timed(workload, CONTEXTS, rounds)
     low, median, high = np.percentile(times["watched"] / times["plain"], [25, 50, 75])
     return [
         f"`{name}`",
