@@ -19,7 +19,7 @@ from gradwatch.record.saves import graph
 from gradwatch.record.torch import checkpointing, modes, nodes, tensors
 from gradwatch.trace.model import CHECKPOINT_OP, Call
 
-_KEY = "gradwatch_trail"
+TRAIL = "gradwatch_trail"
 
 reentrant: dict[int, FirstRun] = {}
 """The Function that each thread is in. It has a single node, which carries all that it read."""
@@ -28,16 +28,19 @@ _run_again: set[CodeType | None] = set()
 """The Functions, by the code of their backward, that were seen to run a pass of their own."""
 
 
-def trail_under(pack: Callable[..., Any], time: int) -> FirstRun | Recomputation | None:
-    """That of the non-reentrant checkpoint whose pack hook this is, if it is one's."""
-    found: FirstRun | Recomputation | None = getattr(pack, _KEY, None)
-    if found:
-        return found
+def open_trail(
+    pack: Callable[..., Any], time: int, run: RunningPass | None
+) -> FirstRun | Recomputation | None:
+    """That of the non-reentrant checkpoint whose pack hook this is. The hook keeps it."""
+    found: FirstRun | Recomputation | None = None
     if checkpointing.is_forward_pack(pack):
-        found = vars(pack)[_KEY] = checkpointing.state_of(pack)[_KEY] = _open(time)
-    elif checkpointing.is_recomputation_pack(pack):
-        first = checkpointing.state_of(pack).get(_KEY)
-        found = vars(pack)[_KEY] = first and Recomputation(first, time, builds_graph=False)
+        found = vars(pack)[TRAIL] = checkpointing.state_of(pack)[TRAIL] = _open(time)
+    elif checkpointing.is_recomputation_pack(pack) and (
+        first := checkpointing.state_of(pack).get(TRAIL)
+    ):
+        found = vars(pack)[TRAIL] = repeat = Recomputation(first, time, builds_graph=False)
+        if run:
+            repeats.of(run).begun.append(repeat)
     return found
 
 
@@ -88,8 +91,9 @@ def attach(first: FirstRun, result: Any) -> None:
     if not (real and entry and entry.call.time > first.started):
         log.deferred.discard(first)
         return
-    real.metadata[_KEY], first.start = first, entry.call
-    first.carry(entry, graph.record_of(real))
+    real.metadata[TRAIL], first.start = first, entry.call
+    if first.has_loose_reads:
+        first.carry(entry, graph.record_of(real))
     # Only a repeat ends the deferring, so these are left for the pass to release.
     if not (first.is_checkpoint or nodes.custom_backward_code(real) in _run_again):
         first.make_live()
@@ -100,11 +104,12 @@ def repeat_in(run: RunningPass, call: Call) -> Recomputation | None:
     real = nodes.running_node()
     if not (modes.is_grad_enabled() and isinstance(real, nodes.CustomNode)):
         return None
-    if (first := real.metadata.get(_KEY)) is None:
+    if (first := real.metadata.get(TRAIL)) is None:
         return None
     within = repeats.of(run)
     if not (within.of_function and within.of_function.first is first):
         within.of_function = Recomputation(first, call.time, builds_graph=True)
+        within.begun.append(within.of_function)
     return within.of_function
 
 
@@ -114,7 +119,7 @@ def before_inner_pass(run: RunningPass) -> None:
         return
     _run_again.add(nodes.custom_backward_code(real))
     within = repeats.of(run)
-    if (repeat := within.of_function) and repeat.first is real.metadata.get(_KEY):
+    if (repeat := within.of_function) and repeat.first is real.metadata.get(TRAIL):
         if not run.record.retain_graph:
             log.deferred.discard(repeat.first)
         repeat.harmful = repeat.harmful or repeat.unread_weight()

@@ -12,10 +12,10 @@ from gradwatch.record import watches
 from gradwatch.record.calls import log
 from gradwatch.record.calls.entries import Entry
 from gradwatch.record.cuts import calls
-from gradwatch.record.intercept import checkpoints, saved_hooks
+from gradwatch.record.intercept import checkpoints
+from gradwatch.record.intercept.enclosed_call import EnclosedCall
 from gradwatch.record.intercept.keeper import Keeper
 from gradwatch.record.intercept.overwrites import Overwrites
-from gradwatch.record.intercept.repeated_call import RepeatedCall
 from gradwatch.record.intercept.saved_hooks import Packer
 from gradwatch.record.passes import running, shared_gradients
 from gradwatch.record.saves import alarms, attention, graph, hidden, live, refused
@@ -31,7 +31,7 @@ class CloseLook:
     _overwrites: Overwrites | None = None
     _run: running.RunningPass | None = None
     _shared: shared_gradients.SharedWrite | None = None
-    _repeated: RepeatedCall | None = None
+    _within: EnclosedCall | None = None
 
     def __init__(
         self, op: Op, call: Call, args: tuple[Any, ...], operands: list[Tensor], versions: list[int]
@@ -44,16 +44,15 @@ class CloseLook:
 
     def prepare(self, kwargs: dict[str, Any], hooks: Any, may_write: bool) -> None:
         op, call = self._op, self._call
-        if running.under_way and (run := running.current()):
-            self._run, call.in_backward = run, True
+        if hooks or checkpoints.reentrant or running.under_way:
+            self._within = EnclosedCall(call, hooks)
+        if self._within and (run := self._within.run):
+            self._run = run
             run.poll(call)
         elif (live.exposed or attention.is_eager) and attention.poll(call):
             attention.trace_for_longer()
         if op.kind is Kind.DETACH and self._operands:
             calls.before_detach(call, self._operands[0])
-        hooks = hooks and saved_hooks.users_own(hooks)
-        if hooks or checkpoints.reentrant or self._run:
-            self._repeated = RepeatedCall.of(call, hooks and hooks[0], self._run)
         if may_write:
             if op.kind not in (Kind.NORM, Kind.ENCLOSING):
                 self._before_write()
@@ -63,37 +62,14 @@ class CloseLook:
                 self._shared = shared_gradients.before_write(self._run, call, self._targets[0])
         if self._run and self._run.is_tainted:
             self._run.examine().before_call(ops.values_read(op, self._operands), self._targets)
-        if self._repeated:
-            self._repeated.begin((op, call, self._args, kwargs, self._operands), self._targets)
-        if hooks:
-            self.packer = self._wrapped(hooks)
-        elif self._targets and watches.options.keep_going and not checkpoints.reentrant:
+        if self._within:
+            targets = self._targets if may_write else None
+            self.packer = self._within.begin(op, self._args, kwargs, self._operands, targets)
+        if self._targets and watches.options.keep_going and not (hooks or checkpoints.reentrant):
             self.packer = Keeper.if_needed(call, self._targets, self._operands)
 
-    def _wrapped(self, hooks: Any) -> Packer | None:
-        repeated, run = self._repeated, self._run
-        wants_tensors = repeated is not None and (bool(repeated.suspects) or watches.options.deep)
-        recomputes = run is not None and checkpointing.is_recomputation_pack(hooks[0])
-        # A recomputation repeats the forward pass, so if no write reached that, none will now.
-        if run and recomputes and not (run.reads or wants_tensors):
-            return None
-        # The nodes of these are recorded at once, and saves cannot be added to them later.
-        is_recorded = (
-            attention.is_eager or run or (self._overwrites and self._op.kind is not Kind.NORM)
-        )
-        checkpoint = None if is_recorded or not repeated else repeated.checkpoint
-        packer = Packer(hooks, self._call, recomputes, checkpoint.dropped if checkpoint else None)
-        packer.packed = [] if wants_tensors else None
-        return packer
-
-    def _take_packed(self) -> list[Tensor]:
-        if not (self.packer and (packed := self.packer.packed)):
-            return []
-        self.packer.packed = None
-        return packed
-
     def _before_write(self) -> None:
-        if self._repeated and (checkpoint := self._repeated.checkpoint):
+        if self._within and (checkpoint := self._within.checkpoint):
             for tensor in self._operands:
                 checkpoint.before_write(tensor)
 
@@ -110,8 +86,8 @@ class CloseLook:
 
     def fail(self, error: Exception) -> None:
         self.record_writes(succeeded=False)
-        if self._repeated:
-            self._repeated.fail(error, self._operands, self._take_packed())
+        if self._within:
+            self._within.fail(error)
             if checkpointing.is_early_stop(error):
                 return
         thread = log.here.log
@@ -126,9 +102,8 @@ class CloseLook:
     ) -> None:
         call = self._call
         made = self._record_nodes(entry, roots, fresh, cannot_wait) if entry and roots else []
-        if repeated := self._repeated:
-            results, packed = fresh + self.written, self._take_packed()
-            repeated.finish(entry, roots, self._operands, results, packed, made)
+        if self._within:
+            self._within.finish(entry, roots, fresh + self.written, made)
         if self._run:
             self._run.after_call(fresh + self.written, made, self._spoiled)
         elif live.exposed:
@@ -148,8 +123,7 @@ class CloseLook:
         if (self.written or self._op.kind is Kind.ENCLOSING) and any(map(hidden.may_hide, roots)):
             guesses = ops.possibly_saved(self._op, self._args, self._operands) + fresh
             made = hidden.record(entry, roots, [] if isinstance(self.packer, Keeper) else guesses)
-        is_suspect = self._repeated and self._repeated.suspects and not self.packer
-        if cannot_wait or is_suspect or (self._run and self._run.is_tainted):
+        if cannot_wait or (self._run and self._run.is_tainted):
             made |= graph.record_call(entry, roots, saves_only=True)
         new = list(made.values())
         return new + attention.draw(entry, roots) if attention.is_eager else new

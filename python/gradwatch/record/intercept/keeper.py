@@ -19,7 +19,7 @@ from gradwatch.trace.model import Call, KeptAs
 
 class Keeper(Packer):
     def __init__(self, call: Call, targets: list[Tensor]) -> None:
-        super().__init__((Tensor.detach, rescue.unpack), call, recomputes=False)
+        super().__init__((Tensor.detach, rescue.unpack), call)
         self.unpack = rescue.unpack  # type: ignore[method-assign]
         self._unwritten = {(tensors.address(t), tensors.version(t)) for t in targets}
 

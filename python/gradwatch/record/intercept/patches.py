@@ -29,7 +29,7 @@ from gradwatch.record.intercept import (
 )
 from gradwatch.record.intercept.engine import wrap_engine
 from gradwatch.record.intercept.replacements import Replacements, disguised
-from gradwatch.record.torch import compiler, entrances, modes, sharding
+from gradwatch.record.torch import checkpointing, compiler, entrances, modes, sharding
 
 Function = Callable[..., Any]
 _FAST_PATH_MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -50,6 +50,7 @@ def install() -> None:
     wrap(*entrances.ANOMALY_STACK, tracebacks.plain_anomaly_stack)
     for owner, name in entrances.SCRIPT_CALLS:
         wrap(owner, name, partial(unseen_calls.opaque, "TorchScript"))
+    wrap(*checkpointing.FINAL_CHECK, unseen_calls.unwatched)
     wrap(*sharding.BUFFER_SYNC, unseen_calls.buffer_sync)
     wrap(threading.Thread, "start", new_threads.thread_start)
     wrap(threading.Thread, "_bootstrap_inner", new_threads.thread_body)

@@ -13,10 +13,10 @@ from gradwatch.trace.model import IncidentKind
 class Repeats:
     of_function: Recomputation | None = None
     """That of the custom node that last built a graph."""
-    latest: Recomputation | None = None
 
     def __init__(self, run: RunningPass) -> None:
         self._run = run
+        self.begun: list[Recomputation] = []
         self._silent: dict[Recomputation, Incident] = {}
         """They wait for the end of the pass, since PyTorch may yet refuse the recomputation."""
 
@@ -25,8 +25,10 @@ class Repeats:
             self._silent[repeat] = self._incident(IncidentKind.SILENT, repeat, repeat.harmful)
 
     def end(self, error: BaseException | None) -> None:
-        if error and self.latest and self._explain(self.latest, error):
-            self._silent.pop(self.latest, None)
+        if error and self.begun:
+            latest = max(self.begun, key=lambda repeat: repeat.ended)
+            if self._explain(latest, error):
+                self._silent.pop(latest, None)
         for incident in self._silent.values():
             self._run.alarmed |= alarms.report(incident)
 

@@ -8,39 +8,30 @@ from collections.abc import Callable
 from typing import Any
 from weakref import ref
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.passes import running
-from gradwatch.record.recomputed.first_run import Dropped
+from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.saves import live
 from gradwatch.record.saves.live import LiveSave, Packed
-from gradwatch.record.torch import checkpointing, nodes, tensors
+from gradwatch.record.torch import checkpointing, nodes
 from gradwatch.trace.model import Call, KeptAs
 
-Hook = Callable[[Any], Any]
-_PLAIN_TYPES = (Tensor, nn.Parameter)
+Hooks = tuple[Callable[[Any], Any], Callable[[Any], Any]]
 
 
 class Packer:
     """The user's hooks, wrapped for one call."""
 
-    def __init__(
-        self,
-        hooks: tuple[Hook, Hook],
-        call: Call,
-        recomputes: bool,
-        dropped: dict[int, list[Dropped]] | None = None,
-    ) -> None:
-        """With `dropped`, a checkpoint's saves are only noted there, which is much cheaper."""
-        self.hooks = hooks
-        self._call = call
-        self._recomputes = recomputes
-        self._dropped = dropped
+    packed: list[Tensor] | None = None
+    """Made a list by whoever wants the tensors, and takes them when the call ends."""
+
+    def __init__(self, hooks: Hooks, call: Call, checkpoint: FirstRun | None = None) -> None:
+        """`checkpoint` is the one whose hooks these are, in its forward pass."""
+        self.hooks, self._call, self._checkpoint = hooks, call, checkpoint
         self.saves: list[tuple[int, ref[LiveSave]]] = []
         """Each with the sequence number of the node that was being built."""
-        self.packed: list[Tensor] | None = None
-        """Made a list by whoever wants the tensors, and takes them when the call ends."""
 
     def __getattr__(self, name: str) -> Any:
         """It stands in for the pack hook, on which checkpointing keeps marks of its own."""
@@ -49,24 +40,20 @@ class Packer:
     def __call__(self, tensor: Tensor) -> Packed:
         if self.packed is not None:
             self.packed.append(tensor)
-        if self._dropped is None or type(tensor) not in _PLAIN_TYPES:
-            return Packed(watches.safely(self._note, tensor), self.hooks[0](tensor))
-        packed = Packed(None, self.hooks[0](tensor))
-        number, state = nodes.next_sequence_number() - 1, tensors.state(tensor)
-        note = Dropped(ref(packed), self._call, self.saves, number, state)
-        self._dropped.setdefault(tensors.address(tensor), []).append(note)
-        return packed
+        return Packed(watches.safely(self._note, tensor), self.hooks[0](tensor))
 
     def _note(self, tensor: Tensor) -> LiveSave | None:
+        if checkpoint := self._checkpoint:
+            checkpoint.has_live_packs = True
         # What a checkpoint packs it drops, and only calls that are seen can write to it meanwhile.
-        is_dropped = checkpointing.is_forward_pack(self.hooks[0])
-        one = live.begin("tensor", tensor, self._call, KeptAs.HOOKED, counter=not is_dropped)
+        one = live.begin("tensor", tensor, self._call, KeptAs.HOOKED, counter=not checkpoint)
         run = running.current() if self._call.in_backward else None
+        recomputes = run is not None and checkpointing.is_recomputation_pack(self.hooks[0])
         if run and run.reads:
             run.reads.saved_again(one)
-            if self._recomputes:
+            if recomputes:
                 run.reads.keep_recomputed(one)
-        return None if self._recomputes else self._list(one)
+        return None if recomputes else self._list(one)
 
     def _list(self, one: LiveSave) -> LiveSave:
         self.saves.append((nodes.next_sequence_number() - 1, ref(one)))
@@ -83,6 +70,15 @@ class Packer:
         return tensor
 
 
-def users_own(hooks: tuple[Hook, Hook]) -> tuple[Hook, Hook]:
-    """They may be wrapped already, for an enclosing call."""
-    return hooks[0].hooks if isinstance(hooks[0], Packer) else hooks
+class Dropper(Packer):
+    """A checkpoint keeps nothing of what it packs, so a note will do until something writes."""
+
+    _checkpoint: FirstRun
+
+    def __call__(self, tensor: Tensor) -> Packed:
+        if (found := checkpointing.address_and_state(tensor)) is None:
+            return super().__call__(tensor)
+        packed = Packed(None, self.hooks[0](tensor))
+        note = ref(packed), self._call, self.saves, nodes.next_sequence_number() - 1, found[1]
+        self._checkpoint.dropped.setdefault(found[0], []).append(note)
+        return packed

@@ -119,6 +119,21 @@ def set_storage(original: Function) -> Function:
     return set_
 
 
+def unwatched(original: Function) -> Function:
+    """For code of PyTorch's own that only asks about tensors, and asks often."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        place = None
+        try:
+            place = mode.switch_off()
+            return original(*args, **kwargs)
+        finally:
+            mode.switch_back(place)
+
+    entrances.hide_from_compiler(call)
+    return call
+
+
 def fast_path(original: Function) -> Function:
     """Under any function mode these modules skip their fused kernels, and give other values."""
     op = Op(original.__qualname__.partition(".")[0], Kind.ENCLOSING)

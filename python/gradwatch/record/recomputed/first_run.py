@@ -4,7 +4,6 @@ What it reads from outside is as good as saved, since it will be read again. Tho
 live saves only when something could write to them, which in a healthy step nothing does.
 """
 
-from typing import NamedTuple
 from weakref import ref
 
 from torch import Tensor
@@ -19,7 +18,7 @@ from gradwatch.record.saves import attention, live
 from gradwatch.record.saves.live import LiveSave, Packed
 from gradwatch.record.torch import checkpointing, tensors
 from gradwatch.record.torch.ops import Kind
-from gradwatch.trace.model import Call, KeptAs, Node, Save
+from gradwatch.trace.model import Call, KeptAs, Node, Region, Save
 
 MOST_KEPT_OF_A_FUNCTION = 2000
 """A solver's forward pass is long, and is written so as to need no memory."""
@@ -28,30 +27,14 @@ missed_values = -1
 """When a large tensor was last replaced with its values unknown. Later ones are fingerprinted."""
 
 
-class _Reread(NamedTuple):
-    tensor: Outside
-    call: Call
-    identity: int
-    version: int
-    kept_as: KeptAs
-
-
-class _Carrier(NamedTuple):
-    """A call whose node stands for the reads up to `end`."""
-
-    end: int
-    entry: Entry
-    node: Node | None
-
-
-class Dropped(NamedTuple):
-    """A tensor that the checkpoint packed. It becomes a live save if the function writes to it."""
-
-    packed: ref[Packed]
-    call: Call
-    saves_of_call: list[tuple[int, ref[LiveSave]]]
-    node_number: int
-    state: tensors.State
+_Reread = tuple[Outside, Call, int, int, KeptAs]
+"""A read, with the identity and the version of its tensor."""
+Dropped = tuple[ref[Packed], Call, list[tuple[int, ref[LiveSave]]], int, checkpointing.State]
+"""A tensor that the checkpoint packed, with its call, that call's saves and its node's number.
+It becomes a live save if the function writes to it."""
+_Carrier = tuple[int, Entry, Node | None]
+"""A call whose node stands for so many of the reads."""
+_ENCLOSING, _REREAD = Kind.ENCLOSING, KeptAs.REREAD
 
 
 class FirstRun(Trail):
@@ -60,45 +43,49 @@ class FirstRun(Trail):
         self.is_checkpoint = is_checkpoint
         """If not, it is a custom Function, whose backward need not follow the same path."""
         self.start: Call | None = None
-        self.ended = started
         self.arguments: set[int] = set()
         self.read: dict[Outside, Invocation] = {}
         """The first call to read each tensor."""
         self.dropped: dict[int, list[Dropped]] = {}
-        self.has_unseen_reads = False
+        self.has_live_packs = self.has_unseen_reads = False
+        self.has_loose_reads = False
+        """No node stands for them yet."""
         self._addresses: set[int] = set()
         self._rereads: list[_Reread] = []
         self._saves: list[LiveSave] = []
         self._carriers: list[_Carrier] = []
         self._linked = 0
+        self._is_deferring = False
 
-    def add(self, invocation: Invocation, operands: list[Tensor], targets: list[Tensor]) -> None:
+    def add(self, one: Invocation, operands: list[Tensor], targets: list[Tensor] | None) -> bool:
         is_new = False
-        for read, tensor in zip(invocation.reads, operands, strict=True):
-            if read is not None and read not in self.read:
-                self.read[read], is_new = invocation, True
-                is_target = bool(targets) and any(tensor is target for target in targets)
-                self._note_read(read, tensor, invocation.call, is_target)
-        self.ended = invocation.call.time
-        self.has_unseen_reads |= invocation.op.kind is Kind.ENCLOSING
+        for read in filter(None, one.reads):
+            if read not in self.read:
+                self.read[read], is_new = one, True
+                tensor = operands[one.reads.index(read)]
+                is_target = targets is not None and id(tensor) in map(id, targets)
+                self._note_read(read, tensor, one.call, is_target)
+        self.ended = one.call.time
+        if one.op.kind is _ENCLOSING:
+            self.has_unseen_reads = True
         if self.is_checkpoint or (
-            (is_new or (watches.options.deep and checkpointing.may_be_random(invocation.op.name)))
+            (is_new or (watches.options.deep and checkpointing.may_be_random(one.op.name)))
             and len(self.invocations) < MOST_KEPT_OF_A_FUNCTION
         ):
-            self.invocations.append(invocation)
+            self.invocations.append(one)
+        return False
 
     def _note_read(self, read: Outside, tensor: Tensor, call: Call, is_target: bool) -> None:
         address = read.storage.address
-        is_argument = address in self.arguments
-        if not (read.is_weight or is_argument or is_target):
+        if not (read.is_weight or is_target or address in self.arguments):
             is_wanted = attention.is_eager or missed_values > watches.unbroken_since
             if is_wanted or read.is_small:
                 read.remember_values(tensors.version(tensor))
         if address not in self._addresses:
             self._addresses.add(address)
             # A custom Function saves those of its arguments that it needs.
-            if not is_target and (self.is_checkpoint or not is_argument):
-                self._defer(read, tensor, call, KeptAs.REREAD)
+            if not is_target and (self.is_checkpoint or address not in self.arguments):
+                self._defer(read, tensor, call, _REREAD)
 
     def note_checked(self, arguments: list[Tensor], call: Call) -> None:
         """A non-reentrant checkpoint has no node, yet checks the versions of its arguments."""
@@ -107,11 +94,13 @@ class FirstRun(Trail):
                 self._defer(read, tensor, call, KeptAs.GUESSED)
 
     def _defer(self, read: Outside, tensor: Tensor, call: Call, kept_as: KeptAs) -> None:
-        storage, version = read.storage, tensors.version(tensor)
-        if len(self._saves) == len(self._rereads):
+        if not self._is_deferring:
             log.deferred.add(self)
-        self._rereads.append(_Reread(read, call, tensors.identity(tensor), version, kept_as))
-        storage.is_reread = True
+        self._rereads.append(
+            (read, call, tensors.identity(tensor), tensors.version(tensor), kept_as)
+        )
+        storage = read.storage
+        storage.is_reread = self.has_loose_reads = self._is_deferring = True
         if storage.looked_at <= watches.unbroken_since:
             storage.look_for_outside_access()
         if (
@@ -124,6 +113,7 @@ class FirstRun(Trail):
 
     def make_live(self) -> None:
         log.deferred.discard(self)
+        self._is_deferring = False
         for read, call, identity, version, kept_as in self._rereads[len(self._saves) :]:
             save = Save(
                 "input", call, read.memory, read.region, identity, version, version, kept_as
@@ -134,13 +124,13 @@ class FirstRun(Trail):
 
     def carry(self, entry: Entry, node: Node | None) -> None:
         """This call's node stands for the reads so far. `node` is its record, if it has one yet."""
-        if len(self._rereads) > (self._carriers[-1].end if self._carriers else self._linked):
-            self._carriers.append(_Carrier(len(self._rereads), entry, node))
-            if self._saves:
-                self._link()
+        self.has_loose_reads = False
+        self._carriers.append((len(self._rereads), entry, node))
+        if self._saves:
+            self._link()
 
     def _link(self) -> None:
-        while self._carriers and self._carriers[0].end <= len(self._saves):
+        while self._carriers and self._carriers[0][0] <= len(self._saves):
             end, entry, node = self._carriers.pop(0)
             saves, self._linked = self._saves[self._linked : end], end
             entry.saves = entry.saves if isinstance(entry.saves, list) else []
@@ -155,12 +145,13 @@ class FirstRun(Trail):
             return
         storage = storages.of(tensor)
         born = self.made.get(address) or (storage.origin.time if storage.origin else 0)
-        for one in self.dropped.pop(address):
+        for reference, call, saves_of_call, number, state in self.dropped.pop(address):
             # An earlier one was on memory that has since been freed.
-            if self.started <= born <= one.call.time and (packed := one.packed()):
-                region, identity, version, requires_grad = one.state
-                memory = storage.evidence(tensor)
-                save = Save("tensor", one.call, memory, region, identity, version, version)
+            if self.started <= born <= call.time and (packed := reference()):
+                offset, stride, (shape, dtype, identity, version, requires_grad) = state
+                memory, region = storage.evidence(tensor), Region(offset, shape, stride, dtype)
+                save = Save("tensor", call, memory, region, identity, version, version)
                 save.kept_as, save.requires_grad = KeptAs.HOOKED, requires_grad
                 packed.live = live.start(save, storage, None, is_counted=False)
-                one.saves_of_call.append((one.node_number, ref(packed.live)))
+                saves_of_call.append((number, ref(packed.live)))
+                self.has_live_packs = True

@@ -9,6 +9,9 @@ from gradwatch.record.torch import checkpointing
 from gradwatch.trace.frames import PACKAGE_FOLDER, is_torch_file
 from gradwatch.trace.model import Call
 
+Match = tuple[Invocation | None, bool]
+"""The call that is repeated, and whether the repeat departs from the forward pass."""
+
 
 def _is_plumbing(filename: str) -> bool:
     return is_torch_file(filename) or filename.startswith(PACKAGE_FOLDER)
@@ -41,26 +44,26 @@ class InOrder:
 
     def __init__(self, first: FirstRun) -> None:
         self._invocations = first.invocations
-        self.position = 0
+        self._position = 0
         """How many were repeated before the first that was not."""
         self._left: dict[Hashable, list[Invocation]] | None = None
 
-    def match(self, again: Invocation) -> Invocation | None:
+    def match(self, again: Invocation) -> Match:
         if self._left is None:
-            if self.position < len(self._invocations):
-                expected = self._invocations[self.position]
+            if self._position < len(self._invocations):
+                expected = self._invocations[self._position]
                 if again.is_like(expected):
-                    self.position += 1
-                    return expected
+                    self._position += 1
+                    return expected, False
             self._left = {}
-            for one in self._invocations[self.position :]:
+            for one in self._invocations[self._position :]:
                 self._left.setdefault(place(one.call), []).append(one)
         if not (left := self._left.get(place(again.call))):
-            return None
+            return None, True
         best = next(filter(again.is_like, left), None)
         best = best or next((one for one in left if one.reads == again.reads), left[0])
         left.remove(best)
-        return best
+        return best, not again.is_like(best)
 
     def namesakes(self, again: Invocation) -> list[Invocation]:
         """The calls that this one could be taken for."""
@@ -82,14 +85,15 @@ class AnyOrder:
             found.setdefault(_role(one.call), []).append(one)
         return found
 
-    def match(self, again: Invocation) -> Invocation | None:
+    def match(self, again: Invocation) -> Match:
         """Only a call that reads a new tensor needs one. Another module may be meant to differ."""
         earlier = [self._first.read.get(read) for read in again.reads if read]
         if all(earlier):
             self._repeated.update(earlier)
-            return None
+            return None, False
         alike = self._by_role.get(_role(again.call), [])
-        return next((one for one in alike if one not in self._repeated), None)
+        found = next((one for one in alike if one not in self._repeated), None)
+        return found, found is not None and not again.is_like(found)
 
     def namesakes(self, again: Invocation) -> list[Invocation]:
         """Its inputs are rebuilt, so only chance can be told from rounding."""

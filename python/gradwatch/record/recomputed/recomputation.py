@@ -56,18 +56,19 @@ class Recomputation(Trail):
         self._refilled: set[Storage] = set()
         """Scratch memory, as for streamed weights. Only what is put there matters."""
 
-    def add(self, again: Invocation) -> tuple[Invocation | None, bool]:
-        """Returns the call that it repeats, and whether it must be judged."""
+    def add(self, again: Invocation, operands: list[Tensor], targets: list[Tensor] | None) -> bool:
+        self.ended = again.call.time
         if self.first.is_checkpoint:
             self.invocations.append(again)
         if again.op.name in _REFILLS and again.reads and (target := again.reads[0]):
             self._refilled.add(target.storage)
-        first = self.matcher.match(again)
-        differs = not again.is_like(first) if first else self.first.is_checkpoint
-        is_suspect = differs or bool(self._tainted) or watches.options.deep
-        return first, is_suspect and not self.harmful
+        original, differs = self.matcher.match(again)
+        if (differs or self._tainted or watches.options.deep) and not self.harmful:
+            again.original, again.is_suspect = original, True
+        return again.is_suspect
 
-    def judge(self, first: Invocation | None, again: Invocation, outcome: Outcome) -> None:
+    def judge(self, again: Invocation, outcome: Outcome) -> None:
+        first = again.original
         read = ops.values_read(again.op, outcome.operands)
         if again.op.name in _WHOLE_REFILLS and _covers_its_memory(read[0], read[1:]):
             self._tainted.pop(storages.of(read[0]), None)

@@ -1,11 +1,13 @@
 """The calls of one run of a function, with what it takes to tell whether another run is alike."""
 
+from __future__ import annotations
+
+from itertools import compress, repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradwatch.record import watches
 from gradwatch.record.recomputed import outside
 from gradwatch.record.recomputed.outside import Outside
 from gradwatch.record.silent.sketches import Sketch, sketches_of
@@ -15,37 +17,55 @@ from gradwatch.trace.model import Call
 
 Form = tuple[Any, Any]
 """A shape and a dtype."""
-_PLAIN_VALUES = (int, float, str)
+_PLAIN_TYPES = repeat((int, float, str))
 
 
 class Invocation:
     """One call in a trail."""
 
-    __slots__ = ("call", "forms", "given", "got", "has_nodes", "op", "plain", "reads")
+    forms: list[Form] | None = None
+    """Those of its results. None if it did not return."""
+    has_nodes = False
+    given: list[Sketch] | None = None
+    got: list[Sketch] | None = None
+    """Under `--deep`: the values that it read, and those that it made."""
+    is_suspect = False
+    """In a recomputation: it differs, or may use what does. Its saves must be looked at."""
+    original: Invocation | None = None
+    """The call that a suspect repeats."""
 
     def __init__(
-        self, op: Op, call: Call, reads: list[Outside | None], plain: dict[int | str, Any]
+        self,
+        trail: Trail,
+        op: Op,
+        call: Call,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        operands: list[Tensor],
+        addresses: tuple[int, ...],
     ) -> None:
         self.op, self.call = op, call
-        self.reads = reads
+        self.reads: list[Outside | None] = [None] * len(operands)
         """For each tensor that it was given: its record, or None if this run made it."""
-        self.plain = plain
+        for index, address in enumerate(addresses):
+            if address not in trail.made:
+                self.reads[index] = outside.of(operands[index], address, trail.started)
+        self.plain: dict[int | str, Any] = {}
         """Its numbers, flags and strings, by position or keyword."""
-        self.forms: list[Form] | None = None
-        """Those of its results. None if it did not return."""
-        self.has_nodes = False
-        self.given: list[Sketch] | None = None
-        self.got: list[Sketch] | None = None
-        """Under `--deep`: the values that it read, and those that it made."""
+        if 0 in call.arguments:
+            self.plain.update(compress(enumerate(args), map(isinstance, args, _PLAIN_TYPES)))
+        if kwargs:
+            are_plain = map(isinstance, kwargs.values(), _PLAIN_TYPES)
+            self.plain.update(compress(kwargs.items(), are_plain))
 
-    def is_like(self, other: "Invocation") -> bool:
+    def is_like(self, other: Invocation) -> bool:
         return (
             self.reads == other.reads
             and self.plain == other.plain
             and self.op.name == other.op.name
         )
 
-    def other_arguments(self, first: "Invocation") -> list[int | str]:
+    def other_arguments(self, first: Invocation) -> list[int | str]:
         """Where its plain arguments differ in a way that could change its result."""
         if self.op.kind in (Kind.ENCLOSING, Kind.MAKE_LEAF):  # inner calls speak for the former
             return []
@@ -73,31 +93,13 @@ class Invocation:
 
 class Trail:
     def __init__(self, started: int) -> None:
-        self.started = started
+        self.started = self.ended = started
         self.invocations: list[Invocation] = []
         self.made: dict[int, int] = {}
         """When it last made memory at each address."""
 
-    def describe(
-        self, op: Op, call: Call, args: tuple[Any, ...], kwargs: Any, operands: list[Tensor]
-    ) -> Invocation:
-        made, started = self.made, self.started
-        reads = [
-            None if (at := tensors.address(tensor)) in made else outside.of(tensor, at, started)
-            for tensor in operands
-        ]
-        named = (*enumerate(args), *kwargs.items())
-        plain = {name: value for name, value in named if isinstance(value, _PLAIN_VALUES)}
-        invocation = Invocation(op, call, reads, plain)
-        if watches.options.deep:
-            invocation.sketch_inputs(operands)
-        return invocation
-
-    def note_results(
-        self, invocation: Invocation, results: list[Tensor], operands: list[Tensor]
-    ) -> None:
-        invocation.forms = [(tensors.shape(tensor), tensor.dtype) for tensor in results]
-        given = tensors.tensor_addresses(operands)
-        for address in invocation.call.results:
-            if address not in given:
-                self.made[address] = invocation.call.time
+    def add(
+        self, call: Invocation, operands: list[Tensor], targets: list[Tensor] | None, /
+    ) -> bool:
+        """Returns whether the call must be judged once it has run."""
+        raise NotImplementedError

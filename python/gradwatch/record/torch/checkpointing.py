@@ -2,10 +2,14 @@
 
 import inspect
 from collections.abc import Callable
+from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
 from torch.utils import checkpoint
+
+from gradwatch.record.torch import modes
 
 CheckpointError = checkpoint.CheckpointError
 SPEED_OPTIONS = frozenset(("inplace", "requires_grad", "non_blocking", "copy"))
@@ -13,6 +17,25 @@ SPEED_OPTIONS = frozenset(("inplace", "requires_grad", "non_blocking", "copy"))
 _RANDOM_FILLS = ("bernoulli_", "normal_", "uniform_", "random_", "exponential_")
 _RANDOM_STEMS = ("rand", "dropout", "rrelu", "gumbel", "multinomial", "attention", "poisson")
 _STOP = checkpoint._StopRecomputationError
+FINAL_CHECK = (checkpoint._CheckpointFrame, "check_recomputed_tensors_match")
+"""After a recomputation, it asks each saved tensor for its shape, dtype and device."""
+
+State = tuple[Any, tuple[int, ...], tuple[Any, ...]]
+"""A tensor's offset and strides, and then its shape, dtype, identity, version and need of grad."""
+_attributes = attrgetter("shape", "dtype", "_cdata", "_version", "requires_grad")
+_ORDINARY = frozenset((torch.Tensor, torch.nn.Parameter))
+_address: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+
+
+def address_and_state(tensor: torch.Tensor) -> tuple[int, State] | None:
+    """All that is needed to tell later what was packed, unless it is no ordinary tensor."""
+    if type(tensor) not in _ORDINARY:
+        return None
+    try:
+        with modes.no_function_modes():
+            return _address(tensor), (tensor.storage_offset(), tensor.stride(), _attributes(tensor))
+    except RuntimeError:
+        return None
 
 
 def is_forward_pack(pack: Callable[..., Any]) -> bool:

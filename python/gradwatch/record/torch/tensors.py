@@ -174,14 +174,6 @@ def region(tensor: Tensor) -> Region:
         return Region(0, shape(tensor), (), tensor.dtype)
 
 
-State = tuple[Region, int, int, bool]
-
-
-def state(tensor: Tensor) -> State:
-    """Its region, identity and version, and whether it requires grad."""
-    return region(tensor), tensor._cdata, version(tensor), tensor.requires_grad
-
-
 def indexed_region(tensor: Tensor, index: Any) -> Region:
     """What `tensor[index] = ...` writes to. For an index that is no plain slice, all of it."""
     parts = index if type(index) is tuple else (index,)
