@@ -231,7 +231,7 @@ def is_direct(call: Call) -> bool:
         return False
     inner = call.frames[: call.frames.index(own)]
     names = [code.co_name for code, _ in inner if not code.co_filename.startswith(PACKAGE_FOLDER)]
-    return names in ([], ["apply"]) or (len(names) == 2 and names[0] == "handle_torch_function")
+    return names in ([], ["apply"])
 
 
 def is_within_torch(call: Call) -> bool:

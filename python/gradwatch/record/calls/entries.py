@@ -26,6 +26,6 @@ class Entry:
     hooked: bool = False
     """It ran under saved-tensor hooks."""
     used: tuple[int, ...] = ()
-    """The addresses of the storages that its nodes may hold."""
+    """The addresses of the operands that its nodes may hold."""
     saves: list[tuple[int, ref[Any]]] | tuple[()] = ()
     """Live saves that no slot of its nodes shows, each with its node's sequence number."""

@@ -7,8 +7,10 @@ Each thread also lists its results weakly, since those are the only way back int
 import sys
 import threading
 from collections import deque
+from collections.abc import Iterator
+from itertools import filterfalse
 from typing import Protocol
-from weakref import ref
+from weakref import getweakrefs, ref
 
 from torch import Tensor
 
@@ -21,38 +23,36 @@ from gradwatch.record.torch.nodes import RealNode
 from gradwatch.record.weak import WeakBag
 from gradwatch.trace.model import Call
 
-_SHORT = 256
 _GOLDEN = 0.6180339887
 
 
-class Result(ref[Tensor]):
-    """A weak reference to a tensor, with the version that it had."""
-
-    __slots__ = ("version",)
-    version: int
+class _Result(ref[Tensor]):
+    __slots__ = ()
+    __hash__ = object.__hash__
 
 
-class Results(list[Result]):
-    limit = _SHORT
+class Results(dict[_Result, int]):
+    """Live tensors, oldest first, each with the version that it had. The dead leave at once."""
+
+    __slots__ = ()
 
     def add(self, tensor: Tensor, version: int) -> None:
-        self.append(result := Result(tensor))
-        result.version = version
-        if len(self) > self.limit:
-            self.compact()
+        """One that is listed already moves to the end."""
+        listed = (one for one in getweakrefs(tensor) if type(one) is _Result and one in self)
+        result = next(listed, None) or _Result(tensor, self.pop)
+        self.pop(result, None)
+        self[result] = version
 
-    def compact(self) -> None:
-        latest = {id(tensor): result for result in self if (tensor := result()) is not None}
-        self[:] = latest.values()
-        self.limit = 2 * len(self) + _SHORT
+    def newest_first(self) -> Iterator[tuple[Tensor, int, RealNode]]:
+        seen = set()
+        for result, version in reversed(self.copy().items()):
+            if (tensor := result()) is not None and id(tensor) not in seen:
+                seen.add(id(tensor))
+                if (real := nodes.as_it_stands(tensor, version)) is not None:
+                    yield tensor, version, real
 
     def alive(self) -> list[tuple[Tensor, int, RealNode]]:
-        return [
-            (tensor, result.version, real)
-            for result in self
-            if (tensor := result()) is not None
-            and (real := nodes.as_it_stands(tensor, result.version)) is not None
-        ]
+        return [*self.newest_first()][::-1]
 
 
 class ThreadLog:
@@ -92,13 +92,10 @@ class ThreadLog:
                 # One link in eight is enough, at a stride that no loop can fall in with.
                 if entry.end * _GOLDEN % 1 < 0.125:
                     metadata[EDGES] = real.next_functions
-                listed.append(result := Result(tensor))
-                result.version = tensor._version
+                listed[_Result(tensor, listed.pop)] = tensor._version
                 roots.append(real)
             if (whole := tensor._base) is not None:
                 roots += self._add_base(entry, whole)
-        if len(listed) > listed.limit:
-            listed.compact()
         return roots
 
     def _add_base(self, entry: Entry, whole: Tensor) -> list[RealNode]:
@@ -137,22 +134,21 @@ here = _Here()
 
 def mark_used(entry: Entry, operands: list[Tensor], addresses: tuple[int, ...]) -> bool:
     """Returns whether the call may have saved memory that can change with no call at all."""
-    call, is_exposed = entry.call, modes.is_transforming()
+    is_exposed, entry.used = modes.is_transforming(), addresses
     now = next(watches.clock)  # not the call's own time: its write may have caused a search
-    entry.used = addresses + call.results
+    if statistics := entry.call.statistics:
+        entry.used = (*filterfalse(statistics.__contains__, addresses),)
     for address in entry.used:
         if address in known:
             storage = known[address]
-        elif address in addresses and (operand := operands[addresses.index(address)]).is_leaf:
+        elif (operand := operands[addresses.index(address)]).is_leaf:
             storage = storages.track(operand, address)  # no node can tell of its use
         else:
             continue
-        if address not in call.statistics:
-            storage.used = now
-            if storage.looked_at <= watches.unbroken_since:
-                storage.look_for_outside_access()
-            if storage.exported or storage.is_gradient:
-                is_exposed = True
+        storage.used = now
+        if storage.cleared_at <= watches.unbroken_since:
+            storage.look_for_outside_access()
+            is_exposed |= not storage.cleared_at
     return is_exposed
 
 

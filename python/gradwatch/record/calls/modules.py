@@ -4,8 +4,9 @@ import weakref
 
 from torch import Tensor, nn
 
+from gradwatch.record import watches
 from gradwatch.record.calls import storages
-from gradwatch.record.torch import entrances, tensors
+from gradwatch.record.torch import entrances, modes, tensors
 from gradwatch.record.weak import forgetting
 from gradwatch.trace.model import Module
 
@@ -13,8 +14,11 @@ _known: dict[int, tuple[Module, weakref.ref[nn.Module]]] = {}
 
 
 def of(real: nn.Module) -> Module:
-    known = _known.get(id(real))
-    return known[0] if known else describe(real)
+    try:
+        return _known[id(real)][0]
+    except KeyError:
+        with watches.lock, modes.no_function_modes():
+            return describe(real)
 
 
 def alive() -> list[nn.Module]:

@@ -59,10 +59,6 @@ def _walk(start: Any, is_likely_to_last: bool = False) -> tuple[Frames, Scope | 
     frames: Frames = ()
     frame = start
     while frame:
-        if type(frame.f_trace) is _Callers:
-            outer, scope = frame.f_trace
-            outer = ((frame.f_code, frame.f_lasti), *outer)
-            break
         code = frame.f_code
         if code is MODULE_CALL_BODY:
             frame = frame.f_back
@@ -70,21 +66,23 @@ def _walk(start: Any, is_likely_to_last: bool = False) -> tuple[Frames, Scope | 
         if code is MODULE_CALL:
             variables = frame.f_locals
             scope = variables[_SCOPE_KEY] if _SCOPE_KEY in variables else _open(frame, variables)
-            if not is_likely_to_last and len(frames) <= _DEEP:
-                return frames, scope
-            outer = ()
+            whole = frames
+            break
+        if type(frame.f_trace) is _Callers:
+            outer, scope = frame.f_trace
+            whole = (*frames, (code, frame.f_lasti), *outer)
             break
         if code.co_qualname == "<module>" and (own := _as_users_top_level(code)):
-            outer, scope = ((own, frame.f_lasti),), None
+            whole, scope = (*frames, (own, frame.f_lasti)), None
             break
         frames += ((code, frame.f_lasti),)
         frame = frame.f_back
     else:
         waiting = log.waiting_call()
-        outer, scope = (waiting[0].frames, waiting[0].scope) if waiting else ((), None)
+        whole, scope = (frames + waiting[0].frames, waiting[0].scope) if waiting else (frames, None)
     if frames and (is_likely_to_last or len(frames) > _DEEP):
-        _leave_short_cuts(start, len(frames), frames + outer, scope)
-    return frames + outer, scope
+        _leave_short_cuts(start, len(frames), whole, scope)
+    return whole, scope
 
 
 def _as_users_top_level(code: CodeType) -> CodeType | None:
@@ -112,9 +110,9 @@ def _open(frame: FrameType, variables: Any) -> Scope:
     if parent:
         parent.latest = scope.time
     module = scope.module = modules.of(variables["self"])
+    scope.number = module.calls = module.calls + 1
     if module.first_caller is None:
         module.first_caller = scope.frames
-    scope.number = module.calls = module.calls + 1
     scope.arguments = tensors.addresses(variables["args"])
     variables[_SCOPE_KEY] = scope
     return scope

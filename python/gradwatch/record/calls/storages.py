@@ -28,7 +28,9 @@ class Storage(weakref.ref[Any]):
     address = 0
     links_aliases = False
     """Every tensor on this memory has this storage, which is not so for sparse or jagged ones."""
-    tracked_at = looked_at = 0
+    tracked_at = 0
+    cleared_at = 0
+    """When it was last seen to change only through calls."""
     origin: Call | None = None
     used = 0
     """When a call that may have saved it was logged."""
@@ -54,9 +56,9 @@ class Storage(weakref.ref[Any]):
 
     def look_for_outside_access(self) -> None:
         """PyTorch cannot resize memory that it shares with NumPy, a file or another process."""
-        self.looked_at = next(clock)
         if (real := self()) is not None and not real.resizable():
             self.exported = True
+        self.cleared_at = 0 if self.exported or self.is_gradient else next(clock)
 
     def describe(self, tensor: Tensor) -> Memory:
         if self.memory is None:
@@ -142,7 +144,8 @@ def nowhere() -> Storage:
 
 
 def mark_gradient(tensor: Tensor) -> None:
-    of(tensor).is_gradient = True
+    storage = of(tensor)
+    storage.is_gradient, storage.cleared_at = True, 0
 
 
 def memory_of(tensor: Tensor) -> Memory:

@@ -33,11 +33,9 @@ class CloseLook:
     _shared: shared_gradients.SharedWrite | None = None
     _within: EnclosedCall | None = None
 
-    def __init__(
-        self, op: Op, call: Call, args: tuple[Any, ...], operands: list[Tensor], versions: list[int]
-    ) -> None:
+    def __init__(self, op: Op, call: Call, args: tuple[Any, ...], operands: list[Tensor]) -> None:
         self._op, self._call, self._args = op, call, args
-        self._operands, self._versions = operands, versions
+        self._operands = operands
         self._targets: list[Tensor] = []
         self.written: list[Tensor] = []
         self._spoiled: list[LiveSave] = []
@@ -54,6 +52,7 @@ class CloseLook:
         if op.kind is Kind.DETACH and self._operands:
             calls.before_detach(call, self._operands[0])
         if may_write:
+            self._versions = tensors.versions(self._operands)
             if op.kind not in (Kind.NORM, Kind.ENCLOSING):
                 self._before_write()
             self._overwrites = Overwrites(op, call, self._args, kwargs, self._run)
@@ -74,12 +73,9 @@ class CloseLook:
                 checkpoint.before_write(tensor)
 
     def record_writes(self, succeeded: bool = True) -> None:
-        now = tensors.versions(self._operands)
-        if self._overwrites or now != self._versions:
-            if not self._overwrites:
-                self._before_write()
-            overwrites = self._overwrites or Overwrites(self._op, self._call, (), {}, self._run)
-            changed = overwrites.finish(self._operands, self._versions, now, succeeded)
+        if self._overwrites:
+            now = tensors.versions(self._operands)
+            changed = self._overwrites.finish(self._operands, self._versions, now, succeeded)
             self.written, self._spoiled = changed
         if self._shared and self._run:
             self._shared.report(self._run, self._call)

@@ -14,6 +14,7 @@ from gradwatch.record.calls import storages, threads
 from gradwatch.record.intercept import user_warnings
 from gradwatch.record.intercept.observer import observe
 from gradwatch.record.torch import lost_arguments, modes, ops
+from gradwatch.record.torch.entrances import DISPATCHER
 from gradwatch.record.torch.ops import Kind
 
 _IGNORED, _GRADIENT = Kind.IGNORED, Kind.GRADIENT
@@ -37,7 +38,10 @@ class Watching(TorchFunctionMode):
             return function(*args, **kwargs)
         if op.kind is _GRADIENT:
             return _marked_as_gradient(function(*args, **kwargs))
-        return observe(op, function, args, kwargs, sys._getframe(1))
+        caller: Any = sys._getframe(1)
+        if caller.f_code is DISPATCHER:
+            caller = caller.f_back.f_back
+        return observe(op, function, args, kwargs, caller)
 
 
 def _marked_as_gradient(grad: Tensor | None) -> Tensor | None:

@@ -36,20 +36,23 @@ def observe(
     """Make the call, and record it."""
     look = None
     try:
-        with modes.no_function_modes():
-            call = stacks.capture(op.name, caller)
-            operands, addresses, versions, call.arguments = tensors.survey(args, kwargs)
-            call.is_method = op.is_method
-            if op.lists_operands:
-                call.arguments = (0, *addresses)
-            hooks = modes.active_saved_hooks(False)
-            is_special = op.kind is not _PLAIN or (kwargs and ops.may_write(kwargs))
-            is_enclosed = hooks or checkpoints.reentrant or running.under_way
-            is_polled = attention.is_eager or (live.exposed and attention.polls_values())
-            if is_special or is_enclosed or is_polled:
-                with watches.lock:
-                    look = CloseLook(op, call, args, operands, versions)
-                    look.prepare(kwargs, hooks, bool(is_special))
+        call = stacks.capture(op.name, caller)
+        operands, addresses, call.arguments = tensors.survey(args, kwargs)
+        call.is_method = op.is_method
+        if op.lists_operands:
+            call.arguments = (0, *addresses)
+        hooks = modes.active_saved_hooks(False)
+        if (
+            (may_write := op.kind is not _PLAIN or (kwargs and ops.may_write(kwargs)))
+            or hooks
+            or checkpoints.reentrant
+            or running.under_way
+            or attention.is_eager
+            or (live.exposed and attention.polls_values())
+        ):
+            with watches.lock, modes.no_function_modes():
+                look = CloseLook(op, call, args, operands)
+                look.prepare(kwargs, hooks, bool(may_write))
     except Exception as error:
         watches.fault(error)
         return function(*args, **kwargs)
@@ -65,15 +68,14 @@ def observe(
             finally:
                 modes.pop_saved_hooks()
     except Exception as error:
-        watches.safely((look or CloseLook(op, call, args, operands, versions)).fail, error)
+        watches.safely((look or CloseLook(op, call, args, operands)).fail, error)
         raise
     end = nodes.next_sequence_number()
 
     try:
         with modes.no_function_modes():
-            if look or tensors.versions(operands) != versions:
+            if look:
                 with watches.lock:
-                    look = look or CloseLook(op, call, args, operands, versions)
                     look.record_writes()
             if live.touched and not call.in_backward:
                 _note_readers(call, operands, addresses)
@@ -100,7 +102,7 @@ def observe(
                     forward.note(op, call, args, kwargs, operands, result)
             if look or cannot_wait:
                 with watches.lock:
-                    look = look or CloseLook(op, call, args, operands, versions)
+                    look = look or CloseLook(op, call, args, operands)
                     look.finish(entry, roots, fresh, cannot_wait)
     except Exception as error:
         watches.fault(error)
@@ -111,20 +113,27 @@ def _note_results(
     call: Call, result: Any, operands: list[Tensor], addresses: tuple[int, ...], is_logged: bool
 ) -> list[Tensor]:
     """Note where each new tensor came from, and return those."""
+    if type(result) is Tensor:
+        made, call.results = [result], (address := tensors.address(result),)
+        is_new = address not in addresses and address not in storages.known
+        if is_new and is_logged and result.requires_grad:
+            return made  # its node can tell, if it is ever asked
+    else:
+        made = tensors.among((result,))
+        call.results = tensors.tensor_addresses(made)
     fresh = []
-    for tensor in (result,) if type(result) is Tensor else tensors.among((result,)):
-        address = tensors.address(tensor)
-        call.results += (address,)
+    for tensor, address in zip(made, call.results):  # noqa: B905
         if address not in addresses:
             fresh.append(tensor)
-            if storage := storages.known.get(address):
-                storage.claim(call)
-            elif not (is_logged and tensor.requires_grad):  # or else its node can tell
-                storages.track(tensor, address, call)
+            storage = storages.known.get(address) or storages.track(tensor, address, call)
+            storage.claim(call)
+            if is_logged:
+                storage.used = next(watches.clock)
         elif id(tensor) not in map(id, operands):
             fresh.append(tensor)
-            parent = operands[addresses.index(address)]
-            storages.of(parent).add_alias(tensor, parent, call)
+            storages.of(parent := operands[addresses.index(address)]).add_alias(
+                tensor, parent, call
+            )
     return fresh
 
 

@@ -101,7 +101,7 @@ class FirstRun(Trail):
         )
         storage = read.storage
         storage.is_reread = self.has_loose_reads = self._is_deferring = True
-        if storage.looked_at <= watches.unbroken_since:
+        if storage.cleared_at <= watches.unbroken_since:
             storage.look_for_outside_access()
         if (
             storage.exported

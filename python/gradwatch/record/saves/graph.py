@@ -126,7 +126,9 @@ def drop_freed(thread: ThreadLog, is_freed: Callable[[RealNode], bool]) -> None:
                 pending += [source for source, _ in real.next_functions]
                 if entry := metadata.get(ENTRY) or metadata.get(BELOW):
                     is_lasting |= entry.call.time < thread.last_pass_at
-                    for storage in filter(None, map(storages.known.get, entry.used)):
+                    for storage in filter(
+                        None, map(storages.known.get, entry.used + entry.call.results)
+                    ):
                         storage.used = now
     if is_lasting or has_unseen_calls:
         search(thread)
@@ -181,8 +183,8 @@ def find(wanted: Iterable[Node | None]) -> dict[Node, RealNode]:
     missing, found = set(wanted) - {None}, {}
     seen: set[RealNode] = set()
     for results in (log.here.log.results, _searched_results if _can_look_around() else Results()):
-        for index in reversed(range(len(results))):
-            pending = [real for _, _, real in Results(results[index : index + 1]).alive()]
+        for _, _, root in results.newest_first():
+            pending = [root]
             while pending and missing:
                 if (real := pending.pop()) is not None and real not in seen:
                     seen.add(real)
@@ -198,11 +200,10 @@ def find(wanted: Iterable[Node | None]) -> dict[Node, RealNode]:
 def live_roots(since: int) -> list[RealNode]:
     """The nodes of the live results of calls since that time. Search first."""
     roots: list[RealNode] = []
-    for index in reversed(range(len(_searched_results) if _can_look_around() else 0)):
-        for _, _, real in Results(_searched_results[index : index + 1]).alive():
-            if (entry := real.metadata.get(ENTRY)) and entry.call.time < since:
-                return roots[::-1]
-            roots.append(real)
+    for _, _, real in _searched_results.newest_first() if _can_look_around() else ():
+        if (entry := real.metadata.get(ENTRY)) and entry.call.time < since:
+            break
+        roots.append(real)
     return roots[::-1]
 
 

@@ -1,6 +1,6 @@
-"""What to expect of a PyTorch function, known from its name alone.
+"""What to expect of a PyTorch function, known from its name and from PyTorch's schemas.
 
-Names only prepare for a write. Whether one happened is read from version counters and values.
+These only prepare for a write. Whether one happened is read from version counters and values.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from gradwatch.record.torch import lost_arguments, nodes, tensors
@@ -17,6 +18,9 @@ from gradwatch.trace.model import REBIND_OP
 
 class Kind(Enum):
     PLAIN = auto()
+    """One of PyTorch's own, which writes only if a keyword tells it to."""
+    UNDECLARED = auto()
+    """It may write to any of its tensors."""
     IGNORED = auto()
     IN_PLACE = auto()
     UNCOUNTED = auto()
@@ -82,6 +86,12 @@ _MAY_CUT = {
 SAVES_INPUT_FOR_ITS_SHAPE = frozenset(("gather", "take", "take_along_dim", "masked_select"))
 """They read a little of a tensor that may be huge, so it must not be fingerprinted."""
 _WRITE_THEIR_ARGUMENT = (Kind.IN_PLACE, Kind.UNCOUNTED)
+_WRITING_KEYWORDS = ("inplace", "out", "max_norm")
+"""With the last, an embedding shortens the rows that it looks up."""
+_OWN_MODULES = (
+    *("torch", "torch._tensor", "torch.functional", "torch.nn.functional"),
+    *("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special"),
+)
 _MOST_REMEMBERED = 5000
 
 classified: dict[Callable[..., Any], Op] = {}
@@ -91,6 +101,7 @@ def classify(function: Callable[..., Any]) -> Op:
     op, parameters = _classify(function), lost_arguments.parameter_count(function)
     op = replace(op, parameters=parameters, may_cut=op.name.strip("_") in _MAY_CUT)
     is_lasting = "<locals>" not in getattr(function, "__qualname__", "")
+    is_lasting |= getattr(function, "__module__", None) in _OWN_MODULES
     if is_lasting and len(classified) < _MOST_REMEMBERED:
         classified[function] = op
     return op
@@ -111,8 +122,23 @@ def _classify(function: Any) -> Op:
     kind = _KINDS.get(name, Kind.PLAIN)
     if kind is Kind.PLAIN and name.endswith("_") and not name.endswith("__"):
         kind = Kind.UNCOUNTED if name.startswith("_fused_") else Kind.IN_PLACE
+    elif kind is Kind.PLAIN and not _only_reads(function, name):
+        kind = Kind.UNDECLARED
     is_method = getattr(function, "__qualname__", "").startswith("Tensor")
     return Op(name, kind, is_method, name in ("__getitem__", "__setitem__"), name == "einsum")
+
+
+def _only_reads(function: Any, name: str) -> bool:
+    """An extension's schema proves nothing, since PyTorch does not hold its kernel to it."""
+    is_native_method = getattr(function, "__objclass__", None) is Tensor.__base__
+    if not (is_native_method or getattr(function, "__module__", None) in _OWN_MODULES):
+        return False
+    return not any(
+        one.alias_info and one.alias_info.is_write and not one.kwarg_only
+        for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+        for one in schema.arguments
+        if "Tensor" in str(one.type)
+    )
 
 
 def has_array(index: Any) -> bool:
@@ -128,9 +154,10 @@ def values_read(op: Op, operands: list[Tensor]) -> list[Tensor]:
 
 
 def may_write(kwargs: dict[str, Any]) -> bool:
-    if kwargs.get("inplace") is True or kwargs.get("out") is not None:
-        return True
-    return kwargs.get("max_norm") is not None  # an embedding shortens the rows that it looks up
+    for keyword in _WRITING_KEYWORDS:
+        if keyword in kwargs and (value := kwargs[keyword]) is not None and value is not False:
+            return True
+    return False
 
 
 def expected_targets(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Looking at a tensor of any kind. Looking never raises, and changes nothing."""
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ _C: Any = torch._C
 set_storage = _C.TensorBase.set_
 _shape: Callable[[Tensor], torch.Size] = _C.TensorBase.shape.__get__
 """Past any subclass's own property, such as the one that raises for a lazy parameter."""
+_version: Callable[[Tensor], int] = attrgetter("_version")
 _storage_address: Callable[[Tensor], int] = _C._storage_address
 _holders: Callable[[Tensor], int] = _C.TensorBase._use_count
 COUNTS_HOLDERS = hasattr(_C, "_storage_Use_Count")
@@ -41,30 +43,37 @@ def among(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
-def survey(
-    args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[list[Tensor], tuple[int, ...], list[int], tuple[int, ...]]:
-    """A call's tensors, their addresses and their versions, and each argument's address."""
-    found, counts = [], []
-    by_position: tuple[int, ...] = ()
+Survey = tuple[list[Tensor], tuple[int, ...], tuple[int, ...]]
+
+
+def survey(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Survey:
+    """A call's tensors, their addresses, and the address of each positional argument."""
     try:
-        for value in args:
-            if type(value) in _ORDINARY:
-                found.append(value)
-                counts.append(value._version)
-                by_position += (_storage_address(value),)
-            elif type(value) in _SCALARS or not among((value,)):
-                by_position += (0,)
-            else:
-                break
+        if _ORDINARY.issuperset(map(type, args)):
+            found = [*args]
+            where = by_position = (*map(_storage_address, args),)
         else:
-            if not kwargs or _SCALARS.issuperset(map(type, kwargs.values())):
-                where = (*filter(None, by_position),) if 0 in by_position else by_position
-                return found, where, counts, by_position
+            found, where, by_position = [], (), ()
+            for value in args:
+                if type(value) in _ORDINARY:
+                    found.append(value)
+                    where += (at := (_storage_address(value),))
+                    by_position += at
+                elif type(value) in _SCALARS or not among((value,)):
+                    by_position += (0,)
+                else:
+                    return _survey_any(args, kwargs)
+        if kwargs and not _SCALARS.issuperset(map(type, kwargs.values())):
+            found += among(kwargs.values())
+            where = (*map(_storage_address, found),)
     except RuntimeError:
-        pass
+        return _survey_any(args, kwargs)
+    return found, where, by_position
+
+
+def _survey_any(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Survey:
     found = among((*args, *kwargs.values()))
-    return found, tensor_addresses(found), versions(found), addresses(args)
+    return found, tensor_addresses(found), addresses(args)
 
 
 def _is_plain_data(values: Sequence[Any]) -> bool:
@@ -85,14 +94,11 @@ def version(tensor: Tensor) -> int:
         return -1
 
 
-def versions(tensors: list[Tensor]) -> list[int]:
-    found = []
+def versions(tensors: Sequence[Tensor]) -> list[int]:
     try:
-        for tensor in tensors:
-            found.append(tensor._version)
+        return [*map(_version, tensors)]
     except RuntimeError:
-        return list(map(version, tensors))
-    return found
+        return [*map(version, tensors)]
 
 
 def is_parameter(tensor: Tensor) -> bool:
@@ -149,11 +155,14 @@ def addresses(values: Sequence[Any]) -> tuple[int, ...]:
     """The address of each value that is a tensor, and 0 for the others."""
     found: tuple[int, ...] = ()
     for value in values:
-        found += (address(value) if isinstance(value, Tensor) else 0,)
+        try:
+            found += (_storage_address(value) if isinstance(value, Tensor) else 0,)
+        except RuntimeError:
+            found += (address(value),)
     return found
 
 
-def tensor_addresses(tensors: list[Tensor]) -> tuple[int, ...]:
+def tensor_addresses(tensors: Sequence[Tensor]) -> tuple[int, ...]:
     """The same for tensors alone, at half the cost."""
     try:
         return (*map(_storage_address, tensors),)
