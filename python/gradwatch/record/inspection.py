@@ -94,6 +94,7 @@ def _replay_failure(
     run = Pass(call, bool(arguments["keep_graph"]), arguments["create_graph"])
     roots = [real for real in map(ExaminedPass.node_of, arguments["outputs"]) if real is not None]
     examined = ExaminedPass(run, roots, arguments, [])
+    examined.unfollowed.make_live()
     examined.backward.error = type(error).__name__
     recording.add_backward(examined.backward)
     for incident in failure.explain(examined, error, None):

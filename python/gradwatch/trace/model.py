@@ -49,6 +49,8 @@ class Module:
     variable: str | None = None
     first_caller: Frames | None = None
     calls: int = 0
+    weights: int = 0
+    """How many parameters it has, with those of its children."""
 
     @property
     def root(self) -> Module:
@@ -107,7 +109,7 @@ class Alias(NamedTuple):
     call: Call
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Memory:
     """A storage, which views, `detach()` and `.data` all share."""
 
@@ -213,7 +215,7 @@ class KeptAs(Enum):
     """The node hides what it saved; this argument or result may be among it."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Save:
     slot: str
     call: Call | None
@@ -271,7 +273,7 @@ class Pass:
         return not (self.retain_graph or self.has_inputs)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Node:
     name: str
     serial: int

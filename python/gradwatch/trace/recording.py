@@ -113,6 +113,7 @@ class Recording:
     spoiled_gradients: list[Node] = field(default_factory=list)
     passes: int = 0
     nodes_recorded: int = 0
+    has_large_model: bool = False
     unlisted_writes: int = 0
     unwatched_nodes: bool = False
     blind_spots: dict[str, None] = field(default_factory=dict)

@@ -40,6 +40,7 @@ def describe(real: nn.Module, seen: set[int] | None = None) -> Module:
     seen = seen if seen is not None else set()
     seen.add(key)
     children, parameters, buffers = entrances.module_members(real)
+    module.weights = len(parameters)
     for name, tensor in (*parameters.items(), *buffers.items()):
         # torch.func.functional_call puts plain tensors in the place of parameters for a while.
         if isinstance(tensor, nn.Parameter if name in parameters else Tensor):
@@ -50,6 +51,7 @@ def describe(real: nn.Module, seen: set[int] | None = None) -> Module:
     for name, child in list(children.items()):
         if isinstance(child, nn.Module) and id(child) not in seen:
             record = describe(child, seen)
+            module.weights += record.weights
             if record.parent is None and module.root is not record:
                 record.parent, record.attribute = module, name
     return module

@@ -10,7 +10,7 @@ from gradwatch.record.torch import nodes, tensors
 from gradwatch.record.watches import clock
 from gradwatch.record.weak import WeakBag, forgetting
 from gradwatch.trace.cuts import Gap
-from gradwatch.trace.model import Alias, Call, Memory, Verdict, Write
+from gradwatch.trace.model import Alias, Call, Memory, Verdict, Write, blank
 from gradwatch.trace.nans import Source
 
 MOST_ALIASES = 16
@@ -64,8 +64,10 @@ class Storage(weakref.ref[Any]):
         if self.memory is None:
             whole = tensors.base(tensor)
             self.aliases = self.aliases or []
-            self.memory = Memory(self.address, tensors.shape(whole), whole.dtype, whole.device)
-            self.memory.origin, self.memory.aliases = self.origin, self.aliases
+            memory = blank(Memory)
+            memory.address, memory.origin, memory.aliases = self.address, self.origin, self.aliases
+            memory.shape, memory.dtype = tensors.shape(whole), whole.dtype
+            memory.device, self.memory = whole.device, memory
         return self.memory
 
     def evidence(self, tensor: Tensor) -> Memory:

@@ -44,6 +44,8 @@ def note(
     """For each call while following is on."""
     following.spend(following.COST_OF_CALL if made_node else following.COST_OF_CALL_WITHOUT_NODE)
     is_grad_enabled = modes.is_grad_enabled()
+    if made_node and is_grad_enabled and _is_uneventful(op, operands, result):
+        return
     if operands and result is operands[0] and op.kind is _PLAIN and not ops.may_write(kwargs):
         return  # as `contiguous()` and `to()` mostly do
     if call.in_backward or not (operands or exits) or modes.is_transforming():
@@ -71,6 +73,17 @@ def note(
     if cut_off:
         kind = kind or _kind_of(cut_off[0], read, attached, is_grad_enabled)
         _mark(op, cut_off, operands, _onward(kind, call, attached, carried))
+
+
+def _is_uneventful(op: Op, operands: list[Tensor], result: Any) -> bool:
+    """Its one result is on the graph, and nothing that it read has come through a gap."""
+    made = operands[0] if op.name == "__setitem__" else result
+    if exits or type(made) is not Tensor or not made.requires_grad:
+        return False
+    for storage in filter(None, map(storages.known.get, tensors.tensor_addresses(operands))):
+        if storage.marks or (storage.origin and storage.origin.gradients_off):
+            return False
+    return True
 
 
 def _note_rebinding(call: Call, operands: list[Tensor]) -> None:

@@ -8,16 +8,20 @@ from gradwatch.record.nans import backward, values
 from gradwatch.record.saves.names import Variables
 from gradwatch.record.torch import entrances, tensors
 from gradwatch.trace import graphs
+from gradwatch.trace.model import Node
 from gradwatch.trace.recording import Recording
 
 
 def look(recording: Recording, variables: Variables) -> None:
     if not (recording.backwards and values.can_be_read()):
         return
-    graph = graphs.reachable(root for one in recording.backwards.values() for root in one.roots)
+    graph: list[Node] = []
+    for one in recording.backwards.values():
+        graph += graphs.reachable(one.roots) if one.run.has_inputs else one.executing
     leaves = {(node.leaf.address, node.identity): node for node in graph if node.leaf}
     # Under a GradScaler, a gradient that overflowed is skipped.
-    is_scaled = any(backward.is_by_scaler(node.call) for node in graph[:8] if node.call)
+    tops = (node for one in recording.backwards.values() for node in one.executing[:8])
+    is_scaled = any(backward.is_by_scaler(node.call) for node in tops if node.call)
     recording.spoiled_weights, recording.spoiled_gradients = [], []
     for tensor in _candidates(variables):
         if node := leaves.pop((tensors.address(tensor), tensors.identity(tensor)), None):

@@ -1,5 +1,8 @@
 """A backward pass whose graph has been recorded."""
 
+from functools import cached_property
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -12,14 +15,18 @@ from gradwatch.record.torch.nodes import RealNode
 from gradwatch.trace import graphs
 from gradwatch.trace.model import KeptAs, Node, Pass, RecordedPass
 
+_saves = attrgetter("saves")
+
 
 class ExaminedPass:
+    """The saves of the nodes that are new to it are not live until `unfollowed` makes them so."""
+
     def __init__(
         self, run: Pass, roots: list[RealNode], arguments: dict[str, Any], earlier: list[Pass]
     ) -> None:
-        records = graph.record(roots)
-        self.real: dict[Node, RealNode] = graph.real_nodes(roots)
-        executing = list(self.real)
+        self._roots, self.unfollowed = roots, graph.Unfollowed()
+        records = graph.record(roots, self.unfollowed)
+        executing = graphs.reachable(records)
         targets: set[Node] = set()
         if inputs := arguments.get("inputs"):
             targets = self._nodes_of(inputs, executing)
@@ -28,6 +35,10 @@ class ExaminedPass:
             executing = [node for node in executing if node in needed]
         self.backward = RecordedPass(run, records, executing, earlier, inputs=list(targets))
         self.executing = set(executing)
+
+    @cached_property
+    def real(self) -> dict[Node, RealNode]:
+        return graph.real_nodes(self._roots)
 
     @staticmethod
     def node_of(end: Any) -> RealNode:
@@ -41,7 +52,7 @@ class ExaminedPass:
         return targets
 
     def live_saves(self) -> list[LiveSave]:
-        return [one for node in self.backward.executing if node.saves for one in live.of(node)]
+        return live.among(chain.from_iterable(map(_saves, self.backward.executing)))
 
     def gradients(self) -> list[Tensor]:
         leaves = (real.variable for node, real in self.real.items() if node.leaf)
@@ -51,8 +62,9 @@ class ExaminedPass:
         """Call it before the pass starts to free nodes itself."""
         since = watches.unbroken_since
         for node in self.backward.executing:
-            is_new = (node.call and node.call.time > since) or node.leaf
-            if not is_new and self.can_unpack(node) and nodes.is_freed(self.real[node]):
+            if (node.call and node.call.time > since) or node.leaf:
+                continue
+            if self.can_unpack(node) and nodes.is_freed(self.real[node]):
                 node.freed_unwatched = not (node.last_pass and not node.last_pass.retain_graph)
                 self._release(node)
 
@@ -73,8 +85,11 @@ class ExaminedPass:
         for node in ran:
             if not node.leaf:
                 node.last_pass = run
-            if node.saves and not run.retain_graph:
-                self._release(node)
+        if run.frees_all:
+            self.unfollowed.clear()
+        if not run.retain_graph:
+            for one in live.among(chain.from_iterable(map(_saves, ran))):
+                one.release()
 
     @staticmethod
     def _release(node: Node) -> None:

@@ -45,6 +45,7 @@ class RunningPass:
     """It holds real nodes, which the running engine keeps alive anyway."""
 
     _nan_check: nans.NanCheck | None = None
+    _recorded: ExaminedPass | None = None
 
     def __init__(self, call: Call, arguments: dict[str, Any]) -> None:
         self.call = call
@@ -70,6 +71,9 @@ class RunningPass:
             attention.tracer.stop()
         is_wanted = attention.is_eager if self.outer else attention.wants_picture(self._site)
         builds_on_gradients = self._accumulates and (self.record.create_graph or live.on_gradients)
+        if is_wanted:
+            self._record_graph(has_begun=False)
+            is_wanted = attention.examines_pictures()
         if is_wanted or builds_on_gradients or (live.by_save and self._meets_a_write()):
             self.examine(has_begun=False)
         if forward.is_on:
@@ -102,20 +106,26 @@ class RunningPass:
 
     @cached_property
     def _live_saves(self) -> list[LiveSave]:
+        if self._recorded:
+            return self._recorded.live_saves()
         self._walked.update(self._walk)
         return [one for real in self._walked for one in graph.live_saves(real) if one.is_live]
+
+    def _record_graph(self, has_begun: bool) -> ExaminedPass:
+        if self._recorded is None:
+            earlier = [run for run in recent if run.call.time < self.call.time]
+            self._recorded = ExaminedPass(self.record, self._roots, self._arguments, earlier)
+            if not has_begun:
+                self._recorded.drop_freed_unwatched()
+            for recording in () if self.outer else watches.audience():
+                recording.add_backward(self._recorded.backward)
+        return self._recorded
 
     def examine(self, has_begun: bool = True) -> StaleReads:
         """Record the graph, and hook the nodes that a write has reached."""
         if self.reads is None:
-            earlier = [run for run in recent if run.call.time < self.call.time]
-            examined = ExaminedPass(self.record, self._roots, self._arguments, earlier)
-            self.reads = StaleReads(examined)
-            if not has_begun:
-                examined.drop_freed_unwatched()
+            self.reads = StaleReads(self._record_graph(has_begun))
             self.reads.begin()
-            for recording in () if self.outer else watches.audience():
-                recording.add_backward(examined.backward)
         return self.reads
 
     def end(self, results: Any, error: BaseException | None) -> None:
@@ -135,8 +145,8 @@ class RunningPass:
             self.alarmed = True
         if following.is_on and not self.outer:
             cut_passes.succeeded(self.record, self._arguments, results, recent)
-        if self.reads:
-            self.reads.examined.mark_run(self.reads.examined.backward.executing)
+        if self._recorded:
+            self._recorded.mark_run(self._recorded.backward.executing)
             self._look_at_gradients()
         else:
             for recording in () if self.outer else watches.audience():
@@ -149,7 +159,11 @@ class RunningPass:
 
     def _account_for_freed(self) -> None:
         run = self.record
-        if live.counted and not (self.reads or run.retain_graph) and self._may_have_freed_saves():
+        if (
+            live.counted
+            and not (self._recorded or run.retain_graph)
+            and self._may_have_freed_saves()
+        ):
             self._release_saves()
         if self.outer or not run.frees_all or self.thread.has_unseen_calls:
             for real in self._roots:
@@ -263,6 +277,8 @@ class RunningPass:
         if self in under_way:
             under_way.remove(self)
             self.thread.passes -= 1
+        if self._recorded:
+            self._recorded.unfollowed.make_live()
         if self.reads:
             self.alarmed |= self.reads.alarmed
             self.reads.close()

@@ -65,6 +65,7 @@ class StaleReads:
         self._reported: set[object] = set()
 
     def begin(self) -> None:
+        self.examined.unfollowed.make_live()
         saves, call = self.examined.live_saves(), self.examined.backward.run.call
         polling.counters(call, saves)
         if polling.values(call, saves):

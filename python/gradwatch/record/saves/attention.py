@@ -16,10 +16,13 @@ from gradwatch.record.torch.nodes import RealNode
 from gradwatch.trace import graphs
 from gradwatch.trace.frames import instruction_key
 from gradwatch.trace.model import Call, KnownBy, Node
+from gradwatch.trace.recording import Recording
 
 NODES_BEFORE_A_PASS = 100
 NODES_IN_ALL = 200
 """So every pass of a short loop on a toy model is recorded."""
+WEIGHTS_OF_A_TOY = 24
+"""A module with more gets neither of those: its first pass is pictured, and that is all."""
 PICTURE_EVERY = 64
 """One pass in so many from each line is recorded, so that a healthy loop's picture is recent."""
 TRACED_PASSES = 12
@@ -54,15 +57,21 @@ def review() -> None:
     global is_eager
     is_eager = live.all_are_exposed or watches.options.values
     for recording in watches.running:
-        is_eager |= not recording.passes and recording.nodes_recorded < NODES_BEFORE_A_PASS
+        is_eager |= not recording.passes and _is_toy(recording, NODES_BEFORE_A_PASS)
+
+
+def _is_toy(recording: Recording, most_nodes: int) -> bool:
+    return recording.nodes_recorded < most_nodes and not recording.has_large_model
 
 
 def draw(entry: Entry, roots: list[RealNode]) -> list[Node]:
     """Record a call's nodes at once, and return those that saved something."""
     log.here.log.unseen.append(entry)
-    made = graph.record(roots)
+    made, scope = graph.record(roots), entry.call.scope
     for recording in () if entry.call.in_backward else watches.audience():
         recording.loose_nodes.extend(made)
+        if scope and scope.module.root.weights > WEIGHTS_OF_A_TOY:
+            recording.has_large_model = True
     review()
     return [node for node in graphs.made_by(entry.call, made) if node.saves]
 
@@ -103,9 +112,14 @@ def wants_picture(site: Hashable) -> bool:
     for recording in watches.audience():
         latest = recording.backwards.get(site)
         is_due = latest is None or latest.skipped_since >= PICTURE_EVERY - 1
-        if is_due or recording.nodes_recorded < NODES_IN_ALL:
+        if is_due or _is_toy(recording, NODES_IN_ALL):
             return True
     return is_eager
+
+
+def examines_pictures() -> bool:
+    """Another thread cannot search a graph while its pass runs, so that is done beforehand."""
+    return is_eager or threads.has_company
 
 
 def trace_lines(exposing: Call | None = None) -> None:

@@ -1,8 +1,9 @@
 """Building the records of autograd nodes from the log. Each is kept in its node's metadata."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count
-from operator import itemgetter
+from itertools import count, repeat
+from operator import attrgetter, itemgetter
+from typing import Any
 
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from gradwatch.record.saves import live
 from gradwatch.record.saves.live import LiveSave, Packed
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
-from gradwatch.trace.model import IncidentKind, KeptAs, Node, Pass
+from gradwatch.trace.model import IncidentKind, KeptAs, Node, Pass, blank
 
 _NODE = "gradwatch"
 _SAVES = "gradwatch.saves"
@@ -24,7 +25,11 @@ _SEARCHED = "gradwatch.searched"
 _LINKED = "gradwatch.linked"
 """Its record, once every node at or under it has one, with its inputs."""
 
+Held = list[tuple[str, Tensor]]
+"""The tensors in a node's slots."""
+
 _node_of_edge = itemgetter(0)
+_last_pass = attrgetter("last_pass")
 _serials = count()
 _searched_results = Results()
 """The ways into the graphs that were alive when they were searched."""
@@ -53,14 +58,7 @@ def under(roots: Iterable[RealNode]) -> Iterator[RealNode]:
 
 def real_nodes(roots: list[RealNode]) -> dict[Node, RealNode]:
     """The real node of each record under these, nearest first. It keeps their graph alive."""
-    found = {real.metadata[_LINKED]: real for real in roots}
-    queue = list(found)
-    for node in queue:
-        for source, real in zip(node.inputs, found[node].metadata[EDGES], strict=True):
-            if source not in found:
-                found[source] = real
-                queue.append(source)
-    return found
+    return {real.metadata[_LINKED]: real for real in under(roots)}
 
 
 def live_saves(real: RealNode) -> list[LiveSave]:
@@ -99,9 +97,10 @@ def search(thread: ThreadLog, after_a_write: bool = False) -> None:
         if not ((run := real.metadata.get(_LAST_PASS)) and run.frees_all):
             roots.append(real)
             _searched_results.add(tensor, version)
-    for real, entry in _claim(roots, _SEARCHED).items():
+    for real, entry in _claim(roots, _SEARCHED, {}).items():
         if _NODE not in real.metadata and (held := _held(real, entry)):
-            _describe(real, entry, held, after_a_write)
+            _describe(real, entry, held)
+            _follow(real, held, may_be_stale=after_a_write or entry is None)
         real.metadata[_SEARCHED] = True
 
 
@@ -134,30 +133,55 @@ def drop_freed(thread: ThreadLog, is_freed: Callable[[RealNode], bool]) -> None:
         search(thread)
 
 
-def record(roots: list[RealNode]) -> list[Node]:
+class Unfollowed(list[RealNode]):
+    """Nodes whose saves are only described. Their pass will free them, most likely unwritten."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+    def __init__(self) -> None:
+        self._thread = log.here.log
+
+    def make_live(self) -> None:
+        if not _is_in_another_pass(self._thread):
+            while self:
+                real = self.pop()
+                _follow(real, nodes.saved_tensors(real))
+            log.deferred.discard(self)
+
+
+def record(roots: list[RealNode], unfollowed: Unfollowed | None = None) -> list[Node]:
     """The records of these nodes, linked to those of all that lies under them."""
     log.make_deferred_live()
-    found = _claim(roots, _LINKED)
-    linked, pending = [], list(found)
+    records: dict[RealNode, Any] = {}
+    found = _claim(roots, _LINKED, records)
+    # Inputs are older than their users, unless they are leaves or were made on another thread.
+    pending, known = sorted(found, key=nodes.sequence_number, reverse=True), len(records)
     while pending:
-        metadata = (real := pending[-1]).metadata
-        if _LINKED not in metadata:
-            inputs = [source.metadata.get(_LINKED) for source in metadata[EDGES]]
-            if None in inputs:
-                pending += metadata[EDGES]
-                continue
-            entry = found[real]
-            node = metadata.get(_NODE) or _describe(real, entry, _held(real, entry))
-            node.serial, node.inputs = next(_serials), inputs
-            metadata[_LINKED], metadata[_SEARCHED] = node, True
-            linked.append(node)
-        pending.pop()
-    for node in reversed(linked):
-        if node.last_pass:
-            _hand_down(node.last_pass, node)
+        if (real := pending.pop()) in records:
+            continue
+        metadata = real.metadata
+        inputs: list[Any] = [*map(records.get, metadata[EDGES])]
+        if None in inputs:
+            pending += real, *metadata[EDGES]
+            continue
+        if _NODE in metadata:
+            node = metadata[_NODE]
+        else:
+            node = _describe(real, entry := found[real], held := _held(real, entry))
+            if held and entry and unfollowed is not None:
+                unfollowed.append(real)
+            elif held:
+                _follow(real, held, may_be_stale=entry is None)
+        node.serial, node.inputs = next(_serials), inputs
+        records[real] = metadata[_LINKED] = metadata[_SEARCHED] = node
+    if unfollowed:
+        log.deferred.add(unfollowed)
+    for node in filter(_last_pass, [*records.values()][known:][::-1]):
+        _hand_down(node)
     for recording in watches.audience():
-        recording.nodes_recorded += len(linked)
-    return [real.metadata[_NODE] for real in roots]
+        recording.nodes_recorded += len(found)
+    return [records[real] for real in roots]
 
 
 def record_call(entry: Entry, roots: list[RealNode], saves_only: bool) -> dict[RealNode, Node]:
@@ -170,11 +194,15 @@ def record_call(entry: Entry, roots: list[RealNode], saves_only: bool) -> dict[R
             if _LINKED in (metadata := real.metadata):
                 continue
             if entry.end - entry.first > len(seen) - 1:  # or else that was the last of them
-                metadata[EDGES] = sources = _sources(real)
+                metadata[EDGES] = sources = [*filter(None, map(_node_of_edge, real.next_functions))]
                 pending += sources
             held = _held(real, entry)
             if held or not saves_only:
-                made[real] = metadata.get(_NODE) or _describe(real, entry, held)
+                if _NODE not in metadata:
+                    _describe(real, entry, held)
+                    if held:
+                        _follow(real, held)
+                made[real] = metadata[_NODE]
     return made
 
 
@@ -223,7 +251,8 @@ def attach(real: RealNode, node: Node, saves: list[LiveSave]) -> None:
     live.give_to(node, saves)
 
 
-def _hand_down(run: Pass, node: Node) -> None:
+def _hand_down(node: Node) -> None:
+    run: Pass = _last_pass(node)
     for source in node.inputs:
         is_older = source.last_pass is None or source.last_pass.call.time < run.call.time
         is_spared = run.has_inputs and not run.retain_graph and live.of(source)
@@ -231,78 +260,80 @@ def _hand_down(run: Pass, node: Node) -> None:
             source.last_pass = run
 
 
-def _sources(real: RealNode) -> list[RealNode]:
-    return [*filter(None, map(_node_of_edge, real.next_functions))]
-
-
 def _is_within(real: RealNode, entry: Entry) -> bool:
     return entry.first <= nodes.sequence_number(real) < entry.end
 
 
-def _claim(roots: list[RealNode], done: str) -> dict[RealNode, Entry | None]:
+def _claim(
+    roots: list[RealNode], done: str, marks: dict[RealNode, Any]
+) -> dict[RealNode, Entry | None]:
     """The nodes under the roots that are not marked `done`, each with the call that made it.
 
     Only a call's result carries its entry, and the call's other nodes are found under that.
     One that is first met from elsewhere is put off, since its own call may yet lead to it.
+    `marks` gets the mark of each node at which the walk stopped.
     """
     found: dict[RealNode, Entry | None] = {}
-    pending: list[tuple[RealNode, Entry | None]] = [(real, None) for real in roots]
+    pending: list[tuple[RealNode, Entry | None]] = [*zip(roots, repeat(None))]
     put_off: list[tuple[RealNode, Entry | None]] = []
-    while pending or put_off:
-        is_last_chance = not pending
-        real, entry = (pending or put_off).pop()
-        metadata = real.metadata
-        if real in found or done in metadata:
-            continue
-        entry = metadata.get(ENTRY) or metadata.get(BELOW) or entry
-        if type(real) is nodes.AccumulateGrad:
-            entry = None
-        elif not (entry and _is_within(real, entry)):
-            if not is_last_chance:
+    while source := pending or put_off:
+        real, entry = source.pop()
+        if metadata := real.metadata:
+            if real in found:
+                continue
+            if done in metadata:
+                marks[real] = metadata[done]
+                continue
+            entry = metadata.get(ENTRY) or metadata.get(BELOW) or entry
+        if not (entry and entry.first <= nodes.sequence_number(real) < entry.end):
+            if type(real) is nodes.AccumulateGrad:
+                found[real], metadata[EDGES] = None, ()
+                continue
+            if source is pending:
                 put_off.append((real, None))
                 continue
             unseen = reversed(log.here.log.unseen)
             entry = next((one for one in unseen if _is_within(real, one)), None)
         found[real] = entry
-        metadata[EDGES] = sources = _sources(real)
-        pending += [(source, entry) for source in sources]
+        metadata[EDGES] = sources = [*filter(None, map(_node_of_edge, real.next_functions))]
+        pending += zip(sources, repeat(entry))
     return found
 
 
-def _held(real: RealNode, entry: Entry | None) -> list[tuple[str, Tensor]]:
-    """The tensors in its slots. Where looking means unpacking, that must run no hook."""
-    if not nodes.slots(real) or (entry.hooked if entry else not nodes.PEEKS_AT_SAVED):
-        return []
-    return [item for item in nodes.saved_objects(real) if isinstance(item[1], Tensor)]
-
-
-def _describe(
-    real: RealNode, entry: Entry | None, held: list[tuple[str, Tensor]], after_a_write: bool = False
-) -> Node:
-    metadata = real.metadata
-    call = entry.call if entry else None
-    node = metadata[_NODE] = Node(
-        real.name(), next(_serials), nodes.sequence_number(real), call, []
+def _held(real: RealNode, entry: Entry | None) -> Held | None:
+    """None if it has no slots. Where looking means unpacking, that must run no hook."""
+    if not nodes.slots(real):
+        return None
+    return (
+        [] if (entry.hooked if entry else not nodes.PEEKS_AT_SAVED) else nodes.saved_tensors(real)
     )
+
+
+def _describe(real: RealNode, entry: Entry | None, held: Held | None) -> Node:
+    metadata = real.metadata
+    node = metadata[_NODE] = blank(Node)
+    node.name, node.priority = real.name(), nodes.sequence_number(real)
+    node.call = call = entry.call if entry else None
+    node.serial, node.inputs = next(_serials), []
     if type(real) is nodes.AccumulateGrad:
         _describe_leaf(node, real.variable)
         return node
     node.shape, node.dtype = nodes.result_form(real)
-    node.last_pass = metadata.get(_LAST_PASS)
+    if _LAST_PASS in metadata:
+        node.last_pass = metadata[_LAST_PASS]
     if held:
-        saves = [live.begin(slot, tensor, call, KeptAs.CHECKED) for slot, tensor in held]
-        attach(real, node, saves)
-        if after_a_write or entry is None:
-            _ask_for_versions(real, saves)
-    elif entry and not entry.hooked and nodes.slots(real):
+        node.saves = [live.describe(slot, tensor, call) for slot, tensor in held]
+    elif held is not None and entry and not entry.hooked:
         node.saves_unseen = nodes.is_freed(real)
     if entry:
-        is_tagged = metadata.get(ENTRY) is entry
-        node.is_result = is_tagged or (not entry.call.results and node.priority + 1 == entry.end)
-        node.result_address, node.hooked = metadata.get(ADDRESS, 0), entry.hooked
+        if ENTRY in metadata and metadata[ENTRY] is entry:
+            node.is_result, node.result_address = True, metadata.get(ADDRESS, 0)
+        elif not entry.call.results:
+            node.is_result = node.priority + 1 == entry.end
+        node.hooked = entry.hooked
         if entry.saves:
             _take_share(real, node, entry)
-    elif nodes.slots(real):
+    elif held is not None:
         for recording in watches.audience():
             recording.unwatched_nodes = True
     return node
@@ -315,6 +346,18 @@ def _describe_leaf(node: Node, tensor: Tensor) -> None:
     node.shape, node.dtype = tensors.shape(tensor), tensor.dtype
     if node.leaf.owners and len(node.leaf.owners) > 1:
         node.leaf_offset = tensors.region(tensor).offset
+
+
+def _follow(real: RealNode, held: Held, may_be_stale: bool = False) -> None:
+    """Make live saves of those in its slots that it still holds."""
+    metadata, in_slots = real.metadata, dict(held)
+    node, saves = metadata[_NODE], metadata.setdefault(_SAVES, [])
+    for save in node.saves:
+        if save.slot in in_slots and save.kept_as is KeptAs.CHECKED:
+            saves.append(one := live.follow(save, in_slots[save.slot]))
+            one.node = node
+    if may_be_stale:
+        _ask_for_versions(real, saves)
 
 
 def _ask_for_versions(real: RealNode, saves: list[LiveSave]) -> None:

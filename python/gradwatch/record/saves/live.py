@@ -6,7 +6,8 @@ is weak, so they end with their holder and no code has to run for that.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import operator
+from collections.abc import Hashable, Iterable
 from typing import Any
 from weakref import ref
 
@@ -34,7 +35,10 @@ from gradwatch.trace.model import (
     Save,
     Verdict,
     Write,
+    blank,
 )
+
+_BACKWARD_DONE = Verdict.BACKWARD_DONE  # Python 3.11 is slow to find an enum's member
 
 SharedCopies = dict[tuple[Storage, Region], Copy | Unmeasured]
 """Saves of one region that are copied at one moment, as a recurrent weight's are, need one copy."""
@@ -279,23 +283,37 @@ def expose_all(wanted: bool) -> None:
     all_are_exposed = wanted
 
 
-def begin(
-    slot: str,
-    tensor: Tensor,
-    call: Call | None,
-    kept_as: KeptAs,
-    counter: bool = True,
-    unread: bool = False,
-) -> LiveSave:
-    storage, version = storages.of(tensor), tensors.version(tensor)
-    if call and storage.address in call.results and storage.address not in call.arguments:
-        storage.claim(call)  # a node keeps its own result without that node
-    region, identity = tensors.region(tensor), tensors.identity(tensor)
-    save = Save(slot, call, storage.evidence(tensor), region, identity, version, version, kept_as)
-    save.requires_grad = tensor.requires_grad
-    save.unread = unread or (kept_as is not KeptAs.REREAD and _is_never_read(storage.address, call))
-    storage.fate = Verdict.GRAPH_DROPPED if kept_as is KeptAs.CHECKED else Verdict.BACKWARD_DONE
+def describe(slot: str, tensor: Tensor, call: Call | None) -> Save:
+    """Its record alone, which is all that a picture needs of a save that backward then frees."""
+    storage, save = storages.of(tensor), blank(Save)
+    if call:
+        address = storage.address
+        if address in call.results and address not in call.arguments:
+            storage.claim(call)  # a node keeps its own result without that node
+            storage.used = storage.used or storage.tracked_at
+        if call.op in ops.SAVES_INPUT_FOR_ITS_SHAPE:
+            save.unread = address in call.arguments[:1] and address not in call.arguments[1:]
+        elif address in call.statistics:
+            save.unread = True
+    save.slot, save.call, save.memory = slot, call, storage.evidence(tensor)
+    save.region, save.identity, save.version, save.requires_grad = tensors.state(tensor)
+    save.seen_version, storage.fate = save.version, _BACKWARD_DONE
+    return save
+
+
+def follow(save: Save, tensor: Tensor, counter: bool = True) -> LiveSave:
+    storage = storages.of(tensor)
+    if save.kept_as is KeptAs.CHECKED:
+        storage.fate = Verdict.GRAPH_DROPPED
     return start(save, storage, tensors.counter_of(tensor) if counter else None, counter)
+
+
+def begin(
+    slot: str, tensor: Tensor, call: Call | None, kept_as: KeptAs, counter: bool = True
+) -> LiveSave:
+    save = describe(slot, tensor, call)
+    save.kept_as = kept_as
+    return follow(save, tensor, counter)
 
 
 def start(save: Save, storage: Storage, counter: Tensor | None, is_counted: bool) -> LiveSave:
@@ -313,14 +331,6 @@ def start(save: Save, storage: Storage, counter: Tensor | None, is_counted: bool
     return live
 
 
-def _is_never_read(address: int, call: Call | None) -> bool:
-    if call is None:
-        return False
-    if call.op in ops.SAVES_INPUT_FOR_ITS_SHAPE:
-        return address in call.arguments[:1] and address not in call.arguments[1:]
-    return address in call.statistics
-
-
 def give_to(node: Node, saves: list[LiveSave]) -> None:
     node.saves = [*node.saves, *(one.save for one in saves)]
     for one in saves:
@@ -328,8 +338,11 @@ def give_to(node: Node, saves: list[LiveSave]) -> None:
 
 
 def of(node: Node) -> list[LiveSave]:
-    references = filter(None, map(by_save.get, node.saves))
-    return [live for reference in references if (live := reference())]
+    return among(node.saves)
+
+
+def among(saves: Iterable[Save]) -> list[LiveSave]:
+    return [*filter(None, map(operator.call, filter(None, map(by_save.get, saves))))]
 
 
 def on(storage: Storage | None) -> list[LiveSave]:

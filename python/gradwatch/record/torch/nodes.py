@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import cache
+from operator import methodcaller
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ _C: Any = torch._C
 
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 running_node: Callable[[], RealNode] = _C._current_autograd_node
+sequence_number: Callable[[RealNode], int] = methodcaller("_sequence_nr")
 AccumulateGrad = _C._functions.AccumulateGrad
 CustomNode = _C._FunctionBase
 PEEKS_AT_SAVED = hasattr(_C._autograd.SavedTensor, "data")
@@ -49,10 +51,6 @@ def are_tangents_made() -> bool:
 def as_it_stands(tensor: Tensor, fresh_version: int = 0) -> RealNode:
     """The node of a view that has been written would be rebuilt by asking, so take its base's."""
     return of(tensor if tensors.version(tensor) == fresh_version else tensors.base(tensor))
-
-
-def sequence_number(node: RealNode) -> int:
-    return node._sequence_nr()  # type: ignore[no-any-return]
 
 
 def result_form(node: RealNode) -> tuple[tuple[int, ...] | None, torch.dtype | None]:
@@ -96,6 +94,10 @@ def saved_objects(node: RealNode) -> list[tuple[str, Any]]:
         return _saved_objects(node)
     with modes.no_dispatch_modes():  # unpacking calls detach
         return _saved_objects(node)
+
+
+def saved_tensors(node: RealNode) -> list[tuple[str, Tensor]]:
+    return [item for item in saved_objects(node) if isinstance(item[1], Tensor)]
 
 
 def _saved_objects(node: RealNode) -> list[tuple[str, Any]]:
