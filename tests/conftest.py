@@ -10,8 +10,11 @@ os.environ["GRADWATCH_STRICT"] = "1"
 os.environ["GRADWATCH_LANG"] = "en"
 
 
-def pytest_collection_finish():
-    """Or each collection of garbage would go through all the libraries that the tests import."""
+def pytest_runtest_setup():
+    """Or each collection of garbage would go through all that earlier tests imported and cached.
+
+    IPython collects whenever its shell is reset.
+    """
     gc.collect()
     gc.freeze()
 

@@ -1,12 +1,8 @@
-"""Real reports, and real processes, for the tests of the renderings and the hosts."""
+"""Real reports, for the tests of the renderings and the hosts."""
 
 import json
-import os
 import runpy
 import shutil
-import socket
-import subprocess
-import sys
 import textwrap
 from contextlib import suppress
 from functools import cache
@@ -65,22 +61,6 @@ def first_release_reports():
     return [json.loads(SAVED_REPORT.read_bytes()), *in_outputs]
 
 
-def run_python(*arguments, cwd, **environment):
-    """Run this interpreter on the gradwatch under test, with no colour or rank inherited."""
-    inherited = {"NO_COLOR", "FORCE_COLOR", "PY_COLORS", "RANK", "WORLD_SIZE", "PYTEST_ADDOPTS"}
-    env = {name: value for name, value in os.environ.items() if name not in inherited}
-    env |= {"PYTHONPATH": str(Path(gradwatch.__file__).parents[1]), "PYTHONIOENCODING": "utf-8"}
-    return subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        cwd=cwd,
-        env=env | environment,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-        timeout=170,
-    )
-
-
 class Markup(HTMLParser):
     """The text and the elements of some HTML or SVG."""
 
@@ -99,9 +79,3 @@ class Markup(HTMLParser):
     @property
     def tags(self):
         return {tag for tag, _ in self.elements}
-
-
-def gloo_on_loopback():
-    """The environment for a job of several ranks on this machine."""
-    loopback = {name for _, name in socket.if_nameindex()} & {"lo", "lo0"}
-    return {"OMP_NUM_THREADS": "1", **({"GLOO_SOCKET_IFNAME": loopback.pop()} if loopback else {})}

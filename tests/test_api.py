@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import gradwatch
-from reporting import run_python
+from processes import run_python
 
 PACKAGE = Path(gradwatch.__file__).parent
 LAYERS = ["trace", "record", "diagnose", "render", "hosts"]

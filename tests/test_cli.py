@@ -11,7 +11,8 @@ import pytest
 import gradwatch
 from gradwatch.hosts.cli.run import main
 from gradwatch.hosts.console import Console
-from reporting import BROKEN, HEALTHY, SAVED_REPORT, SILENT, run_python, write_program
+from processes import run_python, run_warm
+from reporting import BROKEN, HEALTHY, SAVED_REPORT, SILENT, write_program
 
 INTROSPECTION = """
 import atexit, pickle, sys
@@ -28,7 +29,7 @@ sys.exit(7)
 
 
 def run(*arguments, cwd, **environment):
-    return run_python("-m", "gradwatch", *arguments, cwd=cwd, **environment)
+    return run_warm("-m", "gradwatch", *arguments, cwd=cwd, **environment)
 
 
 @pytest.mark.parametrize("target", [["app/__main__.py"], ["-m", "app"], ["app"]], ids=" ".join)
@@ -36,7 +37,8 @@ def test_a_program_sees_what_python_would_show_it(tmp_path, target):
     write_program(tmp_path, INTROSPECTION, "app/__main__.py")
     write_program(tmp_path, "import sys; print(sys.argv)", "app/__init__.py")
     command = [*target, "--quiet", "-m", "--", "--save", "数据", "-h"]
-    plain, watched = run_python(*command, cwd=tmp_path), run("--quiet", *command, cwd=tmp_path)
+    plain = run_python(*command, cwd=tmp_path)
+    watched = run_python("-m", "gradwatch", "--quiet", *command, cwd=tmp_path)
     assert plain.returncode == 7
     assert (watched.returncode, watched.stdout, watched.stderr) == (7, plain.stdout, "")
 
@@ -85,7 +87,8 @@ def test_a_silent_alarm_is_printed_when_it_happens_and_only_once(tmp_path):
 
 def test_a_flag_makes_a_silent_alarm_fail_the_run_even_on_a_legacy_console(tmp_path):
     write_program(tmp_path, SILENT.replace("add_(1)", "add_(1)  # 加一"))
-    result = run("--fail-on-silent", "--quiet", "train.py", cwd=tmp_path, PYTHONIOENCODING="cp1252")
+    command = ["-m", "gradwatch", "--fail-on-silent", "--quiet", "train.py"]
+    result = run_python(*command, cwd=tmp_path, PYTHONIOENCODING="cp1252")
     assert result.returncode == 3
     assert r"4 | y.data.add_(1)  # \u52a0\u4e00" in result.stderr
 

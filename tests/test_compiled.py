@@ -6,7 +6,8 @@ from torch._dynamo.utils import CleanupManager
 
 import gradwatch
 import programs
-from reporting import run_python, write_program
+from processes import run_warm
+from reporting import write_program
 
 GATE = """
     # expect: error
@@ -181,6 +182,6 @@ def test_eager_on_the_command_line(tmp_path, command):
             test_gate()
     """
     write_program(tmp_path, source, "test_gate.py")
-    done = run_python("-m", *command, "test_gate.py", cwd=tmp_path)
+    done = run_warm("-m", *command, "test_gate.py", cwd=tmp_path)
     assert done.returncode != 0
     assert "│ h.data.mul_(2)" in done.stdout + done.stderr

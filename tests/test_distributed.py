@@ -10,7 +10,8 @@ import torch.distributed
 
 import gradwatch
 from gradwatch.hosts.cli.ranks import path_for_rank
-from reporting import gloo_on_loopback, run_python, write_program
+from processes import gloo_on_loopback, run_python, run_warm
+from reporting import write_program
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="no torch.distributed")
 
@@ -50,7 +51,7 @@ def torchrun(folder, *arguments):
     write_program(folder, TRAINING)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    return run_python(
+    return run_warm(
         *("-m", "torch.distributed.run", "--nproc-per-node=2"),
         *("--master-addr=127.0.0.1", f"--master-port={port}", *arguments),
         cwd=folder,

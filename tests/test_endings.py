@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import gradwatch
-from reporting import BROKEN, HEALTHY, SILENT, run_python, write_program
+from processes import run_warm
+from reporting import BROKEN, HEALTHY, SILENT, write_program
 
 SHAPE_ERROR = "torch.ones(2) + torch.ones(3)\n"
 WHY = "RuntimeError: The size of tensor a (2) must match"
@@ -76,7 +77,6 @@ def test_the_watcher_keeps_nothing_of_the_exception_alive():
 
 
 def test_cells_tests_and_scripts(tmp_path):
-    """In one process, since each would have to import torch."""
     write_program(tmp_path, f"def test_it(): exec({SILENT + SHAPE_ERROR!r})", "test_it.py")
     write_program(tmp_path, HEALTHY + "x[7]", "script.py")
     program = f"""
@@ -91,7 +91,7 @@ def test_cells_tests_and_scripts(tmp_path):
         from gradwatch.hosts.cli import main
         main(["script.py"])
     """
-    result = run_python(write_program(tmp_path, program), cwd=tmp_path)
+    result = run_warm(write_program(tmp_path, program), cwd=tmp_path)
     assert "gradwatch: The code stopped with `IndexError: index 7" in " ".join(
         result.stderr.split()
     )

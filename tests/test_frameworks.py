@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gradwatch
-from reporting import gloo_on_loopback, run_python
+from processes import gloo_on_loopback, run_python
 
 pytest.importorskip("lightning")
 peft = pytest.importorskip("peft")

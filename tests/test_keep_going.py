@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import gradwatch
+from processes import run_warm
 from programs import case, case_names, gradients, run
-from reporting import run_python, write_program
+from reporting import write_program
 
 ERRORS = [name for name in case_names("*.py") if case(name).expect == "error"]
 BEYOND_RESCUE = {"softmax_under_forward_mode"}
@@ -197,7 +198,7 @@ def test_the_command_line_runs_on_and_obeys_the_scripts_own_project(tmp_path):
     write_program(tmp_path, source, "project/train.py")
     (tmp_path / "project/pyproject.toml").write_text("[tool.gradwatch]\nignore = ['train.py']")
     options = "--keep-going", "--fail-on-silent"
-    result = run_python("-m", "gradwatch", *options, "project/train.py", cwd=tmp_path)
+    result = run_warm("-m", "gradwatch", *options, "project/train.py", cwd=tmp_path)
     told = " ".join(result.stderr.split())
     assert (result.returncode, result.stdout) == (3, "finished\n")
     assert "Rescued error: `y += 1`" in told
@@ -222,7 +223,7 @@ def test_pytest_fails_a_rescued_test_at_its_end_and_passes_an_ignored_write(tmp_
     """
     write_program(tmp_path, source, "test_bugs.py")
     options = "-p", "gradwatch.hosts.pytest.plugin", "--gradwatch-keep-going"
-    result = run_python("-m", "pytest", *options, cwd=tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    result = run_warm("-m", "pytest", *options, cwd=tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert "1 failed, 1 passed" in result.stdout
     assert all(f"Rescued error: `{write}`" in result.stdout for write in ("y += 1", "z *= 2"))
 

@@ -15,6 +15,7 @@ from gradwatch.render.html import to_html
 from gradwatch.render.terminal import WIDTH, Terminal, cells
 from gradwatch.render.text import to_text
 from gradwatch.wording import languages
+from processes import run_warm
 from reporting import (
     BROKEN,
     CASES,
@@ -22,7 +23,6 @@ from reporting import (
     SILENT,
     Markup,
     case_report,
-    run_python,
     watch_file,
     watch_source,
     write_program,
@@ -117,7 +117,7 @@ def test_the_command_line_complains_in_the_language_asked_for(capsys):
 
 def test_a_repair_is_told_in_chinese(tmp_path):
     write_program(tmp_path, BROKEN)
-    result = run_python("-m", "gradwatch", "--lang=zh", "--fix", "train.py", cwd=tmp_path)
+    result = run_warm("-m", "gradwatch", "--lang=zh", "--fix", "train.py", cwd=tmp_path)
     assert f"错误：{OVERWROTE}" in result.stderr
     assert "已修复 train.py。" in result.stderr
 
@@ -125,7 +125,7 @@ def test_a_repair_is_told_in_chinese(tmp_path):
 def test_pytest_fails_a_test_in_chinese(tmp_path):
     write_program(tmp_path, f"def test_it():\n    exec({SILENT!r})", "test_it.py")
     plugin = ["-p", "gradwatch.hosts.pytest.plugin", "--gradwatch", "--gradwatch-lang", "zh"]
-    result = run_python("-m", "pytest", *plugin, cwd=tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    result = run_warm("-m", "pytest", *plugin, cwd=tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert "静默的梯度错误：" in result.stdout, result.stdout + result.stderr
 
 

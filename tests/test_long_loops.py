@@ -8,8 +8,8 @@ import torch
 
 import gradwatch
 from gradwatch.trace import model
+from processes import run_python
 from programs import check, parse, run
-from reporting import run_python
 
 LOOP = """
 net = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))

@@ -10,6 +10,7 @@ import pytest
 
 from gradwatch.format.files import validate
 from gradwatch.format.types import MIME_TYPE
+from kernels import FORGET
 
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
@@ -22,6 +23,12 @@ LOCAL_PATH = re.compile(r"ipykernel_\d|site-packages|[\s\"'>m]/(home|root|tmp|us
 IN_PLACE_ERROR = "modified by an inplace operation"
 EXERCISES = ["predictions", "attention", "tour", "actor-critic", "falling-ball"]
 EXACT = 1e-5  # a relative error that rounding explains
+UNDO_SETTINGS = """\
+%xmode Context
+import sys, torch
+torch.set_default_dtype(torch.float32)
+for name in ("checks", "support", "support.anomaly", "support.gradients"):
+    sys.modules.pop(name, None)"""
 
 
 def read(path):
@@ -98,21 +105,30 @@ class Run:
         return self.value("__import__('gradwatch').last().status")
 
 
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    client = nbclient.NotebookClient(nbformat.v4.new_notebook())
+    home = tmp_path_factory.mktemp("ipython")
+    with client.setup_kernel(env={**os.environ, "OMP_NUM_THREADS": "1", "IPYTHONDIR": str(home)}):
+        yield client
+
+
 @pytest.fixture
-def run_all(tmp_path):
+def run_all(client):
     @contextmanager
     def run_all(name):
         path = FOLDER / f"{name}.ipynb"
-        notebook = read(path)
-        client = nbclient.NotebookClient(notebook, resources={"metadata": {"path": path.parent}})
-        environment = {**os.environ, "OMP_NUM_THREADS": "1", "IPYTHONDIR": str(tmp_path)}
-        with client.setup_kernel(env=environment):
+        Run(client).execute(f"import os; os.chdir({str(path.parent)!r})\n{FORGET}")
+        client.nb = notebook = read(path)
+        try:
             for index, cell in enumerate(notebook.cells):
                 client.execute_cell(cell, index)  # raises if a cell with no tag fails
             for cell in filter(is_meant_to_fail, notebook.cells):
                 (message,) = errors(cell)
                 assert ("a second time" if cell.id == "freed" else IN_PLACE_ERROR) in message
             yield Run(client)
+        finally:
+            Run(client).execute(UNDO_SETTINGS)
 
     return run_all
 

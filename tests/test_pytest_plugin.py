@@ -5,7 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from reporting import run_python, write_program
+from processes import run_python, run_warm
+from reporting import write_program
 
 SUITE = """
 import unittest
@@ -87,11 +88,9 @@ class Legacy(unittest.TestCase):
 """
 
 
-def run_pytest(folder, *options):
+def run_pytest(folder, *options, run=run_warm):
     plugin = ["-p", "gradwatch.hosts.pytest.plugin", "--strict-markers"]
-    return run_python(
-        "-m", "pytest", *plugin, *options, cwd=folder, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"
-    )
+    return run("-m", "pytest", *plugin, *options, cwd=folder, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +157,7 @@ def test_without_the_flag_nothing_heavy_is_imported(tmp_path):
             assert not {"torch", "numpy", "IPython", "graphviz", "jsonschema"} & set(sys.modules)
         """
     write_program(tmp_path, source, "test_light.py")
-    result = run_pytest(tmp_path)
+    result = run_pytest(tmp_path, run=run_python)
     assert "1 passed" in result.stdout, result.stdout
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from reporting import gloo_on_loopback, run_python
+from processes import gloo_on_loopback, run_warm
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked"),
@@ -42,7 +42,7 @@ BROKEN = {
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     folder, job = tmp_path_factory.mktemp("job"), Path(__file__).with_name("sharded_job.py")
-    result = run_python(job, folder, *HEALTHY, *BROKEN, cwd=folder, **gloo_on_loopback())
+    result = run_warm(job, folder, *HEALTHY, *BROKEN, cwd=folder, **gloo_on_loopback())
     assert result.returncode == 0, result.stderr
     return json.loads((folder / "outcomes.json").read_text())
 

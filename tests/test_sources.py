@@ -15,7 +15,8 @@ import torch
 
 import gradwatch
 from gradwatch.trace.bytecode import Listing
-from reporting import BROKEN, run_python, write_program
+from processes import run_warm
+from reporting import BROKEN, write_program
 
 MODEL = """\
 import torch
@@ -254,7 +255,8 @@ def test_the_debugging_loop_in_a_shell(tmp_path):
         (REWRITTEN, watch),
         (longer, watch),
     ]
-    result = run_python("-c", SESSION, json.dumps(cells), cwd=tmp_path, IPYTHONDIR=str(tmp_path))
+    session = write_program(tmp_path, SESSION, "session.py")
+    result = run_warm(session, json.dumps(cells), cwd=tmp_path, IPYTHONDIR=str(tmp_path))
     assert result.returncode == 0, result.stderr
     stories = {int(path.stem): story(gradwatch.load(path)) for path in tmp_path.glob("*.json")}
     *outdated, notice = stories.pop(2)

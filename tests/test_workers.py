@@ -9,7 +9,8 @@ import torch
 
 import gradwatch
 from gradwatch.hosts.cli.ranks import current_rank
-from reporting import run_python, write_program
+from processes import run_warm
+from reporting import write_program
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked")
 
@@ -65,7 +66,8 @@ def runs(tmp_path_factory):
         guarded = "if __name__ == '__main__':\n    " + main.replace("\n", "\n    ")
         write_program(folder, STEP + guarded, f"{name.partition('.')[0]}.py")
     (folder / "temporary").mkdir()
-    result = run_python("-c", FORKING_RUNNER, *PROGRAMS, cwd=folder, TMPDIR=f"{folder}/temporary")
+    runner = write_program(folder, FORKING_RUNNER, "runner.py")
+    result = run_warm(runner, *PROGRAMS, cwd=folder, TMPDIR=f"{folder}/temporary")
     assert result.returncode == 0, result.stderr
     assert [path.name for path in folder.glob("temporary/gradwatch*")] == ["gradwatch-slurm-7-0-0"]
     runs = {

@@ -7,18 +7,12 @@ from contextlib import contextmanager
 import nbformat
 from playwright.sync_api import expect, sync_playwright
 
+from kernels import FORGET
+
 # Generous, because a busy machine may take this long to import torch in a kernel.
 TIMEOUT_MS = 60_000
 VIEWPORT = {"width": 1400, "height": 1000}
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
-# Leaves a used kernel as a new one is, but for the libraries that it has imported.
-FORGET = """\
-import sys
-get_ipython().extension_manager.unload_extension("gradwatch")
-for name in [name for name in sys.modules if name.partition(".")[0] == "gradwatch"]:
-    del sys.modules[name]
-get_ipython().compile._filename_map.clear()
-get_ipython().reset(new_session=True)"""
 
 
 @contextmanager
