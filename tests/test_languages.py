@@ -9,11 +9,13 @@ import pytest
 
 import gradwatch
 import programs
+from gradwatch.diagnose.source.names import op_name
 from gradwatch.hosts.cli.run import main
 from gradwatch.hosts.console import text_for
 from gradwatch.render.html import to_html
 from gradwatch.render.terminal import WIDTH, Terminal, cells
 from gradwatch.render.text import to_text
+from gradwatch.trace.model import BROADCAST_OP, COMPILED_OP, CUDA_GRAPH_OP
 from gradwatch.wording import languages
 from processes import run_warm
 from reporting import (
@@ -58,6 +60,14 @@ def test_a_chinese_report_comes_to_the_same_and_has_no_english_left(name):
     assert re.findall("[a-z]{2,} [a-z]{2,}", words) == []
     assert "[1] 在此保存：此时版本号为" in str(chinese)
     assert "无效的做法" in Markup(to_html(chinese.to_dict(), max_picture_bytes=0)).text
+
+
+def test_an_op_that_is_named_in_words_is_translated():
+    report = watch_file(CASES / "compiled_region_weight_changed.py", lang="zh").to_dict()
+    assert "编译区域" in [node.get("op") for node in report["nodes"]]
+    assert COMPILED_OP not in json.dumps(report)
+    with languages.speaking("zh"):
+        assert not any(op_name(op).isascii() for op in (CUDA_GRAPH_OP, BROADCAST_OP))
 
 
 def test_a_saved_report_keeps_its_language(tmp_path):

@@ -10,6 +10,7 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, offer
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.source import syntax
+from gradwatch.diagnose.source.names import translated
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.diagnose.source.syntax import Located, Tree
 from gradwatch.trace.cuts import FollowedPass, GapKind
@@ -61,7 +62,7 @@ class Cut(LostGradient):
 
     def cutter(self) -> str:
         """The subject of a sentence about the cut."""
-        return code(self.story.namer.expression(self.call) or self.call.op)
+        return code(self.story.namer.expression(self.call) or translated(self.call.op))
 
     def own_words(self) -> dict[str, str]:
         starved = self.incident.starved

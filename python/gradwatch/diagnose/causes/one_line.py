@@ -63,7 +63,7 @@ class OneLine(Cause):
         places = [self._place(spot, picture) for spot in spots if spot.call or spot.number == 2]
         blamed = next((spot.call for spot in spots if spot.number == 2), None)
         write: fmt.FindingWrite = {
-            "op": names.op_name(blamed.op) if blamed else "unknown",
+            "op": names.without_underscores(blamed.op) if blamed else "unknown",
             "label": story.namer.expression(blamed) or say("cut.unobserved"),
             "site": next((place["site"] for place in places if place["number"] == 2), None),
             "between": None,

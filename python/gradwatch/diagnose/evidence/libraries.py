@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gradwatch.diagnose.evidence.scene import Scene
 from gradwatch.diagnose.source import syntax
-from gradwatch.diagnose.source.names import Namer
+from gradwatch.diagnose.source.names import Namer, translated
 from gradwatch.trace.frames import all_frames, is_library_file, is_users_file, user_frame
 from gradwatch.trace.installed import installed_as
 from gradwatch.trace.model import Call, KnownBy
@@ -42,7 +42,7 @@ def hidden_writer(scene: Scene) -> str | None:
         tree, node = found
         text = Namer.brief(tree, tree.statement(node) if syntax.is_store(node) else node)
     else:
-        text = shorten(site.code) or write.op
+        text = shorten(site.code) or translated(write.op)
     return say("library.writer", writer=code(text), package=code(package_of(site)))
 
 

@@ -180,7 +180,7 @@ def _describe(operation: Operation, incident: Incident | None, tables: Tables) -
         verdict = say("verdict.refused" if harmful else f"verdict.{operation.verdict.value}")
     return {
         "label": tables.namer.write_label(write),
-        "op": write.op,
+        "op": names.translated(write.op),
         **tables.location(write.call if is_located(write) else None),
         "count": operation.count,
         **present(inner=write.known_by is KnownBy.CALL and not _is_by_user(write)),

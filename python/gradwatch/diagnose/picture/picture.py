@@ -137,7 +137,7 @@ class Picture:
         roots = [node for node in kept if node in backward.roots or node not in used]
         call, failed = backward.run.call, backward.failed_at
         return {
-            "label": self.tables.namer.expression(call) or call.op,
+            "label": self.tables.namer.expression(call) or names.translated(call.op),
             **self.tables.location(call),
             "count": backward.count,
             **present(

@@ -87,7 +87,7 @@ class Replay:
             say("replay.pass", number=one.count - one.skipped_since, backward=code(label))
             for one in self._selection.backwards
             if one.count > 1 and one.executing
-            if (label := self._namer.expression(one.run.call) or one.run.call.op)
+            if (label := self._namer.expression(one.run.call) or names.translated(one.run.call.op))
         ]
         return say("replay.only", passes=listing(passes)) if passes else None
 

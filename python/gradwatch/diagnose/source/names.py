@@ -10,6 +10,9 @@ from gradwatch.diagnose.source import syntax
 from gradwatch.diagnose.source.syntax import Syntax, Tree
 from gradwatch.trace.frames import is_users_file
 from gradwatch.trace.model import (
+    BROADCAST_OP,
+    COMPILED_OP,
+    CUDA_GRAPH_OP,
     REBIND_OP,
     UNKNOWN_OP,
     Call,
@@ -24,6 +27,11 @@ from gradwatch.trace.sources import Site, Sites
 from gradwatch.wording import code, say, shorten
 
 _OPERATORS = {"__getitem__": "index", "__setitem__": "setitem"}
+_IN_WORDS = {
+    COMPILED_OP: "op.compiled",
+    CUDA_GRAPH_OP: "op.cuda_graph",
+    BROADCAST_OP: "op.broadcast",
+}
 
 
 class Name(NamedTuple):
@@ -36,6 +44,15 @@ class Name(NamedTuple):
 
 
 def op_name(op: str) -> str:
+    return translated(without_underscores(op))
+
+
+def translated(op: str) -> str:
+    """A few ops are named in words, and not in code."""
+    return say(_IN_WORDS[op]) if op in _IN_WORDS else op
+
+
+def without_underscores(op: str) -> str:
     if op.startswith("__") and op.endswith("__"):
         return _OPERATORS.get(op) or op.strip("_").removeprefix("r")
     return op
@@ -289,7 +306,7 @@ class Namer:
         if module := self.inplace_module(call):
             return f"{module.class_name}(inplace=True)"
         if not (syntax.is_direct(call) and (op.endswith("_") or op == REBIND_OP)):
-            return self.expression(call) or op
+            return self.expression(call) or translated(op)
         if op == "__setitem__":
             return say("words.slice_assignment")
         return op.strip("_")[1:] + "_" if op.startswith("__") else op
@@ -307,4 +324,4 @@ class Namer:
         if module := self.inplace_module(write.call):
             name, kind = code(self.module(module)), code(module.class_name)
             return say("words.inplace_module", module=name, kind=kind)
-        return code(self.expression(write.call) or write.op)
+        return code(self.expression(write.call) or translated(write.op))
