@@ -1,5 +1,6 @@
 """`--nan` names where values that are not finite began, and passes over the harmless ones."""
 
+import re
 import textwrap
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import gradwatch
 import programs
 from gradwatch.format.files import validate
+from gradwatch.render.palette import PURPLE, RED
 from reporting import watch_source
 
 MODEL = """\
@@ -147,6 +149,17 @@ def test_the_line_the_input_and_the_remedy_are_named(name):
     assert (finding["cause"], report["status"], len(report["findings"])) == (cause, "nan", 1)
     assert fact in " ".join(finding["explanation"])
     assert remedy in finding["fixes"][0]["title"]
+
+
+def test_two_places_are_numbered_from_one_and_keep_their_colours():
+    programs.check(program("nan", SPOILED["root_of_zero"][-1]), "--nan", plain_too=False)
+    report = gradwatch.last()
+    places = report.findings[0].places
+    assert [(place.number, place.role) for place in places] == [(1, "write"), (2, "backward")]
+    assert re.findall(r"^ *\[(\d)\] ", str(report), re.MULTILINE) == ["1", "2"]
+    badges = re.findall(r'bgcolor="(#\w+)" width.*?<b>(\d)</b>', report.to_graphviz().source)
+    assert (RED, "1") in badges
+    assert set(badges) <= {(RED, "1"), (PURPLE, "2")}
 
 
 @pytest.mark.parametrize("name", HEALTHY)

@@ -44,6 +44,14 @@ y = doubled.exp()
 y += 10
 y.sum().backward()"""
 
+NOT_FINITE = """\
+%%gradwatch --nan
+import torch
+x = torch.zeros(2, requires_grad=True)
+root = x.sqrt()
+(root * 0).sum().backward()
+"""
+
 TWO_WRITES = """\
 %%gradwatch --values
 import torch
@@ -168,6 +176,7 @@ print(x.grad)"""
 TOUCH = "import torch\ndef touch(tensor):\n    {}".format
 
 SAMPLES = {
+    "not_finite": [NOT_FINITE],
     "tiny": [TINY],
     "retained_graph": [RETAINED_GRAPH],
     "two_writes": [TWO_WRITES],

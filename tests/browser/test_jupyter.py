@@ -173,6 +173,17 @@ def test_a_mark_never_becomes_text_on_a_slow_machine(page, server, executed):
     devtools.send("Emulation.setCPUThrottlingRate", {"rate": 1})
 
 
+def test_two_places_are_numbered_from_one_in_report_graph_and_editor(page, server, executed):
+    stored = make_notebook([])
+    stored.cells = executed["not_finite"]
+    notebook = NotebookPage(page, server, stored)
+    viewer, cell = notebook.viewer(0), notebook.cell(0)
+    expect(viewer.locator(".gw-places .gw-number")).to_have_text(["1", "2"])
+    expect(viewer.locator(f"{WRITER} .gw-badge")).to_have_text("1")
+    expect(cell.locator(".cm-editor .gw-number")).to_have_text(["1", "2"])
+    expect(marked_line(cell, 2)).to_have_text("root = x.sqrt()")  # in the colour of a write
+
+
 def test_a_long_notebook_that_ran_without_cell_ids_is_linked_by_text(page, server, executed):
     *earlier, last = executed["cells_exp_output_edited_later"]
     stored = make_notebook([f"filler = {number}" for number in range(60)])

@@ -3,11 +3,13 @@ import { EditorSelection, StateEffect, StateField, type Text } from '@codemirror
 import { Decoration, EditorView, layer, RectangleMarker, type LayerMarker } from '@codemirror/view';
 import type { CodeEditor } from '@jupyterlab/codeeditor';
 import type { CodeMirrorEditor } from '@jupyterlab/codemirror';
+import { PLACE_STYLES } from '../viewer/model/places';
 import type { Place, Site } from '../viewer/report';
 
 export interface Mark {
   /** A line that a fix edited has none. */
   number?: Place['number'];
+  role?: Place['role'];
   title?: string;
   site: Site;
   onClick?: () => void;
@@ -36,18 +38,20 @@ const placedMarks = StateField.define<Placed[]>({
   provide: field => EditorView.decorations.from(field, tints),
 });
 
+const styleOf = ({ role }: Mark) => (role ? String(PLACE_STYLES[role]) : 'edited');
+
 /** Of several places on one line, the write gives it its colour, unless a fix edited it. */
 function tints(placed: Placed[]) {
-  const weight = (mark: Mark) => [2, undefined].indexOf(mark.number);
+  const weight = (mark: Mark) => ['write', undefined].indexOf(mark.role);
   const byWeight = placed.toSorted((a, b) => weight(a) - weight(b));
-  const lines = [...new Map(byWeight.map(mark => [mark.from, mark.number]))];
-  const tint = (number: Mark['number']) =>
+  const lines = [...new Map(byWeight.map(mark => [mark.from, mark]))];
+  const tint = (mark: Mark) =>
     Decoration.line({
       class: 'gw-editor-line',
-      attributes: { 'data-place': String(number ?? 'edited') },
+      attributes: { 'data-place': styleOf(mark) },
     });
   return Decoration.set(
-    lines.map(([from, number]) => tint(number).range(from)),
+    lines.map(([from, mark]) => tint(mark).range(from)),
     true,
   );
 }
@@ -70,12 +74,13 @@ class Badges implements LayerMarker {
 
   draw(): HTMLElement {
     const row = this.box.draw();
-    for (const { number, title = '', onClick } of this.marks) {
+    for (const mark of this.marks) {
       const badge = row.appendChild(document.createElement('span'));
       badge.className = 'gw-number';
-      badge.dataset.place = badge.textContent = String(number);
-      badge.title = title;
-      badge.onclick = onClick ?? null;
+      badge.dataset.place = styleOf(mark);
+      badge.textContent = String(mark.number);
+      badge.title = mark.title ?? '';
+      badge.onclick = mark.onClick ?? null;
     }
     return row;
   }

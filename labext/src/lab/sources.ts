@@ -108,8 +108,8 @@ export class Sources {
   mark(report: Report, places: Place[], onClick: (site: Site) => void): void {
     this.unmark();
     const { signal } = (this.marking = new AbortController());
-    this.marks = places.flatMap(({ number, title, site }) =>
-      site ? { number, title, site, onClick: () => onClick(site) } : [],
+    this.marks = places.flatMap(({ number, role, title, site }) =>
+      site ? { number, role, title, site, onClick: () => onClick(site) } : [],
     );
     report.sources.forEach((source, id) => {
       const marks = this.marks.filter(mark => mark.site.source === id);

@@ -369,9 +369,12 @@ export interface Finding {
  */
 export interface Place {
   /**
-   * 1 is blue, 2 is red and 3 is purple, everywhere.
+   * Its position in the story, from 1.
    */
   number: 1 | 2 | 3;
+  /**
+   * `saved` is blue, `write` is red and `backward` is purple, everywhere.
+   */
   role: 'saved' | 'write' | 'backward';
   /**
    * `Saved`, shown in bold before `text`.

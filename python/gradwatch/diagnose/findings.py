@@ -16,7 +16,7 @@ from gradwatch.diagnose.harm import Effect
 from gradwatch.diagnose.one_fix import Told, told_once
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.picture.tables import Tables, plain_shape
-from gradwatch.diagnose.places import Places
+from gradwatch.diagnose.places import Places, number_from_one
 from gradwatch.diagnose.rerun.plan import with_reruns
 from gradwatch.diagnose.source import names
 from gradwatch.diagnose.source.patch import UnsureError
@@ -125,6 +125,7 @@ class Findings:
             **effect.fields(),
         }
         found.update(cause.own_fields(picture))  # type: ignore[typeddict-item]
+        number_from_one(found["places"])
         if others:
             found["mended_too"] = told.places(tables)
             found["effect"] = found.get("effect", []) + told.sentences(tables)

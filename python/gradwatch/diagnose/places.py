@@ -15,7 +15,13 @@ from gradwatch.trace.model import STEP_OP, Call, IncidentKind, KeptAs, KnownBy, 
 from gradwatch.wording import code, say
 
 MOST_CALLERS = 3
-_ROLES: dict[int, fmt.PlaceRole] = {1: "saved", 2: "write", 3: "backward"}
+_ROLES: dict[fmt.PlaceNumber, fmt.PlaceRole] = {1: "saved", 2: "write", 3: "backward"}
+
+
+def number_from_one(places: list[fmt.Place]) -> None:
+    """A story may lack a role, and its numbers then close up."""
+    for number, place in zip(_ROLES, places, strict=False):
+        place["number"] = number
 
 
 class Places:

@@ -352,8 +352,9 @@ class Place(TypedDict):
     """One of the numbered places in a finding's story."""
 
     number: PlaceNumber
-    """1 is blue, 2 is red and 3 is purple, everywhere."""
+    """Its position in the story, from 1."""
     role: PlaceRole
+    """`saved` is blue, `write` is red and `backward` is purple, everywhere."""
     title: str
     """`Saved`, shown in bold before `text`."""
     text: Prose

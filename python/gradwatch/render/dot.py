@@ -8,10 +8,7 @@ import graphviz
 
 from gradwatch.diagnose.display import boxes
 from gradwatch.diagnose.display.fault import drawing
-from gradwatch.format.types import (
-    Drawing,
-    Report,
-)
+from gradwatch.format.types import Drawing, Place, Report
 from gradwatch.render.folding import Box, fold
 from gradwatch.render.language import in_its_language
 from gradwatch.render.palette import BLUE, BLUE_TINT, GREY, PLACE_COLOURS, RED, RED_TINT
@@ -95,27 +92,27 @@ class _Sheet:
             dot.node(_name(box), _label(node["name"], notes, flagged=box in self._flagged))
             return
         is_saver = marked["role"] == "saved"
-        numbers = self._numbers("saved", "backward") if is_saver else self._numbers(marked["role"])
-        colour, fill = (BLUE, BLUE_TINT) if is_saver else (RED, RED_TINT)
-        label = _label(
-            node["name"], [marked["note"]] if "note" in marked else notes, numbers=numbers
+        places = (
+            self._places_of("saved", "backward") if is_saver else self._places_of(marked["role"])
         )
+        colour, fill = (BLUE, BLUE_TINT) if is_saver else (RED, RED_TINT)
+        label = _label(node["name"], [marked["note"]] if "note" in marked else notes, places=places)
         dot.node(_name(box), label, color=colour, fillcolor=fill, penwidth="2")
 
-    def _numbers(self, *roles: str) -> list[int]:
-        return sorted({place["number"] for place in self._places if place["role"] in roles})
+    def _places_of(self, *roles: str) -> list[Place]:
+        return [place for place in self._places if place["role"] in roles]
 
     def _tensor(self, dot: graphviz.Digraph, fault: Drawing) -> None:
         if tensor := fault.get("tensor"):
             with dot.subgraph(graph_attr={"rank": "same"}) as row:
                 if self._saver is not None:
                     row.node(_end(self._saver))
-                label = _label(tensor["title"], [tensor["note"]], numbers=[])
+                label = _label(tensor["title"], [tensor["note"]], places=[])
                 row.node("tensor", label, color=RED, penwidth="1.5")
 
     def _writes(self, dot: graphviz.Digraph, fault: Drawing) -> None:
         if writer := fault.get("writer"):
-            label = _label(writer["title"], [writer["note"]], numbers=self._numbers("write"))
+            label = _label(writer["title"], [writer["note"]], places=self._places_of("write"))
             style = "rounded,filled,dashed"
             dot.node("writer", label, color=RED, fillcolor=RED_TINT, penwidth="2", style=style)
         for arrow in fault["arrows"]:
@@ -146,20 +143,24 @@ def _arrow(caption: str, colour: str) -> dict[str, str]:
 
 
 def _label(
-    title: str, details: list[str], *, numbers: Sequence[int] | None = None, flagged: bool = False
+    title: str,
+    details: list[str],
+    *,
+    places: Sequence[Place] | None = None,
+    flagged: bool = False,
 ) -> str:
-    """A title over its details. Part of the fault, it has `numbers` and a bold title."""
+    """A title over its details. Part of the fault, it has numbered `places` and a bold title."""
     heading = _escape(title) or " "
-    rows = [heading if numbers is None else f"<b>{heading}</b>"]
+    rows = [heading if places is None else f"<b>{heading}</b>"]
     rows += [_small(plain(detail), GREY) for detail in details if plain(detail).strip()]
     if flagged:
         rows.append(_small(say("drawing.holds_finding"), RED))
     badges = "".join(
         f'<td rowspan="{len(rows)}"><table border="0" cellspacing="1" cellpadding="0" '
         'fixedsize="true" width="21" height="21"><tr>'
-        f'<td bgcolor="{PLACE_COLOURS[number]}" width="19" height="19">'
-        f'<font color="white"><b>{number}</b></font></td></tr></table></td>'
-        for number in numbers or ()
+        f'<td bgcolor="{PLACE_COLOURS[place["role"]]}" width="19" height="19">'
+        f'<font color="white"><b>{place["number"]}</b></font></td></tr></table></td>'
+        for place in places or ()
     )
     cells = [f"{badges}<td>{rows[0]}</td>", *(f"<td>{row}</td>" for row in rows[1:])]
     body = "".join(f"<tr>{cell}</tr>" for cell in cells)

@@ -160,7 +160,7 @@ def _where(report: Report, site: Site | None) -> str:
 
 
 def _place(report: Report, finding: Finding, place: Place) -> str:
-    colour = PLACE_COLOURS[place["number"]]
+    colour = PLACE_COLOURS[place["role"]]
     badge = (
         '<b style="display:inline-block;width:20px;line-height:20px;border-radius:10px;'
         f'text-align:center;color:#fff;background-color:{colour}">{place["number"]}</b>'

@@ -10,4 +10,4 @@ GREY = "#66707c"
 BLUE_TINT = "#e8f1fc"
 RED_TINT = "#fdecec"
 
-PLACE_COLOURS = {1: BLUE, 2: RED, 3: PURPLE}
+PLACE_COLOURS = {"saved": BLUE, "write": RED, "backward": PURPLE}

@@ -18,7 +18,7 @@ from gradwatch.render.terminal import (
 )
 from gradwatch.wording import aside, labelled, paragraph, say
 
-_PLACE_COLOURS = {1: BLUE, 2: RED, 3: PURPLE}
+_PLACE_COLOURS = {"saved": BLUE, "write": RED, "backward": PURPLE}
 _STATUS_COLOURS = {"clean": GREEN, "incomplete": YELLOW}
 _DIFF_STYLES = {"removed": (RED,), "added": (GREEN,), "kept": (), "gap": (DIM,)}
 
@@ -118,7 +118,7 @@ class _FindingText:
         self._list(say("text.warnings"), warnings)
 
     def _place(self, place: Place) -> None:
-        out, colour = self._out, _PLACE_COLOURS[place["number"]]
+        out, colour = self._out, _PLACE_COLOURS[place["role"]]
         title = out.paint(f"[{place['number']}] {place['title']}", BOLD, colour)
         gap = out.paint(say("punctuation.after_title")) if place["text"] else ""
         out.paragraph(place["text"], lead=f"  {title}{gap}", indent=6)

@@ -1,3 +1,4 @@
+import { PLACE_STYLES } from '../model/places';
 import type { Finding, Place } from '../report';
 import { Fixes } from './Fixes';
 import { CodeLine, Icon, Location, PlaceNumber, Sentence } from './parts';
@@ -88,8 +89,8 @@ function PlaceItem({ place }: { place: Place }) {
   const listed = quotes.filter(quote => quote.role !== 'unlisted');
   const unlisted = quotes.length - listed.length;
   return (
-    <li data-place={place.number}>
-      <PlaceNumber number={place.number} />
+    <li data-place={PLACE_STYLES[place.role]}>
+      <PlaceNumber place={place} />
       <div class="gw-place-text">
         {place.site && <Location site={place.site} />}
         <strong>{place.title}</strong> <Sentence text={place.text} />

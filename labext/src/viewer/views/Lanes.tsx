@@ -1,6 +1,7 @@
 import { useLayoutEffect, useMemo, useRef, useState } from 'preact/hooks';
 import { buildLane, laneOrder, type LaneEvent } from '../model/lanes';
 import { nameEnd } from '../model/names';
+import { PLACE_STYLES } from '../model/places';
 import { unique } from '../model/tables';
 import { useLabels, useViewer } from './context';
 import { rove, scrollWithin } from './keys';
@@ -186,7 +187,7 @@ function Mark({ event, tensorName }: { event: LaneEvent; tensorName: string }) {
       onClick={() => state.select(targets[0])}
     >
       {place ? (
-        <span class="gw-number" data-place={place.number}>
+        <span class="gw-number" data-place={PLACE_STYLES[place.role]}>
           {place.number}
         </span>
       ) : (

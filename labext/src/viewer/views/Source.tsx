@@ -1,5 +1,5 @@
 import { useLayoutEffect, useMemo, useRef } from 'preact/hooks';
-import { markedPlaces } from '../model/places';
+import { markedPlaces, PLACE_STYLES } from '../model/places';
 import { lineKey, type Tables } from '../model/tables';
 import type { Site } from '../report';
 import { useViewer } from './context';
@@ -43,7 +43,7 @@ export function Source() {
           {here[0]?.site ? <Code site={here[0].site} indented /> : site.code}
         </span>
         {here.map(place => (
-          <PlaceNumber number={place.number} />
+          <PlaceNumber place={place} />
         ))}
       </>
     );
@@ -57,7 +57,7 @@ export function Source() {
       <button
         class="gw-line"
         data-rove
-        data-place={here[0]?.number}
+        data-place={here[0] && PLACE_STYLES[here[0].role]}
         tabIndex={site === firstActive ? 0 : -1}
         aria-pressed={lines.has(key)}
         aria-current={now && lineKey(now) === key ? 'step' : undefined}

@@ -1,5 +1,6 @@
 /** Small pieces that several views share. */
 import type { ComponentChildren } from 'preact';
+import { PLACE_STYLES } from '../model/places';
 import { splitProse } from '../model/prose';
 import { lineKey } from '../model/tables';
 import type { Place, Prose, Quote, Site } from '../report';
@@ -31,10 +32,10 @@ function withUnbrokenVersions(text: string) {
     .map((piece, index) => (index % 2 ? <span class="gw-unbroken">{piece}</span> : piece));
 }
 
-export function PlaceNumber({ number }: Pick<Place, 'number'>) {
+export function PlaceNumber({ place }: { place: Place }) {
   return (
-    <span class="gw-number" data-place={number}>
-      {number}
+    <span class="gw-number" data-place={PLACE_STYLES[place.role]}>
+      {place.number}
     </span>
   );
 }

@@ -3,7 +3,9 @@ import { centre, type Point, type Rect } from '../../layout/geometry';
 import type { Layout, Route } from '../../layout/layout';
 import { clip, FONTS, titleFont, type Font } from '../../layout/measure';
 import { frameTitle } from '../../model/names';
+import { PLACE_STYLES } from '../../model/places';
 import { groupKey, type Box } from '../../model/scene';
+import type { Place } from '../../report';
 import type { ViewerState } from '../../state';
 import { useLabels, useViewer } from '../context';
 
@@ -173,14 +175,18 @@ function BoxShape({ box, rect, isEntry }: { box: Box; rect: Rect; isEntry: boole
       {box.kind === 'group' && <path class="gw-caret" d="M10,8v8l6,-4z" />}
       <Label x={middle} y={subtitle ? 14 : height / 2} text={title} font={titleFont(box)} />
       {subtitle && <Label class="gw-note" x={middle} y={30} text={subtitle} font="note" />}
-      {opening && <Badge x={0} y={0} kind={opening.number} text={String(opening.number)} />}
-      {closing && <Badge x={width} y={0} kind={closing.number} text={String(closing.number)} />}
+      {opening && <PlaceBadge x={0} place={opening} />}
+      {closing && <PlaceBadge x={width} place={closing} />}
       {stale > 0 && <Badge x={width} y={0} kind="stale" text={stale > 1 ? `! ${stale}` : '!'} />}
       {outcome && (
         <Badge x={width} y={height} kind={outcome} text={outcome === 'failed' ? '✕' : '✓'} />
       )}
     </g>
   );
+}
+
+function PlaceBadge({ x, place }: { x: number; place: Place }) {
+  return <Badge x={x} y={0} kind={PLACE_STYLES[place.role]} text={String(place.number)} />;
 }
 
 function Badge({ x, y, kind, text }: Point & { kind: string | number; text: string }) {
