@@ -90,10 +90,10 @@ class Storage(weakref.ref[Any]):
             readers.append((call, tensors.identity(tensor)))
 
     def add_write(self, write: Write) -> None:
-        if self.writes is None:
-            self.writes = []
-        self.writes.append(write)
-        del self.writes[: -(MOST_WRITES_WITH_SAVES_WAITING if self.waiting else MOST_WRITES)]
+        if (writes := self.writes) is None:
+            writes = self.writes = []
+        writes.append(write)
+        del writes[: -MOST_WRITES_WITH_SAVES_WAITING if self.waiting else -MOST_WRITES]
 
     def add_alias(self, tensor: Tensor, parent: Tensor, call: Call) -> None:
         if self.memory is None and tensor._base is None:
@@ -123,6 +123,11 @@ known: dict[int, Storage] = {}
 def of(tensor: Tensor) -> Storage:
     address = tensors.address(tensor)
     return known.get(address) or track(tensor, address)
+
+
+def of_all(many: list[Tensor]) -> list[Storage]:
+    found: list[Any] = [*map(known.get, tensors.tensor_addresses(many))]
+    return found if all(found) else [*map(of, many)]
 
 
 def track(tensor: Tensor, address: int, origin: Call | None = None) -> Storage:

@@ -13,6 +13,7 @@ from gradwatch.record import watches
 from gradwatch.record.calls import storages, threads
 from gradwatch.record.intercept import user_warnings
 from gradwatch.record.intercept.observer import observe
+from gradwatch.record.saves import attention, live
 from gradwatch.record.torch import lost_arguments, modes, ops
 from gradwatch.record.torch.entrances import DISPATCHER
 from gradwatch.record.torch.ops import Kind
@@ -41,6 +42,8 @@ class Watching(TorchFunctionMode):
         caller: Any = sys._getframe(1)
         if caller.f_code is DISPATCHER:
             caller = caller.f_back.f_back
+        if live.exposed and attention.passes_to_trace > 0:
+            return attention.tracer.paused(observe, op, function, args, kwargs, caller)
         return observe(op, function, args, kwargs, caller)
 
 

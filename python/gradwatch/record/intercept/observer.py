@@ -16,6 +16,7 @@ from gradwatch.record.calls.entries import Entry
 from gradwatch.record.cuts import calls, following
 from gradwatch.record.intercept import checkpoints
 from gradwatch.record.intercept.close_look import CloseLook
+from gradwatch.record.intercept.unheld_write import UnheldWrite
 from gradwatch.record.nans import forward
 from gradwatch.record.passes import running
 from gradwatch.record.saves import attention, live
@@ -34,7 +35,7 @@ def observe(
     caller: FrameType,
 ) -> Any:
     """Make the call, and record it."""
-    look = None
+    look: CloseLook | None = None
     try:
         call = stacks.capture(op.name, caller)
         operands, addresses, call.arguments = tensors.survey(args, kwargs)
@@ -42,17 +43,21 @@ def observe(
         if op.lists_operands:
             call.arguments = (0, *addresses)
         hooks = modes.active_saved_hooks(False)
-        if (
-            (may_write := op.kind is not _PLAIN or (kwargs and ops.may_write(kwargs)))
-            or hooks
+        may_write = op.kind is not _PLAIN or (kwargs and ops.may_write(kwargs))
+        is_watched_closely = (
+            hooks
             or checkpoints.reentrant
             or running.under_way
             or attention.is_eager
             or (live.exposed and attention.polls_values())
-        ):
+        )
+        if may_write or is_watched_closely:
             with watches.lock, modes.no_function_modes():
-                look = CloseLook(op, call, args, operands)
-                look.prepare(kwargs, hooks, bool(may_write))
+                if not is_watched_closely:
+                    look = UnheldWrite.of(op, call, args, kwargs, operands)
+                if look is None:
+                    look = CloseLook(op, call, args, operands)
+                    look.prepare(kwargs, hooks, bool(may_write))
     except Exception as error:
         watches.fault(error)
         return function(*args, **kwargs)

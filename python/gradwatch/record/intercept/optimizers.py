@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from inspect import isfunction, unwrap
 from itertools import repeat
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -25,6 +26,8 @@ from gradwatch.record.torch import entrances, tensors
 from gradwatch.trace.frames import is_torch_file
 from gradwatch.trace.model import STEP_OP
 
+_grad = attrgetter("grad")
+
 
 class Step:
     def __init__(self, optimizer: Optimizer, has_closure: bool, frame: FrameType) -> None:
@@ -36,6 +39,7 @@ class Step:
         is_builtin = type(optimizer).__module__.startswith("torch.optim.")
         groups = optimizer.param_groups
         self._weights = [p for group in groups for p in group["params"] if p.grad is not None]
+        self._storages = storages.of_all(self._weights)
         is_plain = is_builtin and not (has_closure or entrances.has_step_hooks(optimizer))
         self._is_one_event = is_plain and not self._holds_a_saved_weight()
         self._versions = tensors.versions(self._weights)
@@ -49,12 +53,11 @@ class Step:
     def _holds_a_saved_weight(self) -> bool:
         if not (live.by_save or log.has_unsearched_results()):
             return False
-        written = self._weights[:]
-        for weight in self._weights:  # most gradients are new, and no call has used them
-            is_used = tensors.address(grad := weight.grad) in storages.known
-            if grad is not None and (is_used or self._thread.has_unseen_calls):
-                written.append(grad)
-        held = list(map(storages.of, written))
+        written, held, grads = self._weights, self._storages, [*map(_grad, self._weights)]
+        # Most gradients are new, and no call has used them.
+        are_new = storages.known.keys().isdisjoint(tensors.tensor_addresses(grads))
+        if self._thread.has_unseen_calls or not are_new:
+            written, held = written + grads, held + storages.of_all(grads)
         if any(map(log.may_be_saved, held, written)):
             graph.catch_up()
         if not live.by_save:
@@ -85,9 +88,9 @@ class Step:
             starving.at_step(self._looks_afterwards, self._call)
         if self._is_one_event:
             after = tensors.versions(self._weights)
-            changes = list(zip(self._weights, self._versions, after, repeat(None)))
+            changes = [*zip(self._weights, self._storages, self._versions, after, repeat(None))]
             writes.record(
-                self._call, changes if succeeded else [c for c in changes if c[2] > c[1]], []
+                self._call, changes if succeeded else [c for c in changes if c[3] > c[2]], []
             )
         elif succeeded and watches.options.break_on_write and not self._enclosing:
             hit = (one for one in live.touched.members() if one.save.hits)

@@ -14,7 +14,6 @@ from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.saves.writes import Change
 from gradwatch.record.torch import modes, ops, tensors
 from gradwatch.record.torch.ops import Kind, Op
-from gradwatch.trace.frames import user_frame
 from gradwatch.trace.model import Call, KnownBy, Region
 
 MOST_EXPORTS = 4
@@ -113,8 +112,6 @@ class Overwrites:
         changes = self._changes(zip(operands, before, after, strict=True), succeeded)
         if not changes:
             return [], []
-        if (step := log.here.log.step) and user_frame(step) == user_frame(call):
-            call.step = step
         spoiled = writes.record(call, changes, operands)
         written = [change.tensor for change in changes]
         if live.counted and not all(tensors.tensor_addresses(written)):
@@ -131,16 +128,16 @@ class Overwrites:
             if id(tensor) in targets:
                 targets.remove(id(tensor))
                 if after != before or (succeeded and self._may_write_uncounted(tensor)):
-                    changes.append(Change(tensor, before, after, self._region))
+                    changes.append(Change(tensor, storages.of(tensor), before, after, self._region))
             elif after != before:
-                others.append(Change(tensor, before, after))
+                others.append(Change(tensor, storages.of(tensor), before, after))
         return self._with_unannounced(changes, others) if others else changes
 
     def _with_unannounced(self, changes: list[Change], others: list[Change]) -> list[Change]:
         # An operand that is a view of the target changes version along with it.
         done = {tensors.address(change.tensor) or id(change.tensor) for change in changes}
         for change in others:
-            storage = storages.of(change.tensor)
+            storage = change.storage
             if self._op.kind is Kind.ENCLOSING and storage.writes:
                 inner = storage.writes[-1]
                 if inner.call.time > self._call.time:

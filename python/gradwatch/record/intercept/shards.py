@@ -60,7 +60,7 @@ def _pass_on(writer: Call, copy: Tensor) -> None:
     if not live.on(storage):
         return
     version = tensors.version(copy)
-    spoiled = writes.record(writer, [writes.Change(copy, version, version)], [])
+    spoiled = writes.record(writer, [writes.Change(copy, storage, version, version)], [])
     for one in spoiled:
         one.save.hits[-1].write.op = GATHER_OP
     if run:

@@ -1,6 +1,6 @@
 """The writes that calls make, and what they do to the live saves on their memory."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from gradwatch.record.calls.storages import Storage
 from gradwatch.record.saves import gradients, graph, live
 from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.torch import nodes, tensors
+from gradwatch.trace.frames import user_frame
 from gradwatch.trace.model import (
     MOST_HITS,
     Call,
@@ -34,6 +35,7 @@ without_storage: deque[Write] = deque(maxlen=64)
 
 class Change(NamedTuple):
     tensor: Tensor
+    storage: Storage
     before: int
     after: int
     region: Region | None = None
@@ -65,27 +67,33 @@ def drop_freed_unwatched(saves: list[LiveSave]) -> None:
 
 
 def record(
-    call: Call, changes: Sequence[tuple[Tensor, int, int, Region | None]], operands: list[Tensor]
+    call: Call,
+    changes: Sequence[tuple[Tensor, Storage, int, int, Region | None]],
+    operands: list[Tensor],
 ) -> list[LiveSave]:
     """Record the writes of one call, and return the saves that they reached."""
-    by_verdict: dict[Verdict, list[Write]] = {}
+    step = log.here.log.step
+    if step and step.time < call.time and user_frame(step) == user_frame(call):
+        call.step = step
+    by_verdict: dict[Verdict, list[Write]] = defaultdict(list)
     contested: dict[Storage, list[tuple[Write, Tensor]]] = {}
-    for tensor, before, after, region in changes:
-        storage, write = storages.of(tensor), blank(Write)
-        write.call, write.op, write.before, write.after = call, call.op, before, after
+    for tensor, storage, before, after, region in changes:
+        write = blank(Write)
+        write.call, write.op = call, call.op
+        write.before, write.after = before, after
         write.memory = storage.memory or storage.describe(tensor)
         if storage.aliases:
             write.own_counter = storage.has_own_counter(tensor, call.time)
-        storage.add_write(write)
         if storage.is_gradient and len(changes) == 1 and not (call.step or write.own_counter):
             gradients.follow(storage, tensor)
         if not storage.links_aliases:
             without_storage.append(write)
+        storage.add_write(write)
         if storage.saves or storage.waiting:
             write.region = region or tensors.region(tensor)
             contested.setdefault(storage, []).append((write, tensor))
         elif not call.step or write.memory.parameter or tensor.requires_grad:
-            by_verdict.setdefault(storage.fate or _harmless(storage), []).append(write)
+            by_verdict[storage.fate or _harmless(storage)].append(write)
     reached: list[LiveSave] = []
     for storage, made in contested.items():
         saves = live.on(storage)
@@ -94,7 +102,7 @@ def record(
             verdict = Verdict.SAVED
         else:
             verdict = Verdict.UNTOUCHED if saves else _harmless(storage)
-        by_verdict.setdefault(verdict, []).extend(write for write, _ in made)
+        by_verdict[verdict].extend(write for write, _ in made)
         reached += hit
     for recording in watches.audience():
         recording.add_writes(call, by_verdict)

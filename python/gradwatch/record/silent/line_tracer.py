@@ -27,14 +27,28 @@ class LineTracer(threading.local):
         self._look = look
         self._tracer = self._trace
         self._line: Call | None = None
+        self._is_paused = False
         self.budget = 0
 
     @property
     def is_on(self) -> bool:
-        return sys.gettrace() is self._tracer
+        return self._is_paused or sys.gettrace() is self._tracer
+
+    def paused(self, work: Callable[..., Any], *args: Any) -> Any:
+        """For work that has no lines of the user's. Python runs all code slower while it traces."""
+        if sys.gettrace() is not self._tracer:
+            return work(*args)
+        try:
+            sys.settrace(None)
+            self._is_paused = True
+            return work(*args)
+        finally:
+            self._is_paused = False
+            if self._line and sys.gettrace() is None:
+                sys.settrace(self._tracer)
 
     def start(self) -> None:
-        if self.budget > 0 and sys.gettrace() is None:
+        if self.budget > 0 and sys.gettrace() is None and not self._is_paused:
             self._line = stacks.capture(UNKNOWN_OP)
             self._set_local_tracers(self._tracer)
             sys.settrace(self._tracer)
@@ -44,6 +58,7 @@ class LineTracer(threading.local):
         line, self._line = self._line, None
         if line and self.is_on:
             sys.settrace(None)
+            self._is_paused = False
             self._set_local_tracers(None)
             self._look(line)
 

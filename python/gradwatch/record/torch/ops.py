@@ -49,6 +49,8 @@ class Op:
     """Its tensors may come in a list, or one by one."""
     parameters: int = 0
     """For a function written in Python, the number of arguments that shows that none was lost."""
+    writes_as_declared: bool = False
+    """To its `expected_targets` and nothing else, and it shares no memory with the outside."""
     may_cut: bool = False
     """It can give values with no graph, though gradients are on and its operands have one."""
 
@@ -92,6 +94,8 @@ _OWN_MODULES = (
     *("torch", "torch._tensor", "torch.functional", "torch.nn.functional"),
     *("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special"),
 )
+_DECLARING = (Kind.PLAIN, Kind.IN_PLACE, Kind.NORM)
+_NORM = Kind.NORM
 _MOST_REMEMBERED = 5000
 
 classified: dict[Callable[..., Any], Op] = {}
@@ -122,21 +126,24 @@ def _classify(function: Any) -> Op:
     kind = _KINDS.get(name, Kind.PLAIN)
     if kind is Kind.PLAIN and name.endswith("_") and not name.endswith("__"):
         kind = Kind.UNCOUNTED if name.startswith("_fused_") else Kind.IN_PLACE
-    elif kind is Kind.PLAIN and not _only_reads(function, name):
+    spared = 1 if kind is Kind.IN_PLACE else 0
+    is_declared = kind in _DECLARING and _only_reads(function, name, spared)
+    if kind is Kind.PLAIN and not is_declared:
         kind = Kind.UNDECLARED
     is_method = getattr(function, "__qualname__", "").startswith("Tensor")
-    return Op(name, kind, is_method, name in ("__getitem__", "__setitem__"), name == "einsum")
+    takes_index = name in ("__getitem__", "__setitem__")
+    return Op(name, kind, is_method, takes_index, name == "einsum", writes_as_declared=is_declared)
 
 
-def _only_reads(function: Any, name: str) -> bool:
-    """An extension's schema proves nothing, since PyTorch does not hold its kernel to it."""
+def _only_reads(function: Any, name: str, start: int) -> bool:
+    """Its arguments from that one on. PyTorch does not hold an extension to its schema."""
     is_native_method = getattr(function, "__objclass__", None) is Tensor.__base__
     if not (is_native_method or getattr(function, "__module__", None) in _OWN_MODULES):
         return False
     return not any(
         one.alias_info and one.alias_info.is_write and not one.kwarg_only
         for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}")
-        for one in schema.arguments
+        for one in schema.arguments[start:]
         if "Tensor" in str(one.type)
     )
 
@@ -161,10 +168,11 @@ def may_write(kwargs: dict[str, Any]) -> bool:
 
 
 def expected_targets(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    if op.kind is Kind.NORM:
+    if op.kind is _NORM:
         return _moving_statistics(op, args, kwargs)
-    if op.kind in _WRITE_THEIR_ARGUMENT or kwargs.get("inplace") is True:
-        return tensors.among(args[:1] or list(kwargs.values())[:1])
+    if op.kind in _WRITE_THEIR_ARGUMENT or kwargs.get("inplace"):
+        first = args[0] if args else next(iter(kwargs.values()), None)
+        return [first] if type(first) is Tensor else tensors.among((first,))
     if op.name.startswith("embedding") and kwargs.get("max_norm") is not None:
         return tensors.among(args[1:2])
     return tensors.among([kwargs["out"]]) if "out" in kwargs else []
