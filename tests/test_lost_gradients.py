@@ -120,6 +120,41 @@ ERRORS = {
             return F.mse_loss(out, y)
         train(evaluate)
         """),
+    "switch_left_off": ("cut_by_no_grad", TRUNK | HEAD, False, """
+        class Trainer:
+            def validate(self):
+                torch.set_grad_enabled(False)  # @write
+                with torch.no_grad():
+                    return net(x).sum().item()
+            def loss_at(self, step):
+                if step == 1:
+                    self.validate()
+                return F.mse_loss(net(x), y)
+        with torch.enable_grad():
+            train(Trainer().loss_at)
+        """),
+    "switch_within_a_block": ("cut_by_no_grad", TRUNK | HEAD, False, """
+        with torch.set_grad_enabled(True):
+            torch.autograd.set_grad_enabled(mode=False)  # @write
+            net(x).sum().backward()
+        """),
+    "switch_undone": ("cut_by_no_grad", TRUNK | HEAD, False, """
+        torch.set_grad_enabled(False)
+        torch.set_grad_enabled(True)
+        torch.no_grad()(net.head)(net.trunk(x)).sum().backward()  # @write
+        """),
+    "switch_undone_afterwards": ("cut_by_no_grad", TRUNK | HEAD, False, """
+        torch.set_grad_enabled(False)  # @write
+        out = net(x)
+        torch.set_grad_enabled(True)
+        F.mse_loss(out, y).backward()
+        """),
+    "switch_of_another_thread": ("cut_by_no_grad", TRUNK | HEAD, False, """
+        import threading
+        thread = threading.Thread(target=lambda: torch.set_grad_enabled(False))
+        thread.start(), thread.join()
+        torch.no_grad()(net.head)(net.trunk(x)).sum().backward()  # @write
+        """),
     "sample": ("cut_by_sampling", TRUNK | HEAD, False, """
         action = torch.distributions.Normal(net(x), 1.0).sample()  # @write
         action.square().mean().backward()
@@ -520,6 +555,13 @@ LATE = {
         def loss_at(step):
             with torch.set_grad_enabled(step < 50):
                 loss = F.mse_loss(net(x), y)  # @write
+            return loss
+        """),
+    "switch": ("cut_by_no_grad", set(), """
+        def loss_at(step):
+            torch.set_grad_enabled(step < 50)  # @write
+            loss = F.mse_loss(net(x), y)
+            torch.set_grad_enabled(True)
             return loss
         """),
 }  # fmt: skip

@@ -37,6 +37,8 @@ class Gap(Node):
     """The graph ended here, and not at an earlier gap."""
     depth: int = 1
     """The longest chain of gaps that ends with it."""
+    switch: Call | None = None
+    """The user's `set_grad_enabled(False)` that had gradients off for the call."""
 
 
 @dataclass(slots=True, eq=False)

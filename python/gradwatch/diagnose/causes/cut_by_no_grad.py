@@ -1,12 +1,16 @@
 """A part of the forward pass ran with gradients off."""
 
 import ast
+from collections.abc import Iterable
 from functools import cached_property
 
 from gradwatch.diagnose.causes.cut import Cut, require_graph_is_welcome
+from gradwatch.diagnose.causes.one_line import Spot
+from gradwatch.diagnose.fixes.fix import Rewrite
 from gradwatch.diagnose.source import switches
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 from gradwatch.trace.cuts import GapKind
+from gradwatch.trace.model import Call
 from gradwatch.trace.sources import Site
 from gradwatch.wording import code, say, shorten
 
@@ -17,20 +21,48 @@ class CutByNoGrad(Cut):
 
     @cached_property
     def switch(self) -> switches.Switch | None:
-        return switches.around(self.story.syntax, self.call, switches.TURN_GRADIENTS_OFF)
+        names = switches.ALWAYS_OFF if self._recorded else switches.TURN_GRADIENTS_OFF
+        return switches.around(self.story.syntax, self.call, names)
+
+    @cached_property
+    def _recorded(self) -> Call | None:
+        """The user's `set_grad_enabled(False)` that was in force, unless it heads a block."""
+        call = known(self.incident.cut).switch
+        found = self.story.syntax.of(call)
+        return call if found and not isinstance(found[0].statement(found[1]), ast.With) else None
+
+    @property
+    def _statement(self) -> Call | None:
+        """That one is to blame, unless a block had gradients off as well."""
+        return None if self.switch else self._recorded
 
     @property
     def site(self) -> Site | None:
         return self.switch.within if self.switch else super().site
 
     def cutter(self) -> str:
+        if self._statement:
+            told = self._told(self._statement)
+            return say("cut.switch", switch=told["other"], line=told["line"])
         if self.switch is None:
             return say("cut.gradients_off", call=super().cutter())
         switch = code(shorten(self.switch.tree.text(self.switch.expression)))
         return say("cut.switch", switch=switch, line=self.story.line_words(self.switch.site))
 
+    def spots(self) -> list[Spot]:
+        used, cut, end = super().spots()
+        if self._statement:
+            cut = cut._replace(call=self._statement, site=None)
+        return [used, cut, end]
+
     def remarks(self) -> list[str]:
-        return ([] if self.switch else [say("cut.no_switch")]) + super().remarks()
+        if self.switch:
+            return super().remarks()
+        key = "cut.left_off" if self._statement else "cut.no_switch"
+        return [say(key, **self._told(self.call)), *super().remarks()]
+
+    def rewrites(self) -> Iterable[Rewrite]:
+        return [self.advice("undo_switch")] if self._statement else super().rewrites()
 
     def mend(self) -> Patch:
         """A block of one assignment is there for that alone. A function has other callers."""

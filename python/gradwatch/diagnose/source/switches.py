@@ -7,7 +7,8 @@ from gradwatch.diagnose.source.syntax import Syntax, Tree
 from gradwatch.trace.model import Call
 from gradwatch.trace.sources import Site
 
-TURN_GRADIENTS_OFF = ("no_grad", "inference_mode", "set_grad_enabled")
+ALWAYS_OFF = ("no_grad", "inference_mode")
+TURN_GRADIENTS_OFF = (*ALWAYS_OFF, "set_grad_enabled")
 
 
 class Switch(NamedTuple):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradwatch.record.calls import storages
 from gradwatch.record.calls.entries import BELOW, EDGES, ENTRY, Entry
-from gradwatch.record.cuts import marks
+from gradwatch.record.cuts import marks, switches
 from gradwatch.record.cuts.marks import Marks
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
@@ -30,6 +30,8 @@ def gap(kind: GapKind, call: Call, inputs: Iterable[Node], severs: bool = False)
     sources = [one for one in inputs if _depth(one) < LONGEST_CHAIN]
     made = Gap(call.op, next_serial(), 0, call, sources, kind=kind, severs=severs)
     made.is_result = True
+    if kind is GapKind.GRADIENTS_OFF:
+        made.switch = switches.in_force_at(call)
     # A whole model under `no_grad` is a longer chain, but that ends with the following.
     made.depth = max(map(_depth, sources), default=0) + (kind is not GapKind.GRADIENTS_OFF)
     return made

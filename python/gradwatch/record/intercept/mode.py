@@ -11,12 +11,14 @@ from torch.overrides import TorchFunctionMode
 
 from gradwatch.record import watches
 from gradwatch.record.calls import storages, threads
+from gradwatch.record.cuts import switches
 from gradwatch.record.intercept import user_warnings
 from gradwatch.record.intercept.observer import observe
 from gradwatch.record.saves import attention, live
 from gradwatch.record.torch import lost_arguments, modes, ops
 from gradwatch.record.torch.entrances import DISPATCHER
 from gradwatch.record.torch.ops import Kind
+from gradwatch.trace.frames import is_users_file
 
 _IGNORED, _GRADIENT = Kind.IGNORED, Kind.GRADIENT
 
@@ -37,8 +39,13 @@ class Watching(TorchFunctionMode):
             user_warnings.put_filter_first()
         if op.kind is _IGNORED or modes.is_jit_tracing():
             return function(*args, **kwargs)
-        if op.kind is _GRADIENT:
-            return _marked_as_gradient(function(*args, **kwargs))
+        if op.is_only_noted:
+            if op.kind is _GRADIENT:
+                return _marked_as_gradient(function(*args, **kwargs))
+            outer = sys._getframe(1).f_back
+            if switches.here.open or (outer and is_users_file(outer.f_code.co_filename)):
+                switches.note(sys._getframe(1), *args or kwargs.values())
+            return function(*args, **kwargs)
         caller: Any = sys._getframe(1)
         if caller.f_code is DISPATCHER:
             caller = caller.f_back.f_back

@@ -14,6 +14,7 @@ _C: Any = torch._C
 
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 MODULE_CALL_BODY = torch.nn.Module._call_impl.__code__
+GRADIENT_SWITCH = torch.set_grad_enabled.__init__.__code__
 PARALLEL_APPLY = torch.nn.parallel.parallel_apply.__code__
 """It starts a thread for each GPU of a `DataParallel`, and waits for them."""
 DISPATCHER = torch.overrides.handle_torch_function.__code__

@@ -35,6 +35,8 @@ class Kind(Enum):
     EXPORT = auto()
     GRADIENT = auto()
     """Hands out a `.grad`, which a later backward adds to."""
+    SWITCH = auto()
+    """Turns gradients on or off."""
     ENCLOSING = auto()
     """Runs code whose own calls are recorded too."""
 
@@ -53,6 +55,8 @@ class Op:
     """To its `expected_targets` and nothing else, and it shares no memory with the outside."""
     may_cut: bool = False
     """It can give values with no graph, though gradients are on and its operands have one."""
+    is_only_noted: bool = False
+    """It gets no entry in the log."""
 
 
 # Reading a tensor's attributes inside other attribute access can deadlock the engine.
@@ -60,7 +64,7 @@ _WATCHED_GETTERS = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _IGNORED = {
     *("size", "dim", "numel", "stride", "storage_offset", "element_size", "data_ptr"),
     *("is_floating_point", "is_complex", "is_contiguous", "untyped_storage", "__len__", "__hash__"),
-    *("_set_grad_enabled", "_record_function_enter_new", "_record_function_exit"),
+    *("_record_function_enter_new", "_record_function_exit"),
     *("backward", "grad"),  # recorded where they enter the engine
     *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "share_memory_"),
 }
@@ -118,9 +122,11 @@ def _classify(function: Any) -> Op:
         if name == "__get__" and attribute in _WATCHED_GETTERS:
             return Op(f".{attribute}")
         if (name, attribute) == ("__get__", "grad"):
-            return Op(".grad", Kind.GRADIENT)
+            return Op(".grad", Kind.GRADIENT, is_only_noted=True)
         is_rebinding = (name, attribute) == ("__set__", "data")
         return Op(REBIND_OP, Kind.REBIND) if is_rebinding else Op(attribute, Kind.IGNORED)
+    if name == "_set_grad_enabled":
+        return Op(name, Kind.SWITCH, is_only_noted=True)
     if name in _IGNORED:
         return Op(name, Kind.IGNORED)
     kind = _KINDS.get(name, Kind.PLAIN)
