@@ -62,6 +62,9 @@ dist: $(INSTALLED)
 matrix: $(INSTALLED)  ## run the Python tests on other releases of PyTorch
 	scripts/torch_matrix.sh $(BIN)/python
 
+lowest: $(INSTALLED) system-packages  ## run the tests on the oldest versions that are allowed
+	RELEASES=lowest scripts/torch_matrix.sh $(BIN)/python
+
 $(INSTALLED): pyproject.toml $(EXTENSION_SOURCES) $(VENV)/.torch $(NODE_MODULES)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python \
 		--reinstall-package gradwatch --editable ".[dev]"

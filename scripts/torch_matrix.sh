@@ -3,6 +3,7 @@
 # Usage: torch_matrix.sh PYTHON_WITH_BUILD. Set RELEASES to choose. "newest" is PyPI's latest, and
 # "lowest" is the oldest version that pyproject.toml allows of everything, torch included.
 set -eu
+unset PYTHONPATH # it is the wheel that is tested
 matrix=${MATRIX:-$PWD/.matrix}
 "$1" -m build --wheel --outdir "$matrix/wheel" >/dev/null
 wheel=$(ls -t "$matrix"/wheel/*.whl | head -n 1)

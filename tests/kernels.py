@@ -6,5 +6,5 @@ import sys
 get_ipython().extension_manager.unload_extension("gradwatch")
 for name in [name for name in sys.modules if name.partition(".")[0] == "gradwatch"]:
     del sys.modules[name]
-get_ipython().compile._filename_map.clear()
+getattr(get_ipython().compile, "_filename_map", {}).clear()
 get_ipython().reset(new_session=True)"""

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 import torch
 
+from gradwatch.record.torch.tensors import COUNTS_HOLDERS
 from programs import check, edited, gradients, parse, run
 
 SETUP = """\
@@ -597,6 +598,9 @@ def test_a_write_into_an_incoming_gradient_is_an_alarm_just_where_it_does_harm(e
     expected = gradients(run(program(right), watched=False))
     outcome = run(program(source))
     is_wrong = not agree(gradients(outcome), expected)
+    if is_wrong and not COUNTS_HOLDERS:
+        assert "the write was not checked" in str(outcome.reports)
+        return
     assert [finding["cause"] for finding in outcome.findings] == ["shared_gradient"] * is_wrong
     if is_wrong and "hooked" not in expression:
         (report,) = outcome.reports

@@ -13,7 +13,7 @@ import gradwatch
 from gradwatch.record.calls import stacks
 from gradwatch.record.saves import graph, live
 from gradwatch.record.silent import fingerprints
-from gradwatch.record.torch import nodes
+from gradwatch.record.torch import nodes, tensors
 from programs import check, parse, run
 from test_errors import PROGRAMS, RELATED
 from test_silent import HARMLESS, WRONG
@@ -77,6 +77,7 @@ def rnn():
     return step
 
 
+@pytest.mark.skipif(not tensors.COUNTS_HOLDERS, reason="nothing proves that a write is harmless")
 @pytest.mark.parametrize("loop", [gan, rnn])
 def test_a_healthy_loop_builds_no_record(loop, lazily, monkeypatch):
     step, built = loop(), calls_of(monkeypatch, graph, "_describe")

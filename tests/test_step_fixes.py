@@ -5,7 +5,8 @@ import re
 import pytest
 
 import programs
-from programs import case, parse, run
+from gradwatch.record.torch.tensors import COUNTS_HOLDERS
+from programs import NEEDS_COUNTS, case, parse, run
 from trainings import apply, repaired, train
 
 ADVICE_ONLY = {
@@ -20,6 +21,8 @@ ADVICE_ONLY = {
 
 @pytest.mark.parametrize("name", sorted({*programs.case_names("*.py")} - ADVICE_ONLY))
 def test_case_is_repaired_and_no_other_fix_does_harm(name):
+    if name == NEEDS_COUNTS and not COUNTS_HOLDERS:
+        pytest.skip("this PyTorch cannot show that the gradient is shared")
     program = case(name)
     outcome, expert = run(program), train(case(f"fixed/{name}"))
     first = train(repaired(program, outcome))

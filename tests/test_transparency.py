@@ -139,7 +139,7 @@ def sparse():
 def nested(layout):
     x = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)], layout=layout)
     y = nn.Linear(3, 3)(x.requires_grad_()).relu_()
-    torch.nested.to_padded_tensor(y, 0).sum().backward()
+    (y.values() if layout is torch.jagged else y.to_padded_tensor(0)).sum().backward()
     return x.grad.unbind()
 
 

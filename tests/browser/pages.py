@@ -138,6 +138,14 @@ def clear_lab(page):
 
 def set_theme(page, theme):
     page.emulate_media(color_scheme=theme)
+    page.evaluate(  # JupyterLab 4.1 cannot follow the browser's theme
+        """async theme => {
+            const { commands } = window.jupyterapp;
+            if (!commands.hasCommand('apputils:adaptive-theme'))
+                await commands.execute('apputils:change-theme', { theme });
+        }""",
+        f"JupyterLab {theme.title()}",
+    )
     is_light = str(theme == "light").lower()
     expect(page.locator("body")).to_have_attribute("data-jp-theme-light", is_light)
     expect(page.locator("#jupyterlab-splash")).to_have_count(0)

@@ -105,7 +105,11 @@ class Listing:
             lines = [step.span[0] for step in steps if step.is_written] or [0]
             written = [step for step in written if min(lines) <= step.span[0] <= max(lines)]
         placed = (step.span for step in steps if step.is_written and step.span[3])
-        return self._said(written) <= self._said(steps) and known.issuperset(placed)
+        # Under pytest 7, an attribute in an `assert` of several lines is placed at its very end.
+        ends = {(span[1], span[3]) for span in known if self._asserts.get(span[1], 0) == span[0]}
+        strays = (span for span in placed if span not in known)
+        is_placed = all((s[1], s[3]) in ends and s[0] > self._asserts[s[1]] for s in strays)
+        return is_placed and self._said(written) <= self._said(steps)
 
     def _said(self, steps: list[_Step]) -> set[tuple[object, object]]:
         """Within an `assert`, pytest moves each part to the place of the whole."""

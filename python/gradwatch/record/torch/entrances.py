@@ -58,16 +58,22 @@ def is_compiled_entry(frame: FrameType) -> bool:
     )
 
 
+_frames = _C._dynamo.eval_frame
+_SKIPS_CALLEES = hasattr(_frames, "set_code_exec_strategy")
+if not _SKIPS_CALLEES:  # before 2.7 they are skipped by their folder, in a list that only grows
+    torch._dynamo.trace_rules.add("gradwatch")
+
+
 def hide_from_compiler(*functions: Callable[..., Any]) -> None:
     """Keep `torch.compile` from compiling these functions, or what they call."""
-    frames = _C._dynamo.eval_frame
     for function in functions:
-        if hasattr(frames, "set_code_exec_strategy"):
-            skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-            frames.set_code_exec_strategy(function.__code__, skip)
-        else:  # before 2.7, what they call is skipped by its folder
-            frames.skip_code(function.__code__)
-            torch._dynamo.trace_rules.add("gradwatch")
+        if _SKIPS_CALLEES:
+            skip = _frames._FrameAction.SKIP
+            _frames.set_code_exec_strategy(
+                function.__code__, _frames._FrameExecStrategy(skip, skip)
+            )
+        else:
+            _frames.skip_code(function.__code__)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -26,7 +26,7 @@ from gradwatch.hosts.cli.repair.runs import Plan, Position, Run, later, past
 from gradwatch.hosts.cli.repair.trial.gradients import GradientLog, leaves_behind
 from gradwatch.hosts.cli.repair.trial.imports import import_patched
 from gradwatch.hosts.cli.repair.trial.seeds import seed_alike
-from gradwatch.record.torch import entrances, modes, nodes
+from gradwatch.record.torch import compiler, entrances, modes, nodes
 from gradwatch.trace.recording import Options, describe_fault
 from gradwatch.watcher import Watcher
 from gradwatch.wording import code, say
@@ -112,7 +112,7 @@ class WatchedRun:
         return torch.autograd.graph.saved_tensors_hooks(copy, copy_again)
 
     def _run_pass(self, engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # it traces a pass, on tensors that have no values
+        if compiler.is_tracing():  # it traces a pass, on tensors that have no values
             return engine(*args, **kwargs)
         arguments = entrances.engine_arguments(args, kwargs)
         with self._noting():
