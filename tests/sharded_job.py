@@ -36,6 +36,11 @@ class Net(nn.Module):
             gate += 1
         if bug == "silent":
             gate.data.mul_(2)
+        if bug == "no-op":
+            gate.data.clamp_(0, 1)
+        if bug == "local":
+            with torch.no_grad():
+                gate.to_local().mul_(2)
         return self.last(gate * 2)
 
 

@@ -20,7 +20,7 @@ HIDES_BROADCAST = "preserve_version" in inspect.getsource(torch.nn.parallel.dist
 HEALTHY = [
     *("fsdp none", "fsdp two-forwards", "fsdp-kept two-forwards", "fsdp-checkpointed none"),
     *("fsdp-bfloat16 none", "dtensor none", "ddp two-forwards", "ddp-masked none"),
-    "fsdp-columns none",
+    *("fsdp-columns none", "dtensor no-op"),
     *(["ddp-masked two-forwards"] if HIDES_BROADCAST else []),
     "ddp-unsynced own-mask",
     "fsdp-kept early-step",  # backward has the copy that the forward pass used
@@ -30,6 +30,7 @@ BROKEN = {
     **{f"{model} silent": ("silent", "gate.data.mul_(2)") for model in ("fsdp", "dtensor", "ddp")},
     "fsdp early-step": ("silent", "opt.step()"),
     "fsdp-checkpointed early-step": ("silent", "opt.step()"),
+    "dtensor local": ("silent", "gate.to_local().mul_(2)"),
     "dtensor early-step": ("error", "opt.step()"),
     "ddp early-step": ("error", "opt.step()"),
     "ddp-masked own-mask": (
@@ -57,8 +58,6 @@ def test_healthy_training_is_clean_and_unchanged(outcomes, scenario):
 
 @pytest.mark.parametrize("scenario", BROKEN)
 def test_a_planted_bug_is_the_only_alarm(outcomes, scenario):
-    if scenario == "dtensor silent" and torch.__version__ < "2.8":
-        pytest.xfail("a write through a DTensor's .data is not seen there")
     outcome = outcomes[scenario]
     alarms = [one for one in outcome["report"]["findings"] if one["kind"] != "latent"]
     told = {(one["kind"], one["writes"][0]["site"]["code"].strip()) for one in alarms}

@@ -99,6 +99,8 @@ class Region(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: Any
+    local: Any = None
+    """For a DTensor, the `Region` of this rank's part, which is all that its memory holds."""
 
 
 class Alias(NamedTuple):

@@ -136,12 +136,14 @@ def track(tensor: Tensor, address: int, origin: Call | None = None) -> Storage:
         return nowhere()
     storage = known[address] = Storage(tensors.storage(tensor), forgetting(known, address))
     storage.address, storage.tracked_at, storage.origin = address, next(clock), origin
-    storage.links_aliases = not tensors.is_wrapper(tensor)
+    storage.links_aliases = not tensors.is_wrapper(tensor) or tensors.is_local_part(address)
     if origin is None and (real := nodes.of(tensors.base(tensor))) is not None:
         storage.used = storage.tracked_at
         entry = real.metadata.get(ENTRY) or real.metadata.get(BELOW)
         if entry and address in entry.call.results and address not in entry.call.arguments:
             storage.origin = entry.call
+    elif origin is None and tensors.is_local_part(address):
+        storage.used = storage.tracked_at
     return storage
 
 

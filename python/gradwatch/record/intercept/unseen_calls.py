@@ -110,6 +110,8 @@ def set_storage(original: Function) -> Function:
 
     def set_(*args: Any, **kwargs: Any) -> Any:
         is_of_use = watches.is_recording() and (live.counted or log.has_unsearched_results())
+        # PyTorch makes fake tensors so, in a state in which saved subclasses cannot be read.
+        is_of_use = is_of_use and not (args and getattr(args[0], "is_meta", False))
         call = watches.safely(before_unseen_writes, "set_") if is_of_use else None
         result = original(*args, **kwargs)
         if call:

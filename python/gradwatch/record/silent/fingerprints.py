@@ -49,7 +49,7 @@ def _is_strided(region: Region) -> bool:
 
 def is_readable(storage: Any, region: Region) -> bool:
     """Whether the storage lives, and still holds the whole region."""
-    if storage is None or not _is_strided(region) or 0 in region.shape:
+    if storage is None or region.local or not _is_strided(region) or 0 in region.shape:
         return False
     try:
         end = (region.offset + extent(region)) * region.dtype.itemsize
@@ -83,6 +83,7 @@ class _Foreign:
 
 
 def take(storage: Any, region: Region, signs: bool = False) -> Fingerprint | None:
+    region = region.local or region
     if not is_readable(storage, region):
         return None
     order = sorted(range(len(region.shape)), key=region.stride.__getitem__, reverse=True)
@@ -103,6 +104,7 @@ def compare(then: Fingerprint | None, storage: Any, region: Region) -> bool | Te
 
     A GPU's answer stays there as a tensor, which makes the host wait when it is read.
     """
+    region = region.local or region
     if then and then.block and then.block[0] is region and storage is not None:
         _, start, length = then.block
         fits = start + length <= storage.nbytes()
@@ -132,6 +134,7 @@ def differs(then: Fingerprint | None, storage: Any, region: Region) -> bool | No
 
 
 def has_same_signs(then: Fingerprint | None, storage: Any, region: Region) -> bool:
+    region = region.local or region
     if then is None or then.signs is None or not is_readable(storage, region):
         return False
     if len(then.order) != len(region.shape):
@@ -196,6 +199,7 @@ def _hash_pieces(pieces: Iterator[np.ndarray[Any, Any]]) -> int:
 
 def overlap(first: Region, second: Region) -> bool:
     """Whether two regions of one memory share an element. True if that is too hard to tell."""
+    first, second = first.local or first, second.local or second
     if not (_is_strided(first) and _is_strided(second)):
         return True
     if first.dtype is second.dtype and (

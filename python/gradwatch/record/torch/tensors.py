@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -27,6 +28,9 @@ _SEQUENCES = (list, tuple)
 # Asking `isinstance` about Tensor is slow for every other type, so these are told apart first.
 _ORDINARY = frozenset((Tensor, torch.nn.Parameter))
 _SCALARS = frozenset((int, float, bool, str, slice, type(None), torch.dtype, torch.Size))
+_distributed: set[type] = set()
+"""DTensor and its subclasses, once one of them has been met."""
+_local_storages: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _NOTHING = torch.empty(0, device="cpu")
 
 
@@ -36,11 +40,42 @@ def among(values: Iterable[Any]) -> list[Tensor]:
     for value in values:
         if type(value) in _SCALARS:
             continue
-        if type(value) in _ORDINARY or isinstance(value, Tensor):
+        if type(value) in _ORDINARY:
+            found.append(value)
+        elif isinstance(value, Tensor):
+            if type(value) not in _distributed and hasattr(type(value), "_local_tensor"):
+                _follow_local_parts(type(value))
             found.append(value)
         elif isinstance(value, _SEQUENCES) and value and not _is_plain_data(value):
             found += among(value)
     return found
+
+
+def _follow_local_parts(kind: type) -> None:
+    """A DTensor's own storage is empty. `to_local()` does not share it, nor `.data` before 2.8.
+
+    So it goes by the storage of its local part. A program that has none is spared the question.
+    """
+    global _storage_address
+    _distributed.add(kind)
+    _storage_address = _local_address
+
+
+def _local_address(tensor: Tensor) -> int:
+    part = _local_part(tensor)
+    found: int = _C._storage_address(part)
+    if part is not tensor:
+        _local_storages[found] = part.untyped_storage()
+    return found
+
+
+def is_local_part(address: int) -> bool:
+    """A DTensor keeps its values there, so a node can hold them with no reference of its own."""
+    return bool(_distributed) and address in _local_storages
+
+
+def _local_part(tensor: Any) -> Any:
+    return tensor._local_tensor if type(tensor) in _distributed else tensor
 
 
 Survey = tuple[list[Tensor], tuple[int, ...], tuple[int, ...]]
@@ -138,7 +173,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 def storage(tensor: Tensor) -> Any:
     try:
-        return tensor.untyped_storage()
+        return (_local_part(tensor) if _distributed else tensor).untyped_storage()
     except RuntimeError:
         return unwrap(tensor).untyped_storage()
 
@@ -178,7 +213,8 @@ def region(tensor: Tensor) -> Region:
     try:
         tensor = unwrap(tensor)
         offset: Any = tensor.storage_offset()
-        return Region(offset, _shape(tensor), tensor.stride(), tensor.dtype)
+        local = region(_local_part(tensor)) if type(tensor) in _distributed else None
+        return Region(offset, _shape(tensor), tensor.stride(), tensor.dtype, local)
     except RuntimeError:  # not strided
         return Region(0, shape(tensor), (), tensor.dtype)
 
@@ -222,6 +258,8 @@ def is_sole_holder(tensor: Tensor) -> bool:
     try:
         held, whole = tensor.untyped_storage(), tensor._base
     except RuntimeError:
+        return False
+    if _distributed and is_local_part(address(tensor)):
         return False
     holders = _storage_holders(held._cdata)
     if whole is None:
