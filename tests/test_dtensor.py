@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import gradwatch
-from reporting import gloo_on_loopback
+from processes import gloo_on_loopback
 
 pytestmark = pytest.mark.filterwarnings("ignore:DTensor random operators")
 

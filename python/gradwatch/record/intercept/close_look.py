@@ -1,7 +1,7 @@
 """The work on a call that a log entry is not enough for.
 
-That is a call that writes, fails, runs under hooks or within a backward, or saves memory that can
-change with no call at all. It is also each of a watch's first calls.
+That is a call that writes, fails, or saves memory that can change with no call at all. It is also
+each of a watch's first calls, and each within a backward pass that a write has reached.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ from gradwatch.record.intercept.enclosed_call import EnclosedCall
 from gradwatch.record.intercept.keeper import Keeper
 from gradwatch.record.intercept.overwrites import Overwrites
 from gradwatch.record.intercept.saved_hooks import Packer
-from gradwatch.record.passes import running, shared_gradients
+from gradwatch.record.passes import shared_gradients
 from gradwatch.record.saves import alarms, attention, graph, hidden, live, refused
 from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.torch import checkpointing, ops, tensors
@@ -27,50 +27,55 @@ from gradwatch.trace.model import Call, Node
 
 
 class CloseLook:
-    packer: Packer | None = None
     _overwrites: Overwrites | None = None
-    _run: running.RunningPass | None = None
     _shared: shared_gradients.SharedWrite | None = None
-    _within: EnclosedCall | None = None
+    _keeper: Keeper | None = None
 
-    def __init__(self, op: Op, call: Call, args: tuple[Any, ...], operands: list[Tensor]) -> None:
-        self._op, self._call, self._args = op, call, args
-        self._operands = operands
+    def __init__(
+        self,
+        op: Op,
+        call: Call,
+        args: tuple[Any, ...],
+        operands: list[Tensor],
+        within: EnclosedCall | None,
+    ) -> None:
+        self._op, self._call, self._args, self._operands = op, call, args, operands
+        self._within, self._run = within, within.run if within else None
         self._targets: list[Tensor] = []
         self.written: list[Tensor] = []
         self._spoiled: list[LiveSave] = []
 
-    def prepare(self, kwargs: dict[str, Any], hooks: Any, may_write: bool) -> None:
-        op, call = self._op, self._call
-        if hooks or checkpoints.reentrant or running.under_way:
-            self._within = EnclosedCall(call, hooks)
-        if self._within and (run := self._within.run):
-            self._run = run
+    def prepare(self, kwargs: dict[str, Any], may_write: bool) -> Packer | None:
+        """Returns the saved-tensor hooks that the call must run under."""
+        op, call, within, run = self._op, self._call, self._within, self._run
+        if run:
             run.poll(call)
         elif (live.exposed or attention.is_eager) and attention.poll(call):
             attention.trace_for_longer()
-        if op.kind is Kind.DETACH and self._operands:
-            calls.before_detach(call, self._operands[0])
         if may_write:
-            self._versions = tensors.versions(self._operands)
-            if op.kind not in (Kind.NORM, Kind.ENCLOSING):
-                self._before_write()
-            self._overwrites = Overwrites(op, call, self._args, kwargs, self._run)
-            self._targets = self._overwrites.targets
-            if self._run and self._targets and not hooks:
-                self._shared = shared_gradients.before_write(self._run, call, self._targets[0])
-        if self._run and self._run.is_tainted:
-            self._run.examine().before_call(ops.values_read(op, self._operands), self._targets)
-        if self._within:
-            targets = self._targets if may_write else None
-            self.packer = self._within.begin(op, self._args, kwargs, self._operands, targets)
-        if self._targets and watches.options.keep_going and not (hooks or checkpoints.reentrant):
-            self.packer = Keeper.if_needed(call, self._targets, self._operands)
+            self._before_write(kwargs)
+        if run and run.is_tainted:
+            run.examine().before_call(ops.values_read(op, self._operands), self._targets)
+        packer = within and within.begin(
+            op, self._args, kwargs, self._targets if may_write else None
+        )
+        return packer or self._keeper
 
-    def _before_write(self) -> None:
-        if self._within and (checkpoint := self._within.checkpoint):
-            for tensor in self._operands:
-                checkpoint.before_write(tensor)
+    def _before_write(self, kwargs: dict[str, Any]) -> None:
+        op, call, within, operands = self._op, self._call, self._within, self._operands
+        if op.kind is Kind.DETACH and operands:
+            calls.before_detach(call, operands[0])
+        self._versions = tensors.versions(operands)
+        if within and within.checkpoint and op.kind not in (Kind.NORM, Kind.ENCLOSING):
+            for tensor in operands:
+                within.checkpoint.before_write(tensor)
+        self._overwrites = Overwrites(op, call, self._args, kwargs, self._run)
+        self._targets = targets = self._overwrites.targets
+        if targets and not (within and within.hooks):
+            if self._run:
+                self._shared = shared_gradients.before_write(self._run, call, targets[0])
+            if watches.options.keep_going and not checkpoints.reentrant:
+                self._keeper = Keeper.if_needed(call, targets, operands)
 
     def record_writes(self, succeeded: bool = True) -> None:
         if self._overwrites:
@@ -113,12 +118,10 @@ class CloseLook:
     ) -> list[Node]:
         if region := log.here.log.compiled:
             entry.call, region.results = region, region.results + self._call.results
-        if self.packer:
-            entry.saves = self.packer.saves
         made: dict[RealNode, Node] = {}
         if (self.written or self._op.kind is Kind.ENCLOSING) and any(map(hidden.may_hide, roots)):
             guesses = ops.possibly_saved(self._op, self._args, self._operands) + fresh
-            made = hidden.record(entry, roots, [] if isinstance(self.packer, Keeper) else guesses)
+            made = hidden.record(entry, roots, [] if self._keeper else guesses)
         if cannot_wait or (self._run and self._run.is_tainted):
             made |= graph.record_call(entry, roots, saves_only=True)
         new = list(made.values())

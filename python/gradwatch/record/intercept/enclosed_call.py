@@ -17,7 +17,7 @@ from gradwatch.record.passes import running
 from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.recomputed.recomputation import Outcome, Recomputation
 from gradwatch.record.recomputed.trail import Invocation, Trail
-from gradwatch.record.saves import attention, graph
+from gradwatch.record.saves import attention, graph, live
 from gradwatch.record.torch import checkpointing, tensors
 from gradwatch.record.torch.nodes import RealNode
 from gradwatch.record.torch.ops import Kind, Op
@@ -30,18 +30,24 @@ class EnclosedCall:
     """The user's or a checkpoint's own."""
     checkpoint: FirstRun | None = None
     """The non-reentrant one whose forward pass it is in."""
-    packer: Packer | None = None
+    _packer: Packer | None = None
     _repeat: Recomputation | None = None
     """That of a non-reentrant checkpoint."""
     _is_judged = False
 
-    def __init__(self, call: Call, hooks: Hooks | None) -> None:
-        self._call = call
+    def __init__(
+        self, call: Call, operands: list[Tensor], addresses: tuple[int, ...], hooks: Hooks | None
+    ) -> None:
+        self._call, self._operands, self._given = call, operands, addresses
         trails: dict[Trail, Any] = {}
         self._trails: dict[Trail, Invocation] = trails
         """Checkpoints nest, so one call can be in a forward pass and in a recomputation at once."""
+        self.is_routine = not (attention.is_eager or live.exposed)
+        """Unless it writes, it needs no closer look."""
         if running.under_way and (run := running.current()):
             self.run, call.in_backward = run, True
+            if live.on_gradients or run.is_tainted:
+                self.is_routine = False
         if hooks:
             if isinstance(pack := hooks[0], Packer):  # wrapped already, for an enclosing call
                 pack, _ = hooks = pack.hooks
@@ -63,14 +69,12 @@ class EnclosedCall:
         op: Op,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        operands: list[Tensor],
         targets: list[Tensor] | None,
     ) -> Packer | None:
         """`targets` is None if it cannot write. Returns the hooks for it to run under."""
-        self._operands = operands
-        self._given = given = tensors.tensor_addresses(operands)
+        call, operands = self._call, self._operands
         for trail in (trails := self._trails):
-            trails[trail] = one = Invocation(trail, op, self._call, args, kwargs, operands, given)
+            trails[trail] = one = Invocation(trail, op, call, args, kwargs, operands, self._given)
             if watches.options.deep:
                 one.sketch_inputs(operands)
                 self._is_judged = True
@@ -84,12 +88,12 @@ class EnclosedCall:
         # The nodes of these are recorded at once, and saves cannot be added to them later.
         is_recorded = attention.is_eager or run or not (targets is None or op.kind is Kind.NORM)
         if checkpoint and not (is_recorded or self._is_judged):
-            packer: Packer = Dropper(hooks, self._call, checkpoint)
+            packer: Packer = Dropper(hooks, call, checkpoint)
         else:
-            packer = Packer(hooks, self._call, checkpoint)
+            packer = Packer(hooks, call, checkpoint)
         if self._is_judged:
             packer.packed = []
-        self.packer = packer
+        self._packer = packer
         return packer
 
     def _packs_matter(self, run: running.RunningPass, hooks: Hooks) -> bool:
@@ -121,14 +125,14 @@ class EnclosedCall:
         if (checkpoint := self.checkpoint) and checkpoint.has_loose_reads and entry and roots:
             checkpoint.carry(entry, graph.record_of(roots[0]))
         if self._is_judged:
-            if entry and not self.packer and any(one.is_suspect for one in self._trails.values()):
+            if entry and not self._packer and any(one.is_suspect for one in self._trails.values()):
                 made = [*made, *graph.record_call(entry, roots, saves_only=True).values()]
             self._judge(results, self._take_packed(), made)
 
     def _take_packed(self) -> list[Tensor]:
-        if not (self.packer and (packed := self.packer.packed)):
+        if not (self._packer and (packed := self._packer.packed)):
             return []
-        self.packer.packed = None
+        self._packer.packed = None
         return packed
 
     def _judge(self, results: list[Tensor], packed: list[Tensor], made: list[Node]) -> None:

@@ -16,6 +16,7 @@ from gradwatch.record.calls.entries import Entry
 from gradwatch.record.cuts import calls, following
 from gradwatch.record.intercept import checkpoints
 from gradwatch.record.intercept.close_look import CloseLook
+from gradwatch.record.intercept.enclosed_call import EnclosedCall
 from gradwatch.record.intercept.unheld_write import UnheldWrite
 from gradwatch.record.nans import forward
 from gradwatch.record.passes import running
@@ -36,6 +37,7 @@ def observe(
 ) -> Any:
     """Make the call, and record it."""
     look: CloseLook | None = None
+    within = packer = None
     try:
         call = stacks.capture(op.name, caller)
         operands, addresses, call.arguments = tensors.survey(args, kwargs)
@@ -53,27 +55,31 @@ def observe(
         )
         if may_write or is_watched_closely:
             with watches.lock, modes.no_function_modes():
-                if not is_watched_closely:
+                if hooks or checkpoints.reentrant or running.under_way:
+                    within = EnclosedCall(call, operands, addresses, hooks)
+                elif not is_watched_closely:
                     look = UnheldWrite.of(op, call, args, kwargs, operands)
-                if look is None:
-                    look = CloseLook(op, call, args, operands)
-                    look.prepare(kwargs, hooks, bool(may_write))
+                if within and within.is_routine and not may_write:
+                    packer = within.begin(op, args, kwargs, None)
+                elif look is None:
+                    look = CloseLook(op, call, args, operands, within)
+                    packer = look.prepare(kwargs, bool(may_write))
     except Exception as error:
         watches.fault(error)
         return function(*args, **kwargs)
 
     first_node = nodes.next_sequence_number()
     try:
-        if look is None or look.packer is None:
+        if packer is None:
             result = function(*args, **kwargs)
         else:
             try:
-                modes.push_saved_hooks(look.packer, look.packer.unpack)
+                modes.push_saved_hooks(packer, packer.unpack)
                 result = function(*args, **kwargs)
             finally:
                 modes.pop_saved_hooks()
     except Exception as error:
-        watches.safely((look or CloseLook(op, call, args, operands)).fail, error)
+        watches.safely((look or CloseLook(op, call, args, operands, within)).fail, error)
         raise
     end = nodes.next_sequence_number()
 
@@ -92,6 +98,8 @@ def observe(
                 entry.call, entry.first, entry.end = call, first_node, end
                 if hooks:
                     entry.hooked = True
+                if packer:
+                    entry.saves = packer.saves
                 roots = log.here.log.add_results(entry, fresh + look.written if look else fresh)
                 cannot_wait = is_logged and log.mark_used(entry, operands, addresses)
                 if op.takes_index and ops.has_array(args[1]):
@@ -107,8 +115,11 @@ def observe(
                     forward.note(op, call, args, kwargs, operands, result)
             if look or cannot_wait:
                 with watches.lock:
-                    look = look or CloseLook(op, call, args, operands)
+                    look = look or CloseLook(op, call, args, operands, within)
                     look.finish(entry, roots, fresh, cannot_wait)
+            elif within:
+                with watches.lock:
+                    within.finish(entry, roots, fresh, [])
     except Exception as error:
         watches.fault(error)
     return result

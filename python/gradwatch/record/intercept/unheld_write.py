@@ -39,7 +39,7 @@ class UnheldWrite(CloseLook):
             before.append((tensor, storage, tensors.version(tensor)))
         if op.kind is _NORM:
             call.statistics = tensors.tensor_addresses(targets)
-        write = cls(op, call, args, operands)
+        write = cls(op, call, args, operands, None)
         write._targets, write._before = targets, before
         return write
 

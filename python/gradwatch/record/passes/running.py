@@ -38,7 +38,10 @@ def current() -> "RunningPass | None":
         return None
     # A GPU's nodes run on a thread of the engine's, not on the one that called backward.
     own = log.here.log
-    return next((run for run in reversed(under_way) if run.thread is own), under_way[-1])
+    for run in reversed(under_way):
+        if run.thread is own:
+            return run
+    return under_way[-1]
 
 
 class RunningPass:

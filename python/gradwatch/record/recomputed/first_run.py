@@ -4,6 +4,7 @@ What it reads from outside is as good as saved, since it will be read again. Tho
 live saves only when something could write to them, which in a healthy step nothing does.
 """
 
+from itertools import compress
 from weakref import ref
 
 from torch import Tensor
@@ -59,10 +60,9 @@ class FirstRun(Trail):
 
     def add(self, one: Invocation, operands: list[Tensor], targets: list[Tensor] | None) -> bool:
         is_new = False
-        for read in filter(None, one.reads):
-            if read not in self.read:
+        for read, tensor in compress(zip(one.reads, operands), one.reads):  # noqa: B905
+            if read and read not in self.read:
                 self.read[read], is_new = one, True
-                tensor = operands[one.reads.index(read)]
                 is_target = targets is not None and id(tensor) in map(id, targets)
                 self._note_read(read, tensor, one.call, is_target)
         self.ended = one.call.time

@@ -296,8 +296,9 @@ def describe(slot: str, tensor: Tensor, call: Call | None) -> Save:
         elif address in call.statistics:
             save.unread = True
     save.slot, save.call, save.memory = slot, call, storage.evidence(tensor)
-    save.region, save.identity, save.version, save.requires_grad = tensors.state(tensor)
-    save.seen_version, storage.fate = save.version, _BACKWARD_DONE
+    save.region, save.identity = tensors.region(tensor), tensors.identity(tensor)
+    save.version = save.seen_version = tensors.version(tensor)
+    save.requires_grad, storage.fate = tensor.requires_grad, _BACKWARD_DONE
     return save
 
 

@@ -81,8 +81,8 @@ def _patched(region: Region, met: list[Changed]) -> Tensor:
     span = Region(start, (length,), (1,), region.dtype)
     memory = fingerprints.as_tensor(met[0].storage, span).clone()
     for one in met:
-        offset, shape, stride, _ = copies.without_repeats(one.region)
-        memory.as_strided(shape, stride, offset - start).copy_(one.copy.compact)
+        part = copies.without_repeats(one.region)
+        memory.as_strided(part.shape, part.stride, part.offset - start).copy_(one.copy.compact)
     return memory.as_strided(region.shape, region.stride, region.offset - start)
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import torch
 from torch import Tensor
 
 from gradwatch.record.torch import modes
+from gradwatch.record.weak import forgetting
 from gradwatch.trace.model import Region
 
 _C: Any = torch._C
@@ -30,7 +31,7 @@ _ORDINARY = frozenset((Tensor, torch.nn.Parameter))
 _SCALARS = frozenset((int, float, bool, str, slice, type(None), torch.dtype, torch.Size))
 _distributed: set[type] = set()
 """DTensor and its subclasses, once one of them has been met."""
-_local_storages: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_local_storages: dict[int, ref[Any]] = {}
 _NOTHING = torch.empty(0, device="cpu")
 
 
@@ -64,14 +65,14 @@ def _follow_local_parts(kind: type) -> None:
 def _local_address(tensor: Tensor) -> int:
     part = _local_part(tensor)
     found: int = _C._storage_address(part)
-    if part is not tensor:
-        _local_storages[found] = part.untyped_storage()
+    if part is not tensor and found not in _local_storages:
+        _local_storages[found] = ref(part.untyped_storage(), forgetting(_local_storages, found))
     return found
 
 
 def is_local_part(address: int) -> bool:
     """A DTensor keeps its values there, so a node can hold them with no reference of its own."""
-    return bool(_distributed) and address in _local_storages
+    return address in _local_storages
 
 
 def _local_part(tensor: Any) -> Any:
