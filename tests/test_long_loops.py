@@ -248,6 +248,17 @@ def test_the_loop_above_is_recorded_lazily(value):
     assert "were checked, but not kept" in report["notices"][0]
 
 
+def test_an_old_graph_that_saved_a_gradient_costs_other_loops_nothing():
+    weight = torch.ones(3, requires_grad=True)
+    with gradwatch.watch():
+        weight.sum().backward()
+        kept = weight * weight.grad
+    assert any(
+        "were checked, but not kept" in notice for notice in train(150).report.to_dict()["notices"]
+    )
+    assert kept.grad_fn
+
+
 def test_two_backward_lines_are_recorded_lazily_and_counted_apart():
     body = "    norm(x).square().sum().backward()\n    loss = net(x).sum()"
     (report,) = run(LOOP.format(body=body, **STEADY)).reports

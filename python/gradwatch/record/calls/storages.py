@@ -134,7 +134,7 @@ def track(tensor: Tensor, address: int, origin: Call | None = None) -> Storage:
     """Most results of logged calls die untracked. For the others, the node tells of the call."""
     if not address:
         return nowhere()
-    storage = known[address] = Storage(tensors.storage(tensor), forgetting(known, address))
+    storage = Storage(tensors.storage(tensor), forgetting(known, address))
     storage.address, storage.tracked_at, storage.origin = address, next(clock), origin
     storage.links_aliases = not tensors.is_wrapper(tensor) or tensors.is_local_part(address)
     if origin is None and (real := nodes.of(tensors.base(tensor))) is not None:
@@ -144,6 +144,7 @@ def track(tensor: Tensor, address: int, origin: Call | None = None) -> Storage:
             storage.origin = entry.call
     elif origin is None and tensors.is_local_part(address):
         storage.used = storage.tracked_at
+    known[address] = storage
     return storage
 
 

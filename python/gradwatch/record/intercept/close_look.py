@@ -99,10 +99,17 @@ class CloseLook:
             thread.explained = incident.message
 
     def finish(
-        self, entry: Entry | None, roots: list[RealNode], fresh: list[Tensor], cannot_wait: bool
+        self,
+        entry: Entry | None,
+        roots: list[RealNode],
+        fresh: list[Tensor],
+        cannot_wait: bool,
+        is_eager: bool,
     ) -> None:
         call = self._call
         made = self._record_nodes(entry, roots, fresh, cannot_wait) if entry and roots else []
+        if is_eager and entry and roots:
+            made += attention.draw(entry, roots)
         if self._within:
             self._within.finish(entry, roots, fresh + self.written, made)
         if self._run:
@@ -124,5 +131,4 @@ class CloseLook:
             made = hidden.record(entry, roots, [] if self._keeper else guesses)
         if cannot_wait or (self._run and self._run.is_tainted):
             made |= graph.record_call(entry, roots, saves_only=True)
-        new = list(made.values())
-        return new + attention.draw(entry, roots) if attention.is_eager else new
+        return list(made.values())

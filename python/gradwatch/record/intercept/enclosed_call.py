@@ -17,7 +17,7 @@ from gradwatch.record.passes import running
 from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.recomputed.recomputation import Outcome, Recomputation
 from gradwatch.record.recomputed.trail import Invocation, Trail
-from gradwatch.record.saves import attention, graph, live
+from gradwatch.record.saves import graph, live
 from gradwatch.record.torch import checkpointing, tensors
 from gradwatch.record.torch.nodes import RealNode
 from gradwatch.record.torch.ops import Kind, Op
@@ -36,13 +36,18 @@ class EnclosedCall:
     _is_judged = False
 
     def __init__(
-        self, call: Call, operands: list[Tensor], addresses: tuple[int, ...], hooks: Hooks | None
+        self,
+        call: Call,
+        operands: list[Tensor],
+        addresses: tuple[int, ...],
+        hooks: Hooks | None,
+        is_eager: bool,
     ) -> None:
         self._call, self._operands, self._given = call, operands, addresses
         trails: dict[Trail, Any] = {}
         self._trails: dict[Trail, Invocation] = trails
         """Checkpoints nest, so one call can be in a forward pass and in a recomputation at once."""
-        self.is_routine = not (attention.is_eager or live.exposed)
+        self._is_eager, self.is_routine = is_eager, not (is_eager or live.exposed)
         """Unless it writes, it needs no closer look."""
         if running.under_way and (run := running.current()):
             self.run, call.in_backward = run, True
@@ -86,7 +91,7 @@ class EnclosedCall:
         if run and not (checkpoint or self._is_judged or self._packs_matter(run, hooks)):
             return None
         # The nodes of these are recorded at once, and saves cannot be added to them later.
-        is_recorded = attention.is_eager or run or not (targets is None or op.kind is Kind.NORM)
+        is_recorded = self._is_eager or run or not (targets is None or op.kind is Kind.NORM)
         if checkpoint and not (is_recorded or self._is_judged):
             packer: Packer = Dropper(hooks, call, checkpoint)
         else:

@@ -46,17 +46,18 @@ def observe(
             call.arguments = (0, *addresses)
         hooks = modes.active_saved_hooks(False)
         may_write = op.kind is not _PLAIN or (kwargs and ops.may_write(kwargs))
+        is_eager = attention.is_eager  # read once, since another thread's watch may change it
         is_watched_closely = (
             hooks
             or checkpoints.reentrant
             or running.under_way
-            or attention.is_eager
+            or is_eager
             or (live.exposed and attention.polls_values())
         )
         if may_write or is_watched_closely:
             with watches.lock, modes.no_function_modes():
                 if hooks or checkpoints.reentrant or running.under_way:
-                    within = EnclosedCall(call, operands, addresses, hooks)
+                    within = EnclosedCall(call, operands, addresses, hooks, is_eager)
                 elif not is_watched_closely:
                     look = UnheldWrite.of(op, call, args, kwargs, operands)
                 if within and within.is_routine and not may_write:
@@ -90,7 +91,7 @@ def observe(
                     look.record_writes()
             if live.touched and not call.in_backward:
                 _note_readers(call, operands, addresses)
-            is_logged = end != first_node and not attention.is_eager
+            is_logged = end != first_node and not is_eager
             fresh = _note_results(call, result, operands, addresses, is_logged)
             entry, roots, cannot_wait = None, [], False
             if end != first_node:
@@ -116,7 +117,7 @@ def observe(
             if look or cannot_wait:
                 with watches.lock:
                     look = look or CloseLook(op, call, args, operands, within)
-                    look.finish(entry, roots, fresh, cannot_wait)
+                    look.finish(entry, roots, fresh, cannot_wait, is_eager)
             elif within:
                 with watches.lock:
                     within.finish(entry, roots, fresh, [])

@@ -53,7 +53,12 @@ class UnheldWrite(CloseLook):
             writes.record(call, changes, self._operands)
 
     def finish(
-        self, entry: Entry | None, roots: list[RealNode], fresh: list[Tensor], cannot_wait: bool
+        self,
+        entry: Entry | None,
+        roots: list[RealNode],
+        fresh: list[Tensor],
+        cannot_wait: bool,
+        is_eager: bool,
     ) -> None:
         if cannot_wait or any(map(hidden.may_hide, roots)):
-            super().finish(entry, roots, fresh, cannot_wait)
+            super().finish(entry, roots, fresh, cannot_wait, is_eager)

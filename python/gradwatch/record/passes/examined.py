@@ -54,10 +54,6 @@ class ExaminedPass:
     def live_saves(self) -> list[LiveSave]:
         return live.among(chain.from_iterable(map(_saves, self.backward.executing)))
 
-    def gradients(self) -> list[Tensor]:
-        leaves = (real.variable for node, real in self.real.items() if node.leaf)
-        return [leaf.grad for leaf in leaves if leaf.grad is not None]
-
     def drop_freed_unwatched(self) -> None:
         """Call it before the pass starts to free nodes itself."""
         since = watches.unbroken_since

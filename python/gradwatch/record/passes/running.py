@@ -73,7 +73,9 @@ class RunningPass:
         if live.exposed:
             attention.tracer.stop()
         is_wanted = attention.is_eager if self.outer else attention.wants_picture(self._site)
-        builds_on_gradients = self._accumulates and (self.record.create_graph or live.on_gradients)
+        builds_on_gradients = self._accumulates and (
+            self.record.create_graph or (live.on_gradients and self._saves_of_gradients())
+        )
         if is_wanted:
             self._record_graph(has_begun=False)
             is_wanted = attention.examines_pictures()
@@ -211,14 +213,20 @@ class RunningPass:
                         one.release()
 
     def _gradients(self) -> list[Tensor]:
-        return self.reads.examined.gradients() if self.reads and self._accumulates else []
+        if not self._accumulates:
+            return []
+        self._walked.update(self._walk)
+        leaves = (real.variable for real in self._walked if type(real) is nodes.AccumulateGrad)
+        return [leaf.grad for leaf in leaves if leaf.grad is not None]
+
+    def _saves_of_gradients(self) -> list[LiveSave]:
+        held = map(storages.known.get, tensors.addresses(self._gradients()))
+        return [one for storage in held for one in live.on(storage)]
 
     def _look_at_gradients(self) -> None:
         """A node may have saved a `.grad` that this pass added to."""
-        if live.by_save:
-            held = map(storages.known.get, tensors.addresses(self._gradients()))
-            saves = [one for storage in held for one in live.on(storage)]
-            polling.counters(self.call, saves, KnownBy.CALL, ACCUMULATE_OP)
+        if self.reads and live.by_save:
+            polling.counters(self.call, self._saves_of_gradients(), KnownBy.CALL, ACCUMULATE_OP)
 
     @property
     def is_tainted(self) -> bool:

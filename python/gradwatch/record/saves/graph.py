@@ -310,13 +310,14 @@ def _held(real: RealNode, entry: Entry | None) -> Held | None:
 
 
 def _describe(real: RealNode, entry: Entry | None, held: Held | None) -> Node:
-    metadata = real.metadata
-    node = metadata[_NODE] = blank(Node)
+    """The record is put on the node last, so that an interrupt cannot leave half of one there."""
+    metadata, node = real.metadata, blank(Node)
     node.name, node.priority = real.name(), nodes.sequence_number(real)
     node.call = call = entry.call if entry else None
     node.serial, node.inputs = next(_serials), []
     if type(real) is nodes.AccumulateGrad:
         _describe_leaf(node, real.variable)
+        metadata[_NODE] = node
         return node
     node.shape, node.dtype = nodes.result_form(real)
     if _LAST_PASS in metadata:
@@ -336,6 +337,7 @@ def _describe(real: RealNode, entry: Entry | None, held: Held | None) -> Node:
     elif held is not None:
         for recording in watches.audience():
             recording.unwatched_nodes = True
+    metadata[_NODE] = node
     return node
 
 
