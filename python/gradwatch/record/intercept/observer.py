@@ -46,17 +46,13 @@ def observe(
             call.arguments = (0, *addresses)
         hooks = modes.active_saved_hooks(False)
         may_write = op.kind is not _PLAIN or (kwargs and ops.may_write(kwargs))
-        is_eager = attention.is_eager  # read once, since another thread's watch may change it
-        is_watched_closely = (
-            hooks
-            or checkpoints.reentrant
-            or running.under_way
-            or is_eager
-            or (live.exposed and attention.polls_values())
-        )
+        # Each is read once, since another thread may change it.
+        is_eager = attention.is_eager
+        is_enclosed = bool(hooks or checkpoints.reentrant or running.under_way)
+        is_watched_closely = is_enclosed or is_eager or (live.exposed and attention.polls_values())
         if may_write or is_watched_closely:
             with watches.lock, modes.no_function_modes():
-                if hooks or checkpoints.reentrant or running.under_way:
+                if is_enclosed:
                     within = EnclosedCall(call, operands, addresses, hooks, is_eager)
                 elif not is_watched_closely:
                     look = UnheldWrite.of(op, call, args, kwargs, operands)

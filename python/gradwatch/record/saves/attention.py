@@ -55,9 +55,10 @@ def begin_watch() -> None:
 
 def review() -> None:
     global is_eager
-    is_eager = live.all_are_exposed or watches.options.values
+    is_wanted = live.all_are_exposed or watches.options.values
     for recording in watches.running:
-        is_eager |= not recording.passes and _is_toy(recording, NODES_BEFORE_A_PASS)
+        is_wanted |= not recording.passes and _is_toy(recording, NODES_BEFORE_A_PASS)
+    is_eager = is_wanted
 
 
 def _is_toy(recording: Recording, most_nodes: int) -> bool:
