@@ -72,6 +72,8 @@ def test_every_argument_that_the_installed_torch_loses_is_given_back(monkeypatch
 
 
 def weighted_loss():
+    if "weight" not in inspect.signature(F.l1_loss).parameters:
+        pytest.skip("l1_loss takes a weight since torch 2.6")
     weight = torch.tensor([1.0, 0.0, 0.0])
     return F.l1_loss(torch.tensor([1.0, 2.0, 3.0]), torch.zeros(3), weight=weight).item()
 

@@ -138,13 +138,11 @@ def clear_lab(page):
 
 def set_theme(page, theme):
     page.emulate_media(color_scheme=theme)
-    page.evaluate(  # JupyterLab 4.1 cannot follow the browser's theme
-        """async theme => {
-            const { commands } = window.jupyterapp;
-            if (!commands.hasCommand('apputils:adaptive-theme'))
-                await commands.execute('apputils:change-theme', { theme });
-        }""",
-        f"JupyterLab {theme.title()}",
+    page.evaluate(  # JupyterLab 4.1 looks at the browser's theme only when its settings change
+        """async () => {
+            const toggle = () => window.jupyterapp.commands.execute('apputils:adaptive-theme');
+            if (window.jupyterapp.version.startsWith('4.1.')) await toggle().then(toggle);
+        }"""
     )
     is_light = str(theme == "light").lower()
     expect(page.locator("body")).to_have_attribute("data-jp-theme-light", is_light)

@@ -42,10 +42,13 @@ export async function openBeside(
   const { documents, shell } = workbench;
   if (!documents || !shell) return undefined;
   const beside = { mode: 'split-right', ref: notebook?.id, activate: false } as const;
+  const focused = document.activeElement as HTMLElement | null;
   let widget = openedFile(path);
   if (!widget) widget = documents.open(path, 'Editor', undefined, beside) as FileWidget | undefined;
   else if (!widget.isVisible) shell.add(widget, 'main', beside);
   if (widget) await editorOf(widget);
+  // JupyterLab 4.1 activates it all the same, and the viewer would not get the key for undo.
+  if (widget?.node.contains(document.activeElement)) focused?.focus({ preventScroll: true });
   return widget;
 }
 

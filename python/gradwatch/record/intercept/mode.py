@@ -16,7 +16,7 @@ from gradwatch.record.intercept import user_warnings
 from gradwatch.record.intercept.observer import observe
 from gradwatch.record.saves import attention, live
 from gradwatch.record.torch import lost_arguments, modes, ops
-from gradwatch.record.torch.entrances import DISPATCHER
+from gradwatch.record.torch.dispatch import DISPATCHER, SHORT_CUT, function_behind
 from gradwatch.record.torch.ops import Kind
 from gradwatch.trace.frames import is_users_file
 
@@ -47,8 +47,11 @@ class Watching(TorchFunctionMode):
                 switches.note(sys._getframe(1), *args or kwargs.values())
             return function(*args, **kwargs)
         caller: Any = sys._getframe(1)
-        if caller.f_code is DISPATCHER:
+        if (code := caller.f_code) is SHORT_CUT:
             caller = caller.f_back.f_back
+        elif code is DISPATCHER:
+            caller = function_behind(caller)
+            caller = caller.f_back
         if live.exposed and attention.passes_to_trace > 0:
             return attention.tracer.paused(observe, op, function, args, kwargs, caller)
         return observe(op, function, args, kwargs, caller)

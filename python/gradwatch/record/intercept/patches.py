@@ -29,7 +29,7 @@ from gradwatch.record.intercept import (
 )
 from gradwatch.record.intercept.engine import wrap_engine
 from gradwatch.record.intercept.replacements import Replacements, disguised
-from gradwatch.record.torch import checkpointing, compiler, entrances, modes, sharding
+from gradwatch.record.torch import checkpointing, compiler, dispatch, entrances, modes, sharding
 
 Function = Callable[..., Any]
 _FAST_PATH_MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -92,6 +92,8 @@ def _wrap_traceable() -> None:
     wrap(entrances.PROFILER_BLOCK, "__enter__", _profiler_enter)
     wrap(entrances.PROFILER_BLOCK, "__exit__", _profiler_exit)
     _traceable.wrap(torch.Tensor, "set_", unseen_calls.set_storage)
+    for user in dispatch.USERS:
+        _traceable.wrap(user, dispatch.NAME, partial(dispatch.short_cut, mode.MODE))
 
 
 def _profiler_enter(original: Function) -> Function:

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, TracebackType
 
-from gradwatch.record.torch.entrances import DISPATCHER
+from gradwatch.record.torch.dispatch import DISPATCHER, SHORT_CUT
 from gradwatch.trace.frames import PACKAGE_FOLDER
 
 _RECORDER_FOLDER = os.path.join(PACKAGE_FOLDER, "record", "")
@@ -20,6 +20,8 @@ def _plain_indexes(codes: list[CodeType]) -> list[int]:
             kept.append(index)
         elif len(kept) > 2 and kept[-1] == index - 1 and codes[index - 1] is DISPATCHER:
             del kept[-2:]
+        elif len(kept) > 1 and codes[index - 1] is SHORT_CUT:
+            del kept[-1]
     return kept
 
 

@@ -17,8 +17,6 @@ MODULE_CALL_BODY = torch.nn.Module._call_impl.__code__
 GRADIENT_SWITCH = torch.set_grad_enabled.__init__.__code__
 PARALLEL_APPLY = torch.nn.parallel.parallel_apply.__code__
 """It starts a thread for each GPU of a `DataParallel`, and waits for them."""
-DISPATCHER = torch.overrides.handle_torch_function.__code__
-"""It hands a Python function's call to the mode, which then calls that function again."""
 
 NATIVE_APPLY = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 """If so, as in 2.16, an `apply` that was bound before the watch began passes no wrapper."""

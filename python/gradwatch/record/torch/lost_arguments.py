@@ -8,7 +8,7 @@ import sys
 from types import FrameType, FunctionType
 from typing import Any
 
-from gradwatch.record.torch.entrances import DISPATCHER
+from gradwatch.record.torch import dispatch
 
 _PASSED_UNDER_ANOTHER_NAME = {"grad_variables"}
 
@@ -30,9 +30,9 @@ def _count(function: FunctionType) -> int:
 def restored(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
 ) -> dict[str, Any]:
-    function, frame = inspect.unwrap(function), caller.f_back
+    function, frame = inspect.unwrap(function), dispatch.function_behind(caller)
     code = function.__code__
-    if caller.f_code is not DISPATCHER or frame is None or frame.f_code is not code:
+    if frame is None or frame.f_code is not code:
         return kwargs
     positional = code.co_varnames[: code.co_argcount]
     defaults = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False))
