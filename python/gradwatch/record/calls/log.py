@@ -85,6 +85,7 @@ class ThreadLog:
             self.add_unseen(entry)
         roots, listed = [], self.results
         for tensor in results:
+            whole = tensor._base
             if (real := nodes.of(tensor)) is not None:
                 metadata = real.metadata
                 if metadata.setdefault(ENTRY, entry) is entry and len(entry.call.results) > 1:
@@ -92,9 +93,9 @@ class ThreadLog:
                 # One link in eight is enough, at a stride that no loop can fall in with.
                 if entry.end * _GOLDEN % 1 < 0.125:
                     metadata[EDGES] = real.next_functions
-                listed[_Result(tensor, listed.pop)] = tensor._version
+                listed[_Result(tensor, listed.pop)] = 0 if whole is None else tensor._version
                 roots.append(real)
-            if (whole := tensor._base) is not None:
+            if whole is not None:
                 roots += self._add_base(entry, whole)
         return roots
 
@@ -134,11 +135,12 @@ here = _Here()
 
 def mark_used(entry: Entry, operands: list[Tensor], addresses: tuple[int, ...]) -> bool:
     """Returns whether the call may have saved memory that can change with no call at all."""
-    is_exposed, entry.used = modes.is_transforming(), addresses
+    is_exposed, used = modes.is_transforming(), addresses
     now = next(watches.clock)  # not the call's own time: its write may have caused a search
-    if statistics := entry.call.statistics:
-        entry.used = (*filterfalse(statistics.__contains__, addresses),)
-    for address in entry.used:
+    if entry.call.statistics:
+        used = (*filterfalse(entry.call.statistics.__contains__, addresses),)
+    entry.used = used
+    for address in used:
         if address in known:
             storage = known[address]
         elif (operand := operands[addresses.index(address)]).is_leaf:

@@ -17,16 +17,21 @@ _DEEP = 10
 """After a walk of so many frames, the next one gets a short cut."""
 _RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 _SCOPE_KEY = "__gradwatch_scope__"
+_LAST_FRAMES = frozenset((MODULE_CALL.co_qualname, MODULE_CALL_BODY.co_qualname, "<module>"))
+"""The names of those at which a walk may end. For all other frames, this is the only test."""
 
 
-class _Callers(tuple[Frames, Scope | None]):
+class _Callers:
     """A frame's callers and its scope, which stay the same while it runs.
 
     It stands in the frame's `f_trace`, the one place that dies with a frame and can be read
     without copying its locals. To a debugger it is as good as None.
     """
 
-    __slots__ = ()
+    __slots__ = ("frames", "scope")
+
+    def __init__(self, frames: Frames, scope: Scope | None) -> None:
+        self.frames, self.scope = frames, scope
 
     def __call__(self, *_: Any) -> None:
         return None
@@ -35,19 +40,19 @@ class _Callers(tuple[Frames, Scope | None]):
         return False
 
 
-def capture(op: str, frame: FrameType | None = None) -> Call:
+def capture(op: str, start: Any = None) -> Call:
     call = blank(Call)
-    call.frames, scope = _walk(frame or sys._getframe(1))
-    call.time = next(clock)
+    call.frames, scope = _walk(start or sys._getframe(1))
     call.op, call.scope = op, scope
+    call.time = time = next(clock)
     if scope is not None:
-        scope.latest = call.time
+        scope.latest = time
     return call
 
 
 def pose_as(frame: Any, inner: Frames, caller: Call) -> None:
     """From now on, the calls that this frame makes come from those frames within that call."""
-    frame.f_trace = _Callers((inner + caller.frames, caller.scope))
+    frame.f_trace = _Callers(inner + caller.frames, caller.scope)
 
 
 def _walk(start: Any, is_likely_to_last: bool = False) -> tuple[Frames, Scope | None]:
@@ -60,21 +65,18 @@ def _walk(start: Any, is_likely_to_last: bool = False) -> tuple[Frames, Scope | 
     frame = start
     while frame:
         code = frame.f_code
-        if code is MODULE_CALL_BODY:
-            frame = frame.f_back
-            code = frame.f_code
-        if code is MODULE_CALL:
-            variables = frame.f_locals
-            scope = variables[_SCOPE_KEY] if _SCOPE_KEY in variables else _open(frame, variables)
-            whole = frames
+        if frame.f_trace is not None and type(callers := frame.f_trace) is _Callers:
+            whole, scope = frames + ((code, frame.f_lasti),) + callers.frames, callers.scope  # noqa: RUF005
             break
-        if type(frame.f_trace) is _Callers:
-            outer, scope = frame.f_trace
-            whole = (*frames, (code, frame.f_lasti), *outer)
-            break
-        if code.co_qualname == "<module>" and (own := _as_users_top_level(code)):
-            whole, scope = (*frames, (own, frame.f_lasti)), None
-            break
+        if code.co_qualname in _LAST_FRAMES:
+            entrance = frame.f_back if code is MODULE_CALL_BODY else frame
+            if entrance.f_code is MODULE_CALL:
+                variables, whole = entrance.f_locals, frames
+                scope = variables.get(_SCOPE_KEY) or _open(entrance, variables)
+                break
+            if own := _as_users_top_level(code):
+                whole, scope = (*frames, (own, frame.f_lasti)), None
+                break
         frames += ((code, frame.f_lasti),)
         frame = frame.f_back
     else:
@@ -86,6 +88,8 @@ def _walk(start: Any, is_likely_to_last: bool = False) -> tuple[Frames, Scope | 
 
 
 def _as_users_top_level(code: CodeType) -> CodeType | None:
+    if code.co_qualname != "<module>":
+        return None
     if is_users_file(code.co_filename):
         return code
     filename = stand_ins.get(code.co_filename)
@@ -94,12 +98,11 @@ def _as_users_top_level(code: CodeType) -> CodeType | None:
 
 def _leave_short_cuts(frame: Any, count: int, frames: Frames, scope: Scope | None) -> None:
     """In every other frame, since there is no telling which of them will last."""
-    for index in range(count):
-        while frame.f_code is MODULE_CALL_BODY:
-            frame = frame.f_back
-        if index % 2 == 0 and frame.f_trace is None and not frame.f_code.co_flags & _RESUMABLE:
-            frame.f_trace = _Callers((frames[index + 1 : index + MOST_OUTER_FRAMES], scope))
-        frame = frame.f_back
+    for index in range(0, count, 2):
+        if index:
+            frame = frame.f_back.f_back
+        if frame.f_trace is None and not frame.f_code.co_flags & _RESUMABLE:
+            frame.f_trace = _Callers(frames[index + 1 : index + MOST_OUTER_FRAMES], scope)
 
 
 def _open(frame: FrameType, variables: Any) -> Scope:

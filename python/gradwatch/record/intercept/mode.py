@@ -15,8 +15,7 @@ from gradwatch.record.cuts import switches
 from gradwatch.record.intercept import user_warnings
 from gradwatch.record.intercept.observer import observe
 from gradwatch.record.saves import attention, live
-from gradwatch.record.torch import lost_arguments, modes, ops
-from gradwatch.record.torch.dispatch import DISPATCHER, SHORT_CUT, function_behind
+from gradwatch.record.torch import dispatch, lost_arguments, modes, ops
 from gradwatch.record.torch.ops import Kind
 from gradwatch.trace.frames import is_users_file
 
@@ -30,8 +29,11 @@ class Watching(TorchFunctionMode):
         if is_compiling():
             return function(*args, **kwargs)
         op = ops.classified.get(function) or ops.classify(function)
-        if op.parameters and op.parameters > len(args) + len(kwargs):
-            kwargs = lost_arguments.restored(function, args, kwargs, sys._getframe(1))
+        caller: Any = sys._getframe(1)
+        if op.is_python and (own := dispatch.function_behind(caller)):
+            caller = own.f_back
+            if op.parameters > len(args) + len(kwargs):
+                kwargs = lost_arguments.restored(function, args, kwargs, own)
         if not watches.running:
             _leave_soon()
             return function(*args, **kwargs)
@@ -42,16 +44,10 @@ class Watching(TorchFunctionMode):
         if op.is_only_noted:
             if op.kind is _GRADIENT:
                 return _marked_as_gradient(function(*args, **kwargs))
-            outer = sys._getframe(1).f_back
+            outer = caller.f_back
             if switches.here.open or (outer and is_users_file(outer.f_code.co_filename)):
-                switches.note(sys._getframe(1), *args or kwargs.values())
+                switches.note(caller, *args or kwargs.values())
             return function(*args, **kwargs)
-        caller: Any = sys._getframe(1)
-        if (code := caller.f_code) is SHORT_CUT:
-            caller = caller.f_back.f_back
-        elif code is DISPATCHER:
-            caller = function_behind(caller)
-            caller = caller.f_back
         if live.exposed and attention.passes_to_trace > 0:
             return attention.tracer.paused(observe, op, function, args, kwargs, caller)
         return observe(op, function, args, kwargs, caller)

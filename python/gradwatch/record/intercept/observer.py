@@ -13,6 +13,7 @@ from torch import Tensor
 from gradwatch.record import watches
 from gradwatch.record.calls import followers, log, stacks, storages
 from gradwatch.record.calls.entries import Entry
+from gradwatch.record.calls.storages import known
 from gradwatch.record.cuts import calls, following
 from gradwatch.record.intercept import checkpoints
 from gradwatch.record.intercept.close_look import CloseLook
@@ -41,25 +42,26 @@ def observe(
     try:
         call = stacks.capture(op.name, caller)
         operands, addresses, call.arguments = tensors.survey(args, kwargs)
-        call.is_method = op.is_method
-        if op.lists_operands:
+        if op.is_method:
+            call.is_method = True
+        elif op.lists_operands:
             call.arguments = (0, *addresses)
         hooks = modes.active_saved_hooks(False)
         may_write = op.kind is not _PLAIN or (kwargs and ops.may_write(kwargs))
         # Each is read once, since another thread may change it.
         is_eager = attention.is_eager
-        is_enclosed = bool(hooks or checkpoints.reentrant or running.under_way)
-        is_watched_closely = is_enclosed or is_eager or (live.exposed and attention.polls_values())
-        if may_write or is_watched_closely:
+        if hooks or checkpoints.reentrant or running.under_way:
             with watches.lock, modes.no_function_modes():
-                if is_enclosed:
-                    within = EnclosedCall(call, operands, addresses, hooks, is_eager)
-                elif not is_watched_closely:
-                    look = UnheldWrite.of(op, call, args, kwargs, operands)
-                if within and within.is_routine and not may_write:
+                within = EnclosedCall(call, operands, addresses, hooks, is_eager)
+                if within.is_routine and not may_write:
                     packer = within.begin(op, args, kwargs, None)
-                elif look is None:
+                else:
                     look = CloseLook(op, call, args, operands, within)
+                    packer = look.prepare(kwargs, bool(may_write))
+        elif (polls := is_eager or (live.exposed and attention.polls_values())) or may_write:
+            with watches.lock, modes.no_function_modes():
+                if polls or not (look := UnheldWrite.of(op, call, args, kwargs, operands)):
+                    look = CloseLook(op, call, args, operands, None)
                     packer = look.prepare(kwargs, bool(may_write))
     except Exception as error:
         watches.fault(error)
@@ -87,9 +89,6 @@ def observe(
                     look.record_writes()
             if live.touched and not call.in_backward:
                 _note_readers(call, operands, addresses)
-            is_logged = end != first_node and not is_eager
-            fresh = _note_results(call, result, operands, addresses, is_logged)
-            entry, roots, cannot_wait = None, [], False
             if end != first_node:
                 entry = blank(Entry)
                 entry.call, entry.first, entry.end = call, first_node, end
@@ -97,14 +96,18 @@ def observe(
                     entry.hooked = True
                 if packer:
                     entry.saves = packer.saves
+                fresh = _note_results(call, result, operands, addresses, not is_eager)
                 roots = log.here.log.add_results(entry, fresh + look.written if look else fresh)
-                cannot_wait = is_logged and log.mark_used(entry, operands, addresses)
+                cannot_wait = not is_eager and log.mark_used(entry, operands, addresses)
                 if op.takes_index and ops.has_array(args[1]):
                     cannot_wait = True
-            elif not modes.is_grad_enabled():
-                call.gradients_off = True
-            elif op.may_cut:
-                following.begin_at_new_cut(call, operands)
+            else:
+                entry, roots, cannot_wait = None, [], False
+                fresh = _note_results(call, result, operands, addresses, False)
+                if not modes.is_grad_enabled():
+                    call.gradients_off = True
+                elif op.may_cut:
+                    following.begin_at_new_cut(call, operands)
             if followers.asking:
                 if following.is_on:
                     calls.note(op, call, args, kwargs, operands, result, end != first_node)
@@ -127,10 +130,10 @@ def _note_results(
 ) -> list[Tensor]:
     """Note where each new tensor came from, and return those."""
     if type(result) is Tensor:
-        made, call.results = [result], (address := tensors.address(result),)
-        is_new = address not in addresses and address not in storages.known
-        if is_new and is_logged and result.requires_grad:
-            return made  # its node can tell, if it is ever asked
+        call.results = (address := tensors.address(result),)
+        if is_logged and not (address in addresses or address in known) and result.requires_grad:
+            return [result]  # its node can tell, if it is ever asked
+        made = [result]
     else:
         made = tensors.among((result,))
         call.results = tensors.tensor_addresses(made)
@@ -138,7 +141,7 @@ def _note_results(
     for tensor, address in zip(made, call.results):  # noqa: B905
         if address not in addresses:
             fresh.append(tensor)
-            storage = storages.known.get(address) or storages.track(tensor, address, call)
+            storage = known.get(address) or storages.track(tensor, address, call)
             storage.claim(call)
             if is_logged:
                 storage.used = next(watches.clock)
@@ -153,5 +156,5 @@ def _note_results(
 def _note_readers(call: Call, operands: list[Tensor], addresses: tuple[int, ...]) -> None:
     """Who uses a tensor after the write decides whether the write can be made out of place."""
     for tensor, address in zip(operands, addresses, strict=True):
-        if (storage := storages.known.get(address)) and storage.memory:
+        if (storage := known.get(address)) and storage.memory:
             storage.add_reader(call, tensor)

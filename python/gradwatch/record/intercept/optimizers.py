@@ -109,10 +109,13 @@ _open = _OpenSteps()
 
 def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if not (torch.compiler.is_compiling() or log.here.log.compiled):
-        given = args[1:] + tuple(kwargs.values())
-        has_closure = bool(given) and any(value is not None for value in given)
+        has_closure = len(args) + len(kwargs) > 1 and _are_any_given(*args[1:], *kwargs.values())
         if step := watches.safely(Step, optimizer, has_closure, sys._getframe(1)):
             step.open()
+
+
+def _are_any_given(*values: Any) -> bool:
+    return any(value is not None for value in values)
 
 
 def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

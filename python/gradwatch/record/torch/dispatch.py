@@ -4,7 +4,7 @@ The mode then calls the function again, so its frame is on the stack twice.
 """
 
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 import torch
@@ -39,9 +39,10 @@ def short_cut(mode: TorchFunctionMode, original: Function) -> Function:
 SHORT_CUT: CodeType = short_cut(TorchFunctionMode(), print).__code__
 
 
-def function_behind(frame: Any) -> FrameType | None:
-    """The frame of the Python function for which this frame called the mode, if it did."""
-    caller = frame
-    while frame.f_code is SHORT_CUT or frame.f_code is DISPATCHER:
+def function_behind(frame: Any) -> Any:
+    """The frame of the Python function for which this frame called the mode, or else None."""
+    if frame.f_code is DISPATCHER:
         frame = frame.f_back
-    return None if frame is caller else frame
+    elif frame.f_code is not SHORT_CUT:
+        return None
+    return frame.f_back if frame.f_code is SHORT_CUT else frame

@@ -8,8 +8,6 @@ import sys
 from types import FrameType, FunctionType
 from typing import Any
 
-from gradwatch.record.torch import dispatch
-
 _PASSED_UNDER_ANOTHER_NAME = {"grad_variables"}
 
 
@@ -28,11 +26,11 @@ def _count(function: FunctionType) -> int:
 
 
 def restored(
-    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
 ) -> dict[str, Any]:
-    function, frame = inspect.unwrap(function), dispatch.function_behind(caller)
+    function = inspect.unwrap(function)
     code = function.__code__
-    if frame is None or frame.f_code is not code:
+    if frame.f_code is not code:
         return kwargs
     positional = code.co_varnames[: code.co_argcount]
     defaults = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False))

@@ -6,6 +6,7 @@ These only prepare for a write. Whether one happened is read from version counte
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,7 @@ class Op:
     takes_index: bool = False
     lists_operands: bool = False
     """Its tensors may come in a list, or one by one."""
+    is_python: bool = False
     parameters: int = 0
     """For a function written in Python, the number of arguments that shows that none was lost."""
     writes_as_declared: bool = False
@@ -100,6 +102,7 @@ _OWN_MODULES = (
 )
 _DECLARING = (Kind.PLAIN, Kind.IN_PLACE, Kind.NORM)
 _NORM = Kind.NORM
+_NATIVE = (BuiltinFunctionType, MethodDescriptorType)
 _MOST_REMEMBERED = 5000
 
 classified: dict[Callable[..., Any], Op] = {}
@@ -108,6 +111,7 @@ classified: dict[Callable[..., Any], Op] = {}
 def classify(function: Callable[..., Any]) -> Op:
     op, parameters = _classify(function), lost_arguments.parameter_count(function)
     op = replace(op, parameters=parameters, may_cut=op.name.strip("_") in _MAY_CUT)
+    op = replace(op, is_python=not isinstance(function, _NATIVE))
     is_lasting = "<locals>" not in getattr(function, "__qualname__", "")
     is_lasting |= getattr(function, "__module__", None) in _OWN_MODULES
     if is_lasting and len(classified) < _MOST_REMEMBERED:
