@@ -13,7 +13,8 @@ import gradwatch
 from gradwatch.record.calls import stacks
 from gradwatch.record.saves import graph, live
 from gradwatch.record.silent import fingerprints
-from gradwatch.record.torch import nodes, tensors
+from gradwatch.record.torch import nodes, ops, tensors
+from gradwatch.record.torch.ops import Kind
 from programs import check, parse, run
 from test_errors import PROGRAMS, RELATED
 from test_silent import HARMLESS, WRONG
@@ -282,3 +283,46 @@ def test_a_checkpoints_reads_end_with_its_backward():
         assert len(live.by_save) > before
         loss.backward()
         assert len(live.by_save) <= before
+
+
+def test_the_stack_of_a_backward_has_no_frame_that_a_plain_run_lacks():
+    def fail():
+        result = torch.ones(1, requires_grad=True).exp()
+        with pytest.raises(RuntimeError) as raised:
+            result.add_(1).backward()
+        return [entry.lineno + 1 for entry in raised.traceback]
+
+    plain = fail()
+    with gradwatch.watch() as watcher:
+        fail()
+    report = watcher.report.to_dict()
+    stack = report["stacks"][report["findings"][0]["places"][-1]["stack"]]
+    assert [report["sites"][index]["line"] for index in stack[-3:]] == plain[:3]
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (torch.add, Kind.PLAIN),
+        (torch.Tensor.mul, Kind.PLAIN),
+        (nn.functional.relu, Kind.PLAIN),
+        (torch.Tensor.mul_, Kind.IN_PLACE),
+        (nn.functional.batch_norm, Kind.NORM),
+        (torch._C._nn.rrelu_with_noise, Kind.UNDECLARED),
+        (torch.ops.aten.mul.Tensor, Kind.UNDECLARED),
+        (lambda tensor: tensor, Kind.UNDECLARED),
+    ],
+)
+def test_only_what_pytorch_declares_is_trusted_not_to_write(function, kind):
+    if function is torch._C._nn.rrelu_with_noise and torch.__version__ < "2.6":
+        pytest.skip("its schema does not yet say that it fills its noise")
+    assert ops.classify(function).kind is kind
+
+
+def test_a_function_that_is_made_anew_for_each_call_is_not_remembered():
+    def made():
+        return None
+
+    ops.classify(made)
+    ops.classify(torch.sub)
+    assert (made in ops.classified, torch.sub in ops.classified) == (False, True)

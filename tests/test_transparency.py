@@ -653,3 +653,26 @@ def test_reading_a_view_of_a_written_tensor_neither_raises_nor_rebuilds_its_node
         print(torch._C._autograd._get_sequence_nr() - before)
     """)
     assert (outcome.error, outcome.printed.split()[0]) == (None, "0")
+
+
+def test_python_functions_reach_subclasses_and_other_operands_as_they_would():
+    class Logged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append((function.__name__, types))
+            return super().__torch_function__(function, types, args, kwargs)
+
+    class Exponent:
+        def __rpow__(self, base):
+            return "reflected"
+
+    def program():
+        seen.clear()
+        result = F.softmax(F.relu(torch.ones(2).as_subclass(Logged)), 0).split(1)
+        return seen.copy(), type(result[0]), torch.ones(1) ** Exponent()
+
+    seen, dispatcher = [], F.handle_torch_function
+    plain = program()
+    with gradwatch.watch():
+        watched = program()
+    assert (watched, F.handle_torch_function) == (plain, dispatcher)

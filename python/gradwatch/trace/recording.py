@@ -30,6 +30,7 @@ MEGABYTE = 1 << 20
 MEGABYTES_TO_MEASURE = 256
 MEGABYTES_TO_KEEP_GOING = 4096
 """How much the copies of saved values may hold at a time, unless the project says."""
+_UNHELD = Verdict.UNHELD  # Python 3.11 is slow to find an enum's member
 _HARMLESS = (Verdict.UNSAVED, Verdict.BACKWARD_DONE, Verdict.GRAPH_DROPPED)
 
 
@@ -184,13 +185,12 @@ class Recording:
     def _add_to_operation(
         self, call: Call, site: Hashable, verdict: Verdict, writes: list[Write]
     ) -> None:
-        if verdict is Verdict.UNHELD:  # most likely as when this line's graphs were recorded
+        if verdict is _UNHELD:  # most likely as when this line's graphs were recorded
             for known in _HARMLESS:
                 if (site, call.op, known) in self.operations:
                     verdict = known
                     break
-        key = site, call.op, verdict
-        operation = self.operations.get(key)
+        operation = self.operations.get(key := (site, call.op, verdict))
         if operation is None:
             if len(self.operations) >= MOST_OPERATIONS:
                 self.unlisted_writes += len(writes)

@@ -31,6 +31,9 @@ def short_path(filename: str) -> str:
     return os.path.relpath(filename) if inside else os.path.basename(filename)
 
 
+_DISPATCHER = "handle_torch_function"
+
+
 class Tables:
     def __init__(self, namer: Namer) -> None:
         self.namer = namer
@@ -96,10 +99,15 @@ class Tables:
 
     def stack(self, call: Call, within_torch: bool = True) -> int | None:
         """PyTorch's own frames are much of a report's size, so only findings keep them."""
+        recorded = list(all_frames(call.frames, call.scope))
+        # A function that hands its call to the mode is run twice, which unwatched it is not.
+        doubles = {at + 1 for at, (code, _) in enumerate(recorded) if code.co_name == _DISPATCHER}
         frames = [
             frame
-            for frame in all_frames(call.frames, call.scope)
-            if not _is_plumbing(frame[0])
+            for at, frame in enumerate(recorded)
+            if not (
+                _is_plumbing(frame[0]) or (at in doubles and is_torch_file(frame[0].co_filename))
+            )
             and (within_torch or not is_torch_file(frame[0].co_filename))
         ]
         has_own = any(is_users_file(code.co_filename) for code, _ in frames)
@@ -176,6 +184,4 @@ def plain_shape(shape: tuple[Any, ...]) -> list[int]:
 def _is_plumbing(code: CodeType) -> bool:
     if code.co_filename.startswith(PACKAGE_FOLDER):
         return True
-    return code.co_name in ("handle_torch_function", "inner", "wrapper") and is_torch_file(
-        code.co_filename
-    )
+    return code.co_name in (_DISPATCHER, "inner", "wrapper") and is_torch_file(code.co_filename)

@@ -4,6 +4,7 @@ import ctypes
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,13 +87,13 @@ def take(storage: Any, region: Region, signs: bool = False) -> Fingerprint | Non
     region = region.local or region
     if not is_readable(storage, region):
         return None
-    order = sorted(range(len(region.shape)), key=region.stride.__getitem__, reverse=True)
+    order, length = _layout(region)
     if storage.device.type != "cpu":
         digest = _digest(storage, region, order)
         of_signs = _digest(storage, region, order, signs=True) if signs else None
         return None if digest is None else Fingerprint(order, digest, of_signs)
     hashed_signs = _hash_signs(storage.data_ptr(), region, order) if signs else None
-    if length := _length_without_gaps(region, order):
+    if length:
         start = region.offset * region.dtype.itemsize
         value = _hash_block(storage.data_ptr() + start, length)
         return Fingerprint(order, value, hashed_signs, (region, start, length))
@@ -156,6 +157,13 @@ def _digest(storage: Any, region: Region, order: list[int], signs: bool = False)
 def _differs_on_device(then: Tensor, now: Tensor | None) -> Tensor | None:
     with modes.unobserved():
         return None if now is None else now != then.to(now.device)
+
+
+@lru_cache(maxsize=256)
+def _layout(region: Region) -> tuple[list[int], int]:
+    """Its dimensions as they lie in memory, and its length without gaps in that order."""
+    order = sorted(range(len(region.shape)), key=region.stride.__getitem__, reverse=True)
+    return order, _length_without_gaps(region, order)
 
 
 def _length_without_gaps(region: Region, order: list[int]) -> int:

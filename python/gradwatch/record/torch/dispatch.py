@@ -22,7 +22,7 @@ DISPATCHER = torch.overrides.handle_torch_function.__code__
 def short_cut(mode: TorchFunctionMode, original: Function) -> Function:
     """PyTorch first lists the arguments' types, which takes longer than a small op does."""
 
-    def hand_over(function: Function, relevant: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def handle_torch_function(function: Function, given: Any, /, *args: Any, **kwargs: Any) -> Any:
         if modes.function_mode_count() == 1 and modes.function_mode_at(0) is mode:
             try:
                 modes.pop_function_mode()
@@ -31,9 +31,9 @@ def short_cut(mode: TorchFunctionMode, original: Function) -> Function:
                 modes.push_function_mode(mode)
             if result is not NotImplemented:
                 return result
-        return original(function, relevant, *args, **kwargs)
+        return original(function, given, *args, **kwargs)
 
-    return hand_over
+    return handle_torch_function
 
 
 SHORT_CUT: CodeType = short_cut(TorchFunctionMode(), print).__code__
