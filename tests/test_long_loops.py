@@ -208,6 +208,19 @@ def test_counts_are_true():
     assert int(re.search(r"pass (\d+) of 150", " ".join(report["notices"]))[1]) > 150 - 64
 
 
+def test_a_finding_from_the_middle_of_a_loop_gives_no_wrong_total():
+    weight = torch.ones(3, requires_grad=True)
+    with gradwatch.watch() as watcher:
+        for step in range(200):
+            result = weight.exp()
+            if step == 100:
+                result.data.mul_(2)
+            result.sum().backward()
+    report = watcher.report.to_dict()
+    assert [backward["count"] for backward in report["backwards"]] == [101, 200]
+    assert report["notices"] == []
+
+
 def test_a_classifiers_writes_and_tensors_are_called_what_they_are():
     net = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
     with gradwatch.watch() as watcher:

@@ -247,7 +247,7 @@ export interface Backward {
   site?: number;
   stack?: number;
   /**
-   * How many there were. The report keeps the last, and those with a finding.
+   * How many there were. An earlier pass that is kept for its finding counts up to itself.
    */
   count: number;
   /**

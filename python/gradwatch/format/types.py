@@ -236,7 +236,7 @@ class Backward(TypedDict):
     site: NotRequired[SiteId]
     stack: NotRequired[StackId]
     count: int
-    """How many there were. The report keeps the last, and those with a finding."""
+    """How many there were. An earlier pass that is kept for its finding counts up to itself."""
     number: NotRequired[int]
     """Which of them this is, if the last ones were only counted."""
     roots: list[NodeId]

@@ -159,6 +159,8 @@ class Recording:
         previous = self.backwards.pop(key, None)
         if previous:
             backward.count = previous.count + 1
+            # A finding may keep it, and from now on it stands for no later pass.
+            previous.count, previous.skipped_since = previous.count - previous.skipped_since, 0
         elif len(self.backwards) >= MOST_BACKWARDS:
             del self.backwards[next(iter(self.backwards))]
         self.backwards[key] = backward
