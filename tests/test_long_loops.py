@@ -221,6 +221,37 @@ def test_a_finding_from_the_middle_of_a_loop_gives_no_wrong_total():
     assert report["notices"] == []
 
 
+def test_an_unseen_write_is_placed_within_the_function_that_a_loop_calls():
+    program = """
+        # expect: silent
+        net, rows = nn.Linear(3, 1), np.ones((2, 3), np.float32)
+        def learn(step):
+            loss = net(torch.from_numpy(rows)).sum()  # @saved
+            if step == 39:
+                rows[:] = 2  # @write
+            loss.backward()  # @backward
+        for step in range(40):
+            learn(step)
+    """
+    check(program, window=True)
+
+
+def test_a_window_that_spans_two_turns_takes_in_the_loop():
+    program = """
+        # expect: silent
+        net, rows, losses = nn.Linear(3, 1), np.ones((2, 3), np.float32), []
+        def learn():
+            losses.append(net(torch.from_numpy(rows)).sum())  # @saved
+            if len(losses) > 1:
+                losses.pop(0).backward()  # @backward
+        for step in range(40):
+            if step == 39:
+                rows[:] = 2  # @write
+            learn()
+    """
+    check(program, window=True)
+
+
 def test_a_classifiers_writes_and_tensors_are_called_what_they_are():
     net = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
     with gradwatch.watch() as watcher:

@@ -114,6 +114,16 @@ def user_frame(call: Call) -> tuple[CodeType, int] | None:
     return next(outside, None)
 
 
+def unmoved_frames(first: Call, second: Call) -> int:
+    """How many of the user's outer frames are known to have stood still between two calls.
+
+    A frame's callers are walked once while it runs, so such calls share those very records.
+    """
+    shared = set(map(id, all_frames(first.frames, first.scope)))
+    frames = all_frames(second.frames, second.scope)
+    return sum(id(frame) in shared and is_users_file(frame[0].co_filename) for frame in frames)
+
+
 def library_frame(call: Call | None) -> tuple[CodeType, int] | None:
     """The line of an installed package that made the call, if none of the user's is nearer."""
     for frame in all_frames(call.frames, call.scope) if call else ():

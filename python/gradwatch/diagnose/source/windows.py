@@ -3,6 +3,7 @@
 import ast
 
 from gradwatch.diagnose.source.syntax import Syntax
+from gradwatch.trace.frames import unmoved_frames
 from gradwatch.trace.model import KnownBy, Write
 from gradwatch.trace.sources import Site
 
@@ -21,11 +22,12 @@ def window(write: Write, syntax: Syntax) -> tuple[Site, Site] | None:
     if starts[0].source is not ends[0].source:
         return (_at_line(ends[0], 1), ends[0]) if ends[0].source.cell else (starts[-1], ends[-1])
     start, end = starts[0], ends[0]
-    for earlier, later in zip(starts, ends, strict=False):
+    unmoved = unmoved_frames(write.since, write.call) if write.since else 0
+    for depth, (earlier, later) in enumerate(zip(starts, ends, strict=False)):
         if not syntax.is_beside(earlier, later):
             break
         start, end = earlier, later
-        if start.span != end.span or _loop_around(start, end, syntax):
+        if depth >= unmoved and (start.span != end.span or _loop_around(start, end, syntax)):
             break
     return _with_loop(start, end, syntax)
 
