@@ -65,6 +65,7 @@ def test_a_version_2_report_still_opens():
 
 def test_the_generated_files_are_current():
     pytest.importorskip("pydantic", "2.9")  # older ones spell the same schema differently
+    pytest.importorskip("ruff")
     root = Path(__file__).parents[1]
     if not (root / "labext/node_modules").exists():
         pytest.skip("the viewer's packages are not installed")
