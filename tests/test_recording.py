@@ -98,6 +98,25 @@ def test_write_with_no_in_place_name_through_data(lazily):
     """)
 
 
+def test_a_function_whose_kernel_writes_unseen_keeps_its_line(lazily):
+    check("""
+        # expect: error
+        # node: RectifyBackward
+        class Rectify(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, values):
+                ctx.mark_dirty(values)
+                ctx.save_for_backward(values)
+                return values
+            @staticmethod
+            def backward(ctx, upstream):
+                return upstream * ctx.saved_tensors[0]
+        hidden = Rectify.apply(nn.Linear(4, 4)(torch.randn(3, 4)))  # @saved
+        hidden += 1  # @write
+        hidden.sum().backward()  # @backward
+    """)
+
+
 def test_write_to_a_graph_that_outlived_another_pass(lazily):
     check("""
         # expect: silent

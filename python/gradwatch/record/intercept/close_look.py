@@ -77,16 +77,19 @@ class CloseLook:
             if watches.options.keep_going and not checkpoints.reentrant:
                 self._keeper = Keeper.if_needed(call, targets, operands)
 
-    def record_writes(self, succeeded: bool = True) -> None:
+    def record_writes(self, entry: Entry | None, succeeded: bool = True) -> None:
         if self._overwrites:
             now = tensors.versions(self._operands)
+            if entry and now != self._versions and not self._op.writes_as_declared:
+                # A write that nothing announced starts a search, which may meet this call's node.
+                log.here.log.unseen.append(entry)
             changed = self._overwrites.finish(self._operands, self._versions, now, succeeded)
             self.written, self._spoiled = changed
         if self._shared and self._run:
             self._shared.report(self._run, self._call)
 
     def fail(self, error: Exception) -> None:
-        self.record_writes(succeeded=False)
+        self.record_writes(None, succeeded=False)
         if self._within:
             self._within.fail(error)
             if checkpointing.is_early_stop(error):

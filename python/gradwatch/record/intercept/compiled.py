@@ -75,4 +75,4 @@ def create_node(original: Function) -> Function:
 def _note_node(region: _CompiledCall, tracer: Any, node: torch.fx.Node) -> None:
     if not (region.rehearsal and region.rehearsal.graph is node.graph):
         region.rehearsal = Rehearsal(node.graph, region.call)
-    region.rehearsal.frames[node] = tuple(compiler.traced_frames(tracer))
+    region.rehearsal.note(node, tuple(compiler.traced_frames(tracer)))

@@ -84,11 +84,7 @@ def observe(
 
     try:
         with modes.no_function_modes():
-            if look:
-                with watches.lock:
-                    look.record_writes()
-            if live.touched and not call.in_backward:
-                _note_readers(call, operands, addresses)
+            entry = None
             if end != first_node:
                 entry = blank(Entry)
                 entry.call, entry.first, entry.end = call, first_node, end
@@ -96,13 +92,19 @@ def observe(
                     entry.hooked = True
                 if packer:
                     entry.saves = packer.saves
+            if look:
+                with watches.lock:
+                    look.record_writes(entry)
+            if live.touched and not call.in_backward:
+                _note_readers(call, operands, addresses)
+            if entry:
                 fresh = _note_results(call, result, operands, addresses, not is_eager)
                 roots = log.here.log.add_results(entry, fresh + look.written if look else fresh)
                 cannot_wait = not is_eager and log.mark_used(entry, operands, addresses)
                 if op.takes_index and ops.has_array(args[1]):
                     cannot_wait = True
             else:
-                entry, roots, cannot_wait = None, [], False
+                roots, cannot_wait = [], False
                 fresh = _note_results(call, result, operands, addresses, False)
                 if not modes.is_grad_enabled():
                     call.gradients_off = True

@@ -25,10 +25,23 @@ from gradwatch.trace.model import Call, Frames, IncidentKind
 class Rehearsal:
     def __init__(self, graph: fx.Graph, call: Call) -> None:
         self.graph, self._call = graph, call
-        self.frames: dict[fx.Node, Frames] = {}
+        self._frames: dict[fx.Node, Frames] = {}
+        self._last_traced: tuple[fx.Node, Any, Any] | None = None
         self._values: dict[fx.Node, Any] = {}
         self._handed_on: list[Tensor] = []
         """What leaves the graph, or enters a part of it that is not run."""
+
+    def note(self, node: fx.Node, frames: Frames) -> None:
+        self._frames[node], self._last_traced = frames, (node, node.args, node.kwargs)
+
+    def _nodes(self) -> list[Any]:
+        """From 2.14, the compiler takes the call that failed out of its graph again."""
+        listed = list(self.graph.nodes)
+        if self._last_traced and self._last_traced[0] not in listed:
+            node, args, kwargs = self._last_traced
+            node.args, node.kwargs = args, kwargs
+            listed.append(node)
+        return listed
 
     def explain(self, error: BaseException | None) -> None:
         """`error` is the one that is leaving the compiled call, if any."""
@@ -53,8 +66,8 @@ class Rehearsal:
         return {one: one.count for each in watches.audience() for one in each.incidents.values()}
 
     def _run(self, cleanup: ExitStack) -> None:
-        for node in self.graph.nodes:
-            stacks.pose_as(sys._getframe(), self.frames.get(node, ()), self._call)
+        for node in self._nodes():
+            stacks.pose_as(sys._getframe(), self._frames.get(node, ()), self._call)
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
             if node.target is compiler.ENTER_AUTOCAST:  # it decides what is saved
                 self._values[node] = block = cleanup.enter_context(ExitStack())

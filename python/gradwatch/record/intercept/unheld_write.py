@@ -43,7 +43,7 @@ class UnheldWrite(CloseLook):
         write._targets, write._before = targets, before
         return write
 
-    def record_writes(self, succeeded: bool = True) -> None:
+    def record_writes(self, entry: Entry | None, succeeded: bool = True) -> None:
         call, changes = self._call, []
         for tensor, storage, before in self._before:
             if (after := tensors.version(tensor)) != before or (succeeded and call.statistics):

@@ -11,6 +11,8 @@ from gradwatch.record.torch.nodes import RealNode
 
 _ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _CUSTOM_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
+_HELD_DURING_CUSTOM_BACKWARD = int(torch.__version__ < "2.13")
+"""The references to an incoming gradient that the engine itself keeps."""
 
 
 class Incoming(NamedTuple):
@@ -24,7 +26,7 @@ def on_memory_of(target: Tensor, frame: FrameType) -> Incoming | None:
         frame = frame.f_back
     code, address = frame.f_code, tensors.address(target)
     if code is _CUSTOM_BACKWARD:
-        given, engines_own = frame.f_locals["args"], 0
+        given, engines_own = frame.f_locals["args"], _HELD_DURING_CUSTOM_BACKWARD
     elif len(nodes.running_node()._input_metadata) == 1:
         variables, engines_own = frame.f_locals, 1
         given = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
@@ -34,7 +36,8 @@ def on_memory_of(target: Tensor, frame: FrameType) -> Incoming | None:
     for index, gradient in enumerate(given):
         if isinstance(gradient, Tensor) and tensors.address(gradient) == address:
             is_weight = gradient.is_leaf and gradient.requires_grad  # a hook after accumulation
-            holders = tensors.other_holders(gradient) - engines_own
+            # If the target is a view of it, only the target's count leaves that view out.
+            holders = min(map(tensors.other_holders, (gradient, target))) - engines_own
             return None if is_weight else Incoming(index, holders)
     return None
 

@@ -21,7 +21,7 @@ _version: Callable[[Tensor], int] = attrgetter("_version")
 _storage_address: Callable[[Tensor], int] = _C._storage_address
 _holders: Callable[[Tensor], int] = _C.TensorBase._use_count
 COUNTS_HOLDERS = hasattr(_C, "_storage_Use_Count")
-"""Before 2.7, only builds for CUDA can say how many tensors hold a storage."""
+"""Before 2.8, only builds for CUDA can say how many tensors hold a storage."""
 _storage_holders: Callable[[int], int] = _C._storage_Use_Count if COUNTS_HOLDERS else lambda _: 0
 _is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
 _unwrap_functorch = _C._functorch.get_unwrapped
