@@ -150,6 +150,19 @@ def test_so_may_a_script(tmp_path):
     assert (line, code, has_edit, "Run the file again" in notice) == (4, "y += 1", False, True)
 
 
+def test_an_edited_script_of_an_earlier_watch_gets_no_notice(tmp_path):
+    earlier = write_program(tmp_path, BROKEN)
+    with suppress(RuntimeError), gradwatch.watch():
+        runpy.run_path(str(earlier))
+    earlier.write_text("z = 0\n" + BROKEN)
+    (later := tmp_path / "later.py").write_text("y += 1\ny.sum().backward()\n")
+    unwatched = torch.ones(2, requires_grad=True).exp()
+    with suppress(RuntimeError), gradwatch.watch() as watcher:
+        runpy.run_path(str(later), {"y": unwatched})
+    assert watcher.report.status == "error"
+    assert not any("has changed" in notice for notice in watcher.report.notices)
+
+
 def test_a_module_may_be_imported_and_edited_within_a_long_run(file):
     with suppress(RuntimeError), gradwatch.watch() as watcher:
         model = importlib.import_module(NAME)

@@ -140,6 +140,12 @@ class Sites:
         frames = all_frames(call.frames, call.scope)
         return [self.at(*frame) for frame in frames if is_users_file(frame[0].co_filename)]
 
+    def cell_of(self, call: Call) -> Source | None:
+        """The cell that was running. No file is looked at, so none gets a notice for this."""
+        frames = all_frames(call.frames, call.scope)
+        own = [frame for frame in frames if is_users_file(frame[0].co_filename)]
+        return self.at(*own[-1]).source if own and own[-1][0].co_filename in cells else None
+
     def _place(self, code: CodeType) -> tuple[Source, Placement]:
         if id(code) not in self._placed:
             text, placement = self._versions_of(code.co_filename).text_of(code)

@@ -145,6 +145,6 @@ class Scene:
         """The other cells that had a hand in the graph, in the order in which they ran."""
         calls = {node.call for node in self.graph} | {run.call for run in self.passes_since_save}
         in_order = sorted(filter(None, {*calls, self.turning_call}), key=lambda call: call.time)
-        sources = (site.source for call in in_order for site in self.sites.user_stack(call)[-1:])
-        trees = (self.syntax.tree(source) for source in dict.fromkeys(sources) if source.cell)
+        cells = dict.fromkeys(map(self.sites.cell_of, in_order))
+        trees = map(self.syntax.tree, filter(None, cells))
         return [tree for tree in trees if tree is not current]
