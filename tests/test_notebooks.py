@@ -10,7 +10,7 @@ import pytest
 
 from gradwatch.format.files import validate
 from gradwatch.format.types import MIME_TYPE
-from kernels import FORGET
+from used_kernel import FORGET
 
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")

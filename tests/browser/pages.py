@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import nbformat
 from playwright.sync_api import expect, sync_playwright
 
-from kernels import FORGET
+from used_kernel import FORGET
 
 # Generous, because a busy machine may take this long to import torch in a kernel.
 TIMEOUT_MS = 60_000
