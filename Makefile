@@ -17,7 +17,7 @@ demo: $(INSTALLED)  ## open JupyterLab on the first notebook
 # In their order, so that the browser tests stay together and share their servers.
 test: $(INSTALLED) system-packages  ## run every test
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
-	$(BIN)/pytest tests/gpu/test_device.py
+	$(BIN)/pytest tests/gpu
 
 test-gpu: $(INSTALLED)  ## run the cases on CUDA, or with a CPU build of torch on its stand-in
 	$(BIN)/pytest tests/gpu

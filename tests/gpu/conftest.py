@@ -23,3 +23,9 @@ def pytest_terminal_summary(terminalreporter):
 def _on_the_device():
     with torch.device("cuda"):
         yield
+
+
+@pytest.fixture(autouse=True, params=["eagerly", "lazily"])
+def _either_way(request):
+    if request.param == "lazily":
+        request.getfixturevalue("lazily")

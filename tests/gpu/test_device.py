@@ -145,6 +145,46 @@ def test_a_hook_on_the_devices_thread_is_joined_to_the_backward_call():
     assert len(finding["places"][1]["callers"]) == 1
 
 
+@pytest.mark.parametrize(
+    "hook", ["torch.neg", "torch.nn.functional.relu", "torch.Tensor.clone", "Reverse.apply"]
+)
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_hook_with_no_python_frame_of_its_own(hook, create_graph):
+    run = programs.run_unchanged(f"""
+        class Reverse(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: -x)
+            backward = staticmethod(lambda ctx, grad: -grad)
+        w = torch.randn(3, requires_grad=True)
+        h = w.exp()
+        h.register_hook({hook})
+        (slope,) = torch.autograd.grad((h * h).sum(), w, create_graph={create_graph})
+    """)
+    assert (run.error, run.findings) == (None, [])
+
+
+def test_anomaly_mode_notes_the_nodes_that_the_devices_thread_makes():
+    run = programs.run_unchanged("""
+        w = torch.randn(3, requires_grad=True)
+        with torch.autograd.set_detect_anomaly(True):
+            (slope,) = torch.autograd.grad(w.sin().sum(), w, create_graph=True)
+            slope.sum().backward()
+    """)
+    assert (run.error, run.findings) == (None, [])
+
+
+def test_a_stale_view_is_refused_on_the_devices_thread():
+    """PyTorch then resets the view's hooks, through the mode and with no Python frame above."""
+    finding = programs.check("""
+        # expect: error
+        layer, x = nn.Linear(3, 3), torch.randn(2, 3, requires_grad=True)
+        loss = layer(x).sum()  # @saved
+        with torch.no_grad():
+            layer.weight.mul_(2)  # @write
+        loss.backward()  # @backward
+    """)
+    assert "layer.weight" in finding["headline"]
+
+
 PARALLEL = """
     net = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid(), nn.ReLU(INPLACE), nn.Linear(4, 1))
     model = nn.DataParallel(net, device_ids=[0, torch.cuda.device_count() > 1])
@@ -193,17 +233,11 @@ FLATTENED = """
 """
 
 
-@pytest.fixture(params=["eagerly", "lazily"])
-def either_way(request):
-    if request.param == "lazily":
-        request.getfixturevalue("lazily")
-
-
-def test_flattening_weights_is_no_write(either_way):
+def test_flattening_weights_is_no_write():
     assert programs.run_unchanged(FLATTENED.replace("EARLY", "")).findings == []
 
 
-def test_a_step_is_seen_after_the_weights_were_flattened(either_way):
+def test_a_step_is_seen_after_the_weights_were_flattened():
     program = "    # expect: error" + FLATTENED.replace("EARLY", "optimizer.step()  # @write")
     finding = programs.check(program)
     assert finding["cause"] == "weights_updated"

@@ -40,6 +40,11 @@ class _Callers:
         return False
 
 
+def caller() -> FrameType | None:
+    """Who called the function that asks. On a GPU's thread that can be C++, which has no frame."""
+    return sys._getframe(1).f_back
+
+
 def capture(op: str, start: Any = None) -> Call:
     call = blank(Call)
     call.frames, scope = _walk(start or sys._getframe(1))

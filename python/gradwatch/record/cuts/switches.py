@@ -33,13 +33,13 @@ class _Here(threading.local):
 here = _Here()
 
 
-def note(frame: FrameType, enabled: bool) -> None:
+def note(frame: FrameType | None, enabled: bool) -> None:
     """Before a switch that the user makes, and before any other while a stretch is open."""
     if not (enabled or modes.is_grad_enabled()):
         return
     if here.open:
         here.open.end, here.open = next(watches.clock), None
-    if not enabled and frame.f_code is GRADIENT_SWITCH:
+    if not enabled and frame and frame.f_code is GRADIENT_SWITCH:
         caller = frame.f_back
         if caller and is_users_file(caller.f_code.co_filename):
             watches.safely(_begin, caller)

@@ -29,8 +29,11 @@ class Watching(TorchFunctionMode):
         if is_compiling():
             return function(*args, **kwargs)
         op = ops.classified.get(function) or ops.classify(function)
-        caller: Any = sys._getframe(1)
-        if op.is_python and (own := dispatch.function_behind(caller)):
+        try:
+            caller: Any = sys._getframe(1)
+        except ValueError:  # a GPU's thread calls from C++
+            caller = None
+        if op.is_python and caller and (own := dispatch.function_behind(caller)):
             caller = own.f_back
             if op.parameters > len(args) + len(kwargs):
                 kwargs = lost_arguments.restored(function, args, kwargs, own)
@@ -44,7 +47,7 @@ class Watching(TorchFunctionMode):
         if op.is_only_noted:
             if op.kind is _GRADIENT:
                 return _marked_as_gradient(function(*args, **kwargs))
-            outer = caller.f_back
+            outer = caller and caller.f_back
             if switches.here.open or (outer and is_users_file(outer.f_code.co_filename)):
                 switches.note(caller, *args or kwargs.values())
             return function(*args, **kwargs)

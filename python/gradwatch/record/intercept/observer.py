@@ -34,7 +34,7 @@ def observe(
     function: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    caller: FrameType,
+    caller: FrameType | None,
 ) -> Any:
     """Make the call, and record it."""
     look: CloseLook | None = None

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, TracebackType
 
+from gradwatch.record.calls import stacks
 from gradwatch.record.torch.dispatch import DISPATCHER, SHORT_CUT
 from gradwatch.trace.frames import PACKAGE_FOLDER
 
@@ -31,7 +32,7 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def plain_frames(innermost: FrameType) -> list[FrameType]:
+def plain_frames(innermost: FrameType | None) -> list[FrameType]:
     """Innermost first."""
     frames = list(frames_from(innermost))[::-1]
     return [frames[index] for index in reversed(_plain_indexes([one.f_code for one in frames]))]
@@ -65,7 +66,7 @@ def plain_anomaly_stack(original: Callable[[], list[str]]) -> Callable[[], list[
     def format_stack() -> list[str]:
         if getattr(sys.modules[original.__module__], "should_preserve_node_meta", False):
             return original()
-        frames = reversed(plain_frames(sys._getframe(1)))
+        frames = reversed(plain_frames(stacks.caller()))
         return traceback.StackSummary.extract((one, one.f_lineno) for one in frames).format()
 
     return format_stack

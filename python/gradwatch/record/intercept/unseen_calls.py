@@ -32,9 +32,9 @@ def function_apply(_: Any) -> Any:
             return original(*args, **kwargs)
         op = Op(f"{cls.__name__}.apply", Kind.ENCLOSING)
         if log.here.log.compiled or not checkpoints.may_run_again(cls):
-            return observe(op, original, args, kwargs, sys._getframe(1))
+            return observe(op, original, args, kwargs, stacks.caller())
         trail, followed = checkpoints.following(cls, original)
-        result = observe(op, followed, args, kwargs, sys._getframe(1))
+        result = observe(op, followed, args, kwargs, stacks.caller())
         watches.safely(checkpoints.attach, trail, result)
         return result
 
@@ -49,8 +49,8 @@ def watching_custom_nodes() -> AbstractContextManager[Any]:
 
     def created(real: RealNode) -> None:
         if isinstance(real, nodes.CustomNode) and watches.is_recording():
-            caller = sys._getframe(1)
-            if not caller.f_code.co_filename.startswith(PACKAGE_FOLDER):
+            caller = stacks.caller()
+            if not (caller and caller.f_code.co_filename.startswith(PACKAGE_FOLDER)):
                 watches.safely(_record_custom_node, real, caller)
 
     entrances.hide_from_compiler(created)
@@ -58,7 +58,7 @@ def watching_custom_nodes() -> AbstractContextManager[Any]:
     return hook
 
 
-def _record_custom_node(real: RealNode, caller: FrameType) -> None:
+def _record_custom_node(real: RealNode, caller: FrameType | None) -> None:
     thread, number = log.here.log, nodes.sequence_number(real)
     op = real.name().removesuffix("Backward") + ".apply"
     call = thread.compiled or stacks.capture(op, caller)
@@ -72,7 +72,7 @@ def opaque(name: str, original: Function) -> Function:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if watches.is_recording() and mode.is_on():
-            return observe(op, original, args, kwargs, sys._getframe(1))
+            return observe(op, original, args, kwargs, stacks.caller())
         return original(*args, **kwargs)
 
     entrances.hide_from_compiler(call)
@@ -86,7 +86,7 @@ def buffer_sync(original: Function) -> Function:
     def sync(model: Any) -> Any:
         if watches.is_recording() and mode.is_on():
             buffers = watches.safely(sharding.synced_buffers, model) or []
-            return observe(op, lambda _: original(model), (buffers,), {}, sys._getframe(1))
+            return observe(op, lambda _: original(model), (buffers,), {}, stacks.caller())
         return original(model)
 
     entrances.hide_from_compiler(sync)

@@ -53,7 +53,7 @@ def reissuing(show: Callable[[warnings.WarningMessage], None]) -> Callable[..., 
 
 def _level_in_the_way(warning: warnings.WarningMessage) -> int | None:
     """How far up the stack the warning was pinned, if it was our filter that let it through."""
-    for level, frame in enumerate(tracebacks.frames_from(sys._getframe(2))):
+    for level, frame in enumerate(tracebacks.frames_from(sys._getframe(1).f_back)):
         if (frame.f_code.co_filename, frame.f_lineno) == (warning.filename, warning.lineno):
             return level if _IN_THE_WAY.match(frame.f_globals.get("__name__", "")) else None
     return None
