@@ -31,7 +31,7 @@ class Watching(TorchFunctionMode):
         op = ops.classified.get(function) or ops.classify(function)
         try:
             caller: Any = sys._getframe(1)
-        except ValueError:  # a GPU's thread calls from C++
+        except ValueError:  # as `stacks.caller`, which would cost every op a call
             caller = None
         if op.is_python and caller and (own := dispatch.function_behind(caller)):
             caller = own.f_back
