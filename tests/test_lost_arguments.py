@@ -21,6 +21,19 @@ def hands_over(node):
     return bool(called) and called.endswith("handle_torch_function")
 
 
+def keys_spread_by(call, tree):
+    """The keys of each dict that is built in the function, and passed with `**`."""
+    spread = {ast.unparse(keyword.value) for keyword in call.keywords if keyword.arg is None}
+    return {
+        part.value
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Assign | ast.AnnAssign)
+        and any(ast.unparse(name) in spread for name in ast.iter_child_nodes(node))
+        for part in ast.walk(node)
+        if isinstance(part, ast.Constant)
+    }
+
+
 def functions_that_dispatch():
     spaces = [module for name, module in list(sys.modules.items()) if name.startswith("torch")]
     members = (member for space in (*spaces, torch.Tensor) for member in list(vars(space).values()))
@@ -44,6 +57,7 @@ def losses():
             passed.add("grad_variables")  # as `grad_tensors`
             if "kwargs" in passed:  # a dict of them, built beforehand
                 continue
+            passed |= keys_spread_by(call, tree)
             for name, parameter in inspect.signature(function).parameters.items():
                 if name not in passed and parameter.default is not parameter.empty:
                     found.append((function, name))

@@ -3,6 +3,7 @@
 The process ends as any Python does, exit handlers included. Its parent prints its exit status.
 """
 
+import atexit
 import gc
 import json
 import os
@@ -42,4 +43,6 @@ def carry_out(arguments, cwd, environment, streams, seconds):
 
 if __name__ == "__main__":
     gc.freeze()
+    if "triton" in sys.modules:  # at exit it lists its objects that were never collected
+        atexit.register(gc.unfreeze)
     carry_out(**next_command())

@@ -17,6 +17,7 @@ from gradwatch.record.calls import stacks
 from gradwatch.record.passes import stale_saves
 from gradwatch.record.saves import alarms
 from gradwatch.record.torch import compiler, modes, nodes, tensors
+from gradwatch.record.torch.compiler import TracedCall
 from gradwatch.record.torch.nodes import Refusal
 from gradwatch.trace.incident import Compiled, Incident
 from gradwatch.trace.model import Call, Frames, IncidentKind
@@ -25,29 +26,26 @@ from gradwatch.trace.model import Call, Frames, IncidentKind
 class Rehearsal:
     def __init__(self, graph: fx.Graph, call: Call) -> None:
         self.graph, self._call = graph, call
-        self._frames: dict[fx.Node, Frames] = {}
-        self._last_traced: tuple[fx.Node, Any, Any] | None = None
+        self._traced: dict[TracedCall, Frames] = {}
+        self._without_example: list[TracedCall] = []
         self._values: dict[fx.Node, Any] = {}
         self._handed_on: list[Tensor] = []
         """What leaves the graph, or enters a part of it that is not run."""
 
     def note(self, node: fx.Node, frames: Frames) -> None:
-        self._frames[node], self._last_traced = frames, (node, node.args, node.kwargs)
+        self._take_examples()
+        self._traced[traced := TracedCall(node)] = frames
+        self._without_example.append(traced)
 
-    def _nodes(self) -> list[Any]:
-        """From 2.14, the compiler takes the call that failed out of its graph again."""
-        listed = list(self.graph.nodes)
-        if self._last_traced and self._last_traced[0] not in listed:
-            node, args, kwargs = self._last_traced
-            node.args, node.kwargs = args, kwargs
-            listed.append(node)
-        return listed
+    def _take_examples(self) -> None:
+        self._without_example = [one for one in self._without_example if not one.take_example()]
 
     def explain(self, error: BaseException | None) -> None:
         """`error` is the one that is leaving the compiled call, if any."""
         refusal = nodes.read_error(error) if compiler.is_own_error(error) else None
         if refusal is None:
             return
+        self._take_examples()
         before = self._counts()
         # The error is meant to come again, and any other only ends the search.
         with (
@@ -66,17 +64,18 @@ class Rehearsal:
         return {one: one.count for each in watches.audience() for one in each.incidents.values()}
 
     def _run(self, cleanup: ExitStack) -> None:
-        for node in self._nodes():
-            stacks.pose_as(sys._getframe(), self._frames.get(node, ()), self._call)
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        for traced, frames in self._traced.items():
+            stacks.pose_as(sys._getframe(), frames, self._call)
+            node: Any = traced.node
+            args, kwargs = fx.node.map_arg((traced.args, traced.kwargs), self._values.__getitem__)
             if node.target is compiler.ENTER_AUTOCAST:  # it decides what is saved
                 self._values[node] = block = cleanup.enter_context(ExitStack())
                 block.enter_context(torch.autocast(*args))
             elif node.target is compiler.EXIT_AUTOCAST:
                 args[0].close()
-            elif not compiler.is_plain_call(node):
+            elif not traced.is_plain:
                 self._handed_on += tensors.among(args)
-                self._values[node] = compiler.stand_in_for(node)
+                self._values[node] = traced.stand_in()
             elif node.op == "call_method":
                 self._values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
             else:

@@ -67,23 +67,37 @@ def without_data() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
 
 
-def is_plain_call(node: fx.Node) -> bool:
-    """Not an input, a subgraph, a sum of sizes, or a switch other than that of grad mode."""
-    if node.op not in ("call_function", "call_method"):
-        return False
-    if node.target is torch._C._set_grad_enabled:
-        return True
-    has_subgraph = isinstance(node.target, torch._ops.HigherOrderOperator)
-    is_size = isinstance(node.meta.get("example_value"), _SYMBOLS)
-    is_on_values = any(
-        one.meta.get("example_value") is not None for one in (node, *node.all_input_nodes)
-    )
-    return is_on_values and not (has_subgraph or is_size)
+class TracedCall:
+    """A copy of a node, since the compiler empties those of a call or a graph that failed."""
+
+    def __init__(self, node: fx.Node) -> None:
+        self.node, self.args, self.kwargs = node, node.args, node.kwargs
+        self._reads_values = any(_example(one) is not None for one in node.all_input_nodes)
+        self._example = None
+
+    def take_example(self) -> bool:
+        """The compiler works it out after it has made the node. Returns whether it has."""
+        self._example = _example(self.node)
+        return self._example is not None
+
+    @property
+    def is_plain(self) -> bool:
+        """Not an input, a subgraph, a sum of sizes, or a switch other than that of grad mode."""
+        if self.node.op not in ("call_function", "call_method"):
+            return False
+        if self.node.target is torch._C._set_grad_enabled:
+            return True
+        has_subgraph = isinstance(self.node.target, torch._ops.HigherOrderOperator)
+        is_on_values = self._reads_values or self._example is not None
+        return is_on_values and not (has_subgraph or isinstance(self._example, _SYMBOLS))
+
+    def stand_in(self) -> Any:
+        """A value like the one that the compiler took it to have. Call it `without_data`."""
+        return tree_map(_like, self._example)
 
 
-def stand_in_for(node: fx.Node) -> Any:
-    """A value like the one that the compiler took it to have. Call it `without_data`."""
-    return tree_map(_like, node.meta.get("example_value"))
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
 
 
 def _like(value: Any) -> Any:
