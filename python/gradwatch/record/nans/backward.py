@@ -13,7 +13,8 @@ from gradwatch.record import watches
 from gradwatch.record.calls.entries import BELOW, ENTRY
 from gradwatch.record.nans import forward, values
 from gradwatch.record.saves import graph
-from gradwatch.record.torch import modes, nodes, tensors
+from gradwatch.record.torch import after_node, modes, nodes, tensors
+from gradwatch.record.torch.after_node import Gradients
 from gradwatch.record.torch.nodes import RealNode
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Call, IncidentKind, RecordedPass
@@ -28,8 +29,6 @@ _ONLY_MOVE_VALUES = frozenset(
     for stem in stems.split()
 ) | {"AccumulateGrad"}
 _SINGULAR = (Hazard.ZERO, Hazard.NEGATIVE, Hazard.EDGE)
-
-Gradients = tuple[Tensor | None, ...]
 
 
 class _Origin(NamedTuple):
@@ -51,9 +50,8 @@ class NanCheck:
         self._roots, self._outer = roots, outer
         self._origins: list[_Origin] = []
         self._reached: dict[RealNode, list[_Origin]] = {}
-        self._handles = [
-            real.register_hook(self._after_node) for real in graph.under(roots) if _is_hooked(real)
-        ]
+        hooked = filter(_is_hooked, graph.under(roots))
+        self._handles = [after_node.register(real, self._after_node) for real in hooked]
 
     def close(self) -> None:
         for handle in self._handles:

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from gradwatch.record import watches
 from gradwatch.record.calls import storages
@@ -16,7 +15,7 @@ from gradwatch.record.saves import alarms, attention, graph, live, polling, resc
 from gradwatch.record.saves.live import LiveSave, Packed
 from gradwatch.record.silent import trial
 from gradwatch.record.silent.measuring import Gradients
-from gradwatch.record.torch import nodes, tensors
+from gradwatch.record.torch import after_node, nodes, tensors
 from gradwatch.trace.frames import line_key
 from gradwatch.trace.harm import Harm, Unmeasured
 from gradwatch.trace.incident import Incident
@@ -61,7 +60,7 @@ class StaleReads:
         self.unpacked_before: dict[Packed, Tensor] = {}
         """What the user's hooks gave the running node, for its trial to read again."""
         self.is_on_trial = False
-        self._hooks: dict[object, RemovableHandle] = {}
+        self._hooks: dict[object, after_node.Handle] = {}
         self._reported: set[object] = set()
 
     def begin(self) -> None:
@@ -112,7 +111,7 @@ class StaleReads:
         if node not in self._read_changed and node is not _running():
             self._read_changed[node] = []
             hook = _safe_hook(self._leave, node)
-            self._hooks[node, "after"] = self.examined.real[node].register_hook(hook)
+            self._hooks[node, "after"] = after_node.register(self.examined.real[node], hook)
 
     def close(self) -> None:
         for handle in self._hooks.values():
@@ -242,7 +241,7 @@ class StaleReads:
                 self._found(one, node)
             elif one not in self._hooks:  # an update, as of a count, matters only if returned
                 hook = _safe_hook(self._returned, one, node)
-                self._hooks[one] = nodes.running_node().register_hook(hook)
+                self._hooks[one] = after_node.register(nodes.running_node(), hook)
 
     def after_call(self, made: list[Tensor], new_nodes: list[Node]) -> None:
         if taint := self._call_taint:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwatch.record.torch import nodes
+from gradwatch.record.torch import after_node, nodes
 from gradwatch.record.torch.nodes import RealNode
 from gradwatch.trace.model import Node
 
@@ -32,7 +32,7 @@ def is_repeatable(real: RealNode, node: Node) -> bool:
         wraps_custom = nodes.hides_saves(real) and node.call and node.call.op.endswith(".apply")
         return not (wraps_custom or nodes.uses_up_its_saves(real))
     function = nodes.custom_backward(real)
-    return function is not None and _is_inert((function, *vars(real).values()), set())
+    return function is not None and _is_inert((function, *after_node.attributes_of(real)), set())
 
 
 def _is_inert(value: Any, seen: set[FunctionType]) -> bool:

@@ -105,14 +105,11 @@ def depends_on(real: RealNode, grads: Sequence[Tensor | None], save: Save) -> bo
 
 def run(real: RealNode, grads: Sequence[Tensor | None], mode: Any = None) -> tuple[Any, ...]:
     """What the node would hand to each of its edges."""
-    is_custom = isinstance(real, nodes.CustomNode)
     with mode or nullcontext():
-        results = real.apply(*grads) if is_custom else real(*grads)
-    results = results if isinstance(results, tuple) else (results,)
-    if is_custom:  # it answers for every argument, but has edges only for tensors
-        wanted = (one for one, needs in zip(results, real.needs_input_grad, strict=False) if needs)
-        return tuple(source and next(wanted) for source, _ in real.next_functions)
-    return results
+        if isinstance(real, nodes.CustomNode):
+            return nodes.by_edge(real, type(real).apply(real, *grads))  # past `after_node`
+        results = real(*grads)
+    return results if isinstance(results, tuple) else (results,)
 
 
 def finite(grads: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradwatch.record.torch import nodes, tensors
+from gradwatch.record.torch import after_node, nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
 
-_ENGINE = torch.autograd.graph._engine_run_backward.__code__
+_CALLERS = (torch.autograd.graph._engine_run_backward.__code__, after_node.WRAPPER)
 _CUSTOM_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
 _HELD_DURING_CUSTOM_BACKWARD = int(torch.__version__ < "2.13")
 """The references to an incoming gradient that the engine itself keeps."""
@@ -22,7 +22,7 @@ class Incoming(NamedTuple):
 
 def on_memory_of(target: Tensor, frame: FrameType) -> Incoming | None:
     """The argument of the running backward or tensor hook that shares this tensor's memory."""
-    while frame.f_back and frame.f_back.f_code is not _ENGINE:
+    while frame.f_back and frame.f_back.f_code not in _CALLERS:
         frame = frame.f_back
     code, address = frame.f_code, tensors.address(target)
     if code is _CUSTOM_BACKWARD:

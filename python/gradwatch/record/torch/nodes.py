@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import cache
+from itertools import compress
 from operator import methodcaller
 from types import CodeType
 from typing import Any, NamedTuple
@@ -145,6 +146,14 @@ def custom_backward(node: RealNode) -> Callable[..., Any] | None:
     while is_torch_file(getattr(getattr(backward, "__code__", None), "co_filename", "")):
         backward = getattr(backward, "__wrapped__", None)
     return backward  # type: ignore[no-any-return]
+
+
+def by_edge(node: RealNode, returned: Any) -> tuple[Tensor | None, ...]:
+    """A custom backward answers for every argument, but its node has edges only for tensors."""
+    answers = returned if isinstance(returned, tuple) else (returned,)
+    wanted = compress(answers, node.needs_input_grad)
+    found = (source and next(wanted, None) for source, _ in node.next_functions)
+    return tuple(one if isinstance(one, Tensor) else None for one in found)
 
 
 def custom_backward_code(node: RealNode) -> CodeType | None:
