@@ -4,7 +4,7 @@ import ast
 import warnings
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from types import CodeType
 from typing import TypeGuard
 
@@ -16,6 +16,7 @@ Located = ast.expr | ast.stmt
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Loop = ast.For | ast.AsyncFor | ast.While
 _CHECKPOINTS = (CHECKPOINT_OP, "CheckpointFunction.apply")
+_DECORATED_CHECKPOINT = "_CheckpointedFunction.__call__"
 _CALLING = (
     ast.Call,
     ast.BinOp,
@@ -188,12 +189,7 @@ class Syntax:
         node, passed = found[1], list(call.arguments)
         if is_direct(call):
             written = _operands(node, call)
-        elif (
-            call.op in _CHECKPOINTS
-            and isinstance(node, ast.Call)
-            and found[0].text(node.func).endswith("checkpoint")
-        ):
-            written = node.args[1:]
+        elif call.op in _CHECKPOINTS and (written := _checkpointed_arguments(*found, call)):
             passed = passed[len(passed) - len(written) :]
         elif scopes and isinstance(node, ast.Call) and _is_called_by_user(scopes[-1]):
             written, passed = list(node.args), list(scopes[-1].arguments)
@@ -202,6 +198,17 @@ class Syntax:
         if any(isinstance(argument, ast.Starred) for argument in written):
             return []
         return [argument for argument, at in zip(written, passed, strict=False) if at == address]
+
+
+def _checkpointed_arguments(tree: Tree, node: Located, call: Call) -> list[ast.expr]:
+    """The user's expressions for the arguments of a checkpoint's function."""
+    if not isinstance(node, ast.Call):
+        return []
+    own = user_frame(call)
+    callees = (inner[0].co_qualname for inner, outer in pairwise(call.frames) if outer is own)
+    if _DECORATED_CHECKPOINT in callees:
+        return node.args
+    return node.args[1:] if tree.text(node.func).endswith("checkpoint") else []
 
 
 def _operands(node: Located, call: Call) -> list[ast.expr]:

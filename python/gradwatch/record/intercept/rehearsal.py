@@ -67,7 +67,7 @@ class Rehearsal:
         for traced, frames in self._traced.items():
             stacks.pose_as(sys._getframe(), frames, self._call)
             node: Any = traced.node
-            args, kwargs = fx.node.map_arg((traced.args, traced.kwargs), self._values.__getitem__)
+            args, kwargs = fx.node.map_arg(traced.arguments, self._values.__getitem__)
             if node.target is compiler.ENTER_AUTOCAST:  # it decides what is saved
                 self._values[node] = block = cleanup.enter_context(ExitStack())
                 block.enter_context(torch.autocast(*args))

@@ -17,6 +17,8 @@ SPEED_OPTIONS = frozenset(("inplace", "requires_grad", "non_blocking", "copy"))
 _RANDOM_FILLS = ("bernoulli_", "normal_", "uniform_", "random_", "exponential_")
 _RANDOM_STEMS = ("rand", "dropout", "rrelu", "gumbel", "multinomial", "attention", "poisson")
 _STOP = checkpoint._StopRecomputationError
+_ENTRANCES = ("checkpoint", "_checkpoint_impl")
+"""A function that has `checkpoint` as its decorator passes only the second."""
 FINAL_CHECK = (checkpoint._CheckpointFrame, "check_recomputed_tensors_match")
 """After a recomputation, it asks each saved tensor for its shape, dtype and device."""
 
@@ -60,7 +62,7 @@ def state_of(pack: Callable[..., Any]) -> dict[str, Any]:
 def enclosing_call(frame: FrameType | None) -> tuple[FrameType, tuple[Any, ...]] | None:
     """The innermost running `checkpoint(...)`, and the arguments for its function."""
     while frame:
-        if frame.f_code.co_name == "checkpoint" and is_own_code(frame.f_code):
+        if frame.f_code.co_name in _ENTRANCES and is_own_code(frame.f_code):
             return frame, frame.f_locals["args"]
         frame = frame.f_back
     return None

@@ -71,7 +71,8 @@ class TracedCall:
     """A copy of a node, since the compiler empties those of a call or a graph that failed."""
 
     def __init__(self, node: fx.Node) -> None:
-        self.node, self.args, self.kwargs = node, node.args, node.kwargs
+        self.node = node
+        self.arguments: Any = node.args, node.kwargs
         self._reads_values = any(_example(one) is not None for one in node.all_input_nodes)
         self._example = None
 
