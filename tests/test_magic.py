@@ -19,6 +19,10 @@ LEFTOVERS = """(torch._C._len_torch_function_stack(), torch.autograd._engine_run
  'showtraceback' in vars(get_ipython()))"""
 
 
+def uncoloured(text):
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
+
+
 @dataclass
 class Reply:
     status: str
@@ -42,12 +46,12 @@ class Reply:
 
     @property
     def printed(self):
-        return "".join(content["text"] for content in self.of("stream"))
+        return uncoloured("".join(content["text"] for content in self.of("stream")))
 
     @property
     def traceback(self):
         (error,) = self.of("error")
-        return re.sub(r"\x1b\[[\d;]*m", "", "\n".join(error["traceback"]))
+        return uncoloured("\n".join(error["traceback"]))
 
     @property
     def lines(self):

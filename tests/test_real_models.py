@@ -15,7 +15,7 @@ SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 3, "num_atten
 
 def language_loss(model, checkpointing):
     if checkpointing is not None:
-        model.gradient_checkpointing_enable({"use_reentrant": checkpointing})
+        model.activation_checkpointing_enable({"use_reentrant": checkpointing})
     tokens = torch.randint(50, (2, 6))
     mask = torch.tensor([[1] * 6, [1] * 4 + [0] * 2])
     return model, lambda: model(tokens, attention_mask=mask, labels=tokens).loss

@@ -229,6 +229,8 @@ def gradient_edges():
 
 
 def workers():
+    # From Python 3.14 a worker is not forked, and asks for what a shell's reset has removed.
+    vars(sys.modules["__main__"]).setdefault("__spec__", None)
     net = nn.Linear(3, 1)
     for (batch,) in DataLoader(TensorDataset(torch.randn(8, 3)), 2, True, num_workers=2):
         net(batch).sum().backward()
