@@ -79,8 +79,9 @@ def bring_up_to_date(recording: Recording, namespace: Namespace) -> None:
 def _bring_up_to_date(recording: Recording, namespace: Namespace) -> names.Variables:
     graph.search(log.here.log)
     alarms.draw_live_graphs(recording)
-    variables = [] if recording.is_empty else names.variables_in(namespace)
-    names.learn(variables)
+    if recording.is_empty:
+        return []
+    names.learn(variables := names.shown_by(recording, names.variables_in(namespace)))
     return variables
 
 

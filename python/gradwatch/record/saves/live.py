@@ -39,6 +39,7 @@ from gradwatch.trace.model import (
 )
 
 _BACKWARD_DONE = Verdict.BACKWARD_DONE  # Python 3.11 is slow to find an enum's member
+_counted_version = operator.attrgetter("counter._version")
 
 SharedCopies = dict[tuple[Storage, Region], Copy | Unmeasured]
 """Saves of one region that are copied at one moment, as a recurrent weight's are, need one copy."""
@@ -330,6 +331,14 @@ def start(save: Save, storage: Storage, counter: Tensor | None, is_counted: bool
     if watches.options.values:
         live.keep_values()
     return live
+
+
+def versions(saves: list[LiveSave]) -> list[int]:
+    """Each one's `version`, in one sweep, since a long notebook has hundreds to poll."""
+    try:
+        return [*map(_counted_version, saves)]
+    except (AttributeError, RuntimeError):  # one has no counter
+        return [one.version for one in saves]
 
 
 def give_to(node: Node, saves: list[LiveSave]) -> None:

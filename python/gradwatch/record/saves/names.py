@@ -1,7 +1,7 @@
 """Learning the names of tensors and modules from the user's variables."""
 
 from collections.abc import Iterator, Mapping
-from itertools import filterfalse, islice
+from itertools import chain, filterfalse, islice
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from gradwatch.record.calls import modules, storages
 from gradwatch.record.saves import graph
 from gradwatch.record.torch import nodes, tensors
+from gradwatch.trace import graphs
+from gradwatch.trace.recording import Recording
 
 Namespace = Mapping[str, Any]
 Variables = list[tuple[str, Any]]
@@ -39,6 +41,26 @@ def _items(container: Any) -> Iterator[tuple[str | int, Any]]:
     else:
         items = list(enumerate(container[:MOST_ITEMS]))
     return (one for one in items if type(one[0]) in (str, int) and issubclass(type(one[1]), _NAMED))
+
+
+def shown_by(recording: Recording, variables: Variables) -> Variables:
+    """Without the tensors that are not in its picture, as most of a long notebook's are not."""
+    if recording.incidents or recording.starved or recording.unwatched_nodes:
+        return variables
+    roots = chain(recording.loose_nodes, *(one.roots for one in recording.backwards.values()))
+    shown = {write.memory.address for one in recording.operations.values() for write in one.writes}
+    for node in graphs.reachable(roots):
+        if node.leaf:
+            shown.add(node.leaf.address)
+        elif node.call:
+            shown.update(node.call.arguments, node.call.results)
+        for save in node.saves:
+            shown.add(save.memory.address)
+    return [
+        (name, value)
+        for name, value in variables
+        if not issubclass(type(value), Tensor) or tensors.address(value) in shown
+    ]
 
 
 def learn(variables: Variables) -> None:

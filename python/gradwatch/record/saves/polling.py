@@ -37,8 +37,9 @@ def counters(
         write = Write(call, name, one.save.memory, before, after, known_by, one.counted_at)
         return unseen.setdefault((write.memory, before, write.since), write)
 
-    for one in live.counted.newest(MOST_POLLED) if saves is None else saves:
-        if (now := one.version) > one.save.seen_version:
+    polled = live.counted.newest(MOST_POLLED) if saves is None else [*saves]
+    for one, now in zip(polled, live.versions(polled), strict=True):
+        if now > one.save.seen_version:
             account_for_bumps(one, now, unseen_write)
             found.append(one)
         one.counted_at = call
