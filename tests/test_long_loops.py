@@ -189,6 +189,33 @@ def test_late_bug_gets_the_diagnosis_of_an_early_one(name):
     assert story(40) == story(3)
 
 
+@pytest.mark.parametrize("expect, target", [("silent", "stages.data"), ("error", "stages")])
+@pytest.mark.parametrize(
+    "use",
+    [
+        "y * stages",
+        "y[:1] * stages[:1]",
+        "y * first",
+        "F.linear(y[None], stages)",
+        "y.clone()[:1].mul_(first)",
+        "torch.einsum('ij,kj->ik', y, stages)",
+        "torch.utils.checkpoint.checkpoint(torch.mul, y, stages, use_reentrant=False)",
+    ],
+)
+def test_scratch_memory_is_followed_from_its_first_write(use, expect, target):
+    """As in an ODE solver, which fills in its stages through `.data` while it uses them."""
+    body = f"""\
+    y, stages = net(x), torch.zeros(2, 3)
+    first = stages[0]
+    stages.data[0] = 1
+    loss = ({use}).sum()  # @saved
+    if last:
+        {target}[0] = 2  # @write"""
+    program = parse(LOOP.format(body=body, **STEADY))
+    program.expect = expect
+    check(program)
+
+
 def train(steps):
     net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.ReLU(True), torch.nn.Linear(3, 1))
     opt = torch.optim.SGD(net.parameters(), lr=0.01)

@@ -134,8 +134,8 @@ here = _Here()
 
 
 def mark_used(entry: Entry, operands: list[Tensor], addresses: tuple[int, ...]) -> bool:
-    """Returns whether the call may have saved memory that can change with no call at all."""
-    is_exposed, used = modes.is_transforming(), addresses
+    """Returns whether the call's saves must be recorded at once."""
+    cannot_wait, used = modes.is_transforming(), addresses
     now = next(watches.clock)  # not the call's own time: its write may have caused a search
     if entry.call.statistics:
         used = (*filterfalse(entry.call.statistics.__contains__, addresses),)
@@ -147,11 +147,13 @@ def mark_used(entry: Entry, operands: list[Tensor], addresses: tuple[int, ...]) 
             storage = storages.track(operand, address)  # no node can tell of its use
         else:
             continue
-        storage.used = now
         if storage.cleared_at <= watches.unbroken_since:
             storage.look_for_outside_access()
-            is_exposed |= not storage.cleared_at
-    return is_exposed
+            if not storage.cleared_at:
+                cannot_wait = True  # and so no search has to find them
+                continue
+        storage.used = now
+    return cannot_wait
 
 
 def waiting_call() -> tuple[Call, int] | None:

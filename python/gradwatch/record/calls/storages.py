@@ -30,13 +30,15 @@ class Storage(weakref.ref[Any]):
     """Every tensor on this memory has this storage, which is not so for sparse or jagged ones."""
     tracked_at = 0
     cleared_at = 0
-    """When it was last seen to change only through calls."""
+    """When it was last seen that the saves on it can be left in the log."""
     origin: Call | None = None
     used = 0
     """When a call that may have saved it was logged."""
     exported = False
     """Code outside PyTorch, such as NumPy, can write to it."""
     is_gradient = False
+    is_scratch = False
+    """It was written through `.data` in the middle of a forward pass, and likely will be again."""
     is_reread = False
     """A checkpoint has read it, which leaves no trace in PyTorch's reference counts."""
     counter: Tensor | None = None
@@ -58,7 +60,8 @@ class Storage(weakref.ref[Any]):
         """PyTorch cannot resize memory that it shares with NumPy, a file or another process."""
         if (real := self()) is not None and not real.resizable():
             self.exported = True
-        self.cleared_at = 0 if self.exported or self.is_gradient else next(clock)
+        cannot_wait = self.exported or self.is_gradient or self.is_scratch
+        self.cleared_at = 0 if cannot_wait else next(clock)
 
     def describe(self, tensor: Tensor) -> Memory:
         if self.memory is None:

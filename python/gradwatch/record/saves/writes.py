@@ -84,6 +84,8 @@ def record(
         write.memory = storage.memory or storage.describe(tensor)
         if storage.aliases:
             write.own_counter = storage.has_own_counter(tensor, call.time)
+            if write.own_counter and not write.memory.parameter and log.has_unsearched_results():
+                storage.is_scratch, storage.cleared_at = True, 0
         if storage.is_gradient and len(changes) == 1 and not (call.step or write.own_counter):
             gradients.follow(storage, tensor)
         if not storage.links_aliases:
