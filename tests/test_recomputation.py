@@ -5,6 +5,7 @@ import textwrap
 import pytest
 import torch
 
+from gradwatch.record.torch.entrances import NATIVE_APPLY
 from gradwatch.record.torch.tensors import COUNTS_HOLDERS
 from programs import check, edited, gradients, parse, run
 
@@ -426,7 +427,7 @@ def test_a_large_tensor_that_is_gone_gets_a_notice_and_is_compared_from_then_on(
     """
     (report,) = run(program(source, "checkpoint")).reports
     assert [finding["count"] for finding in report["findings"]] == [1]
-    assert "could not be compared that once" in report["notices"][-1]
+    assert any("could not be compared that once" in notice for notice in report["notices"])
 
 
 ADJOINT = """
@@ -615,3 +616,43 @@ def test_a_write_among_pytorchs_own_modules_in_a_checkpoint_is_found():
         y = torch.utils.checkpoint.checkpoint(net, torch.randn(2, 4), use_reentrant=False)
         y.sum().backward()  # @backward
     """)
+
+
+def test_a_recomputation_is_never_called_clean_for_an_apply_that_was_named_earlier():
+    """From torch 2.16, such an `apply` passes no wrapper."""
+    outcome = run(f"""# %% plain
+{SETUP}
+again = Again.apply
+# %%
+for layer in nn.Linear(3, 3), nn.Linear(3, 3):
+    x = again(lambda h: layer(h).tanh(), x)
+x.sum().backward()
+""")
+    (report,) = outcome.reports
+    if NATIVE_APPLY:
+        assert report["status"] == "incomplete"
+        assert "given a name before" in report["notices"][0]
+    else:
+        assert [alarm["cause"] for alarm in outcome.alarms] == [OTHER_INPUTS]
+
+
+@pytest.mark.parametrize("way", ALL)
+def test_a_layer_that_is_gone_is_not_taken_for_the_next_one(way):
+    source = """
+        for layer in nn.Linear(3, 3), nn.Linear(3, 3):
+            x = again(lambda h: layer(h).tanh(), x)
+        x.sum().backward()
+    """
+    assert [alarm["cause"] for alarm in run(program(source, way)).alarms] == [OTHER_INPUTS]
+
+
+def test_a_recomputation_that_could_not_be_compared_is_not_called_clean(lazily):
+    source = """
+        mask = torch.rand(10_000, 4, 3)
+        y = again(lambda h: h * mask, x)
+        mask = torch.rand(10_000, 4, 3)
+        y.sum().backward()
+    """
+    (report,) = run(program(source, "checkpoint")).reports
+    assert (report["status"], report["findings"]) == ("incomplete", [])
+    assert "No problems" not in report["headline"]

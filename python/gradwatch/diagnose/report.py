@@ -90,7 +90,6 @@ def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
     notices += processes.notices(recording.unwatched_processes, bool(recording.passes))
     if left_out := len(loud) + len(notes) - len(incidents):
         notices.append(say("notice.cut_findings", count=left_out))
-    notices += [say(f"blind_spot.{key}") for key in recording.blind_spots]
     notices += unseen_notices(recording, tables.namer)
     if recording.unlisted_writes:
         notices.append(say("notice.cut_writes", count=recording.unlisted_writes))
@@ -157,7 +156,7 @@ def _gaps(recording: Recording) -> list[str]:
         gaps.append(say("notice.after_the_fact"))
     elif recording.unwatched_nodes:
         gaps.append(say("notice.unwatched_nodes"))
-    return gaps
+    return gaps + [say(f"blind_spot.{key}") for key in recording.blind_spots]
 
 
 def _headed_by(first: fmt.Finding, otherwise: fmt.Verdict) -> fmt.Verdict:

@@ -20,6 +20,8 @@ from gradwatch.record.torch import checkpointing, modes, nodes, tensors
 from gradwatch.trace.model import CHECKPOINT_OP, Call
 
 TRAIL = "gradwatch_trail"
+SEEN_LATE = "gradwatch_seen_late"
+"""On a custom node that was first seen when its forward had ended."""
 
 reentrant: dict[int, FirstRun] = {}
 """The Function that each thread is in. It has a single node, which carries all that it read."""
@@ -117,6 +119,8 @@ def before_inner_pass(run: RunningPass) -> None:
     """The running node may have built a graph, which it is about to differentiate."""
     if not isinstance(real := nodes.running_node(), nodes.CustomNode):
         return
+    if SEEN_LATE in real.metadata:
+        watches.note_blind_spot("bound_apply")
     _run_again.add(nodes.custom_backward_code(real))
     within = repeats.of(run)
     if (repeat := within.of_function) and repeat.first is real.metadata.get(TRAIL):

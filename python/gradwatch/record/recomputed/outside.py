@@ -55,6 +55,15 @@ class Outside:
     def is_same_weight(self, other: "Outside") -> bool:
         return self.storage is other.storage or self.was_moved_to(other)
 
+    def may_be_remade_as(self, other: "Outside") -> bool:
+        """It is gone, as a sharded weight is between uses, and the other is no other layer's."""
+        own, others = (one.owner for one in (self, other))
+        return self.storage() is None and (own == others or None in (own, others))
+
+    @property
+    def owner(self) -> object:
+        return (self.memory.owners or {}).get(self.region.offset)
+
     def differs_from(self, other: "Outside") -> bool | None:
         """Whether the other has other values than this had, or None if that cannot be told."""
         if (self.region.shape, self.region.dtype) != (other.region.shape, other.region.dtype):

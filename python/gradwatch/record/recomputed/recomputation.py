@@ -100,7 +100,7 @@ class Recomputation(Trail):
             kind = Differs.TENSOR if old else Differs.EXTRA
             then, operand = (first.call, old.operand) if first and old else (None, None)
             difference = Difference(kind, then, again.call, operand, new.operand)
-            is_other_weight = new.is_trained and (old is None or old.storage() is not None)
+            is_other_weight = new.is_trained and (old is None or not old.may_be_remade_as(new))
             if self.builds_graph and again.has_nodes and is_other_weight:
                 self.harmful = self.harmful or difference  # it gets the other's gradient
             elif old and new.storage not in self._refilled and self._has_other_values(old, new):
@@ -134,8 +134,7 @@ class Recomputation(Trail):
         differs = old.differs_from(new)
         if differs is None and old.storage() is None:
             first_run.missed_values = next(watches.clock)
-            for recording in watches.audience():
-                recording.blind_spots["replaced_tensor"] = None
+            watches.note_blind_spot("replaced_tensor")
         return bool(differs)
 
     def _other_arguments(
