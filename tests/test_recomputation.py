@@ -656,3 +656,89 @@ def test_a_recomputation_that_could_not_be_compared_is_not_called_clean(lazily):
     (report,) = run(program(source, "checkpoint")).reports
     assert (report["status"], report["findings"]) == ("incomplete", [])
     assert "No problems" not in report["headline"]
+
+
+SCALED = """
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, layer):
+            ctx.layer = layer
+            {forward}
+        @staticmethod
+        def backward(ctx, grad):
+            return {backward}, None
+    layer = nn.LayerNorm(3).requires_grad_(False)
+    for step in range({steps}):
+        x.grad, weight = None, layer.weight.clone()
+        y = Scale.apply(x, layer)
+        if step == {steps} - 1:
+            {write}  # @write
+        y.sum().backward()  # @backward
+"""
+
+
+def scaled(steps, expect, **parts):
+    usual = {
+        "forward": "return x * layer.weight",
+        "backward": "grad * ctx.layer.weight",
+        "write": "layer.weight.add_(1)",
+    }
+    return program(SCALED.format(steps=steps, **usual | parts), expect=expect)
+
+
+@pytest.mark.parametrize("steps", [1, 100])
+def test_a_backward_that_reads_a_changed_weight_from_its_module(steps):
+    made = scaled(steps, "silent")
+    plain = run(made, watched=False).namespace
+    assert not torch.equal(plain["x"].grad[0], plain["weight"])
+    assert check(made)["cause"] == "backward_runs_again"
+
+
+@pytest.mark.parametrize("steps", [1, 100])
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"backward": "grad"},
+        {"backward": "grad if ctx.layer.weight.sum() > 0 else None"},
+        {"backward": "grad * ctx.layer.bias", "write": "layer.bias.add_(1)"},
+        {"write": "layer.weight.add_(0)"},
+        {"forward": "return x * layer.weight.copy_(layer.weight * 0.99)", "write": "pass"},
+    ],
+    ids=["not read", "only looked at", "meant for backward", "same values", "updated before use"],
+)
+def test_a_modules_state_that_does_no_harm_to_a_backward(parts, steps):
+    check(scaled(steps, "clean", **parts))
+
+
+def test_an_argument_that_is_kept_in_an_object_on_ctx():
+    source = """
+        from types import SimpleNamespace
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, h):
+                ctx.state = SimpleNamespace(h=h)
+                return h * h
+            @staticmethod
+            def backward(ctx, grad):
+                return 2 * grad * ctx.state.h
+        h = x * 2
+        y = Square.apply(h)  # @saved
+        h += 1  # @write
+        y.sum().backward()  # @backward
+    """
+    assert check(program(source, expect="silent"))["cause"] == "kept_on_ctx"
+
+
+@pytest.mark.skipif(not COUNTS_HOLDERS, reason="this PyTorch can only give a notice")
+@pytest.mark.parametrize("join, expect", [("+", "silent"), ("*", "clean")])
+def test_a_modules_hook_that_writes_to_its_gradient(join, expect):
+    source = f"""
+        net, other = nn.Linear(3, 3), nn.Linear(3, 3)
+        def halve(module, gradients):
+            gradients[0].mul_(0.5)  # @write
+        net.register_full_backward_pre_hook(halve)
+        side = other(x)
+        (net(x) {join} side).square().sum().backward()  # @backward
+    """
+    finding = check(program(source, expect=expect))
+    assert expect == "clean" or finding["cause"] == "shared_gradient"

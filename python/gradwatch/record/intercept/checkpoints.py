@@ -15,11 +15,11 @@ from gradwatch.record.intercept import repeats
 from gradwatch.record.passes.running import RunningPass
 from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.recomputed.recomputation import Recomputation
+from gradwatch.record.recomputed.trail import TRAIL
 from gradwatch.record.saves import graph
 from gradwatch.record.torch import checkpointing, modes, nodes, tensors
 from gradwatch.trace.model import CHECKPOINT_OP, Call
 
-TRAIL = "gradwatch_trail"
 SEEN_LATE = "gradwatch_seen_late"
 """On a custom node that was first seen when its forward had ended."""
 
@@ -27,7 +27,8 @@ reentrant: dict[int, FirstRun] = {}
 """The Function that each thread is in. It has a single node, which carries all that it read."""
 _first_applied: dict[CodeType | None, int] = {}
 _run_again: set[CodeType | None] = set()
-"""The Functions, by the code of their backward, that were seen to run a pass of their own."""
+"""The Functions, by the code of their backward, that were seen to run a pass of their own, or to
+read again what their forward read from outside."""
 
 
 def open_trail(
@@ -104,15 +105,23 @@ def attach(first: FirstRun, result: Any) -> None:
 def repeat_in(run: RunningPass, call: Call) -> Recomputation | None:
     """That of the running node, if it is a Function's that is building a graph."""
     real = nodes.running_node()
-    if not (modes.is_grad_enabled() and isinstance(real, nodes.CustomNode)):
+    if not isinstance(real, nodes.CustomNode) or (first := real.metadata.get(TRAIL)) is None:
         return None
-    if (first := real.metadata.get(TRAIL)) is None:
+    if not modes.is_grad_enabled():
+        if not first.is_checkpoint and first.has_read_from_outside(call.arguments):
+            _run_again.add(nodes.custom_backward_code(real))
+            _end_deferring(run, first)
         return None
     within = repeats.of(run)
     if not (within.of_function and within.of_function.first is first):
         within.of_function = Recomputation(first, call.time, builds_graph=True)
         within.begun.append(within.of_function)
     return within.of_function
+
+
+def _end_deferring(run: RunningPass, first: FirstRun) -> None:
+    if not run.record.retain_graph:
+        log.deferred.discard(first)
 
 
 def before_inner_pass(run: RunningPass) -> None:
@@ -124,7 +133,6 @@ def before_inner_pass(run: RunningPass) -> None:
     _run_again.add(nodes.custom_backward_code(real))
     within = repeats.of(run)
     if (repeat := within.of_function) and repeat.first is real.metadata.get(TRAIL):
-        if not run.record.retain_graph:
-            log.deferred.discard(repeat.first)
+        _end_deferring(run, repeat.first)
         repeat.harmful = repeat.harmful or repeat.unread_weight()
         within.note(repeat)

@@ -16,7 +16,7 @@ from gradwatch.record.intercept.saved_hooks import Dropper, Hooks, Packer
 from gradwatch.record.passes import running
 from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.recomputed.recomputation import Outcome, Recomputation
-from gradwatch.record.recomputed.trail import Invocation, Trail
+from gradwatch.record.recomputed.trail import TRAIL, Invocation, Trail
 from gradwatch.record.saves import graph, live
 from gradwatch.record.torch import checkpointing, tensors
 from gradwatch.record.torch.nodes import RealNode
@@ -57,7 +57,7 @@ class EnclosedCall:
             if isinstance(pack := hooks[0], Packer):  # wrapped already, for an enclosing call
                 pack, _ = hooks = pack.hooks
             self.hooks = hooks
-            trail = getattr(pack, checkpoints.TRAIL, None)
+            trail = getattr(pack, TRAIL, None)
             if trail := trail or checkpoints.open_trail(pack, call.time, self.run):
                 trails[trail] = None
                 if isinstance(trail, FirstRun):

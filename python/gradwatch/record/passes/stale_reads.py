@@ -11,6 +11,7 @@ from gradwatch.record.calls import storages
 from gradwatch.record.calls.storages import Storage
 from gradwatch.record.passes import judging
 from gradwatch.record.passes.examined import ExaminedPass
+from gradwatch.record.recomputed.trail import TRAIL
 from gradwatch.record.saves import alarms, attention, graph, live, polling, rescue
 from gradwatch.record.saves.live import LiveSave, Packed
 from gradwatch.record.silent import trial
@@ -96,6 +97,7 @@ class StaleReads:
                 is_own = kept_as is KeptAs.STASHED and node is _running()
                 if not is_own and _is_changed(one):
                     self._taint(one)
+                    self._check_results(one, node)
             else:
                 self._hook_before(node)
             if kept_as in (KeptAs.HOOKED, KeptAs.STASHED):
@@ -112,6 +114,17 @@ class StaleReads:
             self._read_changed[node] = []
             hook = _safe_hook(self._leave, node)
             self._hooks[node, "after"] = after_node.register(self.examined.real[node], hook)
+
+    def _check_results(self, one: LiveSave, node: Node) -> None:
+        """A custom backward may use what its forward read from outside, and save nothing again."""
+        real = self.examined.real[node]
+        if not (forward := real.metadata.get(TRAIL)) or one in self._hooks:
+            return
+        # If the forward pass updated it, the new values may be the ones that it went on with.
+        is_own_update = one.save.hits[0].write.call.time <= forward.ended
+        kept = {other.save.kept_as for other in live.of(node) if other.storage is one.storage}
+        if kept == {KeptAs.REREAD} and not is_own_update:
+            self._hooks[one] = after_node.register(real, _safe_hook(self._returned, one, node))
 
     def close(self) -> None:
         for handle in self._hooks.values():
@@ -252,7 +265,9 @@ class StaleReads:
                 self.saved_again(one)
 
     def _returned(self, one: LiveSave, node: Node | None, grads: tuple[Any, ...], _: Any) -> None:
-        if one.storage.address in tensors.addresses(grads):
+        returned = [storages.known.get(address) for address in tensors.addresses(grads)]
+        sources = (self.tainted.get(storage) for storage in returned if storage)
+        if one.storage in returned or any(made and made.storage is one.storage for made in sources):
             self._report(one, node)
 
     def _taint(self, one: LiveSave) -> None:

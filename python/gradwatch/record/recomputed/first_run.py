@@ -4,6 +4,7 @@ What it reads from outside is as good as saved, since it will be read again. Tho
 live saves only when something could write to them, which in a healthy step nothing does.
 """
 
+from collections.abc import Sequence
 from itertools import compress
 from weakref import ref
 
@@ -86,6 +87,9 @@ class FirstRun(Trail):
             # A custom Function saves those of its arguments that it needs.
             if not is_target and (self.is_checkpoint or address not in self.arguments):
                 self._defer(read, tensor, call, _REREAD)
+
+    def has_read_from_outside(self, addresses: Sequence[int]) -> bool:
+        return bool(self._addresses.intersection(addresses) - self.arguments)
 
     def note_checked(self, arguments: list[Tensor], call: Call) -> None:
         """A non-reentrant checkpoint has no node, yet checks the versions of its arguments."""

@@ -15,6 +15,8 @@ from gradwatch.record.torch import checkpointing, ops, tensors
 from gradwatch.record.torch.ops import Kind, Op
 from gradwatch.trace.model import Call
 
+TRAIL = "gradwatch_trail"
+"""Where a custom node, or a checkpoint's hook, keeps its trail."""
 Form = tuple[Any, Any]
 """A shape and a dtype."""
 _PLAIN_TYPES = repeat((int, float, str))

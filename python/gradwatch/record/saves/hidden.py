@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from gradwatch.record.calls.entries import Entry
-from gradwatch.record.saves import graph, live
+from gradwatch.record.saves import graph, live, variables
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
-from gradwatch.trace.model import KeptAs, Node
+from gradwatch.trace.model import Call, KeptAs, Node
 
 
 def may_hide(real: RealNode) -> bool:
@@ -20,7 +20,11 @@ def record(entry: Entry, roots: list[RealNode], guesses: list[Tensor]) -> dict[R
     made: dict[RealNode, Node] = {}
     for real in dict.fromkeys(roots):
         if isinstance(real, nodes.CustomNode):
-            held = [(name, t) for name, value in vars(real).items() for t in _kept(name, value)]
+            held = [
+                (name, t)
+                for name, value in vars(real).items()
+                for t in _kept(name, value, entry.call)
+            ]
             kept_as = KeptAs.STASHED
         elif guesses and nodes.hides_saves(real) and not entry.hooked:
             held, kept_as = [("tensor", tensor) for tensor in guesses], KeptAs.GUESSED
@@ -33,7 +37,11 @@ def record(entry: Entry, roots: list[RealNode], guesses: list[Tensor]) -> dict[R
     return made
 
 
-def _kept(name: str, value: Any) -> list[Tensor]:
+def _kept(name: str, value: Any, call: Call) -> list[Tensor]:
     if name.startswith("_") and not isinstance(value, Tensor):  # PyTorch's own bookkeeping
         return []
-    return tensors.among(value.values() if type(value) is dict else [value])
+    if isinstance(value, Tensor | list | tuple | dict):
+        return tensors.among(value.values() if type(value) is dict else [value])
+    # An object may be meant to change, so only the call's own tensors count in it.
+    inner = tensors.among(variables.own_attributes(value).values())
+    return [one for one in inner if tensors.address(one) in (*call.arguments, *call.results)]

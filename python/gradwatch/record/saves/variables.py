@@ -198,7 +198,7 @@ def _users_function(value: Any) -> FunctionType | None:
     return value if is_users else None
 
 
-def _own_attributes(value: Any) -> dict[str, Any]:
+def own_attributes(value: Any) -> dict[str, Any]:
     try:
         return dict(object.__getattribute__(value, "__dict__"))
     except AttributeError:
@@ -206,7 +206,7 @@ def _own_attributes(value: Any) -> dict[str, Any]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    found = _own_attributes(value)
+    found = own_attributes(value)
     if issubclass(type(value), nn.Module) and found.keys() >= _MODULE_PLUMBING:
         found = {name: member for name, member in found.items() if name not in _MODULE_PLUMBING}
         for members in entrances.module_members(value):
@@ -216,18 +216,18 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 def _weights(value: Any) -> Iterator[Tensor]:
     if issubclass(type(value), Optimizer):
-        attributes = _own_attributes(value)
+        attributes = own_attributes(value)
         for group in attributes.get("param_groups", ()):
             yield from group["params"]
         # A framework's wrapper keeps the real optimizer as an attribute.
         for inner in attributes.values():
             if issubclass(type(inner), Optimizer):
-                for group in _own_attributes(inner).get("param_groups", ()):
+                for group in own_attributes(inner).get("param_groups", ()):
                     yield from group["params"]
     modules = [value] if issubclass(type(value), nn.Module) else []
     seen = set(map(id, modules))
     for module in modules:
-        if _own_attributes(module).keys() >= _MODULE_PLUMBING:
+        if own_attributes(module).keys() >= _MODULE_PLUMBING:
             children, parameters, _ = entrances.module_members(module)
             yield from (weight for weight in parameters.values() if weight is not None)
             modules += [c for c in children.values() if c is not None and id(c) not in seen]

@@ -1,5 +1,6 @@
 """The gradients that the engine has handed to the Python code that is running."""
 
+from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -21,18 +22,14 @@ class Incoming(NamedTuple):
 
 
 def on_memory_of(target: Tensor, frame: FrameType) -> Incoming | None:
-    """The argument of the running backward or tensor hook that shares this tensor's memory."""
+    """The argument of the running backward or hook that shares this tensor's memory."""
     while frame.f_back and frame.f_back.f_code not in _CALLERS:
         frame = frame.f_back
     code, address = frame.f_code, tensors.address(target)
     if code is _CUSTOM_BACKWARD:
         given, engines_own = frame.f_locals["args"], _HELD_DURING_CUSTOM_BACKWARD
-    elif len(nodes.running_node()._input_metadata) == 1:
-        variables, engines_own = frame.f_locals, 1
-        given = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
-        given = [value for value in given if isinstance(value, Tensor)][:1]
     else:
-        return None
+        given, engines_own = _given_to_hook(frame), 1
     for index, gradient in enumerate(given):
         if isinstance(gradient, Tensor) and tensors.address(gradient) == address:
             is_weight = gradient.is_leaf and gradient.requires_grad  # a hook after accumulation
@@ -40,6 +37,17 @@ def on_memory_of(target: Tensor, frame: FrameType) -> Incoming | None:
             holders = min(map(tensors.other_holders, (gradient, target))) - engines_own
             return None if is_weight else Incoming(index, holders)
     return None
+
+
+def _given_to_hook(frame: FrameType) -> Sequence[object]:
+    """A tensor's hook gets one gradient. A node's, and so a module's, gets all in a tuple."""
+    code, variables = frame.f_code, frame.f_locals
+    count = len(nodes.running_node()._input_metadata)
+    arguments = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
+    if single := [value for value in arguments if isinstance(value, Tensor)]:
+        return single[:1] if count == 1 else ()
+    last = arguments[-1] if arguments else None
+    return last if type(last) is tuple and len(last) == count else ()
 
 
 def fits(node: RealNode, index: int, gradient: Tensor) -> bool:
