@@ -9,7 +9,7 @@ matrix=${MATRIX:-$PWD/.matrix}
 wheel=$(ls -t "$matrix"/wheel/*.whl | head -n 1)
 grep -oE '"[a-z][a-z0-9-]*>=[0-9.]+' pyproject.toml | sed -E 's/"(.*)>=(.*)/\1==\2.*/' >"$matrix/lowest.txt"
 
-for release in ${RELEASES:-2.6.0 2.8.0 2.13.0 2.14.1}; do
+for release in ${RELEASES:-2.6.0 2.8.0 2.13.0 2.14.1 newest}; do
     home="$matrix/$release" torch=$release extras=test constraints=/dev/null
     skipped="--ignore tests/browser --ignore tests/test_notebooks.py"
     if [ "$release" = lowest ]; then
