@@ -18,7 +18,7 @@ import gradwatch
 
 CASES = Path(__file__).parent / "cases"
 NEEDS_COUNTS = "backward_overwrites_incoming_gradient"
-"""The case that builds for the CPU before 2.7 can only give a notice for."""
+"""The case that builds for the CPU before 2.8 can only give a notice for."""
 PRELUDE = "import numpy as np, torch, torch.nn.functional as F\nfrom torch import nn\n"
 _MARKS = re.compile(r"\s+# ((?:@\w+ ?)+)$")
 _PLAIN_CELL = "# %% plain"

@@ -56,6 +56,11 @@ def test_healthy_training_is_clean_and_unchanged(outcomes, scenario):
     assert outcome["watched"] == outcome["plain"]
 
 
+def test_a_collective_that_returns_a_new_tensor_is_no_write(outcomes):
+    operations = outcomes["dtensor none"]["report"]["operations"]
+    assert operations and not [one for one in operations if one["op"] == "all_reduce"]
+
+
 @pytest.mark.parametrize("scenario", BROKEN)
 def test_a_planted_bug_is_the_only_alarm(outcomes, scenario):
     outcome = outcomes[scenario]

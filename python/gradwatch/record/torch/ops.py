@@ -82,9 +82,12 @@ _KINDS = {
     **dict.fromkeys(_IN_PLACE_OPERATORS, Kind.IN_PLACE),
     **dict.fromkeys(("numpy", "__array__", "__dlpack__"), Kind.EXPORT),
     **dict.fromkeys(("batch_norm", "native_batch_norm", "instance_norm"), Kind.NORM),
-    **dict.fromkeys(("all_reduce", "broadcast", "reduce", "recv"), Kind.UNCOUNTED),
-    **dict.fromkeys(("all_gather_into_tensor", "reduce_scatter_tensor"), Kind.UNCOUNTED),
 }
+_COLLECTIVES = {
+    *("all_reduce", "broadcast", "reduce", "recv"),
+    *("all_gather_into_tensor", "reduce_scatter_tensor"),
+}
+_RAW_OPS = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
 _MAY_CUT = {
     *("detach", ".data", "item", "tolist", "float", "int", "index", "numpy", "array"),
     *("tensor", "as_tensor", "asarray", "new_tensor", "long", "bool", "byte", "to", "type"),
@@ -134,6 +137,8 @@ def _classify(function: Any) -> Op:
     if name in _IGNORED:
         return Op(name, Kind.IGNORED)
     kind = _KINDS.get(name, Kind.PLAIN)
+    if name in _COLLECTIVES and not isinstance(function, _RAW_OPS):  # those return a new tensor
+        kind = Kind.UNCOUNTED
     if kind is Kind.PLAIN and name.endswith("_") and not name.endswith("__"):
         kind = Kind.UNCOUNTED if name.startswith("_fused_") else Kind.IN_PLACE
     spared = 1 if kind is Kind.IN_PLACE else 0
