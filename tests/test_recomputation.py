@@ -716,7 +716,8 @@ def test_an_argument_that_is_kept_in_an_object_on_ctx():
         class Square(torch.autograd.Function):
             @staticmethod
             def forward(ctx, h):
-                ctx.state = SimpleNamespace(h=h)
+                state = SimpleNamespace(h=h)
+                ctx.state = state
                 return h * h
             @staticmethod
             def backward(ctx, grad):
@@ -726,7 +727,12 @@ def test_an_argument_that_is_kept_in_an_object_on_ctx():
         h += 1  # @write
         y.sum().backward()  # @backward
     """
-    assert check(program(source, expect="silent"))["cause"] == "kept_on_ctx"
+    made = program(source, expect="silent")
+    assert check(made)["cause"] == "kept_on_ctx"
+    outcome = run(made)
+    repaired = run(edited(made, outcome.alarms[0]["fixes"][0]["edits"], outcome.reports[0]))
+    assert not (repaired.error or repaired.alarms)
+    torch.testing.assert_close(repaired.namespace["x"].grad, 8 * repaired.namespace["x"].detach())
 
 
 @pytest.mark.skipif(not COUNTS_HOLDERS, reason="this PyTorch can only give a notice")

@@ -20,11 +20,8 @@ def record(entry: Entry, roots: list[RealNode], guesses: list[Tensor]) -> dict[R
     made: dict[RealNode, Node] = {}
     for real in dict.fromkeys(roots):
         if isinstance(real, nodes.CustomNode):
-            held = [
-                (name, t)
-                for name, value in vars(real).items()
-                for t in _kept(name, value, entry.call)
-            ]
+            on_ctx = vars(real).items()
+            held = [one for name, value in on_ctx for one in _kept(name, value, entry.call)]
             kept_as = KeptAs.STASHED
         elif guesses and nodes.hides_saves(real) and not entry.hooked:
             held, kept_as = [("tensor", tensor) for tensor in guesses], KeptAs.GUESSED
@@ -37,11 +34,17 @@ def record(entry: Entry, roots: list[RealNode], guesses: list[Tensor]) -> dict[R
     return made
 
 
-def _kept(name: str, value: Any, call: Call) -> list[Tensor]:
+def _kept(name: str, value: Any, call: Call) -> list[tuple[str, Tensor]]:
+    """The tensors in one attribute of `ctx`, each with its slot."""
     if name.startswith("_") and not isinstance(value, Tensor):  # PyTorch's own bookkeeping
         return []
     if isinstance(value, Tensor | list | tuple | dict):
-        return tensors.among(value.values() if type(value) is dict else [value])
+        found = tensors.among(value.values() if type(value) is dict else [value])
+        return [(name, one) for one in found]
     # An object may be meant to change, so only the call's own tensors count in it.
-    inner = tensors.among(variables.own_attributes(value).values())
-    return [one for one in inner if tensors.address(one) in (*call.arguments, *call.results)]
+    return [
+        (f"{name}.{field}", one)
+        for field, one in variables.own_attributes(value).items()
+        if issubclass(type(one), Tensor)
+        and tensors.address(one) in (*call.arguments, *call.results)
+    ]
