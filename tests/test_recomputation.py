@@ -405,6 +405,21 @@ def test_a_faithful_recomputation_is_quiet(name, way, options):
     assert options or is_right(source, way)
 
 
+@pytest.mark.parametrize("leftover", ["1e10", "np.inf", "np.nan"])
+def test_what_a_blank_held_before_it_was_filled_does_not_count(leftover):
+    source = f"""
+        import ctypes
+        def block(h):
+            y = torch.empty(4, 3)
+            junk = [{leftover}] * 6 + [*np.random.randn(6) * 100]
+            (ctypes.c_float * 12).from_address(y.data_ptr())[:] = junk
+            y[:2], y[2:] = h[2:], h[:2]
+            return y.sin()
+        again(block, x).sum().backward()
+    """
+    assert run(program(source, "reentrant"), "--deep").findings == []
+
+
 def test_a_backward_that_differentiates_a_stand_in_is_quiet():
     source = """
         exact, smooth = nn.Linear(3, 3), nn.Linear(3, 3)

@@ -148,7 +148,11 @@ class Recomputation(Trail):
     def _other_values(self, again: Invocation) -> Difference | None:
         if again.given is None or not again.got:
             return None
-        near = REBUILT_INPUTS if checkpointing.may_be_random(again.op.name) else 0
+        op, is_random = again.op, checkpointing.may_be_random(again.op.name)
+        # It adds no chance of its own, and its target may still be blank in part.
+        if op.kind is ops.Kind.IN_PLACE and op.writes_as_declared and not is_random:
+            return None
+        near = REBUILT_INPUTS if is_random else 0
         alike = [
             one
             for one in self.matcher.namesakes(again)

@@ -14,7 +14,10 @@ from gradwatch.record.torch import modes
 CheckpointError = checkpoint.CheckpointError
 SPEED_OPTIONS = frozenset(("inplace", "requires_grad", "non_blocking", "copy"))
 """Code may choose these by the grad mode, since they change no value."""
-_RANDOM_FILLS = ("bernoulli_", "normal_", "uniform_", "random_", "exponential_")
+_RANDOM_FILLS = (
+    *("bernoulli_", "normal_", "uniform_", "random_", "exponential_"),
+    *("cauchy_", "geometric_", "log_normal_"),
+)
 _RANDOM_STEMS = ("rand", "dropout", "rrelu", "gumbel", "multinomial", "attention", "poisson")
 _STOP = checkpoint._StopRecomputationError
 _ENTRANCES = ("checkpoint", "_checkpoint_impl")
