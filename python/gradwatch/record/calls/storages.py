@@ -63,6 +63,12 @@ class Storage(weakref.ref[Any]):
         cannot_wait = self.exported or self.is_gradient or self.is_scratch
         self.cleared_at = 0 if cannot_wait else next(clock)
 
+    def mark_exported(self) -> None:
+        self.exported, self.cleared_at = True, 0
+
+    def mark_scratch(self) -> None:
+        self.is_scratch, self.cleared_at = True, 0
+
     def describe(self, tensor: Tensor) -> Memory:
         if self.memory is None:
             whole = tensors.base(tensor)

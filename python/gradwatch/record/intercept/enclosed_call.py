@@ -104,7 +104,7 @@ class EnclosedCall:
     def _packs_matter(self, run: running.RunningPass, hooks: Hooks) -> bool:
         """A recomputation repeats the forward pass, so if no write reached that, none will now."""
         if self._repeat:
-            return bool(run.reads and (run.reads.tainted or self._repeat.first.has_live_packs))
+            return run.is_tainted or bool(run.reads and self._repeat.first.has_live_packs)
         return bool(run.reads) or not checkpointing.is_recomputation_pack(hooks[0])
 
     def fail(self, error: Exception) -> None:

@@ -42,7 +42,7 @@ class Overwrites:
         for tensor in self._in_danger():
             storage = storages.of(tensor)
             if op.kind is Kind.EXPORT:
-                storage.exported, storage.cleared_at = True, 0
+                storage.mark_exported()
             self._catch_up_on(storage, tensor)
             if not storage.address:
                 polling.counters(call)

@@ -14,8 +14,7 @@ from gradwatch.record.calls.entries import BELOW, ENTRY
 from gradwatch.record.nans import forward, values
 from gradwatch.record.saves import graph
 from gradwatch.record.torch import after_node, modes, nodes, tensors
-from gradwatch.record.torch.after_node import Gradients
-from gradwatch.record.torch.nodes import RealNode
+from gradwatch.record.torch.nodes import Gradients, RealNode
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Call, IncidentKind, RecordedPass
 from gradwatch.trace.nans import Hazard, NanIncident, Source

@@ -6,9 +6,9 @@ from dataclasses import replace
 from gradwatch.record.saves import graph
 from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.silent import measuring
-from gradwatch.record.silent.measuring import Changed, Gradients, Measurement
+from gradwatch.record.silent.measuring import Changed, Measurement
 from gradwatch.record.silent.repeatable import is_repeatable
-from gradwatch.record.torch.nodes import RealNode
+from gradwatch.record.torch.nodes import Gradients, RealNode
 from gradwatch.trace.harm import Harm, Size, Unmeasured
 from gradwatch.trace.model import Node
 

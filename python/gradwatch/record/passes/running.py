@@ -230,7 +230,7 @@ class RunningPass:
 
     @property
     def is_tainted(self) -> bool:
-        return bool(self.reads and self.reads.tainted)
+        return bool(self.reads and self.reads.taint.causes)
 
     def poll(self, call: Call) -> None:
         """A hook or a custom backward is making a call."""

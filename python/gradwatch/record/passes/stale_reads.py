@@ -8,30 +8,19 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.calls import storages
-from gradwatch.record.calls.storages import Storage
 from gradwatch.record.passes import judging
 from gradwatch.record.passes.examined import ExaminedPass
+from gradwatch.record.passes.taint import Taint
 from gradwatch.record.recomputed.trail import TRAIL
 from gradwatch.record.saves import alarms, attention, graph, live, polling, rescue
 from gradwatch.record.saves.live import LiveSave, Packed
 from gradwatch.record.silent import trial
-from gradwatch.record.silent.measuring import Gradients
 from gradwatch.record.torch import after_node, nodes, tensors
+from gradwatch.record.torch.nodes import Gradients, RealNode
 from gradwatch.trace.frames import line_key
 from gradwatch.trace.harm import Harm, Unmeasured
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import ACCUMULATE_OP, IncidentKind, KeptAs, KnownBy, Node, Save
-
-
-def _is_changed(one: LiveSave) -> bool:
-    one.settle()
-    hits = one.save.hits
-    if one.save.unread or not hits:
-        return False
-    changed = one.has_changed()
-    if changed is None and one.copy:
-        changed = one.copy.differs(one.storage(), one.save.region)
-    return any(hit.changed is not False for hit in hits) if changed is None else changed
 
 
 def _safe_hook(work: Any, *args: Any) -> Any:
@@ -50,11 +39,8 @@ class StaleReads:
         self.alarmed = False
         self.reached: dict[Node, int] = {}
         """When the engine came to each hooked node."""
-        self.tainted: dict[Storage, LiveSave] = {}
-        """Changed memory that Python code may read again in this pass, and all made from it."""
-        self._call_taint: LiveSave | None = None
+        self.taint = Taint()
         self._recomputed: list[LiveSave] = []
-        self._changed: set[LiveSave] = set()
         self._rescued: list[LiveSave] = []
         self._read_changed: dict[Node, list[LiveSave]] = {}
         """For each node with a hook after it, the changed saves that it has read."""
@@ -95,8 +81,8 @@ class StaleReads:
             if kept_as in (KeptAs.REREAD, KeptAs.STASHED):
                 # A custom backward that updates what it keeps, such as a memory bank, means to.
                 is_own = kept_as is KeptAs.STASHED and node is _running()
-                if not is_own and _is_changed(one):
-                    self._taint(one)
+                if not is_own and one.is_spoiled():
+                    self.taint.add(one)
                     self._check_results(one, node)
             else:
                 self._hook_before(node)
@@ -118,13 +104,13 @@ class StaleReads:
     def _check_results(self, one: LiveSave, node: Node) -> None:
         """A custom backward may use what its forward read from outside, and save nothing again."""
         real = self.examined.real[node]
-        if not (forward := real.metadata.get(TRAIL)) or one in self._hooks:
+        if not (forward := real.metadata.get(TRAIL)):
             return
         # If the forward pass updated it, the new values may be the ones that it went on with.
         is_own_update = one.save.hits[0].write.call.time <= forward.ended
         kept = {other.save.kept_as for other in live.of(node) if other.storage is one.storage}
         if kept == {KeptAs.REREAD} and not is_own_update:
-            self._hooks[one] = after_node.register(real, _safe_hook(self._returned, one, node))
+            self._report_if_returned(one, node, real)
 
     def close(self) -> None:
         for handle in self._hooks.values():
@@ -153,7 +139,7 @@ class StaleReads:
         if all(grad is None for grad in grads):
             return
         guessed = [one for one in saves if one.save.kept_as is KeptAs.GUESSED and not one.is_stale]
-        changed = [one for one in checked + guessed if not one.is_rescued and _is_changed(one)]
+        changed = [one for one in checked + guessed if not one.is_rescued and one.is_spoiled()]
         harms = {}
         if trial.asks_for_saved_tensors(real):
             suspects = [one for one in changed if not one.has_same_signs()]
@@ -162,7 +148,7 @@ class StaleReads:
             )
         else:
             for one in changed:
-                self._taint(one)  # code that it calls may yet use it
+                self.taint.add(one)  # code that it calls may yet use it
         for one in changed if keeps_going else ():
             if rescue.give_copy(one, real):
                 self._rescued.append(one)
@@ -223,7 +209,7 @@ class StaleReads:
             waiting = storage.waiting.members() if storage and storage.waiting else []
             found = [twin for twin in live.on(storage) + waiting if _is_twin(twin.save, one.save)]
         rescued = None
-        for stale in filter(_is_changed, found):
+        for stale in filter(LiveSave.is_spoiled, found):
             stale.save.slot = one.save.slot
             stale.note_read()
             if stale.copy and stale.save.region == tensors.region(tensor) and rescue.is_wanted():
@@ -239,40 +225,29 @@ class StaleReads:
             self._read_changed[node].append(one)
 
     def before_call(self, read: list[Tensor], targets: list[Tensor]) -> None:
-        held = filter(None, map(storages.known.get, tensors.addresses(read)))
-        self._call_taint = taint = next(filter(None, map(self.tainted.get, held)), None)
-        if taint is None or taint.save.kept_as is KeptAs.REREAD:
+        if (changed := self.taint.before_call(read)) is None or (node := _running()) is None:
             return
-        self._call_taint = None
-        node = _running()
-        for one in live.of(node) if node else ():
-            if one.storage is not taint.storage or one not in self._changed:
-                continue
-            if not _is_changed(one):  # as when a recomputation has refilled it
-                continue
-            if one.storage.address not in tensors.addresses(targets):
-                self._found(one, node)
-            elif one not in self._hooks:  # an update, as of a count, matters only if returned
-                hook = _safe_hook(self._returned, one, node)
-                self._hooks[one] = after_node.register(nodes.running_node(), hook)
+        for one in live.of(node):
+            # A recomputation may have refilled it.
+            if one.storage is changed and one in self.taint.saves and one.is_spoiled():
+                if changed.address not in tensors.addresses(targets):
+                    self._found(one, node)
+                else:  # an update, as of a count
+                    self._report_if_returned(one, node, nodes.running_node())
 
     def after_call(self, made: list[Tensor], new_nodes: list[Node]) -> None:
-        if taint := self._call_taint:
-            for tensor in made:
-                self.tainted.setdefault(storages.of(tensor), taint)
+        self.taint.after_call(made)
         for one in (one for node in new_nodes for one in live.of(node)):
             if one.save.kept_as is KeptAs.CHECKED and not one.save.unread:
                 self.saved_again(one)
 
-    def _returned(self, one: LiveSave, node: Node | None, grads: tuple[Any, ...], _: Any) -> None:
-        returned = [storages.known.get(address) for address in tensors.addresses(grads)]
-        sources = (self.tainted.get(storage) for storage in returned if storage)
-        if one.storage in returned or any(made and made.storage is one.storage for made in sources):
-            self._report(one, node)
+    def _report_if_returned(self, one: LiveSave, node: Node, real: RealNode) -> None:
+        def check(made: Gradients, _: Gradients) -> None:
+            if self.taint.has_reached(made, one.storage):
+                self._report(one, node)
 
-    def _taint(self, one: LiveSave) -> None:
-        self.tainted[one.storage] = one
-        self._changed.add(one)
+        if one not in self._hooks:
+            self._hooks[one] = after_node.register(real, _safe_hook(check))
 
     def keep_recomputed(self, one: LiveSave) -> None:
         """Its own node dies before the node of the forward pass comes to read it."""
@@ -280,16 +255,13 @@ class StaleReads:
 
     def saved_again(self, one: LiveSave) -> None:
         """A recomputation saved a tensor. It is wrong if it was made from changed values."""
-        cause, call = self.tainted.get(one.storage), one.save.call
-        if cause is None and call and one.storage.address not in call.arguments:
-            cause = self._call_taint
-        if cause and cause.save.kept_as is KeptAs.REREAD:
+        if cause := self.taint.reread_behind(one):
             self._report(cause, cause.node)
 
     def _report(self, one: LiveSave, node: Node | None, harm: Harm | None = None) -> None:
         incident = one.incident(IncidentKind.SILENT, node)
         # A checkpoint both rereads and saves a tensor: that is one bug.
-        key = (line_key(one.save.call), one.storage, None if self.tainted else node)
+        key = (line_key(one.save.call), one.storage, None if self.taint.causes else node)
         if node and incident.writes and key not in self._reported:
             self._reported.add(key)
             is_reread = one.save.kept_as is KeptAs.REREAD

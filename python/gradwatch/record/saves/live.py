@@ -166,6 +166,17 @@ class LiveSave:
     def has_changed(self) -> bool | None:
         return fingerprints.differs(self.fingerprint, self.storage(), self.save.region)
 
+    def is_spoiled(self) -> bool:
+        """Whether backward would read other values than were saved. It may wait for a GPU."""
+        self.settle()
+        hits = self.save.hits
+        if self.save.unread or not hits:
+            return False
+        changed = self.has_changed()
+        if changed is None and self.copy:
+            changed = self.copy.differs(self.storage(), self.save.region)
+        return any(hit.changed is not False for hit in hits) if changed is None else changed
+
     def has_same_signs(self) -> bool:
         return fingerprints.has_same_signs(self.fingerprint, self.storage(), self.save.region)
 

@@ -85,7 +85,7 @@ def record(
         if storage.aliases:
             write.own_counter = storage.has_own_counter(tensor, call.time)
             if write.own_counter and not write.memory.parameter and log.has_unsearched_results():
-                storage.is_scratch, storage.cleared_at = True, 0
+                storage.mark_scratch()
         if storage.is_gradient and len(changes) == 1 and not (call.step or write.own_counter):
             gradients.follow(storage, tensor)
         if not storage.links_aliases:

@@ -10,13 +10,11 @@ from torch import Tensor
 from gradwatch.record.silent import copies, fingerprints, trial
 from gradwatch.record.silent.copies import Copy
 from gradwatch.record.torch import modes, nodes, tensors
-from gradwatch.record.torch.nodes import RealNode
+from gradwatch.record.torch.nodes import Gradients, RealNode
 from gradwatch.trace.model import Region
 
 ROUNDING_UNITS = 8
 """Errors up to so many times a dtype's epsilon are rounding. The 16-bit types get one."""
-
-Gradients = Sequence[Tensor | None]
 
 
 class Changed(NamedTuple):

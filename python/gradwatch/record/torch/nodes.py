@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache
 from itertools import compress
@@ -20,6 +20,7 @@ from gradwatch.trace.model import IncidentKind
 
 RealNode = Any
 """A node of PyTorch's graph, as opposed to its record."""
+Gradients = Sequence[Tensor | None]
 
 _C: Any = torch._C
 

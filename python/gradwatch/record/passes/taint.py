@@ -1,0 +1,52 @@
+"""Following changed values through the calls that Python code makes within a backward pass."""
+
+from torch import Tensor
+
+from gradwatch.record.calls import storages
+from gradwatch.record.calls.storages import Storage
+from gradwatch.record.saves.live import LiveSave
+from gradwatch.record.torch import tensors
+from gradwatch.record.torch.nodes import Gradients
+from gradwatch.trace.model import KeptAs
+
+
+class Taint:
+    def __init__(self) -> None:
+        self.causes: dict[Storage, LiveSave] = {}
+        """Changed memory that may be read again in this pass, and all made from it."""
+        self.saves: set[LiveSave] = set()
+        """Those that it started from."""
+        self._of_call: LiveSave | None = None
+
+    def add(self, one: LiveSave) -> None:
+        self.causes[one.storage] = one
+        self.saves.add(one)
+
+    def before_call(self, read: list[Tensor]) -> Storage | None:
+        """Returns the changed memory that the call reads, unless a recomputation may read it.
+
+        That does harm only if something comes of it, so it is followed to the call's results.
+        """
+        held = filter(None, map(storages.known.get, tensors.addresses(read)))
+        self._of_call = cause = next(filter(None, map(self.causes.get, held)), None)
+        if cause is None or cause.save.kept_as is KeptAs.REREAD:
+            return None
+        self._of_call = None
+        return cause.storage
+
+    def after_call(self, made: list[Tensor]) -> None:
+        if cause := self._of_call:
+            for tensor in made:
+                self.causes.setdefault(storages.of(tensor), cause)
+
+    def reread_behind(self, again: LiveSave) -> LiveSave | None:
+        """The changed input from which a recomputation made what it has just saved."""
+        cause, call = self.causes.get(again.storage), again.save.call
+        if cause is None and call and again.storage.address not in call.arguments:
+            cause = self._of_call
+        return cause if cause and cause.save.kept_as is KeptAs.REREAD else None
+
+    def has_reached(self, grads: Gradients, source: Storage) -> bool:
+        returned = [*filter(None, map(storages.known.get, tensors.addresses(grads)))]
+        causes = filter(None, map(self.causes.get, returned))
+        return source in returned or any(cause.storage is source for cause in causes)
