@@ -457,6 +457,34 @@ def test_no_tensor_lives_longer():
     assert watcher.report.status == "error"
 
 
+class ScaleKeptOnContext(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x * scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.scale, None
+
+
+@pytest.mark.parametrize("options", [{}, {"nan": True}, {"deep": True}])
+def test_custom_node_that_was_looked_at_dies_with_its_graph(options):
+    gc.disable()
+    try:
+        with gradwatch.watch(**options) as watcher:
+            scale = torch.ones(3)
+            storage = weakref.ref(scale.untyped_storage())
+            loss = ScaleKeptOnContext.apply(leaf(3), scale).sum()
+            scale.add_(1)
+            loss.backward()
+            del scale, loss
+            assert storage() is None
+    finally:
+        gc.enable()
+    assert watcher.report.status == "silent"
+
+
 def installed_state():
     from torch.optim import optimizer
 

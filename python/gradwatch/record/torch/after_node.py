@@ -38,6 +38,7 @@ class _WrappedApply:
 
     def remove(self) -> None:
         self._real.__dict__.pop(self._name, None)
+        self.hooks.clear()  # their owners hold this handle, and that cycle would hold the graph
 
 
 WRAPPER = _WrappedApply.__call__.__code__
