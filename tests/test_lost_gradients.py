@@ -634,6 +634,30 @@ def test_the_note_is_no_alarm_and_gives_way_to_a_crash():
     assert "ZeroDivisionError" in gradwatch.last().headline
 
 
+@pytest.mark.parametrize(
+    ("write", "option", "status"),
+    [
+        ("out.add_(1)", "--keep-going", "error"),
+        ("out.data.add_(1)", "--keep-going", "silent"),
+        ("out.data.add_(1)", "", "silent"),
+        ("out.add_(1)", "--break", "stopped"),
+    ],
+)
+def test_the_note_never_hides_an_alarm(write, option, status):
+    body = f"""
+        def loss_at(step):
+            out = net.head(net.trunk(x).detach()).exp()
+            if step == 2:
+                {write}
+            return out.sum()
+        train(loss_at)
+        """
+    (report,) = programs.run(program("clean", body), option).reports
+    assert report["status"] == status
+    assert [finding["kind"] == "unreached" for finding in report["findings"]] == [False, True]
+    assert report["headline"] == report["findings"][0]["headline"]
+
+
 def test_the_picture_of_a_cut_counts_all_passes_and_does_not_deny_saves():
     (report,) = programs.run(programs.case("features_detached_to_quiet_the_error")).reports
     assert [backward["count"] for backward in report["backwards"]] == [3]

@@ -31,8 +31,7 @@ _RANKS = {
     IncidentKind.NEXT_VERSION: 1,
     IncidentKind.SILENT: 2,
     IncidentKind.NAN: 3,
-    IncidentKind.UNREACHED: 4,
-    IncidentKind.LATENT: 5,
+    IncidentKind.LATENT: 4,
 }
 """What was raised comes first."""
 
@@ -146,8 +145,10 @@ def _ranked(incidents: list[Incident], recording: Recording) -> list[Incident]:
     return sorted(merged.values(), key=_rank)
 
 
-def _rank(incident: Incident) -> tuple[bool, bool, int]:
-    return incident.is_note, incident.rescued, _RANKS.get(incident.kind, 0)
+def _rank(incident: Incident) -> tuple[bool, bool, bool, int]:
+    """The first sets the status, so every alarm comes before a lost gradient."""
+    is_lost = incident.kind is IncidentKind.UNREACHED
+    return incident.is_note, is_lost, incident.rescued, _RANKS.get(incident.kind, 0)
 
 
 def _gaps(recording: Recording) -> list[str]:
