@@ -108,6 +108,20 @@ ERRORS = {
         first, second = net(x).sum(), net(x).mean()
         torch.tensor([first, second]).sum().backward()  # @write
         """),
+    "variable": ("cut_by_new_tensor", TRUNK | HEAD, True, """
+        from torch.autograd import Variable as Wrapped
+        out = Wrapped(net(x) * 2)  # @write
+        out.square().mean().backward()
+        """),
+    "weights_of_a_frozen_layer": ("cut_by_weight", TRUNK, False, """
+        net.head.requires_grad_(False)
+        net.head.weight.data = net.trunk(x)[:2]  # @write
+        net.head(torch.ones(4)).sum().backward()
+        """),
+    "input_behind_a_parameter": ("cut_by_weight", {"x"}, False, """
+        doubled = nn.Parameter(x.requires_grad_() * 2)  # @write
+        torch.autograd.grad(doubled.square().sum(), x)
+        """),
     "no_grad": ("cut_by_no_grad", TRUNK | HEAD, True, """
         with torch.no_grad():
             out = net(x)  # @write
@@ -317,10 +331,54 @@ UNREACHED = {
             return net.head(hidden).sum()
         train(loss_at, 15)
         """),
-    "hypernetwork": ("cut_by_detach", TRUNK, False, """
+    "hypernetwork": ("cut_by_weight", TRUNK, False, """
         def loss_at(step):
             net.head.bias.data = net.trunk(x).mean(0)[:2]  # @write
             return net.head(torch.ones(4)).sum()
+        train(loss_at)
+        """),
+    "loss_in_a_variable": ("cut_by_new_tensor", TRUNK | HEAD, True, """
+        def loss_at(step):
+            loss = F.mse_loss(net(x), y)
+            loss = torch.autograd.Variable(loss, requires_grad=True)  # @write
+            return loss
+        train(loss_at)
+        """),
+    "variable_whose_gradient_may_be_wanted": ("cut_by_new_tensor", TRUNK, False, """
+        def loss_at(step):
+            hidden = torch.autograd.Variable(net.trunk(x), requires_grad=True)  # @write
+            return net.head(hidden).sum()
+        train(loss_at)
+        """),
+    "numbers_told_to_require_grad": ("cut_by_number", TRUNK | HEAD, False, """
+        def loss_at(step):
+            parts = torch.FloatTensor([net(row).sum() for row in x])  # @write
+            return parts.requires_grad_().square().mean()
+        train(loss_at)
+        """),
+    "loss_from_numpy": ("cut_by_numpy", TRUNK | HEAD, False, """
+        def loss_at(step):
+            array = net(x).detach().numpy()  # @write
+            return torch.from_numpy(np.array(array.std())).requires_grad_()
+        train(loss_at)
+        """),
+    "prediction_from_numpy": ("cut_by_numpy", TRUNK | HEAD, False, """
+        def loss_at(step):
+            array = net(x).detach().numpy()  # @write
+            guess = torch.from_numpy(np.sort(array))
+            guess.requires_grad = True
+            return F.mse_loss(guess, y)
+        train(loss_at)
+        """),
+    "weight_computed_once": ("cut_by_weight", TRUNK, False, """
+        net.head.weight = nn.Parameter(net.trunk(x)[:2])  # @write
+        train(lambda step: net.head(torch.ones(4)).sum())
+        """),
+    "loss_added_through_data": ("cut_by_detach", TRUNK, False, """
+        def loss_at(step):
+            loss = net.head(torch.ones(4)).sum()
+            loss.data += net.trunk(x).square().mean()  # @write
+            return loss
         train(loss_at)
         """),
     "view_of_a_weight": ("cut_by_detach", {"net.head.weight"}, True, """
@@ -353,7 +411,65 @@ UNREACHED = {
         """),
 }  # fmt: skip
 
+# Each puts values from the trunk into the head's weight or input, and adds nothing to a graph.
+BYPASSES = {
+    "net.head.weight = nn.Parameter(made)": "cut_by_weight",
+    "net.head.weight = nn.Parameter(data=made.detach())": "cut_by_weight",
+    "net.head.load_state_dict({'weight': made}, strict=False)": "cut_by_weight",
+    "nn.utils.vector_to_parameters(made.flatten(), [net.head.weight])": "cut_by_weight",
+    "net.head.weight.data.copy_(made)": "cut_by_weight",
+    "net.head.weight.data[0] = made[0]": "cut_by_weight",
+    "net.head.weight.data -= 0.1 * made": "cut_by_weight",
+    "net.head.weight.data = net.head.weight * made": "cut_by_weight",
+    "with torch.no_grad(): net.head.weight.copy_(made * 2)": "cut_by_weight",
+    "given.data.mul_(made)": "cut_by_detach",
+    "given.data = given.data * made": "cut_by_detach",
+    "given = torch.zeros(2, 4); given.data[:1] = made[:1]": "cut_by_detach",
+    "with torch.no_grad(): given += made": "cut_by_no_grad",
+}
+for line, cause in BYPASSES.items():
+    UNREACHED[line] = (cause, TRUNK, False, f"""
+        def loss_at(step):
+            made, given = net.trunk(x)[:2], net.head.bias.outer(torch.ones(4))
+            {line}  # @write
+            return net.head(given).square().sum()
+        train(loss_at)
+        """)  # fmt: skip
+
 HEALTHY = {
+    "weights_set_from_the_data": """
+        with torch.no_grad():
+            net.head.bias.copy_(-net(x).mean(0))
+        net.head.weight.data.div_(net.trunk(x).std())
+        net.codes = nn.Parameter(net.trunk(x))
+        opt.add_param_group({"params": [net.codes]})
+        train(lambda step: net.head(net.trunk(x) + net.codes).sum())
+        """,
+    "copy_of_an_unused_layer": """
+        own = nn.Linear(4, 2)
+        own.load_state_dict(net.head.state_dict())
+        own.bias = nn.Parameter(net.head.bias)
+        def loss_at(step):
+            own.weight.data = 0.9 * own.weight.data + 0.1 * net.head.weight.data
+            return own(net.trunk(x)).sum()
+        train(loss_at)
+        """,
+    "state_in_a_variable": """
+        cell, state = nn.GRUCell(3, 4), [torch.zeros(5, 4)]
+        opt = torch.optim.Adam(cell.parameters())
+        def loss_at(step):
+            state[0] = cell(torch.autograd.Variable(x), torch.autograd.Variable(state[0]))
+            assert isinstance(state[0], torch.autograd.Variable)
+            return state[0].sum()
+        train(loss_at, 5)
+        """,
+    "straight_through_by_data": """
+        def loss_at(step):
+            hidden = net.trunk(x) * 1
+            hidden.data = hidden.sign()
+            return net.head(hidden).sum()
+        train(loss_at)
+        """,
     "frozen_trunk": """
         net.trunk.requires_grad_(False)
         train(lambda step: net.head(net.trunk(x).detach()).sum())

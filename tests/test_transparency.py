@@ -495,6 +495,7 @@ def installed_state():
         dict(vars(torch.Tensor)),
         vars(torch._C.ScriptFunction)["__call__"],
         nn.MultiheadAttention.forward,
+        [dict(vars(type(kind))) for kind in (nn.Parameter, torch.autograd.Variable)],
         dict(vars(threading.Thread)),
         dict(vars(torch.autograd.profiler.record_function)),
         len(optimizer._global_optimizer_pre_hooks) + len(optimizer._global_optimizer_post_hooks),

@@ -17,6 +17,8 @@ class GapKind(Enum):
     """They became integers or booleans."""
     COPY = auto()
     """They went into a new tensor by an op that has no derivative."""
+    WEIGHT = auto()
+    """They became those of a parameter."""
     GRADIENTS_OFF = auto()
     GRADIENT = auto()
     """`autograd.grad` made a gradient with no graph of its own."""

@@ -17,6 +17,7 @@ from gradwatch.diagnose.causes.cut_by_no_grad import CutByNoGrad
 from gradwatch.diagnose.causes.cut_by_number import CutByNumber
 from gradwatch.diagnose.causes.cut_by_numpy import CutByNumpy
 from gradwatch.diagnose.causes.cut_by_sampling import CutBySampling
+from gradwatch.diagnose.causes.cut_by_weight import CutByWeight
 from gradwatch.diagnose.causes.data_rebound import DataRebound
 from gradwatch.diagnose.causes.data_write import DataWrite
 from gradwatch.diagnose.causes.detached_in_place import DetachedInPlace
@@ -59,6 +60,7 @@ CAUSES: list[type[Cause]] = [
     CutBySampling,
     CutByChoice,
     CutByNewTensor,
+    CutByWeight,
     CutByCheckpoint,
     CutByNoGrad,
     GradientWithoutGraph,

@@ -9,7 +9,7 @@ from gradwatch.diagnose.cuts.incidents import CutIncident
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, offer
 from gradwatch.diagnose.picture.picture import Picture
-from gradwatch.diagnose.source import syntax
+from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.names import translated
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.diagnose.source.syntax import Located, Tree
@@ -148,6 +148,15 @@ class Cut(LostGradient):
         tree, node = known(self.story.syntax.of(self.call))
         require_graph_is_welcome(tree, tree.statement(node))
         return tree, node
+
+
+def taken_out(tree: Tree, cut: Located, given: ast.expr) -> Patch:
+    """What was given to the cut stands in its place."""
+    target, statement = tree.assigned(cut), tree.statement(cut)
+    if target and tree.parents[cut] is statement and tree.text(target) == tree.text(given):
+        require(len(tree.block(statement)) > 1)
+        return Patch().remove(tree, [statement])
+    return Patch().replace(tree, cut, edits.operand(tree, given))
 
 
 def require_graph_is_welcome(tree: Tree, statement: ast.stmt) -> None:

@@ -1,8 +1,8 @@
-"""The values were copied into a new tensor, as by `torch.tensor`."""
+"""The values were copied into a new tensor, as by `torch.tensor` or `Variable`."""
 
 import ast
 
-from gradwatch.diagnose.causes.cut import Cut
+from gradwatch.diagnose.causes.cut import Cut, taken_out
 from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 from gradwatch.trace.cuts import GapKind
@@ -15,9 +15,13 @@ class CutByNewTensor(Cut):
     def mend(self) -> Patch:
         tree, node = self.expression()
         call = as_kind(node, ast.Call)
-        require(tree.text(call.func) == "torch.tensor")
         require(all(given.arg == "requires_grad" for given in call.keywords))
         values = only(call.args)
+        if self.call.op == "Variable":
+            # A new leaf may be made for its own `.grad`, unless it is the loss.
+            require(not any(above.leaf for above in known(self.incident.crossing).above[:-1]))
+            return taken_out(tree, call, values)
+        require(tree.text(call.func) == "torch.tensor")
         if self.call.arguments[0]:
             return Patch().replace(tree, call, f"{edits.operand(tree, values)}.clone()")
         # Only tensors of no dimensions are stacked to the shape that they are copied to.

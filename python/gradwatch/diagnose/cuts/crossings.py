@@ -32,6 +32,11 @@ def _has_weight(node: Node) -> bool:
     return any(one.leaf for one in (*node.inputs, *inner))
 
 
+def _can_predict(node: Node) -> bool:
+    """Unlike a bare tensor that was told to require grad, so that backward would run."""
+    return node.leaf.parameter if node.leaf else not isinstance(node, Gap)
+
+
 @dataclass(eq=False)
 class Crossing:
     head: Gap
@@ -65,6 +70,8 @@ class Crossing:
         gaps = (self.head, *self.onward)
         graph = self.above[len(list(takewhile(lambda node: isinstance(node, Gap), self.above))) :]
         if not graph or graph[0].leaf or any(gap.kind is GapKind.NUMBER for gap in gaps):
+            return False
+        if not any(map(_can_predict, graph[0].inputs)):
             return False
         op = graph[0].call.op.strip("_") if graph[0].call else ""
         is_difference = op in ("sub", "rsub") and graph[0].shape != ()

@@ -142,7 +142,13 @@ def _first(crossing: Crossing, stranded: list[Node]) -> Gap:
 
 
 def _telling(crossing: Crossing, first: Gap) -> Gap:
-    """In `x.detach().numpy()` the detach is only there for what follows it."""
+    """In `x.detach().numpy()` the detach is only there for what follows it.
+
+    So is any cut on the way into a weight.
+    """
+    for gap in crossing.onward:
+        if gap.kind is GapKind.WEIGHT:
+            return gap
     if first.kind not in _ONLY_DETACH:
         return first
     beside = (gap for gap in crossing.onward if line_key(gap.call) == line_key(first.call))

@@ -54,6 +54,8 @@ class Storage(weakref.ref[Any]):
     memory: Memory | None = None
     marks: dict[int, tuple[Gap, ...]] | None = None
     """The cuts that the values of its tensors came through: see cuts/marks.py."""
+    bypasses: tuple[Gap, ...] = ()
+    """The writes that gave it values without their graph: see cuts/bypasses.py."""
     nan_source: Source | None = None
 
     def look_for_outside_access(self) -> None:

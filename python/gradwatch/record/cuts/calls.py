@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradwatch.record.calls import log, storages
 from gradwatch.record.calls.entries import ENTRY
-from gradwatch.record.cuts import following, marks, sketches
+from gradwatch.record.cuts import bypasses, following, marks, sketches
 from gradwatch.record.cuts.marks import Marks
 from gradwatch.record.torch import modes, nodes, ops, tensors
 from gradwatch.record.torch.ops import Kind, Op
@@ -18,6 +18,7 @@ from gradwatch.trace.model import Call
 
 MOST_EXITS = 32
 _PLAIN = Kind.PLAIN
+_WRITING = (Kind.IN_PLACE, Kind.REBIND)
 
 _KINDS = {
     "detach": GapKind.DETACH,
@@ -43,6 +44,12 @@ def note(
 ) -> None:
     """For each call while following is on."""
     following.spend(following.COST_OF_CALL if made_node else following.COST_OF_CALL_WITHOUT_NODE)
+    if op.kind in _WRITING and len(operands) > 1 and args and args[0] is operands[0]:
+        bypass = bypasses.kind_of(call, operands[0])
+        if bypass and not (call.in_backward or modes.is_transforming()):
+            _note_bypass(bypass, call, operands[0], operands[1:])
+        if bypass is GapKind.WEIGHT:
+            return
     is_grad_enabled = modes.is_grad_enabled()
     if made_node and is_grad_enabled and _is_uneventful(op, operands, result):
         return
@@ -51,10 +58,9 @@ def note(
     if call.in_backward or not (operands or exits) or modes.is_transforming():
         return
     if op.kind is Kind.REBIND:
-        _note_rebinding(call, operands)
         return
     read = operands[1:] if op.name == "new_tensor" else ops.values_read(op, operands)
-    attached = [one for one in read if one.requires_grad and _is_attached(one)]
+    attached = _attached(read)
     carried = arriving(call, read, exits and _takes_numbers(op, args))
     if is_grad_enabled and not attached:
         carried = _with_frozen(call, read, carried)
@@ -72,7 +78,7 @@ def note(
         _feed([*made, *map(tensors.base, changed)], carried)
     if cut_off:
         kind = kind or _kind_of(cut_off[0], read, attached, is_grad_enabled)
-        _mark(op, cut_off, operands, _onward(kind, call, attached, carried))
+        _mark(op, cut_off, operands, sketches.onward(kind, call, attached, carried))
 
 
 def _is_uneventful(op: Op, operands: list[Tensor], result: Any) -> bool:
@@ -81,33 +87,44 @@ def _is_uneventful(op: Op, operands: list[Tensor], result: Any) -> bool:
     if exits or type(made) is not Tensor or not made.requires_grad:
         return False
     for storage in filter(None, map(storages.known.get, tensors.tensor_addresses(operands))):
-        if storage.marks or (storage.origin and storage.origin.gradients_off):
+        if storage.marks or storage.bypasses or (storage.origin and storage.origin.gradients_off):
             return False
     return True
 
 
-def _note_rebinding(call: Call, operands: list[Tensor]) -> None:
-    """`weight.data = values`. Only computed values count: a copy of a weight is meant to be cut."""
-    target, values = operands[0], operands[-1]
-    if values.requires_grad and nodes.as_it_stands(values) is not None:
-        marks.put_on_alias(target, (sever(GapKind.DATA, call, [values], ()),), values)
+def _note_bypass(kind: GapKind, call: Call, target: Tensor, values: list[Tensor]) -> None:
+    bypasses.note(kind, call, target, _attached(values), arriving(call, values))
+
+
+def note_new_leaf(call: Call, made: Tensor, given: Tensor) -> None:
+    """`Parameter(given)` or `Variable(given)`."""
+    if call.in_backward or modes.is_transforming():
+        return
+    if tensors.is_parameter(made):
+        _note_bypass(GapKind.WEIGHT, call, made, [given])
+    elif _attached([given]):
+        marks.put_on_alias(made, (sketches.sever(GapKind.COPY, call, [given]),), given)
 
 
 def before_detach(call: Call, tensor: Tensor) -> None:
     """After `detach_()` nothing leads to the graph any more."""
     following.begin_at_new_cut(call, [tensor])
     if following.is_on and tensor.requires_grad and not call.in_backward:
-        marks.put_on_alias(tensor, (sever(GapKind.DETACH, call, [tensor], ()),), tensor)
+        marks.put_on_alias(tensor, (sketches.sever(GapKind.DETACH, call, [tensor]),), tensor)
 
 
 def arriving(call: Call, read: list[Tensor], takes_numbers: object = False) -> Marks:
     """The gaps that these operands came through, but for those that their own graphs lead to."""
     found: list[Gap] = []
     for tensor in read:
-        if tensors.is_parameter(tensor) or (tensor.requires_grad and _is_attached(tensor)):
-            continue
         storage = storages.known.get(tensors.address(tensor))
+        found += storage.bypasses if storage else ()
+        if tensors.is_parameter(tensor):
+            continue
         origin = storage.origin if storage else None
+        if tensor.requires_grad and _is_attached(tensor):
+            takes_numbers = takes_numbers or (origin is None and tensor.is_leaf)
+            continue
         takes_numbers = takes_numbers or origin is None  # no call shows `from_numpy`
         if storage and storage.marks:
             found += marks.of(tensor)
@@ -118,9 +135,8 @@ def arriving(call: Call, read: list[Tensor], takes_numbers: object = False) -> M
     return marks.joined(found) if found else ()
 
 
-def sever(kind: GapKind, call: Call, attached: list[Tensor], carried: Marks) -> Gap:
-    following.has_gaps = True
-    return sketches.gap(kind, call, [*carried, *map(sketches.of, attached)], severs=True)
+def _attached(read: list[Tensor]) -> list[Tensor]:
+    return [one for one in read if one.requires_grad and _is_attached(one)]
 
 
 def _is_attached(tensor: Tensor) -> bool:
@@ -148,7 +164,7 @@ def _note_exit(kind: GapKind, call: Call, attached: list[Tensor], carried: Marks
         return  # a loss that is logged after its backward
     if not attached and all(gap.kind in (GapKind.RETURN, GapKind.FROZEN) for gap in carried):
         return
-    (gap,) = _onward(kind, call, attached, carried)
+    (gap,) = sketches.onward(kind, call, attached, carried)
     exits[instruction_key(call)] = gap
     if len(exits) > MOST_EXITS:
         del exits[next(iter(exits))]
@@ -180,14 +196,6 @@ def _kind_of(
 
 def _is_continuous(tensor: Tensor) -> bool:
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
-
-
-def _onward(kind: GapKind | None, call: Call, attached: list[Tensor], carried: Marks) -> Marks:
-    if kind and attached:
-        return (sever(kind, call, attached, carried),)
-    if kind is None or (len(carried) == 1 and carried[0].kind is kind is GapKind.GRADIENTS_OFF):
-        return carried
-    return (sketches.gap(kind, call, carried),)
 
 
 def _mark(op: Op, results: list[Tensor], operands: list[Tensor], gaps: Marks) -> None:

@@ -7,7 +7,6 @@ from torch import Tensor
 from gradwatch.record.calls import storages
 from gradwatch.record.torch import tensors
 from gradwatch.trace.cuts import Gap
-from gradwatch.trace.model import REBIND_OP
 
 MOST_MARKS = 16
 MOST_ALIASES = 64
@@ -18,11 +17,9 @@ Marks = tuple[Gap, ...]
 
 def of(tensor: Tensor) -> Marks:
     storage = storages.known.get(tensors.address(tensor))
-    if storage is None or not storage.marks:
+    if storage is None or not storage.marks or tensors.is_parameter(tensor):
         return ()
     own, whole = storage.marks.get(tensors.identity(tensor)), storage.marks.get(_WHOLE, ())
-    if tensors.is_parameter(tensor):  # steps and averages write to it with gradients off
-        return tuple(gap for gap in own or () if gap.name == REBIND_OP)
     if own is None:  # no call shows the alias that `Variable(x.data)` makes
         return whole or next(reversed(storage.marks.values()))
     return joined((*own, *whole)) if whole else own

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from copy import copy
 from typing import Any
 
 from torch import Tensor
@@ -28,7 +29,7 @@ def begin_watch() -> None:
 def succeeded(run: Pass, arguments: dict[str, Any], results: Any, earlier: Iterable[Pass]) -> None:
     """For a pass that is followed."""
     if results and not run.create_graph:
-        cut = calls.sever(GapKind.GRADIENT, run.call, tensors.among(arguments["outputs"]), ())
+        cut = sketches.sever(GapKind.GRADIENT, run.call, tensors.among(arguments["outputs"]))
         for gradient in tensors.among(results):
             marks.put_on_memory(gradient, (cut,))
     if run.call.op != "backward":
@@ -72,7 +73,9 @@ def _node_of(end: Any, backward: Call) -> Node:
     if not isinstance(end, Tensor):
         return _of_edge(end)
     if end.requires_grad:
-        return sketches.of(end)
+        root = copy(sketches.of(end))  # no later call was fed what came into it
+        root.inputs = [*root.inputs, *calls.arriving(backward, [end])]
+        return root
     gaps = marks.joined((*marks.of(end), *calls.arriving(backward, [end])))
     origin = storages.of(end).origin
     if not gaps and (switched_off := _last_without_gradients(origin)):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradwatch.record.calls import storages
 from gradwatch.record.calls.entries import BELOW, EDGES, ENTRY, Entry
-from gradwatch.record.cuts import marks, switches
+from gradwatch.record.cuts import following, marks, switches
 from gradwatch.record.cuts.marks import Marks
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
@@ -35,6 +35,19 @@ def gap(kind: GapKind, call: Call, inputs: Iterable[Node], severs: bool = False)
     # A whole model under `no_grad` is a longer chain, but that ends with the following.
     made.depth = max(map(_depth, sources), default=0) + (kind is not GapKind.GRADIENTS_OFF)
     return made
+
+
+def sever(kind: GapKind, call: Call, attached: list[Tensor], carried: Marks = ()) -> Gap:
+    following.has_gaps = True
+    return gap(kind, call, [*carried, *map(of, attached)], severs=True)
+
+
+def onward(kind: GapKind | None, call: Call, attached: list[Tensor], carried: Marks) -> Marks:
+    if kind and attached:
+        return (sever(kind, call, attached, carried),)
+    if kind is None or (len(carried) == 1 and carried[0].kind is kind is GapKind.GRADIENTS_OFF):
+        return carried
+    return (gap(kind, call, carried),)
 
 
 def _depth(node: Node) -> int:

@@ -18,6 +18,7 @@ from torch.optim import optimizer as step_hooks
 from gradwatch.record.intercept import (
     compiled,
     mode,
+    new_leaves,
     new_processes,
     new_threads,
     optimizers,
@@ -92,6 +93,8 @@ def _wrap_traceable() -> None:
     wrap(entrances.PROFILER_BLOCK, "__enter__", _profiler_enter)
     wrap(entrances.PROFILER_BLOCK, "__exit__", _profiler_exit)
     _traceable.wrap(torch.Tensor, "set_", unseen_calls.set_storage)
+    for owner, name in entrances.LEAF_MAKERS:
+        _traceable.wrap(owner, name, new_leaves.constructor)
     for user in dispatch.USERS:
         _traceable.wrap(user, dispatch.NAME, partial(dispatch.short_cut, mode.MODE))
 
