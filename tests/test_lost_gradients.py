@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+import torch
 
 import gradwatch
 import programs
@@ -119,8 +120,8 @@ ERRORS = {
         net.head(torch.ones(4)).sum().backward()
         """),
     "input_behind_a_parameter": ("cut_by_weight", {"x"}, False, """
-        doubled = nn.Parameter(x.requires_grad_() * 2)  # @write
-        torch.autograd.grad(doubled.square().sum(), x)
+        raised = nn.Parameter(x.requires_grad_().exp())  # @write
+        torch.autograd.grad(raised.square().sum(), x)
         """),
     "no_grad": ("cut_by_no_grad", TRUNK | HEAD, True, """
         with torch.no_grad():
@@ -177,6 +178,23 @@ ERRORS = {
         x.requires_grad_()
         (slope,) = torch.autograd.grad(net(x).tanh().sum(), x)  # @write
         slope.square().sum().backward()
+        """),
+    "penalty_on_dot_grad": ("gradient_without_graph", set(), False, """
+        net(x.requires_grad_()).sum().backward()
+        slope = x.grad  # @write
+        (slope.norm(dim=1) - 1).square().mean().backward()
+        """),
+    "residual_that_is_no_step": ("cut_by_no_grad", {"x"}, False, """
+        net(x.requires_grad_()).sum().backward()
+        residual = x.grad
+        with torch.no_grad():
+            residual = residual - x  # @write
+        residual.square().sum().backward()
+        """),
+    "detached_for_a_deep_copy": ("cut_by_detach", TRUNK | HEAD, False, """
+        import copy
+        out = copy.deepcopy(net(x).detach())  # @write
+        out.sum().backward()
         """),
     "prediction_and_target": ("cut_by_detach", TRUNK | HEAD, False, """
         teacher = Net()
@@ -337,6 +355,14 @@ UNREACHED = {
             return net.head(torch.ones(4)).sum()
         train(loss_at)
         """),
+    "number_as_a_keyword": ("cut_by_number", {"net.top"}, False, """
+        net.top = nn.Parameter(torch.tensor(0.2))
+        opt.add_param_group({"params": [net.top]})
+        def loss_at(step):
+            top = net.top.item()  # @write
+            return net(x).clamp(max=top).sum()
+        train(loss_at)
+        """),
     "loss_in_a_variable": ("cut_by_new_tensor", TRUNK | HEAD, True, """
         def loss_at(step):
             loss = F.mse_loss(net(x), y)
@@ -452,6 +478,16 @@ HEALTHY = {
         def loss_at(step):
             own.weight.data = 0.9 * own.weight.data + 0.1 * net.head.weight.data
             return own(net.trunk(x)).sum()
+        train(loss_at)
+        """,
+    "averaged_teacher_uses_a_layer_that_the_student_does_not": """
+        teacher = Net().requires_grad_(False)
+        def loss_at(step):
+            for slow, fast in zip(teacher.parameters(), net.parameters()):
+                with torch.no_grad():
+                    slow.copy_(slow * 0.9 + 0.1 * fast)
+                slow.data.copy_(slow.lerp(fast, 0.1) / 1.0)
+            return (net.trunk(x)[:, :2] * teacher(x)).sum()
         train(loss_at)
         """,
     "state_in_a_variable": """
@@ -652,6 +688,40 @@ def test_a_cut_that_is_meant_is_quiet(name):
     outcome = programs.run_unchanged(program("clean", HEALTHY[name]))
     assert (outcome.error, outcome.findings) == (None, [])
     assert outcome.reports[0]["headline"].startswith("No problems")
+
+
+BY_HAND = """
+    # expect: related
+    x, y = torch.randn(6, 3), torch.randn(6)
+    w, b = torch.ones(3, requires_grad=True), torch.ones((), requires_grad=True)
+    def stepped(weight):
+        with torch.no_grad():
+            return weight - 0.1 * weight.grad
+    for _ in range(4):
+        (x @ w + b - y).square().mean().backward()
+        {}
+    """
+STEPS = {
+    "with torch.no_grad(): w = w - 0.1 * w.grad; b = b - 0.1 * b.grad": True,
+    "w = w.data - 0.1 * w.grad.data; b = -0.1 * b.grad + b.detach()": True,
+    "w = stepped(w); b = stepped(b)": True,
+    "w, b = stepped(w), stepped(b)": False,
+    "w = stepped(w); b = stepped(b)\n        w = w.clamp(-9, 9)": False,
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_step_by_hand_is_mended_to_what_sgd_does(step):
+    broken = programs.parse(BY_HAND.format(step))
+    finding = programs.check(broken)
+    assert finding["cause"] == "weight_replaced"
+    edits = finding["fixes"][0]["edits"]
+    assert bool(edits) == STEPS[step]
+    if edits:
+        got = programs.run(programs.edited(broken, edits, gradwatch.last().to_dict())).namespace
+        sgd = "opt = torch.optim.SGD([w, b], 0.1); opt.step(); opt.zero_grad()"
+        right = programs.run(BY_HAND.format(sgd), watched=False).namespace
+        torch.testing.assert_close((got["w"], got["b"]), (right["w"], right["b"]))
 
 
 LATE = {

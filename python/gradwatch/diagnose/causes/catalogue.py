@@ -48,12 +48,14 @@ from gradwatch.diagnose.causes.stale_view import StaleView
 from gradwatch.diagnose.causes.uncounted_write import UncountedWrite
 from gradwatch.diagnose.causes.unknown import Unknown
 from gradwatch.diagnose.causes.view_or_alias import ViewOrAlias
+from gradwatch.diagnose.causes.weight_replaced import WeightReplaced
 from gradwatch.diagnose.causes.weights_frozen import WeightsFrozen
 from gradwatch.diagnose.causes.weights_updated import WeightsUpdated
 from gradwatch.diagnose.causes.write_during_backward import WriteDuringBackward
 from gradwatch.diagnose.evidence.story import Story
 
 CAUSES: list[type[Cause]] = [
+    WeightReplaced,
     CutByDetach,
     CutByNumber,
     CutByNumpy,

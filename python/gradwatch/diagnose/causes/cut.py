@@ -132,7 +132,7 @@ class Cut(LostGradient):
         incident, story = self.incident, self.story
         crossing = known(incident.crossing)
         require(incident.stranded and incident.strands_all and crossing.is_last)
-        require(not (incident.rivals or self._later_cuts()))
+        require(not (incident.rivals or incident.stepped or self._later_cuts()))
         # A graph that is made once, and then met by several passes, must stay cut.
         began = min(node.call.time for node in (*crossing.behind, *crossing.members) if node.call)
         require(all(run.call.time < began for run in known(incident.backward).earlier))
@@ -160,10 +160,11 @@ def taken_out(tree: Tree, cut: Located, given: ast.expr) -> Patch:
 
 
 def require_graph_is_welcome(tree: Tree, statement: ast.stmt) -> None:
-    """What the statement assigns is not kept, or handed to NumPy, which refuses a graph."""
+    """What the statement assigns is not kept, or handed to code that refuses a graph."""
     targets = (node for node in ast.walk(statement) if syntax.is_store(node))
     assigned = {name for target in targets for name in syntax.names_in(target)} - {"self"}
+    own = set(ast.walk(statement))
     for node in ast.walk(tree.function(statement)):
-        if isinstance(node, ast.Call) and syntax.names_in(node) & assigned:
+        if isinstance(node, ast.Call) and (node in own or syntax.names_in(node) & assigned):
             parts = tree.text(node.func).split(".")
-            require(not {"np", "numpy", "plt", "append"} & {parts[0], parts[-1]})
+            require(not {"np", "numpy", "plt", "append", "deepcopy"} & {parts[0], parts[-1]})

@@ -1,4 +1,4 @@
-"""A result of `autograd.grad` is differentiated again, but was made without `create_graph`."""
+"""A gradient is differentiated again, but was made without `create_graph`."""
 
 import ast
 

@@ -80,6 +80,11 @@ class Crossing:
         return op.endswith(_COMPARISONS) or (is_difference and not goes_on)
 
     @property
+    def is_at_a_leaf(self) -> bool:
+        is_cut = self.head.kind not in (GapKind.FROZEN, GapKind.GRADIENT)
+        return is_cut and len(self.behind) == len(self.leaves) == 1
+
+    @property
     def is_last(self) -> bool:
         return not any(isinstance(node, Gap) and node.severs for node in self.above)
 

@@ -9,7 +9,7 @@ from gradwatch.diagnose.source.syntax import Syntax
 from gradwatch.trace.cuts import FollowedPass, Gap, GapKind, Starved, key_of
 from gradwatch.trace.frames import instruction_key, line_key
 from gradwatch.trace.incident import Incident
-from gradwatch.trace.model import IncidentKind, Memory, Node
+from gradwatch.trace.model import Call, IncidentKind, Memory, Node
 from gradwatch.trace.recording import Recording
 from gradwatch.trace.variables import Container, FrameVariables, Instance, Role, Value
 
@@ -30,6 +30,10 @@ class CutIncident(Incident):
     strands_all: bool = True
     """No weight behind the cut learns by another way."""
     starved: Starved | None = None
+    gradients: list[Call | None] = field(default_factory=list)
+    """The calls whose gradients went into the loss as plain values."""
+    stepped: list[Crossing] = field(default_factory=list)
+    """If there are such, the cuts that lie right at a leaf, as those of a step by hand do."""
 
 
 def with_cuts(recording: Recording, syntax: Syntax) -> list[Incident]:
@@ -50,10 +54,15 @@ def with_cuts(recording: Recording, syntax: Syntax) -> list[Incident]:
 def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutIncident:
     crossings = Crossings(followed.roots, syntax).all
     missing: list[Node] = []
+    gradients = [one.head.call for one in crossings if one.head.kind is GapKind.GRADIENT]
+    stepped: list[Crossing] = []
     if error.kind is IncidentKind.NO_GRAPH:
         trained = _weights_in_optimizers(error.frames)
         found = [one for one in crossings if one.is_last]
         found.sort(key=lambda one: not any(leaf.leaf in trained for leaf in one.leaves))
+        if gradients:
+            stepped = [one for one in found if one.is_at_a_leaf]
+            found.sort(key=lambda one: one not in stepped)
         stranded = found[0].leaves if found else []
     else:
         reached = set(map(key_of, attached(followed.roots)))
@@ -64,6 +73,7 @@ def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutInc
     incident = _incident(error.kind, followed, found[:1], stranded, [] if found else missing[:1])
     lines = {line_key(one.members[0].call): one for one in reversed(found)}
     incident.rivals = [one for one in lines.values() if one is not found[0]][::-1]
+    incident.gradients, incident.stepped = gradients, stepped
     incident.message, incident.count, incident.frames = error.message, error.count, error.frames
     return incident
 

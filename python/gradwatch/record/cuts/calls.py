@@ -1,12 +1,13 @@
 """What one call does to the way back: it cuts it, or hands on the marks of earlier cuts."""
 
 from collections.abc import Hashable, Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from gradwatch.record.calls import log, storages
+from gradwatch.record.calls import log, stacks, storages
 from gradwatch.record.calls.entries import ENTRY
 from gradwatch.record.cuts import bypasses, following, marks, sketches
 from gradwatch.record.cuts.marks import Marks
@@ -61,7 +62,7 @@ def note(
         return
     read = operands[1:] if op.name == "new_tensor" else ops.values_read(op, operands)
     attached = _attached(read)
-    carried = arriving(call, read, exits and _takes_numbers(op, args))
+    carried = arriving(call, read, exits and _takes_numbers(op, (*args, *kwargs.values())))
     if is_grad_enabled and not attached:
         carried = _with_frozen(call, read, carried)
     if not (attached or carried):
@@ -104,6 +105,13 @@ def note_new_leaf(call: Call, made: Tensor, given: Tensor) -> None:
         _note_bypass(GapKind.WEIGHT, call, made, [given])
     elif _attached([given]):
         marks.put_on_alias(made, (sketches.sever(GapKind.COPY, call, [given]),), given)
+
+
+def note_gradient(gradient: Tensor, caller: FrameType | None) -> None:
+    """The user's code reads a `.grad`. The graph that it came from may be gone."""
+    if not gradient.requires_grad and nodes.running_node() is None:
+        gap = sketches.gap(GapKind.GRADIENT, stacks.capture(".grad", caller), (), severs=True)
+        marks.put_on_memory(gradient, (gap,))
 
 
 def before_detach(call: Call, tensor: Tensor) -> None:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradwatch.record import watches
 from gradwatch.record.calls import storages, threads
-from gradwatch.record.cuts import switches
+from gradwatch.record.cuts import calls, following, switches
 from gradwatch.record.intercept import user_warnings
 from gradwatch.record.intercept.observer import observe
 from gradwatch.record.saves import attention, live
@@ -46,7 +46,7 @@ class Watching(TorchFunctionMode):
             return function(*args, **kwargs)
         if op.is_only_noted:
             if op.kind is _GRADIENT:
-                return _marked_as_gradient(function(*args, **kwargs))
+                return _marked_as_gradient(function(*args, **kwargs), caller)
             outer = caller and caller.f_back
             if switches.here.open or (outer and is_users_file(outer.f_code.co_filename)):
                 switches.note(caller, *args or kwargs.values())
@@ -56,9 +56,11 @@ class Watching(TorchFunctionMode):
         return observe(op, function, args, kwargs, caller)
 
 
-def _marked_as_gradient(grad: Tensor | None) -> Tensor | None:
+def _marked_as_gradient(grad: Tensor | None, caller: FrameType | None) -> Tensor | None:
     if grad is not None and modes.is_grad_enabled():
         watches.safely(storages.mark_gradient, grad)
+    if following.is_on and grad is not None and caller and is_users_file(caller.f_code.co_filename):
+        watches.safely(calls.note_gradient, grad, caller)
     return grad
 
 
