@@ -252,6 +252,51 @@ def test_leaf_that_is_trained_is_written_under_no_grad(write):
     assert run(repaired).error is None
 
 
+HELPER = """
+def prepare(image):
+    {write}
+    return image
+opt = torch.optim.SGD([w], 0.1)
+for _ in range(3):
+    opt.zero_grad()
+    prepare(w).square().sum().backward()
+    opt.step()
+"""
+
+
+@pytest.mark.parametrize("write", ["image *= 2", "image.mul_(2)"])
+def test_helper_that_computes_with_a_trained_leaf_leaves_it_as_it_is(write):
+    program = parse(START + HELPER.format(write=write))
+    repaired, _ = with_fix(program, run(program))
+    right = run(START + HELPER.format(write="image = image * 2")).namespace["w"]
+    torch.testing.assert_close(run(repaired).namespace["w"], right)
+
+
+def test_helper_that_sets_a_weight_writes_under_no_grad():
+    helper = "def shrink(weight):\n    weight *= 0.1\n    return weight\n"
+    assert titles(START + helper + "shrink(w)") == [("Write under `no_grad`", True)]
+    assert "no_grad" not in titles(START + HELPER.format(write="image[0] = image[0] * 2"))[0][0]
+
+
+def test_update_with_a_learned_rate_is_not_first_put_under_no_grad():
+    source = START + "rate = torch.tensor(0.1, requires_grad=True)\n"
+    source += "w.sum().backward()\nw -= rate * w.grad"
+    first, second = titles(source)
+    assert first[0].startswith("To learn through this update")
+    assert second == ("Write under `no_grad`", True)
+
+
+def test_list_that_a_hook_fills_is_to_be_emptied():
+    source = """
+        net, kept = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1)), []
+        net[1].register_forward_hook(lambda module, given, out: kept.append(out))
+        for _ in range(2):
+            loss = net(torch.ones(2)).sum() + sum(one.abs().mean() for one in kept)
+            loss.backward()
+        """
+    assert titles(source)[0][0].startswith("Empty `kept` for each step")
+
+
 def test_update_that_takes_its_own_gradient_is_not_put_under_no_grad():
     offers = titles(START + "w -= torch.autograd.grad(w.exp().sum(), w)[0]")
     assert offers == [("Write under `no_grad`", False)]

@@ -191,6 +191,8 @@ class Target:
     """An out-of-place twin exists, and would give the same dtype."""
     from_itself: bool = False
     """For a refused write to a leaf: the new values were computed from that leaf."""
+    from_other_shapes: bool = False
+    """And from leaves of another shape, unlike a copy or an average of its twins."""
 
 
 class Hit(NamedTuple):

@@ -9,6 +9,7 @@ from gradwatch.diagnose.evidence.bindings import has_role, weights_of
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import out_of_place
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
+from gradwatch.diagnose.fixes.ranking import when
 from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 from gradwatch.trace.model import IncidentKind
@@ -33,7 +34,9 @@ class LeafWritten(RefusedWrite):
         return text
 
     def rewrites(self) -> Iterable[Rewrite]:
-        return [write_under_no_grad] if _sets_a_weight(self.story) else super().rewrites()
+        if not _sets_a_weight(self.story):
+            return super().rewrites()
+        return [when(_may_be_learned_through, advice("functional_update")), write_under_no_grad]
 
     def rewrites_of_own_write(self) -> Iterable[Rewrite]:
         # A copy of a view alone would leave the write out of the base, which is used later.
@@ -53,8 +56,29 @@ def _sets_a_weight(story: Story) -> bool:
     target = write.target
     if write.call.scope or (target.operands_need_grad and _is_renamed(story)):
         return False
+    is_arithmetic = target.same_out_of_place or target.from_itself
+    if is_arithmetic and not target.has_grad and _computes_a_result(story):
+        return False
     is_trained = target.has_grad or target.parameter or target.from_itself or _is_optimized(story)
     return is_trained or not target.operands_need_grad
+
+
+def _computes_a_result(story: Story) -> bool:
+    """The leaf is the argument of a helper whose result is used, as one that normalises it."""
+    if len(story.activations) < 2:
+        return False
+    here, caller = story.activations[:2]
+    if any(statement.events for statement in here.statements):  # it trains by itself
+        return False
+    arguments = (here.bindings.at((name,)) for name in here.parameters)
+    is_used = not isinstance(caller.tree.parents[caller.current], ast.Expr)
+    return is_used and any(known(story.write).memory in weights_of(one) for one in arguments)
+
+
+def _may_be_learned_through(story: Story) -> bool:
+    """Under `no_grad`, a learned rate or a meta-learner would silently lose its gradient."""
+    target = known(known(story.write).target)
+    return target.same_out_of_place and target.from_other_shapes
 
 
 def _is_renamed(story: Story) -> bool:

@@ -137,6 +137,18 @@ def _value_for(statement: Statement, path: flow.Path) -> ast.expr:
 
 
 @in_some_function
+def empty_list_by_hand(story: Story, activation: Activation) -> Fix:
+    """Code out of sight, such as a hook, has put this step's results beside the old ones."""
+    carriers = story.training.carriers
+    for path, value in activation.bindings.everything():
+        held = nodes_in(value) if isinstance(value, Container) and value.kind is list else set()
+        new = [node for node in held if not story.is_old(node)]
+        if held >= {*carriers} and any(story.is_alike(old, n) for old in carriers for n in new):
+            return offer(story, "start_afresh_by_hand", carriers=code("".join(path)))
+    raise UnsureError
+
+
+@in_some_function
 def restart_by_hand(story: Story, activation: Activation) -> Fix:
     turn = Turn(story, activation)
     require(all(map(turn.is_collection, turn.holders)))

@@ -56,6 +56,7 @@ OLD_GRAPH_ADVICE: list[Rewrite] = [
         when(references.is_reference, advice("reference_by_hand")),
         carried_state.restart_by_hand,
         when(carried_state.is_carried_state, advice("detach_by_hand")),
+        carried_state.empty_list_by_hand,
         when(lambda story: story.is_repeated, advice("recompute_by_hand")),
         when(lambda story: story.write, advice("forward_again_by_hand")),
         advice("recompute_by_hand"),

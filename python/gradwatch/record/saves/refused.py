@@ -55,6 +55,8 @@ def explain(
     sources = [real for other in operands if other is not tensor and (real := nodes.of(other))]
     behind = graphs.reachable(graph.record(sources))
     write.target.from_itself = any(node.leaf is memory for node in behind)
+    shapes = {node.leaf.shape for node in behind if node.leaf}
+    write.target.from_other_shapes = bool(shapes - {memory.shape})
     incident.writes = [write]
     if refusal.kind in (IncidentKind.MULTI_VIEW, IncidentKind.FUNCTION_VIEW) and (
         real := nodes.of(tensor)
