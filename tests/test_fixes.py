@@ -272,6 +272,37 @@ def test_helper_that_computes_with_a_trained_leaf_leaves_it_as_it_is(write):
     torch.testing.assert_close(run(repaired).namespace["w"], right)
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "out = w\nout += 1",
+        "out = w[:2]\nout *= 10",
+        "out = 0\nfor _ in range(3):\n    w -= 0.1 * w\n    out = out + w",
+    ],
+)
+def test_write_within_a_forward_pass_is_not_put_under_no_grad(forward):
+    offers = titles(START + forward + "\nout.square().sum().backward()")
+    assert offers
+    assert not any("no_grad" in title for title, _ in offers)
+
+
+def test_part_of_a_trained_leaf_is_computed_with_out_of_place():
+    source = START + "opt = torch.optim.SGD([w], 0.1)\npart = w[:2]\n"
+    source += "part *= 10\npart.sum().backward()"
+    assert first_edit(source) == (5, "part = part * 10")
+
+
+def test_weight_that_is_set_under_a_second_name_is_written_under_no_grad():
+    source = START + "own = w\nown *= 0.1\nown.add_(1)\nprint(own, own.shape)"
+    assert titles(source) == [("Write under `no_grad`", True)]
+
+
+@pytest.mark.parametrize(("used", "has_edit"), [("whole", False), ("left * whole.ndim", True)])
+def test_part_is_not_copied_if_the_whole_is_read_on(used, has_edit):
+    source = START + "whole = w * 1\nleft, right = whole.split(2)\nleft *= 2\n"
+    assert titles(source + f"({used}).sum().backward()")[0][1] == has_edit
+
+
 def test_helper_that_sets_a_weight_writes_under_no_grad():
     helper = "def shrink(weight):\n    weight *= 0.1\n    return weight\n"
     assert titles(START + helper + "shrink(w)") == [("Write under `no_grad`", True)]

@@ -8,7 +8,6 @@ import torch
 import gradwatch
 import programs
 from gradwatch.format.files import validate
-from gradwatch.record.cuts import following
 from gradwatch.render.text import to_text
 
 MODEL = """\
@@ -210,6 +209,17 @@ ERRORS = {
     "all_frozen": ("weights_frozen", TRUNK, False, """
         net.requires_grad_(False)
         train(lambda step: F.mse_loss(net(x), y))
+        """),
+    "judge_left_frozen": ("weights_frozen", {"judge.weight", "judge.bias"}, False, """
+        judge = nn.Linear(2, 1)
+        for _ in range(2):
+            judge(net(x).detach()).sum().backward()
+            judge.requires_grad_(False)
+            judge(net(x)).sum().backward()
+        """),
+    "forces_in_validation": ("cut_by_no_grad", {"x"}, False, """
+        with torch.no_grad():
+            torch.autograd.grad(net(x.requires_grad_()).sum(), x)  # @write
         """),
     "constant": ("no_graph", set(), False, """
         print(net(x).sum().item() * 0)
@@ -787,8 +797,7 @@ def test_a_steady_loop_is_not_followed():
         train(loss_at, 8)
         """
     states = programs.run(program("clean", body)).namespace["states"]
-    first = following.FIRST_PASSES
-    assert [state[0] for state in states] == [True] * first + [False] * (8 - first)
+    assert [state[0] for state in states] == [True] * 2 + [False] * 6
 
 
 def test_a_steady_loop_makes_no_call_for_cuts_or_nans_but_at_its_cuts():

@@ -49,6 +49,8 @@ class FollowedPass(RecordedPass):
 
     wanted: list[Node] = field(default_factory=list)
     """The inputs that it was to differentiate for."""
+    previous: "FollowedPass | None" = None
+    """For one that failed: the last from the same place that went well."""
     was_followed: bool = True
     """If not, it failed in a steady loop, and its cuts may be missing."""
 

@@ -4,8 +4,7 @@ import ast
 from collections.abc import Iterable
 
 from gradwatch.diagnose.causes.refusal import RefusedWrite, write_under_no_grad
-from gradwatch.diagnose.evidence.activations import Statement
-from gradwatch.diagnose.evidence.bindings import has_role, weights_of
+from gradwatch.diagnose.evidence import leaves
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import out_of_place
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
@@ -13,7 +12,6 @@ from gradwatch.diagnose.fixes.ranking import when
 from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 from gradwatch.trace.model import IncidentKind
-from gradwatch.trace.variables import Role
 from gradwatch.wording import code, say
 
 
@@ -34,89 +32,25 @@ class LeafWritten(RefusedWrite):
         return text
 
     def rewrites(self) -> Iterable[Rewrite]:
-        if not _sets_a_weight(self.story):
+        if not leaves.sets_a_weight(self.story):
             return super().rewrites()
         return [when(_may_be_learned_through, advice("functional_update")), write_under_no_grad]
 
     def rewrites_of_own_write(self) -> Iterable[Rewrite]:
-        # A copy of a view alone would leave the write out of the base, which is used later.
+        # A copy of a view would leave the write out of the base, which may be used later.
         is_leaf_itself = self.story.kind is IncidentKind.LEAF
-        own = [out_of_place.to_new_tensor] if is_leaf_itself else []
+        is_part_alone = leaves.has_second_name(self.story) and not self.is_whole_read_later()
+        own = [out_of_place.to_new_tensor] if is_leaf_itself or is_part_alone else []
         return [_drop_requires_grad, *own, _copy_the_leaf, advice("new_name")]
 
 
 _BLANK = {"zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty"}
 
 
-def _sets_a_weight(story: Story) -> bool:
-    """Whether a write to a leaf updates or initialises it, and is no part of a forward pass."""
-    write = story.write
-    if write is None or write.target is None:
-        return True
-    target = write.target
-    if write.call.scope or (target.operands_need_grad and _is_renamed(story)):
-        return False
-    is_arithmetic = target.same_out_of_place or target.from_itself
-    if is_arithmetic and not target.has_grad and _computes_a_result(story):
-        return False
-    is_trained = target.has_grad or target.parameter or target.from_itself or _is_optimized(story)
-    return is_trained or not target.operands_need_grad
-
-
-def _computes_a_result(story: Story) -> bool:
-    """The leaf is the argument of a helper whose result is used, as one that normalises it."""
-    if len(story.activations) < 2:
-        return False
-    here, caller = story.activations[:2]
-    if any(statement.events for statement in here.statements):  # it trains by itself
-        return False
-    arguments = (here.bindings.at((name,)) for name in here.parameters)
-    is_used = not isinstance(caller.tree.parents[caller.current], ast.Expr)
-    return is_used and any(known(story.write).memory in weights_of(one) for one in arguments)
-
-
 def _may_be_learned_through(story: Story) -> bool:
     """Under `no_grad`, a learned rate or a meta-learner would silently lose its gradient."""
     target = known(known(story.write).target)
     return target.same_out_of_place and target.from_other_shapes
-
-
-def _is_renamed(story: Story) -> bool:
-    """The leaf was put under another name, as in `out = bias`, to go on computing with it."""
-    found = out_of_place.written_name(story)
-    if found is None:
-        return False
-    tree, write, name = found
-    assignments = (n for n in ast.walk(tree.function(write)) if isinstance(n, ast.Assign))
-    return any(
-        tree.text(n.targets[0]) == name.id and syntax.is_reference(n.value) for n in assignments
-    )
-
-
-def _is_optimized(story: Story) -> bool:
-    """An optimizer has the leaf, or the code goes on to give it to one or to read its gradient."""
-    leaf = known(story.write).memory
-    if any(leaf in owned for owned in story.training.optimizers):
-        return True
-    for activation in story.activations:
-        for statement in activation.statements:
-            for reference, value in statement.references():
-                if leaf in weights_of(value) and _is_for_training(statement, reference):
-                    return True
-    return False
-
-
-def _is_for_training(statement: Statement, reference: ast.expr) -> bool:
-    tree = statement.tree
-    if getattr(tree.parents[reference], "attr", None) == "grad":
-        return True
-    for call in (up for up in tree.ancestors(reference) if isinstance(up, ast.Call)):
-        called = statement.bindings.evaluate(call.func)
-        owner = statement.bindings.evaluate(getattr(call.func, "value", None))
-        package = getattr(owner, "name", None) or tree.text(call.func).rpartition(".")[0]
-        if has_role(called, Role.OPTIMIZER_CLASS) or package == "torch.optim":
-            return True
-    return False
 
 
 def _drop_requires_grad(story: Story) -> Fix:
@@ -130,7 +64,7 @@ def _drop_requires_grad(story: Story) -> Fix:
         n.value for argument in call.args for n in ast.walk(argument) if isinstance(n, ast.Constant)
     )
     is_zero = made.op == "tensor" and not syntax.names_in(call.args[0]) and not any(literals)
-    require((made.op in _BLANK or is_zero) and not _is_optimized(story))
+    require((made.op in _BLANK or is_zero) and not leaves.is_optimized(story))
     require(edits.is_true(edits.keyword(call, "requires_grad")))
     return offer(
         story, "drop_requires_grad", edits.drop_keyword(Patch(), tree, call, "requires_grad")
@@ -142,6 +76,7 @@ def _copy_the_leaf(story: Story) -> Fix:
     write = known(story.write)
     view = known(next(iter(known(write.target).chain), None))
     require(syntax.is_direct(view) and not known(write.target).parameter)
+    require(not leaves.is_optimized(story))
     tree, made = known(story.syntax.of(view))
     name = as_kind(
         known(next(iter(story.syntax.arguments_on(view, write.memory.address)), None)), ast.Name

@@ -16,4 +16,5 @@ class MultiOutputView(RefusedWrite):
         return self.story.kind is IncidentKind.MULTI_VIEW
 
     def rewrites_of_own_write(self) -> Iterable[Rewrite]:
-        return [out_of_place.to_new_tensor, advice("write_to_base")]
+        copying = [] if self.is_whole_read_later() else [out_of_place.to_new_tensor]
+        return [*copying, advice("write_to_base")]

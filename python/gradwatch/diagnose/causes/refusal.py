@@ -30,6 +30,17 @@ class RefusedWrite(Cause):
     def rewrites_of_own_write(self) -> Iterable[Rewrite]:
         return [out_of_place.to_new_tensor, advice("copy_by_hand")]
 
+    def is_whole_read_later(self) -> bool:
+        """The tensor that the written view is part of, which would miss a write to a copy."""
+        story, write = self.story, self.story.write
+        found = story.syntax.of(write.call) if write else None
+        if not (write and found and write.target and write.target.chain):
+            return False
+        tree, node = found
+        wholes = story.syntax.arguments_on(write.target.chain[-1], write.memory.address)
+        own = (whole for whole in wholes if whole in tree.parents)
+        return any(syntax.is_read_after(tree, node, tree.text(whole)) for whole in own)
+
 
 def _put_under_no_grad(story: Story) -> Fix:
     call = known(story.write).call

@@ -57,13 +57,12 @@ def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutInc
     gradients = [one.head.call for one in crossings if one.head.kind is GapKind.GRADIENT]
     stepped: list[Crossing] = []
     if error.kind is IncidentKind.NO_GRAPH:
-        trained = _weights_in_optimizers(error.frames)
-        found = [one for one in crossings if one.is_last]
-        found.sort(key=lambda one: not any(leaf.leaf in trained for leaf in one.leaves))
-        if gradients:
-            stepped = [one for one in found if one.is_at_a_leaf]
-            found.sort(key=lambda one: one not in stepped)
+        found = _last_cuts(crossings, followed, error.frames)
+        stepped = [one for one in found if gradients and one.is_at_a_leaf]
+        found.sort(key=lambda one: one not in stepped)
         stranded = found[0].leaves if found else []
+        asked_for = set(map(key_of, followed.wanted))
+        stranded = [leaf for leaf in stranded if key_of(leaf) in asked_for] or stranded
     else:
         reached = set(map(key_of, attached(followed.roots)))
         missing = [node for node in followed.wanted if key_of(node) not in reached]
@@ -76,6 +75,20 @@ def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutInc
     incident.gradients, incident.stepped = gradients, stepped
     incident.message, incident.count, incident.frames = error.message, error.count, error.frames
     return incident
+
+
+def _last_cuts(
+    crossings: list[Crossing], followed: FollowedPass, frames: Sequence[FrameVariables]
+) -> list[Crossing]:
+    """First those before weights that this line reached when it last ran, or that are trained."""
+    reached = set(map(key_of, attached(followed.previous.roots if followed.previous else ())))
+    trained = _weights_in_optimizers(frames)
+
+    def rank(one: Crossing) -> tuple[bool, bool]:
+        leaves = one.leaves
+        return reached.isdisjoint(map(key_of, leaves)), trained.isdisjoint(n.leaf for n in leaves)
+
+    return sorted((one for one in crossings if one.is_last), key=rank)
 
 
 def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterator[CutIncident]:

@@ -90,7 +90,7 @@ def _brief(tree: Tree, target: ast.expr) -> str:
 
 
 def _as_parameter(tree: Tree, value: ast.AST) -> ast.AST:
-    """`nn.Parameter(value)` is the same memory, and makes no call that can be seen."""
+    """`nn.Parameter(value)` is the same memory, and makes no call that is logged."""
     match tree.parents.get(value):
         case ast.Call(func=ast.Attribute(attr="Parameter") | ast.Name("Parameter")) as wrapper:
             return wrapper if wrapper.args[:1] == [value] else value
@@ -236,7 +236,8 @@ class Namer:
         if node.leaf:
             leaf = node.leaf
             named = self.owned(leaf, node.leaf_offset) or leaf.variable
-            return named or self.assigned(leaf.made_leaf) or self.assigned(leaf.origin)
+            named = named or self.assigned(leaf.made_leaf) or self.assigned(leaf.origin)
+            return named or self.argument(leaf.made_leaf, leaf)
         is_returned = node.is_result or node.result_address
         named = self.assigned(node.call, node.result_address or None) if is_returned else None
         return named or node.variable

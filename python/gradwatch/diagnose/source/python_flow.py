@@ -7,12 +7,11 @@ the function that took the values out to the one that put them into a tensor aga
 import ast
 from collections.abc import Iterator
 
-from gradwatch.diagnose.source.syntax import Function, Syntax, Tree
+from gradwatch.diagnose.source.syntax import TELL_NO_VALUES, Function, Syntax, Tree
 from gradwatch.trace.model import Call
 from gradwatch.trace.sources import Site
 
 _STORING = frozenset(("append", "appendleft", "extend", "insert", "add", "update"))
-_TELL_NO_VALUES = frozenset(("shape", "size", "ndim", "dtype", "device"))
 
 
 def carries(syntax: Syntax, source: Call, user: Call) -> bool:
@@ -93,7 +92,7 @@ class _Flow:
                 return True
             case ast.Name(name):
                 return name in self._names
-            case ast.Attribute(attr=name) if name in _TELL_NO_VALUES:
+            case ast.Attribute(attr=name) if name in TELL_NO_VALUES:
                 return False
             case ast.Attribute(attr=name) if f".{name}" in self._names:
                 return True

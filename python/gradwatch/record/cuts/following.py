@@ -1,7 +1,7 @@
 """When values are followed through every call, with a copy of the graph at each cut.
 
-That is for a watch's first passes, after a line cuts the graph for the first time, and after an
-optimizer is first seen with a weight that has no gradient. A steady loop is not followed.
+That is for the first two turns of a loop, after a line cuts the graph for the first time, and after
+an optimizer is first seen with a weight that has no gradient. A steady loop is not followed.
 """
 
 from collections.abc import Hashable
@@ -13,7 +13,6 @@ from gradwatch.record.calls.followers import Follower
 from gradwatch.trace.frames import instruction_key
 from gradwatch.trace.model import Call
 
-FIRST_PASSES = 2
 # There may never be a backward, so following also ends once it has spent its budget.
 BUDGET = 100_000
 COST_OF_CALL, COST_OF_CALL_WITHOUT_NODE, COST_OF_GRAD = 1, 5, 3000
@@ -23,14 +22,16 @@ has_gaps = False
 """Since the watch began, following has met a cut."""
 _passes_left = _budget_left = 0
 _cutting_sites: set[Hashable] = set()
+_backward_sites: set[Hashable] = set()
 
 
 def begin_watch() -> None:
     global has_gaps
     has_gaps = False
     _cutting_sites.clear()
+    _backward_sites.clear()
     _switch(False)
-    begin(FIRST_PASSES)
+    begin(1)
 
 
 def begin(passes: int) -> None:
@@ -56,9 +57,13 @@ def spend(cost: int) -> None:
         _switch(False)
 
 
-def count_pass() -> None:
+def count_pass(backward: Call) -> None:
+    """A pass from a new line is followed by another from each line, as a turn may have several."""
     global _passes_left
     _passes_left -= 1
+    if (site := instruction_key(backward)) not in _backward_sites:
+        _backward_sites.add(site)
+        _passes_left = max(_passes_left, len(_backward_sites))
     if _passes_left <= 0:
         _switch(False)
 

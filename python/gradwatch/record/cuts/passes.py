@@ -38,7 +38,7 @@ def succeeded(run: Pass, arguments: dict[str, Any], results: Any, earlier: Itera
     if following.has_gaps:
         followed.append(_sketch(run, arguments["outputs"], (), earlier))
     calls.exits.clear()
-    following.count_pass()
+    following.count_pass(run.call)
 
 
 def explain(
@@ -53,6 +53,8 @@ def explain(
     backward = _sketch(run, ends, arguments.get("inputs") or (), earlier)
     backward.error = type(error).__name__
     backward.was_followed = following.is_on
+    alike = (one for one in reversed(followed) if one.run.call.frames == run.call.frames)
+    backward.previous = next(alike, None)
     start = next(iter(backward.roots), None)
     return [Incident(refusal.kind, start, backward=backward, message=str(error))] if start else []
 

@@ -1,0 +1,97 @@
+"""What a refused write to a leaf was for: to set a weight, or to go on computing with it."""
+
+import ast
+
+from gradwatch.diagnose.evidence.activations import Statement
+from gradwatch.diagnose.evidence.bindings import has_role, weights_of
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.source import syntax
+from gradwatch.diagnose.source.patch import known
+from gradwatch.trace.variables import Role
+
+
+def sets_a_weight(story: Story) -> bool:
+    """Whether the write updates or initialises the leaf, and is no part of a forward pass."""
+    write = story.write
+    if write is None or write.target is None:
+        return True
+    target = write.target
+    if write.call.scope or (target.operands_need_grad and has_second_name(story)):
+        return False
+    is_arithmetic = target.same_out_of_place or target.from_itself
+    if is_arithmetic and not target.has_grad and _is_in_a_computation(story):
+        return False
+    is_trained = target.has_grad or target.parameter or target.from_itself or is_optimized(story)
+    return is_trained or not target.operands_need_grad
+
+
+def _written_name(story: Story) -> ast.Name | None:
+    write = known(story.write)
+    written = story.syntax.arguments_on(write.call, write.memory.address)[:1]
+    return next((one for one in written if isinstance(one, ast.Name)), None)
+
+
+def has_second_name(story: Story) -> bool:
+    """The leaf or a part of it was put under another name, as in `out = bias`."""
+    name, found = _written_name(story), story.syntax.of(known(story.write).call)
+    if not (name and found):
+        return False
+    tree = found[0]
+    assignments = (n for n in ast.walk(tree.function(name)) if isinstance(n, ast.Assign))
+    values = (n.value for n in assignments if tree.text(n.targets[0]) == name.id)
+    return any(syntax.is_reference(one) or isinstance(one, ast.Subscript) for one in values)
+
+
+def _is_in_a_computation(story: Story) -> bool:
+    if _is_given_to_a_helper(story):
+        return True
+    name, found = _written_name(story), story.syntax.of(known(story.write).call)
+    is_read_on = name and found and syntax.is_read_after(found[0], found[1], name.id)
+    return bool(is_read_on) and (has_second_name(story) or _is_simulated(story))
+
+
+def _is_given_to_a_helper(story: Story) -> bool:
+    """One that trains nothing and whose result is used, as one that normalises an image."""
+    if len(story.activations) < 2:
+        return False
+    here, caller = story.activations[:2]
+    is_used = not isinstance(caller.tree.parents[caller.current], ast.Expr)
+    if not is_used or any(statement.events for statement in here.statements):
+        return False
+    arguments = (here.bindings.at((name,)) for name in here.parameters)
+    return any(known(story.write).memory in weights_of(one) for one in arguments)
+
+
+def _is_simulated(story: Story) -> bool:
+    """A loop that takes no gradient computes each value of it from the last."""
+    is_recurrent = known(known(story.write).target).from_itself
+    for here in story.activations[:1] if is_recurrent else ():
+        for loop in here.loops[:1]:
+            return not any(statement.events for statement in here.inside(loop))
+    return False
+
+
+def is_optimized(story: Story) -> bool:
+    """An optimizer has the leaf, or the code goes on to give it to one or to read its gradient."""
+    leaf = known(story.write).memory
+    if any(leaf in owned for owned in story.training.optimizers):
+        return True
+    for activation in story.activations:
+        for statement in activation.statements:
+            for reference, value in statement.references():
+                if leaf in weights_of(value) and _is_for_training(statement, reference):
+                    return True
+    return False
+
+
+def _is_for_training(statement: Statement, reference: ast.expr) -> bool:
+    tree = statement.tree
+    if getattr(tree.parents[reference], "attr", None) == "grad":
+        return True
+    for call in (up for up in tree.ancestors(reference) if isinstance(up, ast.Call)):
+        called = statement.bindings.evaluate(call.func)
+        owner = statement.bindings.evaluate(getattr(call.func, "value", None))
+        package = getattr(owner, "name", None) or tree.text(call.func).rpartition(".")[0]
+        if has_role(called, Role.OPTIMIZER_CLASS) or package == "torch.optim":
+            return True
+    return False
