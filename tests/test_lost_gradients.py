@@ -406,9 +406,12 @@ UNREACHED = {
             return F.mse_loss(guess, y)
         train(loss_at)
         """),
-    "weight_computed_once": ("cut_by_weight", TRUNK, False, """
-        net.head.weight = nn.Parameter(net.trunk(x)[:2])  # @write
-        train(lambda step: net.head(torch.ones(4)).sum())
+    "weight_replaced_by_its_normal": ("cut_by_weight", {"net.head.weight"}, False, """
+        net(x)
+        def loss_at(step):
+            net.head.weight = nn.Parameter(F.normalize(net.head.weight))  # @write
+            return net(x).sum()
+        train(loss_at)
         """),
     "loss_added_through_data": ("cut_by_detach", TRUNK, False, """
         def loss_at(step):
@@ -480,6 +483,12 @@ HEALTHY = {
         net.codes = nn.Parameter(net.trunk(x))
         opt.add_param_group({"params": [net.codes]})
         train(lambda step: net.head(net.trunk(x) + net.codes).sum())
+        """,
+    "head_initialised_by_layers_that_then_rest": """
+        net.head.weight = nn.Parameter(net.trunk(x)[:2])
+        with torch.no_grad():
+            net.head.bias.copy_(net.trunk(x)[0, :2])
+        train(lambda step: net.head(torch.ones(4)).sum(), 12)
         """,
     "copy_of_an_unused_layer": """
         own = nn.Linear(4, 2)

@@ -485,6 +485,22 @@ def test_custom_node_that_was_looked_at_dies_with_its_graph(options):
     assert watcher.report.status == "silent"
 
 
+def test_parameter_and_variable_are_made_as_ever():
+    outcome = run_unchanged("""
+        import copy, inspect, pickle
+        from torch.autograd import Variable
+        class Tagged(nn.Parameter):
+            def __new__(cls, values, tag=None):
+                return super().__new__(cls, values, requires_grad=False)
+        computed = torch.ones(2, requires_grad=True).exp()
+        weight, tagged, empty = nn.Parameter(computed), Tagged(computed, tag="a"), nn.Parameter()
+        print(inspect.signature(nn.Parameter), type(tagged), Variable(), Variable(computed))
+        print(copy.deepcopy(weight), pickle.loads(pickle.dumps(weight)))
+        Variable(3)
+        """)
+    assert "has to be a tensor" in str(outcome.error)
+
+
 def installed_state():
     from torch.optim import optimizer
 
@@ -495,7 +511,7 @@ def installed_state():
         dict(vars(torch.Tensor)),
         vars(torch._C.ScriptFunction)["__call__"],
         nn.MultiheadAttention.forward,
-        [dict(vars(type(kind))) for kind in (nn.Parameter, torch.autograd.Variable)],
+        [dict(vars(kind)) for kind in (nn.Parameter, type(torch.autograd.Variable))],
         dict(vars(threading.Thread)),
         dict(vars(torch.autograd.profiler.record_function)),
         len(optimizer._global_optimizer_pre_hooks) + len(optimizer._global_optimizer_post_hooks),

@@ -65,6 +65,10 @@ class Crossing:
         return [gap for gap in gaps if isinstance(gap, Gap) and gap.kind is not GapKind.END]
 
     @property
+    def into_weight(self) -> Gap | None:
+        return next((gap for gap in (self.head, *self.onward) if gap.kind is GapKind.WEIGHT), None)
+
+    @property
     def is_target(self) -> bool:
         """Its values are only what a prediction is compared with, as a teacher's are."""
         gaps = (self.head, *self.onward)

@@ -99,7 +99,7 @@ def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterat
         by_line: dict[Hashable, tuple[list[Crossing], list[Node]]] = {}
         seen: set[Node] = set()
         for crossing in _by_blame(Crossings(followed.roots, syntax).all) if left else ():
-            if crossing.is_target:
+            if crossing.is_target or _initialises(crossing, followed):
                 continue
             own = [node for node in attached(crossing.sources, seen) if key_of(node) in left]
             keys = set(map(key_of, own))
@@ -118,6 +118,15 @@ def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterat
             incident.strands_all = all(key_of(one) in starved.weights for one in behind if one.leaf)
             incident.starved = starved
             yield incident
+
+
+def _initialises(crossing: Crossing, followed: FollowedPass) -> bool:
+    """It gave a weight values that have lasted since this backward's last turn."""
+    way = (crossing.head, *crossing.above) if crossing.into_weight else ()
+    gaps = (gap for gap in way if isinstance(gap, Gap) and gap.kind is GapKind.WEIGHT)
+    settings = [gap.call.time for gap in gaps if gap.call]
+    turns = (run for run in followed.earlier if run.call.frames == followed.run.call.frames)
+    return bool(settings) and any(run.call.time > max(settings) for run in turns)
 
 
 def _settled(passes: list[FollowedPass]) -> list[FollowedPass]:
@@ -169,9 +178,8 @@ def _telling(crossing: Crossing, first: Gap) -> Gap:
 
     So is any cut on the way into a weight.
     """
-    for gap in crossing.onward:
-        if gap.kind is GapKind.WEIGHT:
-            return gap
+    if crossing.into_weight:
+        return crossing.into_weight
     if first.kind not in _ONLY_DETACH:
         return first
     beside = (gap for gap in crossing.onward if line_key(gap.call) == line_key(first.call))

@@ -1,6 +1,7 @@
 """`Variable(x)` and `Parameter(x)`, which detach `x` with no call that a mode could see."""
 
 from collections.abc import Callable
+from functools import wraps
 from types import FrameType
 from typing import Any
 
@@ -16,8 +17,7 @@ Function = Callable[..., Any]
 
 
 def constructor(original: Function) -> Function:
-    """For the metaclass's `__call__`, since a class never recovers from a replaced `__new__`."""
-
+    @wraps(original)
     def construct(kind: type, /, *args: Any, **kwargs: Any) -> Any:
         made = original(kind, *args, **kwargs)
         if watches.is_recording() and mode.is_on():

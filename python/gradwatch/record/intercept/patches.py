@@ -93,8 +93,8 @@ def _wrap_traceable() -> None:
     wrap(entrances.PROFILER_BLOCK, "__enter__", _profiler_enter)
     wrap(entrances.PROFILER_BLOCK, "__exit__", _profiler_exit)
     _traceable.wrap(torch.Tensor, "set_", unseen_calls.set_storage)
-    for owner, name in entrances.LEAF_MAKERS:
-        _traceable.wrap(owner, name, new_leaves.constructor)
+    _traceable.wrap(*entrances.NEW_PARAMETER, lambda new: staticmethod(new_leaves.constructor(new)))
+    _traceable.wrap(*entrances.NEW_VARIABLE, new_leaves.constructor)
     for user in dispatch.USERS:
         _traceable.wrap(user, dispatch.NAME, partial(dispatch.short_cut, mode.MODE))
 

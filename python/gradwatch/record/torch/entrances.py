@@ -32,7 +32,9 @@ native_apply = vars(_C._FunctionBase)["apply"]
 COMPILED_SWITCH = (torch._dynamo.eval_frame, "_maybe_set_eval_frame")
 SCRIPT_CALLS = [(_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")]
 REPLICATE = (torch.nn.Module, "_replicate_for_data_parallel")
-LEAF_MAKERS = [(type(kind), "__call__") for kind in (torch.autograd.Variable, torch.nn.Parameter)]
+NEW_PARAMETER = (torch.nn.Parameter, "__new__")
+NEW_VARIABLE = (type(torch.autograd.Variable), "__call__")
+"""A class whose `__new__` is in C never recovers from having it replaced."""
 ANOMALY_STACK = (torch.fx.traceback, "format_stack")
 PROFILER_BLOCK = torch.autograd.profiler.record_function
 """`Optimizer.step` runs inside one, which is left even if the step raises."""
