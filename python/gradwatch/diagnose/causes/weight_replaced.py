@@ -21,6 +21,7 @@ def _stored(tree: Tree, node: ast.AST) -> set[str]:
 
 class WeightReplaced(Cut):
     name = "weight_replaced"
+    caption = "cut.caption_replaced"
 
     def applies(self) -> bool:
         incident = self.story.incident
