@@ -190,6 +190,13 @@ ERRORS = {
             residual = residual - x  # @write
         residual.square().sum().backward()
         """),
+    "second_name_of_a_weight": ("cut_by_no_grad", {"net.head.bias"}, True, """
+        train(lambda step: net(x).sum(), 1)
+        scale = net.head.bias
+        with torch.no_grad():
+            scale = scale * 2  # @write
+        scale.sum().backward()
+        """),
     "detached_for_a_deep_copy": ("cut_by_detach", TRUNK | HEAD, False, """
         import copy
         out = copy.deepcopy(net(x).detach())  # @write
@@ -741,6 +748,25 @@ def test_a_step_by_hand_is_mended_to_what_sgd_does(step):
         sgd = "opt = torch.optim.SGD([w, b], 0.1); opt.step(); opt.zero_grad()"
         right = programs.run(BY_HAND.format(sgd), watched=False).namespace
         torch.testing.assert_close((got["w"], got["b"]), (right["w"], right["b"]))
+
+
+def test_a_clamp_that_replaces_an_optimizers_weight_is_put_in_place():
+    source = """
+        # expect: related
+        w = torch.ones(3, requires_grad=True)
+        opt = torch.optim.SGD([w], 0.1)
+        for _ in range(4):
+            opt.zero_grad()
+            (w * torch.arange(3)).square().sum().backward()
+            opt.step()
+            with torch.no_grad():
+                {}  # @write
+        """
+    broken = programs.parse(source.format("w = w.clamp(0.3, 0.9)"))
+    edits = programs.check(broken)["fixes"][0]["edits"]
+    got = programs.run(programs.edited(broken, edits, gradwatch.last().to_dict()))
+    right = programs.run(source.format("w.clamp_(0.3, 0.9)"), watched=False)
+    assert programs.fingerprint(got) == programs.fingerprint(right)
 
 
 LATE = {

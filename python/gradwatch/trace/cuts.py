@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from gradwatch.trace.model import Call, Node, RecordedPass
+from gradwatch.trace.model import Call, Node, Pass, RecordedPass
 
 
 class GapKind(Enum):
@@ -49,6 +49,8 @@ class FollowedPass(RecordedPass):
 
     wanted: list[Node] = field(default_factory=list)
     """The inputs that it was to differentiate for."""
+    turns: list[Pass] = field(default_factory=list)
+    """The earlier passes from the same place in this watch."""
     previous: "FollowedPass | None" = None
     """For one that failed: the last from the same place that went well."""
     was_followed: bool = True

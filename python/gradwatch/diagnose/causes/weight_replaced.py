@@ -1,13 +1,17 @@
-"""A step by hand, such as `w = w - rate * w.grad`, put a tensor with no graph in a leaf's place."""
+"""An update, such as `w = w - rate * w.grad`, put a tensor with no graph in a leaf's place."""
 
 import ast
+from collections.abc import Iterable, Iterator
 
 from gradwatch.diagnose.causes.cut import Cut
 from gradwatch.diagnose.cuts.crossings import Crossing
 from gradwatch.diagnose.cuts.incidents import CutIncident
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes.fix import Fix, Rewrite
 from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.patch import Patch, known, only, require
 from gradwatch.diagnose.source.syntax import Located, Tree
+from gradwatch.trace.cuts import GapKind
 from gradwatch.trace.model import Call
 from gradwatch.wording import code
 
@@ -28,15 +32,22 @@ class WeightReplaced(Cut):
         return isinstance(incident, CutIncident) and any(map(self._rebinding, incident.stepped[:1]))
 
     def _rebinding(self, step: Crossing) -> tuple[Tree, ast.Assign] | None:
-        """The statement that assigns to the variable which was both cut and differentiated for."""
-        cut = step.members[0].call
-        differentiated = set().union(*map(self._mentioned, self.incident.gradients))
-        variables = self._mentioned(cut) & differentiated
+        """The statement that assigns to the variable which held the leaf."""
+        cut, story = known(step.members[0].call), self.story
+        if self._is_in_an_optimizer(step):
+            given = story.syntax.arguments_on(cut, known(step.leaves[0].leaf).address)
+            variables = {tree.text(one) for tree, _ in self._places(cut)[:1] for one in given}
+        else:
+            differentiated = set().union(*map(self._mentioned, self.incident.gradients))
+            variables = self._mentioned(cut) & differentiated
         for tree, node in self._places(cut):
             statement = tree.statement(node)
             if isinstance(statement, ast.Assign) and _stored(tree, statement) & variables:
                 return tree, statement
         return None
+
+    def _is_in_an_optimizer(self, step: Crossing) -> bool:
+        return any(step.leaves[0].leaf in owned for owned in self.story.training.optimizers)
 
     def _places(self, call: Call | None) -> list[tuple[Tree, Located]]:
         story = self.story
@@ -56,17 +67,32 @@ class WeightReplaced(Cut):
     def remarks(self) -> list[str]:
         return []
 
-    def require_sole_cut(self) -> None:
-        """Each step is mended, and the gradients that they use are meant to have no graph."""
+    def rewrites(self) -> Iterable[Rewrite]:
+        if any(map(self._is_in_an_optimizer, self.incident.stepped)):  # which keeps the old tensor
+            return [self._in_place, self.advice("write_in_place")]
+        return [self._as_new_leaf, self.advice("weight_replaced_by_hand")]
 
-    def mend(self) -> Patch:
-        """A new leaf has no `.grad`, so unlike `-=` this needs no zeroing."""
-        patch, found = Patch(), [known(self._rebinding(step)) for step in self.incident.stepped]
+    def _assignments(self) -> Iterator[tuple[Tree, ast.Assign, ast.expr]]:
+        found = (known(self._rebinding(step)) for step in self.incident.stepped)
         for tree, statement in dict.fromkeys(found):
             target = only(statement.targets)
-            require(not isinstance(target, ast.Tuple | ast.List))
+            require(not isinstance(target, _COLLECTIONS))
             require(not isinstance(statement.value, _COLLECTIONS))
             later = (one for one in tree.block(statement) if one.lineno > statement.lineno)
             require(not any(tree.text(target) in _stored(tree, one) for one in later))
+            yield tree, statement, target
+
+    def _in_place(self, story: Story) -> Fix:
+        require(all(step.head.kind is GapKind.GRADIENTS_OFF for step in self.incident.stepped))
+        patch = Patch()
+        for tree, statement, target in self._assignments():
+            name, values = tree.text(target), tree.text(statement.value)
+            patch.replace(tree, statement, f"{name}.copy_({values})")
+        return self.offer("write_in_place", patch)
+
+    def _as_new_leaf(self, story: Story) -> Fix:
+        """It has no `.grad`, so unlike `-=` this needs no zeroing."""
+        patch = Patch()
+        for tree, statement, _ in self._assignments():
             edits.call_method(patch, tree, [statement.value], "requires_grad_")
-        return patch
+        return self.offer(self.name, patch)

@@ -33,7 +33,7 @@ class CutIncident(Incident):
     gradients: list[Call | None] = field(default_factory=list)
     """The calls whose gradients went into the loss as plain values."""
     stepped: list[Crossing] = field(default_factory=list)
-    """If there are such, the cuts that lie right at a leaf, as those of a step by hand do."""
+    """The cuts that may be updates of a leaf."""
 
 
 def with_cuts(recording: Recording, syntax: Syntax) -> list[Incident]:
@@ -57,8 +57,10 @@ def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutInc
     gradients = [one.head.call for one in crossings if one.head.kind is GapKind.GRADIENT]
     stepped: list[Crossing] = []
     if error.kind is IncidentKind.NO_GRAPH:
-        found = _last_cuts(crossings, followed, error.frames)
-        stepped = [one for one in found if gradients and one.is_at_a_leaf]
+        trained = _weights_in_optimizers(error.frames)
+        found = _last_cuts(crossings, followed, trained)
+        at_leaves = (one for one in found if one.is_at_a_leaf)
+        stepped = [one for one in at_leaves if gradients or _is_update(one, followed, trained)]
         found.sort(key=lambda one: one not in stepped)
         stranded = found[0].leaves if found else []
         asked_for = set(map(key_of, followed.wanted))
@@ -77,12 +79,18 @@ def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutInc
     return incident
 
 
+def _is_update(one: Crossing, followed: FollowedPass, trained: set[Memory]) -> bool:
+    """It lies at an optimizer's weight, and was not in the way in the loop's last turn."""
+    made = one.members[0].call
+    is_new = made and any(run.call.time < made.time for run in followed.turns)
+    return bool(is_new) and one.leaves[0].leaf in trained
+
+
 def _last_cuts(
-    crossings: list[Crossing], followed: FollowedPass, frames: Sequence[FrameVariables]
+    crossings: list[Crossing], followed: FollowedPass, trained: set[Memory]
 ) -> list[Crossing]:
     """First those before weights that this line reached when it last ran, or that are trained."""
     reached = set(map(key_of, attached(followed.previous.roots if followed.previous else ())))
-    trained = _weights_in_optimizers(frames)
 
     def rank(one: Crossing) -> tuple[bool, bool]:
         leaves = one.leaves
@@ -125,8 +133,7 @@ def _initialises(crossing: Crossing, followed: FollowedPass) -> bool:
     way = (crossing.head, *crossing.above) if crossing.into_weight else ()
     gaps = (gap for gap in way if isinstance(gap, Gap) and gap.kind is GapKind.WEIGHT)
     settings = [gap.call.time for gap in gaps if gap.call]
-    turns = (run for run in followed.earlier if run.call.frames == followed.run.call.frames)
-    return bool(settings) and any(run.call.time > max(settings) for run in turns)
+    return bool(settings) and any(run.call.time > max(settings) for run in followed.turns)
 
 
 def _settled(passes: list[FollowedPass]) -> list[FollowedPass]:

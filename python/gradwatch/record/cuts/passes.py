@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradwatch.record import watches
 from gradwatch.record.calls import storages
 from gradwatch.record.cuts import calls, following, marks, sketches
 from gradwatch.record.torch import nodes, tensors
@@ -64,7 +65,10 @@ def _sketch(
 ) -> FollowedPass:
     roots = [_node_of(end, run.call) for end in ends]
     wanted = [sketches.of(end) if isinstance(end, Tensor) else _of_edge(end) for end in inputs]
-    return FollowedPass(run, roots, [], list(earlier), wanted=wanted)
+    made = FollowedPass(run, roots, [], list(earlier), wanted=wanted)
+    own = (one for one in made.earlier if one.call.time > watches.unbroken_since)
+    made.turns = [one for one in own if one.call.frames == run.call.frames]
+    return made
 
 
 def _of_edge(edge: Any) -> Node:
