@@ -317,6 +317,21 @@ def test_update_with_a_learned_rate_is_not_first_put_under_no_grad():
     assert second == ("Write under `no_grad`", True)
 
 
+@pytest.mark.parametrize(
+    ("later", "title"),
+    [("", "Move the update of `layer.weight_u`"), ("layer.weight_u.data.mul_(2)", "Move `layer")],
+)
+def test_layer_that_updates_itself_is_to_leave_its_checkpoint(later, title):
+    source = f"""
+from torch.utils.checkpoint import checkpoint
+layer = nn.utils.spectral_norm(nn.Linear(3, 3)).train({not later})
+out = checkpoint(layer, w, use_reentrant=False)
+{later}
+out.square().sum().backward()
+"""
+    assert titles(START + source)[0][0].startswith(title)
+
+
 def test_list_that_a_hook_fills_is_to_be_emptied():
     source = """
         net, kept = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1)), []

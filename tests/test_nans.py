@@ -71,6 +71,26 @@ SPOILED = {
         out = net(torch.from_numpy(table))  # @write
         F.mse_loss(out, y).backward()
         """),
+    "adam_in_half": ("nan_in_update", "finite before this step", "float32", """
+        net.half()
+        opt = torch.optim.Adam(net.parameters())
+        for _ in range(2):
+            net(torch.eye(3)[0].half()).square().sum().backward()
+            opt.step()  # @write
+        """),
+    "gradient_over_its_norm": ("nan_in_update", "is 0 in 1 of 1", "divisor", """
+        for _ in range(2):
+            (net(x) * 0).sum().backward()
+            net.bias.grad /= net.bias.grad.norm()  # @write
+            opt.step()
+        """),
+    "step_by_hand": ("nan_in_update", "is 0 in 1 of 1", "divisor", """
+        for _ in range(2):
+            (net(x) * 0).sum().backward()
+            with torch.no_grad():
+                direction = net.bias.grad / net.bias.grad.norm()  # @write
+                net.bias -= 0.1 * direction
+        """),
     "result_of_grad": ("nan_in_backward", "is 0", "base above 0", """
         length = (net(x) * 0).square().sum().sqrt()  # @write
         torch.autograd.grad(length, net.weight)

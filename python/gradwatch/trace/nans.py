@@ -17,6 +17,8 @@ class Family(StrEnum):
     EXP = auto()
     SPREAD = auto()
     SOFTMAX = auto()
+    STEP = auto()
+    """An optimizer's own arithmetic."""
     OTHER = auto()
 
 
@@ -58,6 +60,8 @@ class Source:
     """As opposed to infinite."""
     arrived: bool = False
     """The node was handed such a gradient, though no node above it had made one."""
+    in_update: bool = False
+    """They came into the forward pass by a write to a weight."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

@@ -36,6 +36,7 @@ from gradwatch.diagnose.causes.leaf_written import LeafWritten
 from gradwatch.diagnose.causes.multi_output_view import MultiOutputView
 from gradwatch.diagnose.causes.nan_in_backward import NanInBackward
 from gradwatch.diagnose.causes.nan_in_forward import NanInForward
+from gradwatch.diagnose.causes.nan_in_update import NanInUpdate
 from gradwatch.diagnose.causes.no_grad_view import NoGradView
 from gradwatch.diagnose.causes.no_graph import NoGraph
 from gradwatch.diagnose.causes.recomputed_other_values import RecomputedOtherValues
@@ -70,6 +71,7 @@ CAUSES: list[type[Cause]] = [
     NoGraph,
     InputNotUsed,
     InferenceTensor,
+    NanInUpdate,
     NanInForward,
     NanInBackward,
     CheckpointError,

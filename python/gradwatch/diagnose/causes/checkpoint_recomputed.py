@@ -18,9 +18,17 @@ class CheckpointRecomputed(Uncounted):
     def headline_key(self) -> str:
         return "checkpoint" if self.story.kind is IncidentKind.SILENT else super().headline_key()
 
+    def _is_own_update(self) -> bool:
+        """The checkpointed code itself wrote it, as a spectral norm or a running average does."""
+        story, write = self.story, self.story.write
+        stack = story.sites.user_stack(write.call) if write else []
+        return story.sites.of(story.saving_call) in stack
+
     def rewrites(self) -> Iterable[Rewrite]:
         if self.story.is_by_step:
             return strategies.for_changed_weights(self.story)
+        if self._is_own_update():
+            return [advice("update_outside_checkpoint"), advice("checkpoint_argument")]
         # It is no use to move a write up if it stands above the save already.
         move = when(lambda story: not story.is_write_above_save, advice("write_first"))
         return [postponing.write_after_backward, move, advice("checkpoint_argument")]

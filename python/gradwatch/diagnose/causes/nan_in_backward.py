@@ -9,6 +9,7 @@ class NanInBackward(NotFinite):
     name = "nan_in_backward"
     remedies = ("clip", "where_after")
     caption = "nan.caption_backward"
+    stage = "backward"
 
     def applies(self) -> bool:
         return isinstance(self.story.incident, NanIncident)

@@ -15,6 +15,9 @@ from gradwatch.wording import code, say, sentence, shorten
 
 
 class NotFinite(OneLine):
+    stage = ""
+    """Of training, in which the values were made."""
+
     @property
     def incident(self) -> NanIncident:
         return as_kind(self.story.incident, NanIncident)
@@ -66,10 +69,9 @@ class NotFinite(OneLine):
         return [*self._fact(), *why, *super().explanation(), *[say("nan.turned")] * turned]
 
     def spots(self) -> list[Spot]:
-        where = "forward" if self.source.in_forward else "backward"
         end = "nan.place.reached" if self.leaves() else "nan.place.loss"
         return [
-            Spot(2, f"nan.place.{where}", self.source.call),
+            Spot(2, f"nan.place.{self.stage}", self.source.call),
             Spot(3, end, self.story.backward_call),
         ]
 

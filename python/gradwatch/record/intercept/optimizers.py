@@ -20,6 +20,7 @@ from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks, storages
 from gradwatch.record.cuts import starving
 from gradwatch.record.intercept import mode
+from gradwatch.record.nans import forward
 from gradwatch.record.passes import running
 from gradwatch.record.saves import alarms, graph, live, writes
 from gradwatch.record.torch import entrances, tensors
@@ -43,6 +44,7 @@ class Step:
         is_plain = is_builtin and not (has_closure or entrances.has_step_hooks(optimizer))
         self._is_one_event = is_plain and not self._holds_a_saved_weight()
         self._versions = tensors.versions(self._weights)
+        self._finite = forward.finite_among(self._weights) if forward.is_on else None
         # A closure computes the gradients within the step.
         self._looks_afterwards = optimizer if has_closure else None
         if not (has_closure or starving.settled.has(optimizer)):
@@ -86,6 +88,8 @@ class Step:
     def record(self, succeeded: bool) -> None:
         if self._looks_afterwards and succeeded:
             starving.at_step(self._looks_afterwards, self._call)
+        if self._finite:
+            forward.note_step(self._call, self._finite)
         if self._is_one_event:
             after = tensors.versions(self._weights)
             changes = [*zip(self._weights, self._storages, self._versions, after, repeat(None))]

@@ -141,7 +141,7 @@ def incident(found: Found, backward: RecordedPass) -> NanIncident:
     pass_number = max(recording.passes for recording in watches.audience())
     if source.in_forward:
         own = (one for one in graphs.reachable(backward.roots) if one.call is source.call)
-        node = next(own, node)
+        node = next(own, None if source.in_update else node)
     elif node:
         source.call = node.call
     leaves = [leaf for real in found.leaves if (leaf := graph.record_of(real))]

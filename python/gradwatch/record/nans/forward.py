@@ -1,5 +1,7 @@
 """The forward calls whose results are not finite. That is no alarm until backward comes to them."""
 
+from dataclasses import replace
+from itertools import filterfalse
 from math import isinf
 from typing import Any
 
@@ -48,6 +50,21 @@ def note(
             _note_spoiled(op, call, operands, tensor, is_meant)
 
 
+def finite_among(weights: list[Tensor]) -> list[Tensor]:
+    """Without sharded ones, whose sum may wait for the other ranks."""
+    whole = filterfalse(tensors.is_wrapper, weights if values.can_be_read() else ())
+    return [*filter(values.is_finite, whole)]
+
+
+def note_step(step: Call, finite_before: list[Tensor]) -> None:
+    for weight in filterfalse(values.is_finite, finite_before):
+        grad = weight.grad
+        source = source_of(weight) or (None if grad is None else source_of(grad))
+        if source is None and (grad is None or values.is_finite(grad)):
+            source = Source(step, True, Family.STEP, None, values.has_nan(weight))
+        storages.of(weight).nan_source = source and replace(source, in_update=True)
+
+
 def source_of(tensor: Tensor) -> Source | None:
     storage = storages.known.get(tensors.address(tensor))
     source = storage.nan_source if storage else None
@@ -58,7 +75,7 @@ def _note_spoiled(
     op: Op, call: Call, operands: list[Tensor], result: Tensor, is_meant: bool
 ) -> None:
     others = [one for one in operands if one is not result]
-    is_nan = values.has_nan(result)
+    is_nan, is_written = values.has_nan(result), len(others) < len(operands)
     # A result may be known already, if it is written or comes from a custom Function.
     known = [source for one in (*others, result) if (source := source_of(one))]
     source = max(known, key=lambda one: one.is_nan, default=None)
@@ -67,9 +84,11 @@ def _note_spoiled(
         family = values.family_of(op.name)
         source = Source(call, True, family, values.blame(family, others), is_nan)
         had_them = source.operand and source.operand.hazard is Hazard.INFINITE
-        may_have_had_them = len(others) < len(operands) and family is Family.OTHER
+        may_have_had_them = is_written and family is Family.OTHER
         if not is_nan and (is_meant or had_them or may_have_had_them):
             return  # the infinities of a mask
+    if is_written and tensors.is_parameter(result):
+        source = replace(source, in_update=True)
     storages.of(result).nan_source = sources[call] = source
     if len(sources) > MOST_CALLS:
         del sources[next(iter(sources))]

@@ -1,0 +1,17 @@
+"""An update between two passes put values that are not finite into a weight."""
+
+from gradwatch.diagnose.causes.not_finite import NotFinite
+from gradwatch.trace.nans import NanIncident
+
+
+class NanInUpdate(NotFinite):
+    name = "nan_in_update"
+    remedies = ()
+    caption = "nan.caption_forward"
+    stage = "update"
+
+    def applies(self) -> bool:
+        return isinstance(self.story.incident, NanIncident) and self.source.in_update
+
+    def headline_key(self) -> str:
+        return "nan.update" if self.leaves() else "nan.update_loss"
