@@ -139,8 +139,12 @@ class Cut(LostGradient):
         require(self._loops(story.backward_call) <= self._loops(self.call))
 
     def _loops(self, call: Call | None) -> set[ast.AST]:
-        places = map(self.story.syntax.at, self.story.sites.user_stack(known(call)))
-        return {loop for tree, node in filter(None, places) for loop in tree.loops(node)}
+        return {loop for tree, node in self.expressions_around(call) for loop in tree.loops(node)}
+
+    def expressions_around(self, call: Call | None) -> list[tuple[Tree, Located]]:
+        """The user's own that were running during the call, innermost first."""
+        story = self.story
+        return [*filter(None, map(story.syntax.at, story.sites.user_stack(known(call))))]
 
     def expression(self) -> tuple[Tree, Located]:
         """The user's own expression that made the cut, if its value has only that one use."""

@@ -10,7 +10,7 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite
 from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.patch import Patch, known, only, require
-from gradwatch.diagnose.source.syntax import Located, Tree
+from gradwatch.diagnose.source.syntax import Tree
 from gradwatch.trace.cuts import GapKind
 from gradwatch.trace.model import Call
 from gradwatch.wording import code
@@ -36,25 +36,25 @@ class WeightReplaced(Cut):
         cut, story = known(step.members[0].call), self.story
         if self._is_in_an_optimizer(step):
             given = story.syntax.arguments_on(cut, known(step.leaves[0].leaf).address)
-            variables = {tree.text(one) for tree, _ in self._places(cut)[:1] for one in given}
+            variables = {
+                tree.text(one) for tree, _ in self.expressions_around(cut)[:1] for one in given
+            }
         else:
             differentiated = set().union(*map(self._mentioned, self.incident.gradients))
             variables = self._mentioned(cut) & differentiated
-        for tree, node in self._places(cut):
+        for tree, node in self.expressions_around(cut):
             statement = tree.statement(node)
             if isinstance(statement, ast.Assign) and _stored(tree, statement) & variables:
                 return tree, statement
         return None
 
     def _is_in_an_optimizer(self, step: Crossing) -> bool:
-        return any(step.leaves[0].leaf in owned for owned in self.story.training.optimizers)
-
-    def _places(self, call: Call | None) -> list[tuple[Tree, Located]]:
-        story = self.story
-        return [*filter(None, map(story.syntax.at, story.sites.user_stack(known(call))))]
+        return self.story.training.is_in_an_optimizer(step.leaves[0].leaf)
 
     def _mentioned(self, call: Call | None) -> set[str]:
-        parts = ((tree, part) for tree, node in self._places(call) for part in ast.walk(node))
+        parts = (
+            (tree, part) for tree, node in self.expressions_around(call) for part in ast.walk(node)
+        )
         return {tree.text(part) for tree, part in parts if isinstance(part, ast.expr)}
 
     def cutter(self) -> str:

@@ -204,3 +204,12 @@ def _is_read_after_backward(story: Story) -> bool:
         if any(name.id == story.base.plain and name.lineno > call.lineno for name in names):
             return True
     return False
+
+
+def written_name(story: Story) -> tuple[Tree, Located, ast.Name] | None:
+    write = story.write
+    found = story.syntax.of(write.call) if write else None
+    match story.syntax.arguments_on(write.call, write.memory.address) if write else []:
+        case [ast.Name() as name, *_] if found:
+            return *found, name
+    return None

@@ -3,6 +3,7 @@
 import ast
 
 from gradwatch.diagnose.evidence.activations import Statement
+from gradwatch.diagnose.evidence.aliasing import written_name
 from gradwatch.diagnose.evidence.bindings import has_role, weights_of
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import syntax
@@ -25,18 +26,11 @@ def sets_a_weight(story: Story) -> bool:
     return is_trained or not target.operands_need_grad
 
 
-def _written_name(story: Story) -> ast.Name | None:
-    write = known(story.write)
-    written = story.syntax.arguments_on(write.call, write.memory.address)[:1]
-    return next((one for one in written if isinstance(one, ast.Name)), None)
-
-
 def has_second_name(story: Story) -> bool:
     """The leaf or a part of it was put under another name, as in `out = bias`."""
-    name, found = _written_name(story), story.syntax.of(known(story.write).call)
-    if not (name and found):
+    if (found := written_name(story)) is None:
         return False
-    tree = found[0]
+    tree, _, name = found
     assignments = (n for n in ast.walk(tree.function(name)) if isinstance(n, ast.Assign))
     values = (n.value for n in assignments if tree.text(n.targets[0]) == name.id)
     return any(syntax.is_reference(one) or isinstance(one, ast.Subscript) for one in values)
@@ -45,9 +39,11 @@ def has_second_name(story: Story) -> bool:
 def _is_in_a_computation(story: Story) -> bool:
     if _is_given_to_a_helper(story):
         return True
-    name, found = _written_name(story), story.syntax.of(known(story.write).call)
-    is_read_on = name and found and syntax.is_read_after(found[0], found[1], name.id)
-    return bool(is_read_on) and (has_second_name(story) or _is_simulated(story))
+    if (found := written_name(story)) is None:
+        return False
+    tree, write, name = found
+    is_read_on = syntax.is_read_after(tree, write, name.id)
+    return is_read_on and (has_second_name(story) or _is_simulated(story))
 
 
 def _is_given_to_a_helper(story: Story) -> bool:
@@ -64,17 +60,16 @@ def _is_given_to_a_helper(story: Story) -> bool:
 
 def _is_simulated(story: Story) -> bool:
     """A loop that takes no gradient computes each value of it from the last."""
-    is_recurrent = known(known(story.write).target).from_itself
-    for here in story.activations[:1] if is_recurrent else ():
-        for loop in here.loops[:1]:
-            return not any(statement.events for statement in here.inside(loop))
-    return False
+    here = next(iter(story.activations), None)
+    if not (here and here.loops and known(known(story.write).target).from_itself):
+        return False
+    return not any(statement.events for statement in here.inside(here.loops[0]))
 
 
 def is_optimized(story: Story) -> bool:
     """An optimizer has the leaf, or the code goes on to give it to one or to read its gradient."""
     leaf = known(story.write).memory
-    if any(leaf in owned for owned in story.training.optimizers):
+    if story.training.is_in_an_optimizer(leaf):
         return True
     for activation in story.activations:
         for statement in activation.statements:

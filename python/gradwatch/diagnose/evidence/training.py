@@ -158,6 +158,9 @@ class Training:
         found = (v for one in self.scene.activations for _, v in one.bindings.everything())
         return {weights_of(value) for value in found if has_role(value, Role.OPTIMIZER)}
 
+    def is_in_an_optimizer(self, weight: Memory | None) -> bool:
+        return any(weight in owned for owned in self.optimizers)
+
     @cached_property
     def needed(self) -> set[Node]:
         """The nodes through which the wanted gradients flow."""

@@ -116,7 +116,7 @@ to_new_tensor = first_of(module_out_of_place, _use_twin, _copy_before_write)
 
 def is_for_others(story: Story) -> bool:
     """The written name is a loop's variable that is not read again, so a copy would be lost."""
-    found = written_name(story)
+    found = aliasing.written_name(story)
     return found is not None and _is_loop_variable(*found) and _is_left_unread(*found)
 
 
@@ -134,7 +134,7 @@ def is_passed_on(story: Story) -> bool:
 
 def is_handed_back(story: Story) -> bool:
     """The written name is returned afterwards, so the caller would get a new tensor too."""
-    found = written_name(story)
+    found = aliasing.written_name(story)
     if found is None:
         return False
     tree, write, name = found
@@ -142,15 +142,6 @@ def is_handed_back(story: Story) -> bool:
         case [*_, ast.Return(value)] if value:
             return name.id in syntax.names_in(value)
     return False
-
-
-def written_name(story: Story) -> tuple[Tree, Located, ast.Name] | None:
-    write = story.write
-    found = story.syntax.of(write.call) if write else None
-    match story.syntax.arguments_on(write.call, write.memory.address) if write else []:
-        case [ast.Name() as name, *_] if found:
-            return *found, name
-    return None
 
 
 def _is_left_unread(tree: Tree, write: Located, target: ast.expr) -> bool:
