@@ -75,7 +75,7 @@ class Watcher:
             self._stopped = True
             namespace, self._namespace = self._namespace or {}, None
             with self._while_running:
-                recorder.stop(self._recording, namespace)
+                recorder.stop(self._recording, namespace, error)
                 self._ending = Ending.of(error)
                 remember_files(files_in(self._recording.incidents.values()))
             if remember_empty or not self._recording.is_empty:

@@ -8,6 +8,7 @@ from gradwatch.diagnose import processes
 from gradwatch.diagnose.cuts.incidents import with_cuts
 from gradwatch.diagnose.display.annotate import annotate
 from gradwatch.diagnose.ending import Ending
+from gradwatch.diagnose.evidence.stand_ins import untrained_parameters
 from gradwatch.diagnose.findings import Findings
 from gradwatch.diagnose.harm import rescue_notices
 from gradwatch.diagnose.picture.history import count_writes
@@ -67,7 +68,9 @@ def diagnose_safely(recording: Recording, ending: Ending | None = None) -> fmt.R
 
 def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
     tables = Tables(Namer())
-    ranked = _ranked(with_cuts(recording, tables.namer.syntax), recording)
+    syntax = tables.namer.syntax
+    found = with_cuts(recording, syntax) + untrained_parameters(recording, syntax)
+    ranked = _ranked(found, recording)
     loud = [incident for incident in ranked if not incident.is_note]
     # A note that a guilty write is fine for some other graph would read as a contradiction.
     guilty = {write.call.step or write.call for incident in loud for write in incident.writes}

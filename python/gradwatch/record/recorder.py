@@ -12,7 +12,7 @@ from gradwatch.record.cuts import starving
 from gradwatch.record.intercept import mode, optimizers, patches, unseen_calls
 from gradwatch.record.nans import forward, weights
 from gradwatch.record.passes import running
-from gradwatch.record.saves import alarms, attention, graph, live, names, polling
+from gradwatch.record.saves import alarms, attention, graph, live, names, non_leaves, polling
 from gradwatch.record.saves.names import Namespace
 from gradwatch.trace.freezing import freeze
 from gradwatch.trace.model import UNKNOWN_OP, KnownBy
@@ -47,11 +47,11 @@ def _begin(is_first: bool) -> None:
     forward.review()
 
 
-def stop(recording: Recording, namespace: Namespace) -> None:
+def stop(recording: Recording, namespace: Namespace, error: BaseException | None) -> None:
     if recording not in watches.running:  # in a forked child
         return
     try:
-        watches.safely(_conclude, recording, namespace)
+        watches.safely(_conclude, recording, namespace, error)
     finally:
         with watches.lock:
             watches.remove(recording)
@@ -62,8 +62,10 @@ def stop(recording: Recording, namespace: Namespace) -> None:
                 patches.remove()
 
 
-def _conclude(recording: Recording, namespace: Namespace) -> None:
+def _conclude(recording: Recording, namespace: Namespace, error: BaseException | None) -> None:
     attention.tracer.stop()
+    if error:
+        non_leaves.explain(error, recording.started)
     polling.everything(stacks.capture(UNKNOWN_OP))
     variables = _bring_up_to_date(recording, namespace)
     alarms.add_latent(recording)

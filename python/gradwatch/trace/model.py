@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 # The names of calls and writes that are no tensor op.
 UNKNOWN_OP = "unknown"
+GRADIENT_OP = ".grad"
 ACCUMULATE_OP = ".grad +="
 REBIND_OP = ".data ="
 STEP_OP = "step"
@@ -295,6 +296,8 @@ class Node:
     """Which result of its call it stands for, if there were several and it stands for one."""
     leaf: Memory | None = None
     leaf_offset: int = 0
+    is_parameter: bool = False
+    """Its leaf is an `nn.Parameter`, whether a module has it or not."""
     identity: int = 0
     variable: str | None = None
     last_pass: Pass | None = None
@@ -343,5 +346,7 @@ class IncidentKind(Enum):
     NO_GRAPH = "no_graph"
     UNUSED = "unused"
     """An input of `autograd.grad` is not on the graph."""
+    NOT_LEAF = "not_leaf"
+    """A computed tensor was given to an optimizer, or its `.grad` was used."""
     UNREACHED = "unreached"
     NAN = "nan"

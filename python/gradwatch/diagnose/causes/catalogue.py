@@ -39,6 +39,7 @@ from gradwatch.diagnose.causes.nan_in_forward import NanInForward
 from gradwatch.diagnose.causes.nan_in_update import NanInUpdate
 from gradwatch.diagnose.causes.no_grad_view import NoGradView
 from gradwatch.diagnose.causes.no_graph import NoGraph
+from gradwatch.diagnose.causes.not_a_leaf import NotALeaf
 from gradwatch.diagnose.causes.recomputed_other_values import RecomputedOtherValues
 from gradwatch.diagnose.causes.recomputed_with_other_inputs import RecomputedWithOtherInputs
 from gradwatch.diagnose.causes.running_statistics import RunningStatistics
@@ -56,6 +57,7 @@ from gradwatch.diagnose.causes.write_during_backward import WriteDuringBackward
 from gradwatch.diagnose.evidence.story import Story
 
 CAUSES: list[type[Cause]] = [
+    NotALeaf,
     WeightReplaced,
     CutByDetach,
     CutByNumber,

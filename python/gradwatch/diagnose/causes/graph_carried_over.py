@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from gradwatch.diagnose.causes.old_graph import OldGraph
-from gradwatch.diagnose.fixes import strategies
+from gradwatch.diagnose.evidence import stand_ins
+from gradwatch.diagnose.fixes import new_leaf, strategies
 from gradwatch.diagnose.fixes.fix import Rewrite
 from gradwatch.trace.model import IncidentKind
 
@@ -23,4 +24,6 @@ class GraphCarriedOver(OldGraph):
         return [*self.what_happened(), *self.why_it_was_saved()]
 
     def rewrites(self) -> Iterable[Rewrite]:
+        if found := stand_ins.of(self.story):
+            return new_leaf.rewrites(self.story, found)
         return [*strategies.FOR_AN_OLD_GRAPH, *strategies.OLD_GRAPH_ADVICE]

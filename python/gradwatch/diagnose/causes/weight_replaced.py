@@ -8,7 +8,7 @@ from gradwatch.diagnose.cuts.crossings import Crossing
 from gradwatch.diagnose.cuts.incidents import CutIncident
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite
-from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.patch import Patch, known, only, require
 from gradwatch.diagnose.source.syntax import Tree
 from gradwatch.trace.cuts import GapKind
@@ -16,11 +16,6 @@ from gradwatch.trace.model import Call
 from gradwatch.wording import code
 
 _COLLECTIONS = (ast.List, ast.ListComp, ast.Tuple, ast.Dict, ast.DictComp)
-
-
-def _stored(tree: Tree, node: ast.AST) -> set[str]:
-    parts = (part for part in ast.walk(node) if isinstance(part, ast.expr))
-    return {tree.text(part) for part in parts if syntax.is_store(part)}
 
 
 class WeightReplaced(Cut):
@@ -35,7 +30,7 @@ class WeightReplaced(Cut):
         """The statement that assigns to the variable which held the leaf."""
         cut, story = known(step.members[0].call), self.story
         if self._is_in_an_optimizer(step):
-            given = story.syntax.arguments_on(cut, known(step.leaves[0].leaf).address)
+            given = story.syntax.possible_arguments_on(cut, known(step.leaves[0].leaf).address)
             variables = {
                 tree.text(one) for tree, _ in self.expressions_around(cut)[:1] for one in given
             }
@@ -44,7 +39,7 @@ class WeightReplaced(Cut):
             variables = self._mentioned(cut) & differentiated
         for tree, node in self.expressions_around(cut):
             statement = tree.statement(node)
-            if isinstance(statement, ast.Assign) and _stored(tree, statement) & variables:
+            if isinstance(statement, ast.Assign) and tree.stored_by(statement) & variables:
                 return tree, statement
         return None
 
@@ -79,7 +74,7 @@ class WeightReplaced(Cut):
             require(not isinstance(target, _COLLECTIONS))
             require(not isinstance(statement.value, _COLLECTIONS))
             later = (one for one in tree.block(statement) if one.lineno > statement.lineno)
-            require(not any(tree.text(target) in _stored(tree, one) for one in later))
+            require(not any(tree.text(target) in tree.stored_by(one) for one in later))
             yield tree, statement, target
 
     def _in_place(self, story: Story) -> Fix:

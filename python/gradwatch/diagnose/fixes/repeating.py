@@ -11,6 +11,7 @@ from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import Patch, UnsureError, known, require
+from gradwatch.diagnose.source.syntax import called_name
 from gradwatch.trace.model import Node
 from gradwatch.trace.variables import Role
 
@@ -182,11 +183,6 @@ def _check_repeatable(story: Story, again: Repetition) -> None:
             require(not any(_draws_data(call) for _, call in statement.calls()))
         if again.loop:
             require(not any(makes_something_new(call) for call in statement.walk()))
-
-
-def called_name(call: ast.AST) -> str:
-    function = getattr(call, "func", None)
-    return str(getattr(function, "attr", None) or getattr(function, "id", ""))
 
 
 def _draws_data(call: ast.Call) -> bool:

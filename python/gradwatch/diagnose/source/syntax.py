@@ -16,6 +16,7 @@ Located = ast.expr | ast.stmt
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Loop = ast.For | ast.AsyncFor | ast.While
 _CHECKPOINTS = (CHECKPOINT_OP, "CheckpointFunction.apply")
+_COMMUTING = ("add", "mul")
 _DECORATED_CHECKPOINT = "_CheckpointedFunction.__call__"
 _CALLING = (
     ast.Call,
@@ -115,6 +116,11 @@ class Tree:
                     return targets.elts[values.index(node)]
         return None
 
+    def stored_by(self, node: ast.AST) -> set[str]:
+        """The text of all that is assigned to within it."""
+        parts = (part for part in ast.walk(node) if isinstance(part, ast.expr))
+        return {self.text(part) for part in parts if is_store(part)}
+
 
 class Syntax:
     def __init__(self, sites: Sites) -> None:
@@ -183,7 +189,20 @@ class Syntax:
         return self.of(call) if call and (is_direct(call) or is_final(call)) else None
 
     def arguments_on(self, call: Call, address: int) -> list[ast.expr]:
-        """The user's argument expressions that passed this memory to the call."""
+        """The user's argument expressions that are known to have passed this memory to the call."""
+        return [] if self._either_side(call, address) else self._in_order(call, address)
+
+    def possible_arguments_on(self, call: Call, address: int) -> list[ast.expr]:
+        return self._either_side(call, address) or self._in_order(call, address)
+
+    def _either_side(self, call: Call, address: int) -> list[ast.expr]:
+        """`rate * x` and `x * rate` make the very same call, so a variable may be the number."""
+        found = self.of(call) if call.op in _COMMUTING and is_direct(call) else None
+        if found and isinstance(node := found[1], ast.BinOp) and [*call.arguments] == [address, 0]:
+            return [node.left, node.right] if names_in(node.left) and names_in(node.right) else []
+        return []
+
+    def _in_order(self, call: Call, address: int) -> list[ast.expr]:
         found = self.of(call)
         if found is None or not address:
             return []
@@ -222,7 +241,7 @@ def _operands(node: Located, call: Call) -> list[ast.expr]:
         case ast.Call() if not call.is_method:
             return list(node.args)
         case ast.BinOp(left=left, right=right):
-            reflected = call.op.startswith("__r") or isinstance(left, ast.Constant)
+            reflected = call.op.startswith("__r") or not names_in(left)
             return [right, left] if reflected else [left, right]
         case ast.AugAssign():
             return [node.target, node.value]
@@ -289,6 +308,11 @@ def is_final(call: Call) -> bool:
 
 def names_in(node: ast.AST) -> set[str]:
     return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+
+
+def called_name(call: ast.AST) -> str:
+    function = getattr(call, "func", None)
+    return str(getattr(function, "attr", None) or getattr(function, "id", ""))
 
 
 def is_store(node: ast.AST) -> bool:

@@ -15,7 +15,7 @@ from gradwatch.record.torch import modes, nodes, ops, tensors
 from gradwatch.record.torch.ops import Kind, Op
 from gradwatch.trace.cuts import Gap, GapKind
 from gradwatch.trace.frames import instruction_key
-from gradwatch.trace.model import Call
+from gradwatch.trace.model import GRADIENT_OP, Call
 
 MOST_EXITS = 32
 _PLAIN = Kind.PLAIN
@@ -110,7 +110,7 @@ def note_new_leaf(call: Call, made: Tensor, given: Tensor) -> None:
 def note_gradient(gradient: Tensor, caller: FrameType | None) -> None:
     """The user's code reads a `.grad`. The graph that it came from may be gone."""
     if not gradient.requires_grad and nodes.running_node() is None:
-        gap = sketches.gap(GapKind.GRADIENT, stacks.capture(".grad", caller), (), severs=True)
+        gap = sketches.gap(GapKind.GRADIENT, stacks.capture(GRADIENT_OP, caller), (), severs=True)
         marks.put_on_memory(gradient, (gap,))
 
 

@@ -14,7 +14,7 @@ from gradwatch.record.calls import storages, threads
 from gradwatch.record.cuts import calls, following, switches
 from gradwatch.record.intercept import user_warnings
 from gradwatch.record.intercept.observer import observe
-from gradwatch.record.saves import attention, live
+from gradwatch.record.saves import attention, live, non_leaves
 from gradwatch.record.torch import dispatch, lost_arguments, modes, ops
 from gradwatch.record.torch.ops import Kind
 from gradwatch.trace.frames import is_users_file
@@ -46,7 +46,7 @@ class Watching(TorchFunctionMode):
             return function(*args, **kwargs)
         if op.is_only_noted:
             if op.kind is _GRADIENT:
-                return _marked_as_gradient(function(*args, **kwargs), caller)
+                return _read_gradient(args[0], function(*args, **kwargs), caller)
             outer = caller and caller.f_back
             if switches.here.open or (outer and is_users_file(outer.f_code.co_filename)):
                 switches.note(caller, *args or kwargs.values())
@@ -56,11 +56,14 @@ class Watching(TorchFunctionMode):
         return observe(op, function, args, kwargs, caller)
 
 
-def _marked_as_gradient(grad: Tensor | None, caller: FrameType | None) -> Tensor | None:
+def _read_gradient(owner: Tensor, grad: Tensor | None, caller: FrameType | None) -> Tensor | None:
     if grad is not None and modes.is_grad_enabled():
         watches.safely(storages.mark_gradient, grad)
-    if following.is_on and grad is not None and caller and is_users_file(caller.f_code.co_filename):
-        watches.safely(calls.note_gradient, grad, caller)
+    if (following.is_on or grad is None) and caller and is_users_file(caller.f_code.co_filename):
+        if grad is None:
+            watches.safely(non_leaves.note_missing_gradient, owner, caller)
+        else:
+            watches.safely(calls.note_gradient, grad, caller)
     return grad
 
 

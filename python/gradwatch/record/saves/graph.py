@@ -344,7 +344,7 @@ def _describe(real: RealNode, entry: Entry | None, held: Held | None) -> Node:
 def _describe_leaf(node: Node, tensor: Tensor) -> None:
     node.name = "AccumulateGrad"
     node.leaf = storages.memory_of(tensor)
-    node.identity = tensors.identity(tensor)
+    node.identity, node.is_parameter = tensors.identity(tensor), tensors.is_parameter(tensor)
     node.shape, node.dtype = tensors.shape(tensor), tensor.dtype
     if node.leaf.owners and len(node.leaf.owners) > 1:
         node.leaf_offset = tensors.region(tensor).offset

@@ -87,6 +87,12 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
+def refused_by_optimizer(error: BaseException, raiser: FrameType) -> torch.Tensor | None:
+    """The tensor of "can't optimize a non-leaf Tensor"."""
+    is_adding = raiser.f_code.co_qualname == "Optimizer.add_param_group"
+    return raiser.f_locals.get("param") if is_adding and "non-leaf" in str(error) else None
+
+
 def module_members(
     module: torch.nn.Module,
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

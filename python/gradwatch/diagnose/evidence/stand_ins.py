@@ -1,0 +1,152 @@
+"""A computed tensor that has taken the place of the one leaf behind it.
+
+After `w = torch.randn(3, requires_grad=True) * 0.01`, or `w = w.clamp(0, 1)`, the gradient goes
+to a tensor that no variable holds.
+"""
+
+import ast
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from gradwatch.diagnose.evidence.bindings import has_role, weights_of
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.source import syntax
+from gradwatch.diagnose.source.patch import UnsureError, as_kind, known, only, require
+from gradwatch.diagnose.source.syntax import Syntax, Tree
+from gradwatch.trace import graphs
+from gradwatch.trace.frames import instruction_key
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import STEP_OP, IncidentKind, Memory, Node
+from gradwatch.trace.recording import Recording
+from gradwatch.trace.variables import Role, TensorValue
+
+
+class StandIn(NamedTuple):
+    node: Node
+    leaf: Node
+    tree: Tree
+    value: ast.expr
+    """The expression that made it."""
+    given: ast.expr
+    """The expression that was the leaf: the call that made it, or its variable."""
+
+    @property
+    def targets(self) -> set[str]:
+        return self.tree.stored_by(self.tree.statement(self.value))
+
+    @property
+    def is_in_one_statement(self) -> bool:
+        return self.given in ast.walk(self.value)
+
+    @property
+    def is_reassigned(self) -> bool:
+        """As in `w = w - rate * w.grad`."""
+        return self.is_in_one_statement and self.tree.text(self.given) in self.targets
+
+
+def _as_stand_in(source: Syntax, node: Node) -> StandIn:
+    behind = graphs.reachable([node])
+    leaf = only([one for one in behind if one.leaf])
+    require(not (memory := known(leaf.leaf)).owners)
+    calls = sorted({known(one.call) for one in behind if not one.leaf}, key=lambda call: call.time)
+    tree, value = known(source.value_of(node.call))
+    stored = tree.stored_by(tree.statement(value))
+    first, _ = known(source.of(calls[0]))
+    passed = source.possible_arguments_on(calls[0], memory.address)
+    fitting = (one for one in passed if first.text(one) in stored or _makes(source, one, memory))
+    given = known(next(fitting, None))
+    for there, made in map(known, map(source.of, calls)):
+        is_same = there is tree and tree.statement(made) is tree.statement(value)
+        require(is_same or (stored and there.stored_by(there.statement(made)) == stored))
+    return StandIn(node, leaf, tree, as_kind(value, ast.expr), given)
+
+
+def _makes(source: Syntax, given: ast.expr, leaf: Memory) -> bool:
+    """No call shows `torch.Tensor(3)` or `from_numpy`, so for those the name has to tell."""
+    made = leaf.made_leaf or leaf.origin
+    places = filter(None, map(source.at, source.sites.user_stack(made) if made else ()))
+    is_within = any(node in ast.walk(given) for _, node in places)
+    return is_within or syntax.called_name(given) in ("Parameter", "Variable")
+
+
+def _found_among(source: Syntax, nodes: Iterable[Node]) -> Iterator[StandIn]:
+    for node in dict.fromkeys(nodes):
+        with suppress(UnsureError):
+            yield _as_stand_in(source, node)
+
+
+def of(story: Story) -> list[StandIn]:
+    """The one at fault first, and then the others that its function made."""
+    everything = [value for one in story.activations for _, value in one.bindings.everything()]
+    named = {
+        leaf for one in everything if not has_role(one, Role.OPTIMIZER) for leaf in weights_of(one)
+    }
+
+    def among(nodes: Iterable[Node]) -> list[StandIn]:
+        return [one for one in _found_among(story.syntax, nodes) if one.leaf.leaf not in named]
+
+    if story.kind in (IncidentKind.NOT_LEAF, IncidentKind.UNREACHED):
+        found = among([known(story.node)])
+    else:
+        carried = among(old for old, new in story.training.handovers if new and story.is_repeated)
+        found = [one for one in carried if is_optimized(story, one) or not _is_state(story, one)]
+    if not found:
+        return []
+    home = found[0].tree.function(found[0].value)
+    held = (one.node for one in everything if isinstance(one, TensorValue) and one.node)
+    beside = (one for one in among(held) if one.tree.function(one.value) is home)
+    return list({one.value: one for one in reversed((*found, *beside))}.values())[::-1]
+
+
+def is_optimized(story: Story, one: StandIn) -> bool:
+    return story.training.is_in_an_optimizer(one.leaf.leaf)
+
+
+def is_update(story: Story, one: StandIn) -> bool:
+    """It comes after backward in each turn, and so is no part of the forward pass."""
+    places = ((here, here.statement_of(one.node.call)) for here in story.activations)
+    return any(made and made.index > here.running.index for here, made in places)
+
+
+def is_cleared_next(one: StandIn) -> bool:
+    """The code goes on to zero its `.grad`, which a new leaf would not have."""
+    tree, statement = one.tree, one.tree.statement(one.value)
+    later = (other for other in tree.block(statement) if other.lineno > statement.lineno)
+    calls = (node for other in later for node in ast.walk(other) if isinstance(node, ast.Call))
+    zeroed = (tree.text(call) for call in calls if syntax.called_name(call) == "zero_")
+    return any(text.startswith(f"{name}.grad.") for text in zeroed for name in one.targets)
+
+
+def _is_state(story: Story, one: StandIn) -> bool:
+    """Each forward pass computes it from the last, as in a simulation."""
+    again = (node for node in story.graph if node is not one.node)
+    return any(story.is_alike(node, one.node) for node in again) and not is_update(story, one)
+
+
+def untrained_parameters(recording: Recording, source: Syntax) -> list[Incident]:
+    """The attributes that were made as `nn.Parameter(...).to(device)`, in a watch that trains."""
+    steps = [one for one in recording.operations.values() if one.call.op == STEP_OP]
+    stepped = {write.memory.origin for one in steps for write in one.writes}
+    found: dict[Hashable, Incident] = {}
+    for backward in recording.backwards.values() if steps and not recording.alarmed else ():
+        graph = backward.executing
+        loose = {one for one in graph if one.is_parameter and not known(one.leaf).owners}
+        results = (one for one in graphs.leading_to(graph, loose) if _is_set_up(one))
+        for one in _found_among(source, sorted(results, key=lambda node: node.serial)):
+            is_attribute = any("." in target for target in one.targets)
+            if is_attribute and parameter_call(one) and one.node.call not in stepped:
+                incident = Incident(IncidentKind.UNREACHED, one.node, backward=backward)
+                found.setdefault(instruction_key(known(one.node.call)), incident)
+    return list(found.values())
+
+
+def _is_set_up(node: Node) -> bool:
+    return bool(node.is_result and node.call and not node.call.scope)
+
+
+def parameter_call(one: StandIn) -> ast.Call | None:
+    """The `nn.Parameter(...)` that its expression starts from."""
+    call = one.given
+    is_bare = isinstance(call, ast.Call) and one.leaf.is_parameter and one.is_in_one_statement
+    return as_kind(call, ast.Call) if is_bare and syntax.called_name(call) == "Parameter" else None

@@ -1,0 +1,74 @@
+"""Putting a leaf where a computed tensor stands in for one. To detach it would end its learning."""
+
+import ast
+
+from gradwatch.diagnose.evidence import stand_ins
+from gradwatch.diagnose.evidence.stand_ins import StandIn
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
+from gradwatch.diagnose.source import edits, names
+from gradwatch.diagnose.source.patch import Patch, as_kind, indentation_step, known, only, require
+from gradwatch.trace import graphs
+
+_MOVING = {"ToCopy", "Clone", "View", "Unsqueeze", "Squeeze", "T", "Transpose", "Permute"}
+_SCALING = {"Mul", "Div", "Add", "Sub", "Rsub", "Neg"}
+
+
+def rewrites(story: Story, found: list[StandIn]) -> list[Rewrite]:
+    """One edit for all those that need the same remedy as the first."""
+    key = _remedy(story, found[0])
+
+    def mended(story: Story) -> Fix:
+        patch, mend = Patch(), known(_EDITS.get(key))
+        for one in found:
+            if _remedy(story, one) == key:
+                mend(patch, one)
+        return offer(story, key, patch)
+
+    return [mended, advice(key)]
+
+
+def _remedy(story: Story, one: StandIn) -> str:
+    if stand_ins.is_optimized(story, one):
+        return "write_in_place" if stand_ins.is_update(story, one) else "keep_leaf"
+    if one.is_reassigned and stand_ins.is_cleared_next(one):
+        return "update_in_place"
+    return "parameter_last" if stand_ins.parameter_call(one) else "leaf_last"
+
+
+def _write_in_place(patch: Patch, one: StandIn) -> None:
+    tree = one.tree
+    statement = as_kind(tree.parents[one.value], ast.Assign)
+    name = tree.text(only(statement.targets))
+    require(one.is_reassigned and name == tree.text(one.given))
+    require(one.node.shape == one.leaf.shape and statement.lineno == statement.end_lineno)
+    write = f"{indentation_step(tree)}{name}.copy_({tree.text(one.value)})"
+    patch.insert_before(tree, statement, ["with torch.no_grad():", write]).remove(tree, [statement])
+
+
+def _wrap_last(patch: Patch, one: StandIn) -> None:
+    tree, call = one.tree, known(stand_ins.parameter_call(one))
+    require(tree.assigned(one.value))  # in a plain list, a module would still not find it
+    # Any other operation, such as `exp` or `repeat`, may be a constraint on the values.
+    ops = {names.stem(node) for node in graphs.reachable([one.node]) if not node.leaf}
+    require(ops <= _MOVING | _SCALING)
+    patch.replace(tree, call, edits.operand(tree, only(call.args)))
+    patch.surround(tree, one.value, f"{tree.text(call.func)}(", ")")
+
+
+def _require_grad_last(patch: Patch, one: StandIn) -> None:
+    tree, call = one.tree, one.given
+    flag = edits.keyword(call, "requires_grad") if isinstance(call, ast.Call) else None
+    if one.is_in_one_statement and edits.is_true(flag):
+        edits.drop_keyword(patch, tree, as_kind(call, ast.Call), "requires_grad")
+        edits.call_method(patch, tree, [one.value], "requires_grad_")
+    else:
+        edits.call_method(patch, tree, [one.value], "detach().requires_grad_")
+
+
+_EDITS = {
+    "write_in_place": _write_in_place,
+    "update_in_place": _write_in_place,
+    "parameter_last": _wrap_last,
+    "leaf_last": _require_grad_last,
+}
