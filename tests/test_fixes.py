@@ -171,6 +171,45 @@ def titles(source):
     return [(fix["title"], bool(fix["edits"])) for fix in run(source).alarms[0]["fixes"]]
 
 
+@pytest.mark.parametrize(
+    ("product", "is_copied"),
+    [
+        ("torch.Tensor.mul(a, b)", True),
+        ("times(a, b)", True),
+        ("operator.mul(a, b)", False),
+        ("functools.partial(torch.mul, a)(b)", False),
+        ("functools.reduce(torch.mul, [a, b])", False),
+        ("math.prod([b, a])", False),
+        ("list(map(torch.sin, [a]))[0]", False),
+        ("list(map(nn.PReLU(), [a]))[0]", False),
+    ],
+)
+def test_only_the_expression_that_passed_the_tensor_is_copied(product, is_copied):
+    program = parse(f"""import functools, math, operator
+{START}a, b, times = w * 1, w * 2, torch.mul
+y = {product}
+a.add_(1)
+y.sum().backward()""")
+    outcome = run(program)
+    fixes = [fix for fix in outcome.alarms[0]["fixes"] if fix["edits"]]
+    assert [fix["title"] for fix in fixes if "Copy" in fix["title"]] == [
+        "Copy `a` at the line that saves it"
+    ] * is_copied
+    for fix in fixes:
+        assert run(edited(program, fix["edits"], outcome.reports[0])).error is None
+
+
+def test_a_number_that_a_sum_starts_from_is_not_taken_for_the_tensor():
+    outcome = run(f"""{START}def train():
+    penalty = w.square().sum()
+    for _ in range(2):
+        loss = 0.0
+        loss += penalty
+        loss.backward()
+train()""")
+    assert "the graph of `penalty`" in outcome.alarms[0]["headline"]
+
+
 def test_parameter_written_in_a_forward_is_not_updated_for_good():
     assert first_edit("""
         class Token(nn.Module):

@@ -138,7 +138,7 @@ batches = list(torch.utils.data.DataLoader(torch.randn(4, 3), num_workers=1))"""
 @pytest.mark.parametrize(
     ("source", "status", "words"),
     [
-        (BUG.replace("y += 1", ""), 0, "There is nothing to fix."),
+        (BUG.replace("y += 1", ""), 0, "There is no alarm to fix."),
         ("print('loading'); input()", 1, "loading Traceback"),
         ("raise SystemExit(4)", 1, "failed with `exit(4)`"),
         ("import os; os.kill(os.getpid(), 9)", 1, "killed by a signal"),

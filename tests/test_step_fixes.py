@@ -411,6 +411,15 @@ for _ in range(90):
     opt.step()
 -probe(codes).sum().backward()
 +probe(codes.detach()).sum().backward()""",
+    "result from before a loop that steps by hand": """
+w = torch.randn(2, requires_grad=True)
+-gate = w.sigmoid()
+for _ in range(3):
++    gate = w.sigmoid()
+    (x * gate).square().sum().backward()
+    with torch.no_grad():
+        w -= 0.1 * w.grad
+    w.grad = None""",
 }
 
 
@@ -581,6 +590,22 @@ d_opt.step()
 g_opt.step()""").alarms[0]
     told = [sentence for sentence in finding["explanation"] if "`g_opt.step()`" in sentence]
     assert ["`score.backward(" in sentence for sentence in told] == [True] * leaks
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_a_detach_says_so_if_the_result_falls_behind_its_weights(goes_on):
+    fix, *_ = offers(f"""{GAN}
+fake = G(x)
+for _ in range(2):
+    d_opt.zero_grad()
+    D(fake).sum().backward()
+    d_opt.step()
+    if {goes_on}:
+        g_opt.zero_grad()
+        G(x).sum().backward()
+        g_opt.step()""")
+    assert fix["title"] == "Detach `fake`"
+    assert ("keeps its values from before the loop" in fix["effect"]) == goes_on
 
 
 def test_places_show_the_callers_of_a_shared_helper():

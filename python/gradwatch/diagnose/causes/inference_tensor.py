@@ -9,6 +9,7 @@ from gradwatch.diagnose.causes.one_line import OneLine, Spot
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.source import edits, switches
+from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.format import types as fmt
 from gradwatch.trace.model import Call, IncidentKind
@@ -68,7 +69,7 @@ class InferenceTensor(OneLine):
     def _copy_at_use(self, story: Story) -> Fix:
         refused = known(story.incident.refused)
         tree, _ = known(story.syntax.of(refused))
-        arguments = story.syntax.arguments_on(refused, known(story.save).memory.address)
+        arguments = arguments_on(story.syntax, refused, known(story.save).memory.address)
         require(arguments)
         words: dict[str, Any] = self.words
         patch = edits.call_method(Patch(), tree, arguments, "clone")

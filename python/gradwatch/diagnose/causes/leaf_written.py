@@ -10,6 +10,7 @@ from gradwatch.diagnose.fixes import out_of_place
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.fixes.ranking import when
 from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 from gradwatch.trace.model import IncidentKind
 from gradwatch.wording import code, say
@@ -79,7 +80,7 @@ def _copy_the_leaf(story: Story) -> Fix:
     require(not leaves.is_optimized(story))
     tree, made = known(story.syntax.of(view))
     name = as_kind(
-        known(next(iter(story.syntax.arguments_on(view, write.memory.address)), None)), ast.Name
+        known(next(iter(arguments_on(story.syntax, view, write.memory.address)), None)), ast.Name
     )
     statement, home = tree.statement(made), tree.function(made)
     bound = [

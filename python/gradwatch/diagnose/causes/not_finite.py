@@ -8,6 +8,7 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, offer
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.source import names
+from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.patch import as_kind
 from gradwatch.trace.model import Node
 from gradwatch.trace.nans import Family, Hazard, NanIncident, Operand, Source
@@ -49,7 +50,7 @@ class NotFinite(OneLine):
             address, memory = call.arguments[0], None  # a root is 0 just where its input is
         owned = story.namer.owned(memory) if memory else None
         found = story.syntax.of(call)
-        given = story.syntax.arguments_on(call, address) if call else []
+        given = arguments_on(story.syntax, call, address) if call else []
         text = owned or (shorten(found[0].text(given[0])) if found and given else None)
         return code(text) if text else say("words.its_input")
 

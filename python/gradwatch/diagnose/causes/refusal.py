@@ -10,6 +10,7 @@ from gradwatch.diagnose.fixes import out_of_place
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.fixes.ranking import first_of
 from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.patch import Patch, known, require
 
 
@@ -37,7 +38,7 @@ class RefusedWrite(Cause):
         if not (write and found and write.target and write.target.chain):
             return False
         tree, node = found
-        wholes = story.syntax.arguments_on(write.target.chain[-1], write.memory.address)
+        wholes = arguments_on(story.syntax, write.target.chain[-1], write.memory.address)
         own = (whole for whole in wholes if whole in tree.parents)
         return any(syntax.is_read_after(tree, node, tree.text(whole)) for whole in own)
 

@@ -12,6 +12,7 @@ from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.places import Places
 from gradwatch.diagnose.source import flow, names, syntax
+from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 from gradwatch.format import types as fmt
 from gradwatch.wording import code, say
@@ -67,7 +68,7 @@ def _copy_the_gradient(story: Story) -> Fix:
     tree, node = known(story.syntax.of(write.call))
     function = as_kind(tree.function(node), ast.FunctionDef)
     chain = [write.call, *(alias.call for alias in write.memory.aliases or ())]
-    given = (story.syntax.arguments_on(call, write.memory.address) for call in chain)
+    given = (arguments_on(story.syntax, call, write.memory.address) for call in chain)
     used = {flow.path_of(one) for ones in given for one in ones if tree.function(one) is function}
     parameters = [parameter.arg for parameter in function.args.args]
     name = only([name for name in parameters if (name,) in used])

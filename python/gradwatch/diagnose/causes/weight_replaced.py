@@ -9,6 +9,7 @@ from gradwatch.diagnose.cuts.incidents import CutIncident
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite
 from gradwatch.diagnose.source import edits
+from gradwatch.diagnose.source.arguments import possible_arguments_on
 from gradwatch.diagnose.source.patch import Patch, known, only, require
 from gradwatch.diagnose.source.syntax import Tree
 from gradwatch.trace.cuts import GapKind
@@ -30,7 +31,7 @@ class WeightReplaced(Cut):
         """The statement that assigns to the variable which held the leaf."""
         cut, story = known(step.members[0].call), self.story
         if self._is_in_an_optimizer(step):
-            given = story.syntax.possible_arguments_on(cut, known(step.leaves[0].leaf).address)
+            given = possible_arguments_on(story.syntax, cut, known(step.leaves[0].leaf).address)
             variables = {
                 tree.text(one) for tree, _ in self.expressions_around(cut)[:1] for one in given
             }

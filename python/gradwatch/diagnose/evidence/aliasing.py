@@ -3,6 +3,7 @@
 import ast
 
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.escapes import is_borrowed, name_escapes
 from gradwatch.diagnose.source.syntax import Located, Tree, is_torch_alone, names_in
 from gradwatch.trace.frames import all_frames
@@ -209,7 +210,7 @@ def _is_read_after_backward(story: Story) -> bool:
 def written_name(story: Story) -> tuple[Tree, Located, ast.Name] | None:
     write = story.write
     found = story.syntax.of(write.call) if write else None
-    match story.syntax.arguments_on(write.call, write.memory.address) if write else []:
+    match arguments_on(story.syntax, write.call, write.memory.address) if write else []:
         case [ast.Name() as name, *_] if found:
             return *found, name
     return None

@@ -4,6 +4,7 @@ import ast
 from typing import TypeGuard
 
 from gradwatch.diagnose.evidence.scene import Scene
+from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.syntax import Tree, is_reference, is_store
 from gradwatch.trace.model import Node
 
@@ -40,7 +41,7 @@ def _passed_as(scene: Scene, old: Node, new: Node | None) -> str | None:
     if not (old.call and len(old.call.results) == 1 and new and new.call):
         return None
     found = scene.syntax.of(new.call)
-    passed = scene.syntax.arguments_on(new.call, old.call.results[0])
+    passed = arguments_on(scene.syntax, new.call, old.call.results[0])
     return found[0].text(passed[0]) if found and passed and is_reference(passed[0]) else None
 
 

@@ -28,6 +28,14 @@ def is_reference(story: Story) -> bool:
     return keeps_training and not is_derivative and all(_is_compared(story, old) for old in live)
 
 
+def falls_behind(story: Story) -> bool:
+    """Results from before the loop stay as they are, while it updates the weights behind them."""
+    training = story.training
+    since = min((run.call.time for run in story.passes_since_save), default=0)
+    is_updated = any(training.is_updated(w, since) for w in weights_under(training.carriers))
+    return story.is_repeated and is_updated and _are_made_once(story, training.carriers)
+
+
 def _are_made_once(story: Story, nodes: list[Node]) -> bool:
     """They were made before the loop that runs this backward."""
     activation = next((one for one in story.activations if one.loops), None)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from gradwatch.diagnose.evidence.bindings import has_role, weights_of
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import syntax
+from gradwatch.diagnose.source.arguments import possible_arguments_on
 from gradwatch.diagnose.source.patch import UnsureError, as_kind, known, only, require
 from gradwatch.diagnose.source.syntax import Syntax, Tree
 from gradwatch.trace import graphs
@@ -53,7 +54,7 @@ def _as_stand_in(source: Syntax, node: Node) -> StandIn:
     tree, value = known(source.value_of(node.call))
     stored = tree.stored_by(tree.statement(value))
     first, _ = known(source.of(calls[0]))
-    passed = source.possible_arguments_on(calls[0], memory.address)
+    passed = possible_arguments_on(source, calls[0], memory.address)
     fitting = (one for one in passed if first.text(one) in stored or _makes(source, one, memory))
     given = known(next(fitting, None))
     for there, made in map(known, map(source.of, calls)):

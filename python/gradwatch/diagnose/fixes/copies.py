@@ -6,6 +6,7 @@ from gradwatch.diagnose.evidence import aliasing
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.trace.model import CHECKPOINT_OP, Call, KeptAs, Save
 from gradwatch.wording import code, listing, shorten
@@ -17,7 +18,7 @@ def copy_at_the_save(story: Story) -> Fix:
     require(save.kept_as is not KeptAs.REREAD)
     if save.is_result:
         require(story.syntax.value_of(call) and len(call.results) == 1)
-        inputs = story.syntax.arguments_on(call, save.memory.address)
+        inputs = arguments_on(story.syntax, call, save.memory.address)
         is_temporary = bool(inputs) and isinstance(inputs[0], ast.Call | ast.BinOp)
         require(save.memory.address not in call.arguments or is_temporary)
         require(not aliasing.passed_hooks(call))
@@ -35,7 +36,7 @@ def _saved_arguments(story: Story) -> list[ast.expr]:
     found: dict[ast.expr, None] = {}
     for incident in (story.incident, *story.incident.also):
         save = known(incident.save)
-        arguments = story.syntax.arguments_on(known(save.call), save.address)
+        arguments = arguments_on(story.syntax, known(save.call), save.address)
         require(arguments and not syntax.is_store(arguments[0]))
         found.update(dict.fromkeys(arguments))
     return list(found)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from gradwatch.diagnose.evidence import aliasing
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.escapes import name_escapes
 from gradwatch.diagnose.source.patch import Patch, known, require
 from gradwatch.diagnose.source.syntax import Located, Tree
@@ -31,7 +32,7 @@ def keeps_result(story: Story, write: Write, tree: Tree, call: Located) -> bool:
             return False
         built = _construction(story, scopes[0].module)
         return bool(built and _follows_a_layer(*built)) and not aliasing.passed_hooks(origin)
-    inputs = story.syntax.arguments_on(write.call, write.memory.address)
+    inputs = arguments_on(story.syntax, write.call, write.memory.address)
     if not (inputs and aliasing.is_private(story, write, tree, inputs[0])):
         return False
     uses = _uses(tree, call)

@@ -10,6 +10,7 @@ from gradwatch.diagnose.fixes import inplace_modules
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import first_of
 from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.diagnose.source.syntax import Located, Tree
 from gradwatch.trace.model import KnownBy, Target, Write
@@ -69,7 +70,7 @@ def _replaceable(story: Story) -> tuple[ast.expr, bool]:
     """The written expression, and whether nothing else can see the write."""
     write, target, tree, expression = _written(story)
     require(syntax.is_direct(write.call) and not (target.no_grad and target.leaf))
-    name = known(next(iter(story.syntax.arguments_on(write.call, write.memory.address)), None))
+    name = known(next(iter(arguments_on(story.syntax, write.call, write.memory.address)), None))
     require(not write.memory.owners or (story.incident.refused and isinstance(name, ast.Name)))
     private = aliasing.is_private(story, write, tree, name)
     require(private or not (target.no_grad or _is_left_unread(tree, expression, name)))

@@ -97,7 +97,7 @@ def repetition(story: Story, activation: Activation, seeds: set[Statement]) -> R
         users = (s for s in feeding[len(earlier) :] if flow.overlap(s.access.reads, changed))
         destination = _outside_with(activation, next(users, running), boundary)
         end = activation.inside(loop)[-1].index + 1 if loop else destination.index
-        missing = _missing(activation, chosen, earlier, end)
+        missing = _missing(story, activation, chosen, earlier, end)
         if not missing:
             break
         chosen |= missing
@@ -132,15 +132,18 @@ def _outside_with(activation: Activation, statement: Statement, boundary: Statem
 
 
 def _missing(
-    activation: Activation, chosen: set[Statement], feeding: list[Statement], end: int
+    story: Story, activation: Activation, chosen: set[Statement], feeding: list[Statement], end: int
 ) -> set[Statement]:
     """What else must run again, because a variable no longer holds what it held."""
     found: set[Statement] = set()
+    weights = weights_under(story.training.carriers)
     for statement in chosen:
         since = activation.statements[statement.index : end]
-        changed = {path for later in since for path in later.access.changes}
         for path in statement.access.reads:
-            if flow.is_within(path, changed):
+            # A step by hand, as in `w -= rate * w.grad`, is what the new forward pass is to see.
+            is_weight = getattr(activation.bindings.nearest(path), "leaf", None) in weights
+            others = (s for s in since if not (is_weight and any(e.is_step for e in s.events)))
+            if flow.is_within(path, {one for later in others for one in later.access.changes}):
                 found.update(_sources(activation, statement, path))
         found.update(
             later

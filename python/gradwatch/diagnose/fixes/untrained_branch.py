@@ -6,6 +6,7 @@ these fixes leaves the gradients of the optimizer that steps next exactly as the
 
 import ast
 
+from gradwatch.diagnose.evidence import references
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
@@ -57,7 +58,11 @@ def _tops(story: Story) -> list[Node]:
 def _offer(story: Story, key: str, patch: Patch, names: list[str], kept: set[Node]) -> Fix:
     patch = retention.drop_needless(story, patch, kept)
     carriers = listing([code(name) for name in dict.fromkeys(names)])
-    return offer(story, key, patch, effect="exact_cut", carriers=carriers)
+    return offer(story, key, patch, effect=_effect(story), carriers=carriers)
+
+
+def _effect(story: Story) -> str:
+    return "exact_cut_of_old" if references.falls_behind(story) else "exact_cut"
 
 
 def _still_shared(story: Story) -> set[Node]:
@@ -150,8 +155,8 @@ def detach_in_this_loss(story: Story, activation: Activation) -> Fix:
     roots = {known(flow.holder_of(use))[0] for mentions in found.values() for use, _ in mentions}
     require(activation is story.activations[-1] or roots.isdisjoint(activation.parameters))
     for statement, mentions in found.items():
-        references = [reference for reference, _ in mentions]
-        detaching.detach(changes if statement in shared else patch, statement, references)
+        uses = [reference for reference, _ in mentions]
+        detaching.detach(changes if statement in shared else patch, statement, uses)
     names = sorted(s.tree.text(reference) for s in found for reference, _ in found[s])
     if not changes:
         return _offer(story, "detach_here", patch, names, _still_shared(story))
@@ -205,4 +210,4 @@ def own_weights_only(story: Story) -> Fix:
     # In a helper that several losses share, the others must not need more than their own weights.
     require(not story.training.leaks or not story.is_repeated)
     patch = limit_inputs(story, Patch())
-    return offer(story, "own_weights_only", patch, effect="exact_cut")
+    return offer(story, "own_weights_only", patch, effect=_effect(story))

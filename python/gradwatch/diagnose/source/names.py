@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from gradwatch.diagnose.source import syntax
+from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.syntax import Syntax, Tree
 from gradwatch.trace.frames import is_users_file
 from gradwatch.trace.model import (
@@ -164,7 +165,7 @@ class Namer:
 
     def argument(self, call: Call | None, memory: Memory) -> str | None:
         found = self.syntax.of(call)
-        arguments = self.syntax.arguments_on(call, memory.address) if call else []
+        arguments = arguments_on(self.syntax, call, memory.address) if call else []
         text = found[0].text(arguments[0]) if found and arguments else ""
         return text if 0 < len(text) <= 36 and "\n" not in text else None
 

@@ -1,23 +1,21 @@
-"""The syntax at a site: which expression a call was, and which its arguments."""
+"""The syntax at a site: which expression a call was."""
 
 import ast
 import warnings
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from types import CodeType
 from typing import TypeGuard
 
 from gradwatch.trace.frames import PACKAGE_FOLDER, all_frames, is_torch_file, user_frame
-from gradwatch.trace.model import CHECKPOINT_OP, Call, Scope
+from gradwatch.trace.model import Call, Scope
 from gradwatch.trace.sources import Site, Sites, Source
 
 Located = ast.expr | ast.stmt
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Loop = ast.For | ast.AsyncFor | ast.While
-_CHECKPOINTS = (CHECKPOINT_OP, "CheckpointFunction.apply")
-_COMMUTING = ("add", "mul")
-_DECORATED_CHECKPOINT = "_CheckpointedFunction.__call__"
+_COLLECTING = ("list", "tuple", "dict", "set", "sorted")
 _CALLING = (
     ast.Call,
     ast.BinOp,
@@ -186,70 +184,8 @@ class Syntax:
 
     def value_of(self, call: Call | None) -> tuple[Tree, Located] | None:
         """The user's expression whose value is the call's result."""
-        return self.of(call) if call and (is_direct(call) or is_final(call)) else None
-
-    def arguments_on(self, call: Call, address: int) -> list[ast.expr]:
-        """The user's argument expressions that are known to have passed this memory to the call."""
-        return [] if self._either_side(call, address) else self._in_order(call, address)
-
-    def possible_arguments_on(self, call: Call, address: int) -> list[ast.expr]:
-        return self._either_side(call, address) or self._in_order(call, address)
-
-    def _either_side(self, call: Call, address: int) -> list[ast.expr]:
-        """`rate * x` and `x * rate` make the very same call, so a variable may be the number."""
-        found = self.of(call) if call.op in _COMMUTING and is_direct(call) else None
-        if found and isinstance(node := found[1], ast.BinOp) and [*call.arguments] == [address, 0]:
-            return [node.left, node.right] if names_in(node.left) and names_in(node.right) else []
-        return []
-
-    def _in_order(self, call: Call, address: int) -> list[ast.expr]:
-        found = self.of(call)
-        if found is None or not address:
-            return []
-        scopes = library_scopes(call)
-        node, passed = found[1], list(call.arguments)
-        if is_direct(call):
-            written = _operands(node, call)
-        elif call.op in _CHECKPOINTS and (written := _checkpointed_arguments(*found, call)):
-            passed = passed[len(passed) - len(written) :]
-        elif scopes and isinstance(node, ast.Call) and _is_called_by_user(scopes[-1]):
-            written, passed = list(node.args), list(scopes[-1].arguments)
-        else:
-            return []
-        if any(isinstance(argument, ast.Starred) for argument in written):
-            return []
-        return [argument for argument, at in zip(written, passed, strict=False) if at == address]
-
-
-def _checkpointed_arguments(tree: Tree, node: Located, call: Call) -> list[ast.expr]:
-    """The user's expressions for the arguments of a checkpoint's function."""
-    if not isinstance(node, ast.Call):
-        return []
-    own = user_frame(call)
-    callees = (inner[0].co_qualname for inner, outer in pairwise(call.frames) if outer is own)
-    if _DECORATED_CHECKPOINT in callees:
-        return node.args
-    return node.args[1:] if tree.text(node.func).endswith("checkpoint") else []
-
-
-def _operands(node: Located, call: Call) -> list[ast.expr]:
-    match node:
-        case ast.Call(func=ast.Attribute(value=receiver)) if call.is_method:
-            return [receiver, *node.args] if len(call.arguments) <= len(node.args) + 1 else []
-        case ast.Call(args=[equation, ast.List(listed) | ast.Tuple(listed)]) if call.op == "einsum":
-            return [equation, *listed]
-        case ast.Call() if not call.is_method:
-            return list(node.args)
-        case ast.BinOp(left=left, right=right):
-            reflected = call.op.startswith("__r") or not names_in(left)
-            return [right, left] if reflected else [left, right]
-        case ast.AugAssign():
-            return [node.target, node.value]
-        case ast.Subscript():
-            return [node.value, node.slice]
-        case ast.Attribute():
-            return [node.value]
-    return []
+        found = self.of(call) if call and (is_direct(call) or is_final(call)) else None
+        return None if found and called_name(found[1]) in _COLLECTING else found
 
 
 def is_direct(call: Call) -> bool:
@@ -285,7 +221,7 @@ def library_scopes(call: Call) -> list[Scope]:
     return scopes
 
 
-def _is_called_by_user(scope: Scope) -> bool:
+def is_called_by_user(scope: Scope) -> bool:
     return bool(scope.frames) and not is_torch_file(scope.frames[0][0].co_filename)
 
 
@@ -293,7 +229,7 @@ def is_torch_alone(call: Call) -> bool:
     """Nothing but PyTorch's own code lies between the user's expression and the call."""
     scopes = library_scopes(call)
     builtin = bool(scopes) and all(scope.module.builtin for scope in scopes)
-    return is_direct(call) or (builtin and _is_called_by_user(scopes[-1]))
+    return is_direct(call) or (builtin and is_called_by_user(scopes[-1]))
 
 
 def is_final(call: Call) -> bool:
@@ -303,7 +239,7 @@ def is_final(call: Call) -> bool:
         if scope.latest != time or not scope.module.builtin:
             return False
         time = scope.time
-    return bool(scopes) and _is_called_by_user(scopes[-1])
+    return bool(scopes) and is_called_by_user(scopes[-1])
 
 
 def names_in(node: ast.AST) -> set[str]:
@@ -311,8 +247,11 @@ def names_in(node: ast.AST) -> set[str]:
 
 
 def called_name(call: ast.AST) -> str:
-    function = getattr(call, "func", None)
-    return str(getattr(function, "attr", None) or getattr(function, "id", ""))
+    return last_name(getattr(call, "func", None))
+
+
+def last_name(node: ast.AST | None) -> str:
+    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
 
 
 def is_store(node: ast.AST) -> bool:
