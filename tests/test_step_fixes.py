@@ -411,6 +411,34 @@ for _ in range(90):
     opt.step()
 -probe(codes).sum().backward()
 +probe(codes.detach()).sum().backward()""",
+    "list of an agent whose method is called update": """
+class Agent:
+    def __init__(self):
+        self.net, self.scores = mlp(), []
+        self.opt = sgd(self.net)
+    def act(self, row):
+        self.scores.append(self.net(row).sum())
+    def update(self):
+        self.opt.zero_grad()
+        torch.stack(self.scores).sum().backward()
+        self.opt.step()
++        self.scores = []
+agent = Agent()
+for _ in range(3):
+    for row in x:
+        agent.act(row)
+    agent.update()
+net = agent.net""",
+    "window that is still filling": ONE
+    + """
+from collections import deque
+frames = deque(maxlen=3)
+for row in x:
+    frames.append(net(row))
+    opt.zero_grad()
+    net(torch.stack(list(frames))).sum().backward()
+    opt.step()
++    frames[-1] = frames[-1].detach()""",
     "result from before a loop that steps by hand": """
 w = torch.randn(2, requires_grad=True)
 -gate = w.sigmoid()
@@ -606,6 +634,31 @@ for _ in range(2):
         g_opt.step()""")
     assert fix["title"] == "Detach `fake`"
     assert ("keeps its values from before the loop" in fix["effect"]) == goes_on
+
+
+@pytest.mark.parametrize("pick", ["memory[:1]", "random.sample(memory, min(len(memory), 2))"])
+def test_a_replay_buffer_is_neither_emptied_nor_detached_by_position(pick):
+    fixes = offers(f"""{ONE}
+import random
+memory = []
+for row in x:
+    memory.append((row, 1.0, net(row).max()))
+    opt.zero_grad()
+    sum(net(state).max() - target - reward for state, reward, target in {pick}).backward()
+    opt.step()""")
+    assert [(fix["title"][:7], fix["edits"]) for fix in fixes] == [("Compute", [])]
+
+
+def test_a_frozen_dataclass_is_not_assigned_to():
+    (fix,) = offers(f"""{ONE}
+import dataclasses
+State = dataclasses.make_dataclass("State", ["hidden"], frozen=True)
+state = State(x)
+for _ in range(2):
+    state = State(net(state.hidden))
+    state.hidden.sum().backward()""")
+    assert fix["edits"] == []
+    assert "detach" in fix["title"]
 
 
 def test_places_show_the_callers_of_a_shared_helper():

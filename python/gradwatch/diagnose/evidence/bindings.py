@@ -191,7 +191,7 @@ class Bindings:
         """What the nodes read and change, the attributes that their methods use included."""
         return flow.access(nodes, self._within_call)
 
-    def _within_call(self, call: ast.Call) -> Access:
+    def _within_call(self, call: ast.Call) -> Access | None:
         called, found = self.evaluate(call.func), Access()
         if has_role(called, Role.MODULE):
             # Whichever of its layers run, they may keep state.
@@ -199,10 +199,11 @@ class Bindings:
                 forward = layer.attributes.get("forward") if isinstance(layer, Instance) else None
                 if entered := self._enter(forward):
                     found.then(_seen_from(path, *entered[1:]), is_certain=layer is called)
-        elif callee := self.callee(call):
+            return found
+        if callee := self.callee(call):
             receiver = flow.holder_of(callee.receiver) if callee.receiver else None
-            found = _seen_from(receiver, callee.definition, callee.bindings)
-        return found
+            return _seen_from(receiver, callee.definition, callee.bindings)
+        return None
 
 
 def _seen_from(receiver: Path | None, definition: ast.FunctionDef, inner: Bindings) -> Access:

@@ -14,6 +14,7 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import flow, names
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import known, require
+from gradwatch.diagnose.source.syntax import called_name, last_name
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Node
 from gradwatch.trace.variables import Container, Role, Value
@@ -118,7 +119,8 @@ class Turn:
         if not all(names.stem(node) in _SUMMING for node in above):
             return False
         has_new = any(not story.is_old(node) for node in nodes_in(holder.value))
-        return has_new and (self.is_grown(holder.path) or self._is_added_to(holder))
+        is_list = self.is_grown(holder.path) and not is_picked_from(story, self.activation, holder)
+        return has_new and (is_list or self._is_added_to(holder))
 
     def is_grown(self, path: Path) -> bool:
         """It is a list that is only ever added to."""
@@ -144,6 +146,16 @@ class Turn:
         earlier = reversed(self.activation.statements[: self.statements[0].index])
         if found := next((s for s in earlier if flow.is_within(path, s.access.binds)), None):
             yield found
+
+
+def is_picked_from(story: Story, activation: Activation, holder: Holder) -> bool:
+    """The loss takes only some of its items, or may, as from a replay buffer."""
+    held = nodes_in(holder.value)
+    terms = {one for one in held if any(story.is_alike(one, old) for old in holder.carriers)}
+    calls = (call for one in activation.feeding(activation.running) for _, call in one.calls())
+    draws = (call for call in calls if called_name(call).startswith(("rand", "sample", "choice")))
+    drawn_from = {last_name(part) for call in draws for part in ast.walk(call)}
+    return not terms <= story.training.running or holder.path[-1].lstrip(".") in drawn_from
 
 
 def _runs_a_model(statement: Statement) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import nodes_in
 from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.evidence.turns import Holder, Turn
+from gradwatch.diagnose.evidence.turns import Holder, Turn, is_picked_from
 from gradwatch.diagnose.fixes import detaching, retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
@@ -22,7 +22,7 @@ from gradwatch.diagnose.source.patch import (
     require,
 )
 from gradwatch.trace.model import Node
-from gradwatch.trace.variables import Container, TensorValue
+from gradwatch.trace.variables import Container, Instance, TensorValue
 from gradwatch.wording import code, listing
 
 
@@ -67,13 +67,16 @@ def _detaching_lines(turn: Turn, states: list[Holder]) -> list[str]:
 
 def _detach(turn: Turn, state: Holder) -> list[str]:
     value, text = state.value, state.text
+    owner = turn.activation.bindings.at(state.path[:-1]) if state.path[1:] else None
+    require(not (isinstance(owner, Instance) and owner.is_read_only))
     is_list = isinstance(value, Container) and value.kind is list
     try:
         target = f"{text}[:]" if is_list and state.path not in turn.access.binds else text
         return [f"{target} = {detaching.detached(text, value)}"]
     except UnsureError:  # its items are of several kinds
         mixed = as_kind(value, Container)
-        require(mixed.kind is not tuple and len(mixed.items) == mixed.length)
+        has_fixed_keys = state.path not in turn.access.changes - turn.access.binds
+        require(has_fixed_keys and mixed.kind is not tuple and len(mixed.items) == mixed.length)
         items = ((f"{text}[{key!r}]", item) for key, item in mixed.items.items() if nodes_in(item))
         return [f"{item} = {detaching.detached(item, held)}" for item, held in items]
 
@@ -144,6 +147,7 @@ def empty_list_by_hand(story: Story, activation: Activation) -> Fix:
         held = nodes_in(value) if isinstance(value, Container) and value.kind is list else set()
         new = [node for node in held if not story.is_old(node)]
         if held >= {*carriers} and any(story.is_alike(old, n) for old in carriers for n in new):
+            require(not is_picked_from(story, activation, Holder(path, value, carriers)))
             return offer(story, "start_afresh_by_hand", carriers=code("".join(path)))
     raise UnsureError
 

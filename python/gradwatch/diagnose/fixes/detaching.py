@@ -63,5 +63,5 @@ def detached(text: str, value: Value | None, depth: int = 0) -> str:
     parts = f"{forms.pop()} for {item} in {text}"
     if value.kind is tuple:
         return f"type({text})(*({parts}))" if value.is_subclass else f"tuple({parts})"
-    require(value.kind is list and not value.is_subclass)
-    return f"[{parts}]"
+    require(not value.is_subclass)
+    return f"[{parts}]" if value.kind is list else f"type({text})(({parts}), {text}.maxlen)"

@@ -119,7 +119,7 @@ def _uses(
     """Each way by which the statement reaches the kept graph, also in a method that it calls."""
     found = [reference for reference, _ in detaching.mentions(statement, kept)]
     yield from ((statement, reference) for reference in found)
-    written = flow.access(statement.parts, lambda _: flow.Access()).reads
+    written = flow.access(statement.parts).reads
     for reference, value in statement.references():
         is_whole = not isinstance(statement.tree.parents[reference], ast.Attribute | ast.Subscript)
         require(reference in found or not (is_whole and nodes_in(value) & kept))

@@ -23,7 +23,7 @@ def resetting(turn: Turn, state: Holder) -> tuple[Instance, str]:
             continue
         tree, definition = found
         own = (definition.args.args[0].arg, attribute)
-        access = flow.access(definition.body, lambda _: flow.Access())
+        access = flow.access(definition.body)
         is_bare = len(definition.args.args) - len(definition.args.defaults) == 1
         resets = own in access.binds and not flow.overlap([own], access.reads)
         if name != "__init__" and is_bare and resets and _only_sets_state(owner, definition):
@@ -41,7 +41,7 @@ def resetting(turn: Turn, state: Holder) -> tuple[Instance, str]:
 def _only_sets_state(owner: Instance, method: ast.FunctionDef) -> bool:
     """It gives attributes plain values, and touches no layer or weight."""
     body = method.body[1:] if ast.get_docstring(method) else method.body
-    access = flow.access(body, lambda _: flow.Access())
+    access = flow.access(body)
     own = (
         p[1][1:] for p in access.reads | access.changes if p[0] == method.args.args[0].arg and p[1:]
     )

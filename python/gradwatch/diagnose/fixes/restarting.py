@@ -3,6 +3,7 @@
 import ast
 
 from gradwatch.diagnose.evidence.activations import Statement
+from gradwatch.diagnose.evidence.bindings import descendants, weights_of
 from gradwatch.diagnose.evidence.turns import Holder, Turn
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
@@ -51,6 +52,8 @@ def _companions(turn: Turn, pile: Holder) -> list[Path]:
         is_kept = path in turn.access.reads or turn.is_grown(path)
         if not (is_kept and readers) or any(path == other.path for other in turn.holders):
             continue
+        if any(weights_of(part) for _, part in descendants([(path, value)])):
+            continue  # to make it again would undo the training
         if isinstance(pile.value, Container):
             length = getattr(value, "length", pile.value.length)
             is_beside = (

@@ -65,8 +65,10 @@ class Access:
             self.binds |= later.binds
 
 
-def access(nodes: Iterable[ast.AST], within_call: Callable[[ast.Call], Access]) -> Access:
-    """Of nodes that run in this order. `within_call` tells what a called function does besides."""
+def access(
+    nodes: Iterable[ast.AST], within_call: Callable[[ast.Call], Access | None] = lambda _: None
+) -> Access:
+    """Of nodes that run in this order. `within_call` tells what a known function does besides."""
     found = Access()
 
     def apart(*inner: ast.AST) -> Access:
@@ -107,8 +109,7 @@ def access(nodes: Iterable[ast.AST], within_call: Callable[[ast.Call], Access]) 
                 for child in ast.iter_child_nodes(node):
                     visit(child)
                 if isinstance(node, ast.Call):
-                    found.then(_changed_by_method(node))
-                    found.then(within_call(node))
+                    found.then(within_call(node) or _changed_by_method(node))
 
     def visit_reference(node: ast.Name | ast.Attribute | ast.Subscript, holder: Path) -> None:
         part: ast.AST = node
@@ -128,6 +129,7 @@ def access(nodes: Iterable[ast.AST], within_call: Callable[[ast.Call], Access]) 
 
 
 def _changed_by_method(call: ast.Call) -> Access:
+    """By its name, which is all there is to go by for a list's or a tensor's."""
     match call.func:
         case ast.Attribute(receiver, name) if holder := holder_of(receiver):
             in_place = name.endswith("_") and name != "requires_grad_" and holder[0] != "torch"

@@ -144,6 +144,7 @@ class _Describer:
         weights = list(_weights(value))
         instance.weights = frozenset(storages.memory_of(w) for w in weights if w.requires_grad)
         instance.has_frozen_weights = not all(weight.requires_grad for weight in weights)
+        instance.is_read_only = getattr(vars(kind).get("__dataclass_params__"), "frozen", False)
         methods = {
             name: member
             for base in reversed(kind.__mro__)
