@@ -429,6 +429,34 @@ for _ in range(3):
         agent.act(row)
     agent.update()
 net = agent.net""",
+    "sum with a warm-up and a decaying factor": ONE
+    + """
+total, step, beta = 0, 0, 1.0
+for row in x:
+    step += 1
++    total = 0
+    total = total + beta * min(1, step / 3) * net(row).square().sum()
+    opt.zero_grad()
+    total.backward()
+    opt.step()
+    beta *= 0.5""",
+    "sum whose count is in a property": ONE
+    + """
+class Meter:
+    total = count = 0
+    def update(self, value):
+        self.total += value
+        self.count += 1
+    @property
+    def mean(self):
+        return self.total / self.count
+meter = Meter()
+for row in x:
++    meter = Meter()
+    meter.update(net(row).square().sum())
+    opt.zero_grad()
+    meter.mean.backward()
+    opt.step()""",
     "window that is still filling": ONE
     + """
 from collections import deque
@@ -647,6 +675,17 @@ for row in x:
     sum(net(state).max() - target - reward for state, reward, target in {pick}).backward()
     opt.step()""")
     assert [(fix["title"][:7], fix["edits"]) for fix in fixes] == [("Compute", [])]
+
+
+def test_a_history_for_a_baseline_is_not_emptied():
+    fixes = offers(f"""{ONE}
+scores, returns = [], []
+for row in x:
+    scores.append(net(row).sum())
+    returns.append(float(row.sum()))
+    (sum(scores) * (returns[-1] - sum(returns) / len(returns))).backward()
+    opt.step()""")
+    assert [(fix["title"][:14], fix["edits"]) for fix in fixes] == [("Empty `scores`", [])]
 
 
 def test_a_frozen_dataclass_is_not_assigned_to():

@@ -3,12 +3,12 @@
 import ast
 
 from gradwatch.diagnose.evidence.activations import Statement
-from gradwatch.diagnose.evidence.bindings import descendants, weights_of
+from gradwatch.diagnose.evidence.companions import companions
 from gradwatch.diagnose.evidence.turns import Holder, Turn
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import Patch, known, require
-from gradwatch.trace.variables import Constant, Container, TensorValue
+from gradwatch.trace.variables import Constant, TensorValue
 
 
 def is_read_for_a_record(turn: Turn, pile: Holder) -> bool:
@@ -42,33 +42,9 @@ def _last_of_block(turn: Turn) -> ast.stmt:
     return block[-2 if isinstance(block[-1], ast.Return | ast.Continue | ast.Break) else -1]
 
 
-def _companions(turn: Turn, pile: Holder) -> list[Path]:
-    """What else piles up for the loss and must stay in step: a count, or a list of rewards."""
-    activation, found = turn.activation, []
-    feeding = activation.feeding(activation.running)
-    for path in sorted(turn.access.changes - {pile.path}):
-        value = activation.bindings.at(path)
-        readers = [s for s in feeding if any(flow.is_within(r, [path]) for r in s.access.reads)]
-        is_kept = path in turn.access.reads or turn.is_grown(path)
-        if not (is_kept and readers) or any(path == other.path for other in turn.holders):
-            continue
-        if any(weights_of(part) for _, part in descendants([(path, value)])):
-            continue  # to make it again would undo the training
-        if isinstance(pile.value, Container):
-            length = getattr(value, "length", pile.value.length)
-            is_beside = (
-                not isinstance(value, Constant | TensorValue) and length == pile.value.length
-            )
-        else:
-            together = (s for s in readers if pile.path in s.access.reads)
-            is_beside = isinstance(value, Constant) and any(together)
-        found += [path] if is_beside else []
-    return found
-
-
 def restart(patch: Patch, turn: Turn, pile: Holder) -> None:
     tree, start = turn.activation.tree, _start(turn, pile.path)
-    paths = [pile.path, *_companions(turn, pile)]
+    paths = [pile.path, *companions(turn, pile)]
     require(not _later_readers(turn, pile.path))
     lines: list[str] = []
     for path in paths:

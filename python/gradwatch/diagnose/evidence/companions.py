@@ -1,0 +1,78 @@
+"""What piles up beside the terms of a loss, and has to start afresh with them."""
+
+import ast
+
+from gradwatch.diagnose.evidence.activations import Statement
+from gradwatch.diagnose.evidence.bindings import descendants, weights_of
+from gradwatch.diagnose.evidence.turns import Holder, Turn
+from gradwatch.diagnose.source import flow
+from gradwatch.diagnose.source.flow import Path
+from gradwatch.diagnose.source.patch import require
+from gradwatch.diagnose.source.syntax import called_name, last_name
+from gradwatch.trace import graphs
+from gradwatch.trace.variables import Constant, Container, TensorValue
+
+_REDUCING = ("sum", "mean", "std", "median", "max", "min")
+
+
+def companions(turn: Turn, pile: Holder) -> list[Path]:
+    """Rewards beside a list, or a count beside a sum. A schedule or a model is neither."""
+    held = {holder.path for holder in turn.holders}
+    kept = (p for p in sorted(turn.access.changes - held) if _outlives_turn(turn, p))
+    is_beside = _grows_with if isinstance(pile.value, Container) else _counts
+    return [path for path in kept if is_beside(turn, pile, path)]
+
+
+def _outlives_turn(turn: Turn, path: Path) -> bool:
+    return path in turn.access.reads or turn.is_grown(path)
+
+
+def _feeding(turn: Turn) -> list[Statement]:
+    return turn.activation.feeding(turn.activation.running)
+
+
+def _grows_with(turn: Turn, pile: Holder, path: Path) -> bool:
+    value, length = turn.activation.bindings.at(path), getattr(pile.value, "length", 0)
+    readers = [s for s in _feeding(turn) if any(flow.is_within(r, [path]) for r in s.access.reads)]
+    has_weights = any(weights_of(part) for _, part in descendants([(path, value)]))
+    if has_weights or not readers or isinstance(value, Constant | TensorValue):
+        return False
+    if getattr(value, "length", length) != length:
+        return False
+    # With one item from each of the two steps, it may as well be a history for a baseline.
+    calls = (call for statement in readers for _, call in statement.calls())
+    reductions = (call for call in calls if called_name(call) in _REDUCING and call.args)
+    require(length > 2 or _name(path) not in {last_name(call.args[0]) for call in reductions})
+    return True
+
+
+def _counts(turn: Turn, pile: Holder, path: Path) -> bool:
+    """The sum is divided by this number."""
+    value = turn.activation.bindings.at(path)
+    if not (isinstance(value, Constant) and _name(path) in _divisors(turn, pile)):
+        return False
+    require(isinstance(value.value, int | float) and value.value % 1 == 0)  # not a temperature
+    return True
+
+
+def _divisors(turn: Turn, pile: Holder) -> set[str]:
+    """The names that go into what the sum is divided by, in whichever function that is."""
+    story, found = turn.story, set[str]()
+    for node in story.leading_to(pile.carriers) - set(graphs.reachable(pile.carriers)):
+        _, made = story.syntax.of(node.call) or (None, None)
+        for part in ast.walk(made) if made and not _adds(made) else ():
+            match part:
+                case ast.BinOp(_, ast.Div(), divisor) | ast.AugAssign(_, ast.Div(), divisor):
+                    found.update(map(last_name, ast.walk(divisor)))
+    for statement in reversed(_feeding(turn)):
+        if found & set(map(_name, statement.access.binds)):
+            found.update(map(_name, statement.access.reads))
+    return found
+
+
+def _adds(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "op", None), ast.Add | ast.Sub)
+
+
+def _name(path: Path) -> str:
+    return path[-1].lstrip(".")
