@@ -893,3 +893,38 @@ def test_the_picture_of_a_cut_counts_all_passes_and_does_not_deny_saves():
     assert [backward["count"] for backward in report["backwards"]] == [3]
     (square,) = [node for node in report["nodes"] if node["name"] == "PowBackward0"]
     assert square["saves_unseen"]
+
+
+def test_a_grad_that_a_cut_left_as_none_is_explained_and_mended():
+    body = """
+        def normalised(image):
+            return (image.detach() - 0.5) * 2  # @write
+        x.requires_grad_()
+        net(normalised(x)).sum().backward()  # @backward
+        attack = x.grad.sign()
+        """
+    finding, weights, report = diagnosed("related", body)
+    assert (finding["cause"], weights) == ("cut_by_detach", {"x"})
+    assert finding["headline"].startswith("`x.grad` is `None`, because `image.detach()`")
+    mended = programs.edited(program("related", body), finding["fixes"][0]["edits"], report)
+    assert programs.run(mended).namespace["attack"].abs().min() == 1
+
+
+@pytest.mark.parametrize(("stepping", "has_edit"), [("opt", True), ("critic_opt", False)])
+def test_a_cut_stays_if_the_missing_grad_is_for_another_optimizer(stepping, has_edit):
+    body = f"""
+        critic = nn.Linear(2, 1)
+        critic_opt = torch.optim.SGD(critic.parameters(), 0.1)
+        critic(net(x).detach()).sum().backward()  # @write
+        print(net.head.weight.grad.norm())
+        {stepping}.step()
+        """
+    finding, _, _ = diagnosed("related", body)
+    assert bool(finding["fixes"][0]["edits"]) == has_edit
+
+
+@pytest.mark.parametrize("loss", ["(w * w.detach()).sum()", "(net(x).detach() * net(x)).sum()"])
+def test_no_cut_is_blamed_for_a_grad_that_was_cleared_or_never_due(loss):
+    body = f"w = torch.ones(3, requires_grad=True)\n{loss}.backward()\nw.grad = None\nw.grad.sum()"
+    outcome = programs.run(program("clean", body))
+    assert (outcome.findings, outcome.reports[-1]["status"]) == ([], "incomplete")

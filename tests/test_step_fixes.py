@@ -688,6 +688,21 @@ for row in x:
     assert [(fix["title"][:14], fix["edits"]) for fix in fixes] == [("Empty `scores`", [])]
 
 
+def test_no_second_batch_is_taken_from_a_queue():
+    fixes = offers(f"""{GAN}
+batches = __import__("queue").SimpleQueue()
+batches.put(x)
+score = D(G(batches.get())).sum()
+score.backward(retain_graph=True)
+d_opt.step()
+g_opt.zero_grad()
+(-score).backward()
+g_opt.step()""")
+    edits = [edit for fix in fixes for edit in fix["edits"]]
+    assert edits
+    assert all(edit["new"].count(".get()") == edit["old"].count(".get()") for edit in edits)
+
+
 def test_a_frozen_dataclass_is_not_assigned_to():
     (fix,) = offers(f"""{ONE}
 import dataclasses

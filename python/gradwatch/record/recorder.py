@@ -8,11 +8,11 @@ import torch
 
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks
-from gradwatch.record.cuts import starving
+from gradwatch.record.cuts import missing_gradients, starving
 from gradwatch.record.intercept import mode, optimizers, patches, unseen_calls
 from gradwatch.record.nans import forward, weights
 from gradwatch.record.passes import running
-from gradwatch.record.saves import alarms, attention, graph, live, names, non_leaves, polling
+from gradwatch.record.saves import alarms, attention, graph, live, names, polling
 from gradwatch.record.saves.names import Namespace
 from gradwatch.trace.freezing import freeze
 from gradwatch.trace.model import UNKNOWN_OP, KnownBy
@@ -65,7 +65,7 @@ def stop(recording: Recording, namespace: Namespace, error: BaseException | None
 def _conclude(recording: Recording, namespace: Namespace, error: BaseException | None) -> None:
     attention.tracer.stop()
     if error:
-        non_leaves.explain(error, recording.started)
+        missing_gradients.explain(error, recording.started)
     polling.everything(stacks.capture(UNKNOWN_OP))
     variables = _bring_up_to_date(recording, namespace)
     alarms.add_latent(recording)

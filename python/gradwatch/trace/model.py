@@ -346,6 +346,8 @@ class IncidentKind(Enum):
     NO_GRAPH = "no_graph"
     UNUSED = "unused"
     """An input of `autograd.grad` is not on the graph."""
+    NO_GRADIENT = "no_gradient"
+    """The `.grad` of a leaf that backward did not reach was used."""
     NOT_LEAF = "not_leaf"
     """A computed tensor was given to an optimizer, or its `.grad` was used."""
     UNREACHED = "unreached"

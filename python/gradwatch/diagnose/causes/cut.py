@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from gradwatch.diagnose.causes.one_line import OneLine, Spot
 from gradwatch.diagnose.cuts.incidents import CutIncident
+from gradwatch.diagnose.evidence import schedule
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, offer
 from gradwatch.diagnose.picture.picture import Picture
@@ -14,7 +15,7 @@ from gradwatch.diagnose.source.names import translated
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.diagnose.source.syntax import Located, Tree
 from gradwatch.trace.cuts import FollowedPass, GapKind
-from gradwatch.trace.model import Call, IncidentKind, Node
+from gradwatch.trace.model import GRADIENT_OP, Call, IncidentKind, Node
 from gradwatch.trace.sources import Site
 from gradwatch.wording import code, say
 
@@ -67,11 +68,12 @@ class Cut(LostGradient):
     def own_words(self) -> dict[str, str]:
         starved = self.incident.starved
         step = self.story.namer.expression(starved.step) if starved else None
-        return {"cut": self.cutter(), "step": code(step or "step")}
+        read = self.story.namer.expression(self.incident.refused) or GRADIENT_OP
+        return {"cut": self.cutter(), "step": code(step or "step"), "read": code(read)}
 
     def headline_key(self) -> str:
-        if self.story.kind is IncidentKind.UNREACHED:
-            return "cut.unreached"
+        if self.story.kind in (IncidentKind.UNREACHED, IncidentKind.NO_GRADIENT):
+            return f"cut.{self.story.kind.value}"
         return "cut.error" if self.leaves() else "cut.error_without_weights"
 
     def spots(self) -> list[Spot]:
@@ -133,10 +135,18 @@ class Cut(LostGradient):
         crossing = known(incident.crossing)
         require(incident.stranded and incident.strands_all and crossing.is_last)
         require(not (incident.rivals or incident.stepped or self._later_cuts()))
+        require(not (story.kind is IncidentKind.NO_GRADIENT and self._are_for_another_loss()))
         # A graph that is made once, and then met by several passes, must stay cut.
         began = min(node.call.time for node in (*crossing.behind, *crossing.members) if node.call)
         require(all(run.call.time < began for run in known(incident.backward).earlier))
         require(self._loops(story.backward_call) <= self._loops(self.call))
+
+    def _are_for_another_loss(self) -> bool:
+        """Their optimizer is not the next to step, as a generator's is not after its critic."""
+        training = self.story.training
+        stepped = schedule.weights_in(training.steps) or frozenset()
+        others = (one.leaf for one in self.incident.stranded if one.leaf not in stepped)
+        return any(map(training.is_in_an_optimizer, others))
 
     def _loops(self, call: Call | None) -> set[ast.AST]:
         return {loop for tree, node in self.expressions_around(call) for loop in tree.loops(node)}

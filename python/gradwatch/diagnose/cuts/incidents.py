@@ -42,6 +42,7 @@ def with_cuts(recording: Recording, syntax: Syntax) -> list[Incident]:
         _of_error(one, one.backward, syntax) if isinstance(one.backward, FollowedPass) else one
         for one in recording.incidents.values()
     ]
+    incidents = [one for one in incidents if not _is_unexplained(one)]
     told: set[Hashable] = set()
     for starved in recording.starved:
         incidents += _of_starved(starved, told, syntax)
@@ -49,6 +50,11 @@ def with_cuts(recording: Recording, syntax: Syntax) -> list[Incident]:
         if recorded := recording.backwards.get(instruction_key(drawn.run.call)):
             drawn.count = recorded.count  # it stands for all the passes from its line
     return incidents
+
+
+def _is_unexplained(one: Incident) -> bool:
+    """With no cut before it, a `.grad` that is None may just have been cleared."""
+    return isinstance(one, CutIncident) and one.kind is IncidentKind.NO_GRADIENT and not one.cut
 
 
 def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutIncident:
@@ -76,6 +82,7 @@ def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutInc
     incident.rivals = [one for one in lines.values() if one is not found[0]][::-1]
     incident.gradients, incident.stepped = gradients, stepped
     incident.message, incident.count, incident.frames = error.message, error.count, error.frames
+    incident.refused = error.refused
     return incident
 
 

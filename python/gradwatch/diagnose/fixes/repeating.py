@@ -190,7 +190,8 @@ def _check_repeatable(story: Story, again: Repetition) -> None:
 
 def _draws_data(call: ast.Call) -> bool:
     is_sample = called_name(call) == "sample" and len(call.args) > 1
-    return is_sample or called_name(call) in _DRAWING
+    is_from_queue = called_name(call) in ("get", "get_nowait", "recv") and not call.args
+    return is_sample or is_from_queue or called_name(call) in _DRAWING
 
 
 def makes_something_new(node: ast.AST) -> bool:

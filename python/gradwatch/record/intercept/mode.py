@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from gradwatch.record import watches
 from gradwatch.record.calls import storages, threads
-from gradwatch.record.cuts import calls, following, switches
+from gradwatch.record.cuts import calls, following, missing_gradients, switches
 from gradwatch.record.intercept import user_warnings
 from gradwatch.record.intercept.observer import observe
-from gradwatch.record.saves import attention, live, non_leaves
+from gradwatch.record.saves import attention, live
 from gradwatch.record.torch import dispatch, lost_arguments, modes, ops
 from gradwatch.record.torch.ops import Kind
 from gradwatch.trace.frames import is_users_file
@@ -61,7 +61,7 @@ def _read_gradient(owner: Tensor, grad: Tensor | None, caller: FrameType | None)
         watches.safely(storages.mark_gradient, grad)
     if (following.is_on or grad is None) and caller and is_users_file(caller.f_code.co_filename):
         if grad is None:
-            watches.safely(non_leaves.note_missing_gradient, owner, caller)
+            watches.safely(missing_gradients.note_read, owner, caller)
         else:
             watches.safely(calls.note_gradient, grad, caller)
     return grad

@@ -1,0 +1,83 @@
+"""Errors from outside autograd: over a `.grad` that is None, or a weight that can have none."""
+
+import traceback
+from dataclasses import replace
+from types import FrameType, TracebackType
+from weakref import ref
+
+from torch import Tensor
+
+from gradwatch.record.calls import log, stacks
+from gradwatch.record.cuts import passes, sketches
+from gradwatch.record.saves import alarms, graph, variables
+from gradwatch.record.torch import entrances, nodes, tensors
+from gradwatch.record.watches import clock
+from gradwatch.trace import graphs
+from gradwatch.trace.cuts import key_of
+from gradwatch.trace.frames import line_key
+from gradwatch.trace.incident import Incident
+from gradwatch.trace.model import GRADIENT_OP, Call, IncidentKind, Node
+
+_last_read: tuple[Call, ref[Tensor] | Node] | None = None
+"""A leaf goes by its sketch, since `swap_tensors` refuses one that has a weak reference."""
+
+
+def note_read(tensor: Tensor, caller: FrameType) -> None:
+    """The user's code has read a `.grad` that is None."""
+    global _last_read
+    _last_read = None
+    if not tensor.requires_grad or tensor.retains_grad:
+        return
+    # Asking for the node of a view that has been written would rebuild it.
+    if tensors.base(tensor) is not tensor or nodes.of(tensor) is not None:
+        _last_read = stacks.capture(GRADIENT_OP, caller), ref(tensor)
+    elif passes.followed and passes.followed[-1].run.call.time == log.here.log.last_pass_at:
+        _last_read = stacks.capture(GRADIENT_OP, caller), sketches.leaf(tensor)
+
+
+def explain(error: BaseException, since: int) -> None:
+    """For the exception that ended a watch which began at that time."""
+    levels, incident = _levels(error.__traceback__), None
+    if levels and (weight := entrances.refused_by_optimizer(error, levels[0].tb_frame)) is not None:
+        frames = tuple((one.tb_frame.f_code, one.tb_lasti) for one in levels)
+        incident = _not_a_leaf(weight, Call(next(clock), "Optimizer", frames, None))
+    elif _last_read and _last_read[0].time > since and _has_tripped_on(_last_read[0], error):
+        read, owner = _last_read
+        incident = _cut_off(owner, read) if isinstance(owner, Node) else _not_a_leaf(owner(), read)
+    if incident:
+        incident.message = str(error)
+        incident.frames = variables.describe_stack(levels[0].tb_frame)
+        alarms.report(incident)
+
+
+def _not_a_leaf(tensor: Tensor | None, use: Call) -> Incident | None:
+    if tensor is None or (real := nodes.of(tensor)) is None:
+        return None
+    return Incident(IncidentKind.NOT_LEAF, graph.record([real])[0], refused=use)
+
+
+def _cut_off(leaf: Node, read: Call) -> Incident | None:
+    """Its values went into the last pass's loss. Whether a cut lay on every way is for later."""
+    last = replace(passes.followed[-1], wanted=[leaf])
+    if key_of(leaf) not in map(key_of, graphs.reachable(last.roots)):
+        return None
+    return Incident(IncidentKind.NO_GRADIENT, last.roots[0], backward=last, refused=read)
+
+
+def _levels(level: TracebackType | None) -> list[TracebackType]:
+    """Innermost first."""
+    found = []
+    while level:
+        found.append(level)
+        level = level.tb_next
+    return found[::-1]
+
+
+def _has_tripped_on(read: Call, error: BaseException) -> bool:
+    """Python refused to work with a None, on the line that read it."""
+    is_about_none = isinstance(error, TypeError | AttributeError) and "NoneType" in str(error)
+    return is_about_none and line_key(read) in {
+        (one.filename, line)
+        for one in traceback.extract_tb(error.__traceback__)
+        for line in range(one.lineno or 0, (one.end_lineno or 0) + 1)
+    }
