@@ -43,7 +43,7 @@ def diagnosed(expect, body):
     finding = programs.check(program(expect, body))
     report = gradwatch.last().to_dict()
     validate(report)
-    assert "None" not in to_text(report).replace("`None`", "")
+    assert "None" not in to_text(report).replace("`None`", "").replace("NoneType", "")
     weights = {report["nodes"][leaf].get("label") for leaf in finding.get("leaves", ())}
     return finding, weights, report
 

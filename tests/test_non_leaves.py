@@ -158,6 +158,11 @@ ADVISED = {
             loss_of(w).backward()
             opt.step()
         """),
+    "one_of_several_results": ("requires_grad_", """
+        w, rest = torch.randn(6, requires_grad=True).chunk(2)  # @write
+        loss_of(w).backward()
+        w.grad.sum()
+        """),
     "constrained_parameter": ("nn.Parameter", LAYER.format("nn.Parameter(first).exp()  # @write")),
 }  # fmt: skip
 
@@ -187,6 +192,16 @@ OLD_GRAPHS = {
         """,
     "result_of_a_named_leaf": """
         state = b.sigmoid()
+        for step in range(3):
+            loss_of(state).backward()
+        """,
+    "result_of_a_leaf_in_a_closure": """
+        def make():
+            state = torch.ones(3, requires_grad=True)
+            kept = [state]
+            state = state.sigmoid()
+            return state, lambda: kept[0].grad
+        state, gradient = make()
         for step in range(3):
             loss_of(state).backward()
         """,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 from gradwatch.diagnose.causes.one_line import OneLine, Spot
 from gradwatch.diagnose.cuts.incidents import CutIncident
@@ -9,6 +10,7 @@ from gradwatch.diagnose.evidence import stand_ins
 from gradwatch.diagnose.evidence.stand_ins import StandIn
 from gradwatch.diagnose.fixes import new_leaf
 from gradwatch.diagnose.fixes.fix import Rewrite, advice
+from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.source.patch import known
 from gradwatch.trace.model import GRADIENT_OP, IncidentKind, Node
 from gradwatch.wording import code, say
@@ -69,6 +71,11 @@ class NotALeaf(OneLine):
                 3, f"not_leaf.place.{self._symptom}", story.incident.refused or story.backward_call
             ),
         ]
+
+    def own_fields(self, picture: Picture) -> dict[Any, Any]:
+        fields = super().own_fields(picture)
+        fields["writes"][0]["node"] = picture.ids.get(self._node)  # another may have raised
+        return fields
 
     def rewrites(self) -> Iterable[Rewrite]:
         if self._stand_ins:

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from gradwatch.diagnose.evidence.bindings import has_role, weights_of
+from gradwatch.diagnose.evidence.bindings import descendants, has_role, weights_of
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import syntax
 from gradwatch.diagnose.source.arguments import possible_arguments_on
@@ -20,7 +20,7 @@ from gradwatch.trace.frames import instruction_key
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import STEP_OP, IncidentKind, Memory, Node
 from gradwatch.trace.recording import Recording
-from gradwatch.trace.variables import Role, TensorValue
+from gradwatch.trace.variables import Function, Role, TensorValue
 
 
 class StandIn(NamedTuple):
@@ -52,10 +52,11 @@ def _as_stand_in(source: Syntax, node: Node) -> StandIn:
     require(not (memory := known(leaf.leaf)).owners)
     calls = sorted({known(one.call) for one in behind if not one.leaf}, key=lambda call: call.time)
     tree, value = known(source.value_of(node.call))
-    stored = tree.stored_by(tree.statement(value))
+    stored, target = tree.stored_by(tree.statement(value)), tree.assigned(value)
+    replaced = {tree.text(target)} if target else stored
     first, _ = known(source.of(calls[0]))
     passed = possible_arguments_on(source, calls[0], memory.address)
-    fitting = (one for one in passed if first.text(one) in stored or _makes(source, one, memory))
+    fitting = (one for one in passed if first.text(one) in replaced or _makes(source, one, memory))
     given = known(next(fitting, None))
     for there, made in map(known, map(source.of, calls)):
         is_same = there is tree and tree.statement(made) is tree.statement(value)
@@ -80,9 +81,11 @@ def _found_among(source: Syntax, nodes: Iterable[Node]) -> Iterator[StandIn]:
 def of(story: Story) -> list[StandIn]:
     """The one at fault first, and then the others that its function made."""
     everything = [value for one in story.activations for _, value in one.bindings.everything()]
-    named = {
-        leaf for one in everything if not has_role(one, Role.OPTIMIZER) for leaf in weights_of(one)
-    }
+    closures = (one.enclosing for one in everything if isinstance(one, Function))
+    enclosed = descendants([((), value) for one in closures for value in one.values()])
+    holders = (*everything, *(value for _, value in enclosed))
+    owners = (one for one in holders if not has_role(one, Role.OPTIMIZER))
+    named = {leaf for one in owners for leaf in weights_of(one)}
 
     def among(nodes: Iterable[Node]) -> list[StandIn]:
         return [one for one in _found_among(story.syntax, nodes) if one.leaf.leaf not in named]

@@ -22,6 +22,7 @@ def rewrites(story: Story, found: list[StandIn]) -> list[Rewrite]:
         patch, mend = Patch(), known(_EDITS.get(key))
         for one in found:
             if _remedy(story, one) == key:
+                require(len(known(one.node.call).results) == 1)
                 mend(patch, one)
         return offer(story, key, patch)
 

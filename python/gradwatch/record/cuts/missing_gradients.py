@@ -40,20 +40,19 @@ def explain(error: BaseException, since: int) -> None:
     levels, incident = _levels(error.__traceback__), None
     if levels and (weight := entrances.refused_by_optimizer(error, levels[0].tb_frame)) is not None:
         frames = tuple((one.tb_frame.f_code, one.tb_lasti) for one in levels)
-        incident = _not_a_leaf(weight, Call(next(clock), "Optimizer", frames, None))
+        incident = _not_a_leaf(weight, Call(next(clock), "Optimizer", frames, None), str(error))
     elif _last_read and _last_read[0].time > since and _has_tripped_on(_last_read[0], error):
         read, owner = _last_read
         incident = _cut_off(owner, read) if isinstance(owner, Node) else _not_a_leaf(owner(), read)
     if incident:
-        incident.message = str(error)
         incident.frames = variables.describe_stack(levels[0].tb_frame)
         alarms.report(incident)
 
 
-def _not_a_leaf(tensor: Tensor | None, use: Call) -> Incident | None:
+def _not_a_leaf(tensor: Tensor | None, use: Call, message: str | None = None) -> Incident | None:
     if tensor is None or (real := nodes.of(tensor)) is None:
         return None
-    return Incident(IncidentKind.NOT_LEAF, graph.record([real])[0], refused=use)
+    return Incident(IncidentKind.NOT_LEAF, graph.record([real])[0], refused=use, message=message)
 
 
 def _cut_off(leaf: Node, read: Call) -> Incident | None:
