@@ -248,3 +248,43 @@ def test_another_none_is_not_blamed_on_a_leaf(body):
 )
 def test_a_parameter_that_is_as_meant_gets_no_note(value):
     programs.check(program("clean", LAYER.format(value)))
+
+
+@pytest.mark.parametrize("update", ["(w - 0.1 * w.grad).detach()", "w.data - 0.1 * w.grad"])
+def test_an_update_that_stops_requiring_grad_is_mended(update):
+    loop = f"\nfor step in range(3):\n    loss_of(w).backward()\n    w = {update}  # @write"
+    finding = programs.check(broken := program("related", WHOLE + loop))
+    validate(report := gradwatch.last().to_dict())
+    assert finding["headline"] == "`w.grad` is `None`, because `w` does not require grad."
+    mended = programs.run(programs.edited(broken, finding["fixes"][0]["edits"], report))
+    expected = programs.run(program("clean", WHOLE + BY_HAND), watched=False).namespace["w"]
+    torch.testing.assert_close(mended.namespace["w"], expected)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("w = b.detach() * 2  # @write\nw.grad.zero_()", "requires_grad_"),
+        ("i = torch.arange(3)  # @write\nb[i].sum().backward()\ni.grad.abs()", "requires_grad_"),
+        (
+            "layer = nn.Linear(3, 3).requires_grad_(False)\nlayer(b).sum().backward()\n"
+            "layer.weight.data -= layer.weight.grad",
+            "Skip",
+        ),
+    ],
+)
+def test_requires_grad_is_not_added_where_it_would_not_help(body, words):
+    finding = programs.check(program("related", body))
+    (fix,) = finding["fixes"]
+    assert (finding["cause"], fix["edits"]) == ("grad_not_required", [])
+    assert words in fix["title"]
+
+
+def test_a_weight_whose_missing_grad_was_read_can_still_be_swapped():
+    body = """
+        loss_of(first.requires_grad_().detach()).backward()
+        for leaf in (first, target):
+            assert leaf.grad is None
+            torch.utils.swap_tensors(leaf, torch.ones(3))
+        """
+    programs.check(program("clean", body))

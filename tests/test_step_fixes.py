@@ -457,6 +457,29 @@ for row in x:
     opt.zero_grad()
     meter.mean.backward()
     opt.step()""",
+    "gradient hook on a result from before the loop": ONE
+    + """
+-hidden = net[:2](x)
+-hidden.register_hook(lambda grad: -grad)
+-out = net[2](hidden)
+for _ in range(2):
+    opt.zero_grad()
++    hidden = net[:2](x)
++    hidden.register_hook(lambda grad: -grad)
++    out = net[2](hidden)
+    out.sum().backward()
+    opt.step()""",
+    "chain of samples that are differentiated for": ONE
+    + """
+z = x.clone().requires_grad_()
+for _ in range(3):
+    for _ in range(2):
+        (slope,) = torch.autograd.grad(net(z).sum(), z, create_graph=True)
+        z = z - 0.1 * slope
+    opt.zero_grad()
+    net(z).sum().backward()
+    opt.step()
++    z = z.detach().requires_grad_()""",
     "window that is still filling": ONE
     + """
 from collections import deque
@@ -701,6 +724,25 @@ g_opt.step()""")
     edits = [edit for fix in fixes for edit in fix["edits"]]
     assert edits
     assert all(edit["new"].count(".get()") == edit["old"].count(".get()") for edit in edits)
+
+
+@pytest.mark.parametrize(
+    ("then", "is_retained"),
+    [
+        ("rows.append(net[0].weight.grad.clone())", True),
+        ("opt.step()", False),
+        ("if row == 3: opt.step()", False),
+        ("if row == 3: net[0].weight.data -= net[0].weight.grad", False),
+    ],
+)
+def test_a_loop_keeps_its_graph_only_if_it_updates_nothing(then, is_retained):
+    fixes = offers(f"""{ONE}
+rows, losses = [], net(x).square().sum(1)
+for row in range(4):
+    losses[row].backward()
+    {then}""")
+    retaining = ["retain_graph=True" in fix["title"] for fix in fixes]
+    assert retaining == [is_retained] + [False] * (len(fixes) - 1)
 
 
 def test_a_frozen_dataclass_is_not_assigned_to():

@@ -8,10 +8,10 @@ import torch
 
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks
-from gradwatch.record.cuts import missing_gradients, starving
+from gradwatch.record.cuts import starving
 from gradwatch.record.intercept import mode, optimizers, patches, unseen_calls
 from gradwatch.record.nans import forward, weights
-from gradwatch.record.passes import running
+from gradwatch.record.passes import missing_gradients, running
 from gradwatch.record.saves import alarms, attention, graph, live, names, polling
 from gradwatch.record.saves.names import Namespace
 from gradwatch.trace.freezing import freeze

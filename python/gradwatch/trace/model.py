@@ -348,6 +348,8 @@ class IncidentKind(Enum):
     """An input of `autograd.grad` is not on the graph."""
     NO_GRADIENT = "no_gradient"
     """The `.grad` of a leaf that backward did not reach was used."""
+    NOT_REQUIRED = "not_required"
+    """So was that of a tensor which does not require grad."""
     NOT_LEAF = "not_leaf"
     """A computed tensor was given to an optimizer, or its `.grad` was used."""
     UNREACHED = "unreached"

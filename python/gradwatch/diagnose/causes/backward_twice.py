@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.causes.old_graph import dropped_detach, mixed_losses
+from gradwatch.diagnose.evidence.schedule import Act, Event
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import (
     retention,
@@ -37,6 +38,7 @@ class BackwardTwice(Cause):
             return [first_of(_keep_for_grad(key), advice(key)) for key in keys]
         return [
             _add_the_losses,
+            _retain_in_loop,
             *strategies.FOR_AN_OLD_GRAPH,
             _retain,
             *strategies.OLD_GRAPH_ADVICE,
@@ -54,7 +56,8 @@ class BackwardTwice(Cause):
         return mixed_losses(self.story)
 
     def warnings(self) -> list[tuple[str, str]]:
-        hint = [] if self._is_freed_by_grad else [self.warning("retain_graph_hint")]
+        is_right = self._is_freed_by_grad or _only_takes_gradients(self.story)
+        hint = [] if is_right else [self.warning("retain_graph_hint")]
         return [*dropped_detach(self), *hint]
 
 
@@ -81,6 +84,32 @@ def _add_the_losses(story: Story) -> Fix:
     patch = Patch().remove(tree, [statements[0]])
     patch.replace(tree, second, f"({' + '.join(losses)}).backward()")
     return offer(story, "one_backward", patch)
+
+
+def _retain_in_loop(story: Story) -> Fix:
+    """A new forward pass for each row of a Jacobian would be slower, and draw other dropout."""
+    require(_only_takes_gradients(story))
+    return offer(story, "retain_in_loop", retention.retain(story, Patch(), story.backward_call))
+
+
+def _only_takes_gradients(story: Story) -> bool:
+    """Loops run backward through one forward pass, and none of them updates a weight."""
+    training = story.training
+    if training.outdated or training.needed.isdisjoint(training.broken) or not story.is_repeated:
+        return False
+    events: list[Event] = []
+    for here in story.activations:
+        made = [here.statement_of(old.call) for old in training.carriers]
+        for loop in here.loops:
+            if not any(statement and statement.is_inside(loop) for statement in made):
+                events += (event for one in here.inside(loop) for event in one.events)
+    return bool(events) and not any(map(_may_update, events))
+
+
+def _may_update(event: Event) -> bool:
+    """An update by hand that came in every turn would have been recorded."""
+    is_optional = any(isinstance(up, ast.If) for up in event.tree.ancestors(event.node))
+    return event.act is Act.STEP or (event.is_step and is_optional)
 
 
 def _retain(story: Story) -> Fix:

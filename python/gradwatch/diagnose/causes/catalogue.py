@@ -24,6 +24,7 @@ from gradwatch.diagnose.causes.detached_in_place import DetachedInPlace
 from gradwatch.diagnose.causes.function_view import FunctionView
 from gradwatch.diagnose.causes.fused_optimizer import FusedOptimizer
 from gradwatch.diagnose.causes.grad_accumulated import GradAccumulated
+from gradwatch.diagnose.causes.grad_not_required import GradNotRequired
 from gradwatch.diagnose.causes.gradient_without_graph import GradientWithoutGraph
 from gradwatch.diagnose.causes.graph_carried_over import GraphCarriedOver
 from gradwatch.diagnose.causes.hooks_skip_check import HooksSkipCheck
@@ -58,6 +59,7 @@ from gradwatch.diagnose.evidence.story import Story
 
 CAUSES: list[type[Cause]] = [
     NotALeaf,
+    GradNotRequired,
     WeightReplaced,
     CutByDetach,
     CutByNumber,

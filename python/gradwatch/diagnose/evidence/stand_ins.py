@@ -113,15 +113,6 @@ def is_update(story: Story, one: StandIn) -> bool:
     return any(made and made.index > here.running.index for here, made in places)
 
 
-def is_cleared_next(one: StandIn) -> bool:
-    """The code goes on to zero its `.grad`, which a new leaf would not have."""
-    tree, statement = one.tree, one.tree.statement(one.value)
-    later = (other for other in tree.block(statement) if other.lineno > statement.lineno)
-    calls = (node for other in later for node in ast.walk(other) if isinstance(node, ast.Call))
-    zeroed = (tree.text(call) for call in calls if syntax.called_name(call) == "zero_")
-    return any(text.startswith(f"{name}.grad.") for text in zeroed for name in one.targets)
-
-
 def _is_state(story: Story, one: StandIn) -> bool:
     """Each forward pass computes it from the last, as in a simulation."""
     again = (node for node in story.graph if node is not one.node)

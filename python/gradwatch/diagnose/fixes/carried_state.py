@@ -69,6 +69,8 @@ def _detach(turn: Turn, state: Holder) -> list[str]:
     value, text = state.value, state.text
     owner = turn.activation.bindings.at(state.path[:-1]) if state.path[1:] else None
     require(not (isinstance(owner, Instance) and owner.is_read_only))
+    if isinstance(value, TensorValue) and _is_differentiated_for(turn, state):
+        return [f"{text} = {text}.detach().requires_grad_()"]
     is_list = isinstance(value, Container) and value.kind is list
     try:
         target = f"{text}[:]" if is_list and state.path not in turn.access.binds else text
@@ -79,6 +81,13 @@ def _detach(turn: Turn, state: Holder) -> list[str]:
         require(has_fixed_keys and mixed.kind is not tuple and len(mixed.items) == mixed.length)
         items = ((f"{text}[{key!r}]", item) for key, item in mixed.items.items() if nodes_in(item))
         return [f"{item} = {detaching.detached(item, held)}" for item, held in items]
+
+
+def _is_differentiated_for(turn: Turn, state: Holder) -> bool:
+    """As the samples of a Langevin chain are."""
+    calls = (e.node for one in turn.statements for e in one.events if e.is_inner_gradient)
+    inputs = (given for call in calls for given in getattr(call, "args", ())[1:2])
+    return any(flow.path_of(part) == state.path for given in inputs for part in ast.walk(given))
 
 
 @in_some_function

@@ -8,6 +8,7 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.source import edits, names
 from gradwatch.diagnose.source.patch import Patch, as_kind, indentation_step, known, only, require
+from gradwatch.diagnose.source.syntax import is_zeroed_after
 from gradwatch.trace import graphs
 
 _MOVING = {"ToCopy", "Clone", "View", "Unsqueeze", "Squeeze", "T", "Transpose", "Permute"}
@@ -32,7 +33,7 @@ def rewrites(story: Story, found: list[StandIn]) -> list[Rewrite]:
 def _remedy(story: Story, one: StandIn) -> str:
     if stand_ins.is_optimized(story, one):
         return "write_in_place" if stand_ins.is_update(story, one) else "keep_leaf"
-    if one.is_reassigned and stand_ins.is_cleared_next(one):
+    if one.is_reassigned and is_zeroed_after(one.tree, one.value, one.tree.text(one.given)):
         return "update_in_place"
     return "parameter_last" if stand_ins.parameter_call(one) else "leaf_last"
 

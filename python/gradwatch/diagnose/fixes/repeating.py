@@ -180,7 +180,9 @@ def _check_repeatable(story: Story, again: Repetition) -> None:
         for call in (node for node in statement.walk() if isinstance(node, ast.Call)):
             called = statement.bindings.evaluate(call.func)
             require(not has_role(called, Role.MODULE_CLASS, Role.OPTIMIZER_CLASS))
-            is_mere_value = called_name(call) in _PLAIN_BUILDERS or flow.grown_by(call)
+            is_mere_value = called_name(call) in _PLAIN_BUILDERS | flow.HOOKING or flow.grown_by(
+                call
+            )
             require(statement in made_by or is_mere_value)
         if again.loop or statement not in moved:
             require(not any(_draws_data(call) for _, call in statement.calls()))

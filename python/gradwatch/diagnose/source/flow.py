@@ -8,7 +8,8 @@ Path = tuple[str, ...]
 """A variable with its attributes and keys: `("self", ".states", "[0]")`."""
 
 _GROWING = {"append", "extend", "insert", "appendleft", "update", "setdefault"}
-_CHANGING = _GROWING | {"pop", "popleft", "clear", "remove", "reverse"}
+HOOKING = {"register_hook", "retain_grad"}
+_CHANGING = _GROWING | HOOKING | {"pop", "popleft", "clear", "remove", "reverse"}
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 

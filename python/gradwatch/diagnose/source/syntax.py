@@ -271,6 +271,15 @@ def is_read_after(tree: Tree, node: Located, text: str) -> bool:
     return False
 
 
+def is_zeroed_after(tree: Tree, node: Located, text: str) -> bool:
+    """Its block goes on to zero this tensor's `.grad`, which a new leaf would not have."""
+    statement = tree.statement(node)
+    later = (other for other in tree.block(statement) if other.lineno > statement.lineno)
+    calls = (call for other in later for call in ast.walk(other) if isinstance(call, ast.Call))
+    zeroing = (tree.text(call) for call in calls if called_name(call) == "zero_")
+    return any(one.startswith(f"{text}.grad.") for one in zeroing)
+
+
 def is_reference(node: ast.AST) -> TypeGuard[ast.expr]:
     """A name, or a path of attributes and constant subscripts from one."""
     match node:

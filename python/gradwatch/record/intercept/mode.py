@@ -11,9 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from gradwatch.record import watches
 from gradwatch.record.calls import storages, threads
-from gradwatch.record.cuts import calls, following, missing_gradients, switches
+from gradwatch.record.cuts import calls, following, switches
 from gradwatch.record.intercept import user_warnings
 from gradwatch.record.intercept.observer import observe
+from gradwatch.record.passes import missing_gradients
 from gradwatch.record.saves import attention, live
 from gradwatch.record.torch import dispatch, lost_arguments, modes, ops
 from gradwatch.record.torch.ops import Kind

@@ -35,18 +35,12 @@ def explain(
         tensor = suspects[0] if tensor is None and suspects else tensor
     if tensor is None:
         return incident
-    memory, identity = storages.memory_of(tensor), tensors.identity(tensor)
-    version = max(tensors.version(tensor), 0)
-    chain = storages.of(tensor).alias_chain(identity, call.time)
-    made_by = chain[-1] if chain else memory.made_leaf or memory.origin
-    incident.save = Save(
-        "tensor", made_by, memory, tensors.region(tensor), identity, version, version
-    )
-    incident.save.chain = chain
+    incident.save = save = as_made(tensor, call)
+    memory, version = save.memory, save.version
     if refusal.kind is IncidentKind.INFERENCE:
         return incident
     if refusal.kind is IncidentKind.STALE_VIEW:
-        since = made_by.time if made_by else 0
+        since = save.call.time if save.call else 0
         bumps = [write for write in memory.writes or () if write.after > write.before]
         incident.writes = [write for write in bumps if write.call.time > since]
         return incident
@@ -63,6 +57,17 @@ def explain(
     ):
         (incident.node,) = graph.record([real])
     return incident
+
+
+def as_made(tensor: Tensor, use: Call) -> Save:
+    """The record of a tensor that no node has saved. Its call is the one that made it."""
+    memory, identity = storages.memory_of(tensor), tensors.identity(tensor)
+    version = max(tensors.version(tensor), 0)
+    chain = storages.of(tensor).alias_chain(identity, use.time)
+    made_by = chain[-1] if chain else memory.made_leaf or memory.origin
+    save = Save("tensor", made_by, memory, tensors.region(tensor), identity, version, version)
+    save.chain = chain
+    return save
 
 
 def _is_forbidden_view(tensor: Tensor) -> bool:

@@ -1,7 +1,9 @@
 """Errors from outside autograd: over a `.grad` that is None, or a weight that can have none."""
 
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from types import FrameType, TracebackType
 from weakref import ref
 
@@ -9,30 +11,32 @@ from torch import Tensor
 
 from gradwatch.record.calls import log, stacks
 from gradwatch.record.cuts import passes, sketches
-from gradwatch.record.saves import alarms, graph, variables
+from gradwatch.record.passes import running
+from gradwatch.record.saves import alarms, graph, refused, variables
 from gradwatch.record.torch import entrances, nodes, tensors
 from gradwatch.record.watches import clock
 from gradwatch.trace import graphs
 from gradwatch.trace.cuts import key_of
 from gradwatch.trace.frames import line_key
 from gradwatch.trace.incident import Incident
-from gradwatch.trace.model import GRADIENT_OP, Call, IncidentKind, Node
+from gradwatch.trace.model import GRADIENT_OP, Call, IncidentKind, Node, Save
 
-_last_read: tuple[Call, ref[Tensor] | Node] | None = None
-"""A leaf goes by its sketch, since `swap_tensors` refuses one that has a weak reference."""
+_last_read: tuple[Call, Callable[[], Incident | None]] | None = None
+"""With the way to explain it. That holds no leaf even weakly, as `swap_tensors` would refuse it."""
 
 
 def note_read(tensor: Tensor, caller: FrameType) -> None:
     """The user's code has read a `.grad` that is None."""
     global _last_read
-    _last_read = None
-    if not tensor.requires_grad or tensor.retains_grad:
-        return
+    _last_read, read = None, stacks.capture(GRADIENT_OP, caller)
+    if not tensor.requires_grad:
+        _last_read = read, partial(_not_required, refused.as_made(tensor, read), read)
     # Asking for the node of a view that has been written would rebuild it.
-    if tensors.base(tensor) is not tensor or nodes.of(tensor) is not None:
-        _last_read = stacks.capture(GRADIENT_OP, caller), ref(tensor)
+    elif tensors.base(tensor) is not tensor or nodes.of(tensor) is not None:
+        owner = ref(tensor)
+        _last_read = None if tensor.retains_grad else (read, lambda: _not_a_leaf(owner(), read))
     elif passes.followed and passes.followed[-1].run.call.time == log.here.log.last_pass_at:
-        _last_read = stacks.capture(GRADIENT_OP, caller), sketches.leaf(tensor)
+        _last_read = read, partial(_cut_off, sketches.leaf(tensor), read)
 
 
 def explain(error: BaseException, since: int) -> None:
@@ -42,11 +46,15 @@ def explain(error: BaseException, since: int) -> None:
         frames = tuple((one.tb_frame.f_code, one.tb_lasti) for one in levels)
         incident = _not_a_leaf(weight, Call(next(clock), "Optimizer", frames, None), str(error))
     elif _last_read and _last_read[0].time > since and _has_tripped_on(_last_read[0], error):
-        read, owner = _last_read
-        incident = _cut_off(owner, read) if isinstance(owner, Node) else _not_a_leaf(owner(), read)
+        incident = _last_read[1]()
     if incident:
         incident.frames = variables.describe_stack(levels[0].tb_frame)
         alarms.report(incident)
+
+
+def _not_required(save: Save, read: Call) -> Incident:
+    last = next(reversed(running.recent), None)
+    return Incident(IncidentKind.NOT_REQUIRED, save=save, refused=read, previous_pass=last)
 
 
 def _not_a_leaf(tensor: Tensor | None, use: Call, message: str | None = None) -> Incident | None:
