@@ -59,17 +59,14 @@ class NotALeaf(OneLine):
         }
 
     def explanation(self) -> list[str]:
-        return super().explanation() + [say("not_leaf.stands_in", **self.words)] * bool(
-            self._stand_ins
-        )
+        own = [say("not_leaf.stands_in", **self.words)] if self._stand_ins else []
+        return [*super().explanation(), *own]
 
     def spots(self) -> list[Spot]:
-        story = self.story
+        use = self.story.incident.refused or self.story.backward_call
         return [
             Spot(2, "not_leaf.place.computed", self._node.call),
-            Spot(
-                3, f"not_leaf.place.{self._symptom}", story.incident.refused or story.backward_call
-            ),
+            Spot(3, f"not_leaf.place.{self._symptom}", use),
         ]
 
     def own_fields(self, picture: Picture) -> dict[Any, Any]:

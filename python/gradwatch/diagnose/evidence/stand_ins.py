@@ -22,6 +22,9 @@ from gradwatch.trace.model import STEP_OP, IncidentKind, Memory, Node
 from gradwatch.trace.recording import Recording
 from gradwatch.trace.variables import Function, Role, TensorValue
 
+MOST_NODES = 16
+"""Between it and its leaf. Every node of a long graph may be asked."""
+
 
 class StandIn(NamedTuple):
     node: Node
@@ -47,7 +50,10 @@ class StandIn(NamedTuple):
 
 
 def _as_stand_in(source: Syntax, node: Node) -> StandIn:
-    behind = graphs.reachable([node])
+    behind = [node]
+    for one in behind:
+        behind += (inner for inner in dict.fromkeys(one.inputs) if inner not in behind)
+        require(len(behind) <= MOST_NODES)
     leaf = only([one for one in behind if one.leaf])
     require(not (memory := known(leaf.leaf)).owners)
     calls = sorted({known(one.call) for one in behind if not one.leaf}, key=lambda call: call.time)
