@@ -256,6 +256,9 @@ def test_an_update_that_stops_requiring_grad_is_mended(update):
     finding = programs.check(broken := program("related", WHOLE + loop))
     validate(report := gradwatch.last().to_dict())
     assert finding["headline"] == "`w.grad` is `None`, because `w` does not require grad."
+    assert finding["alias_chain"] == []
+    aliases = report["tensors"][finding["tensor"]].get("aliases", ())
+    assert "w" not in [alias["name"] for alias in aliases]
     mended = programs.run(programs.edited(broken, finding["fixes"][0]["edits"], report))
     expected = programs.run(program("clean", WHOLE + BY_HAND), watched=False).namespace["w"]
     torch.testing.assert_close(mended.namespace["w"], expected)

@@ -2,10 +2,12 @@
 
 import ast
 from collections.abc import Iterable
+from typing import Any
 
 from gradwatch.diagnose.causes.one_line import OneLine, Spot
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
+from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.trace.model import GRADIENT_OP, IncidentKind
@@ -33,6 +35,9 @@ class GradNotRequired(OneLine):
             Spot(2, "cut.place.made_without_graph", maker),
             Spot(3, "not_leaf.place.no_grad", story.incident.refused),
         ]
+
+    def own_fields(self, picture: Picture) -> dict[Any, Any]:
+        return {**super().own_fields(picture), "alias_chain": []}  # shared memory plays no part
 
     @property
     def _is_frozen(self) -> bool:

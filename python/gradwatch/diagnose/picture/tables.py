@@ -143,6 +143,7 @@ class Tables:
             ):
                 aliases[name] = {"name": name, "op": op, **present(site=site)}
         name = namer.tensor(memory, save, write).plain
+        aliases.pop(name, None)
         return {
             "name": name,
             "shape": plain_shape(self._shape_of(name, memory)),
