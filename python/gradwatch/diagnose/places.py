@@ -112,7 +112,7 @@ class Places:
         story = self.story
         step = self.picture.replay.made.get(story.node) if story.node else None
         if story.kind in (IncidentKind.LEAF, IncidentKind.LEAF_VIEW):
-            made = save.memory.made_leaf or save.memory.origin
+            made = save.memory.maker
             return self._place(1, "made", say("place.made_leaf"), made)
         if story.is_related and story.kind is not IncidentKind.DETACHED:
             return self._place(

@@ -13,7 +13,7 @@ from gradwatch.record.passes.examined import ExaminedPass
 from gradwatch.record.saves import alarms, graph, names
 from gradwatch.record.torch import entrances, modes, nodes
 from gradwatch.record.torch.nodes import RealNode
-from gradwatch.trace.frames import is_users_file, line_key
+from gradwatch.trace.frames import is_users_file, line_key, traceback_entries
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, KnownBy, Pass, Write
 from gradwatch.trace.recording import Recording
@@ -80,11 +80,7 @@ def after_the_fact(error: BaseException, namespace: names.Namespace) -> Recordin
 
 
 def _offsets(error: BaseException) -> list[tuple[CodeType, int]]:
-    entry, found = error.__traceback__, []
-    while entry:
-        found.append((entry.tb_frame.f_code, entry.tb_lasti))
-        entry = entry.tb_next
-    return found
+    return [(one.tb_frame.f_code, one.tb_lasti) for one in traceback_entries(error.__traceback__)]
 
 
 def _replay_failure(

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from enum import Enum, auto
 from functools import cache, lru_cache
 from pathlib import Path
-from types import CodeType
+from types import CodeType, TracebackType
 
 from gradwatch.trace.installed import installed_as, is_pythons_own
 from gradwatch.trace.model import Call, Frames, Scope
@@ -98,6 +98,15 @@ def all_frames(frames: Frames, scope: Scope | None) -> Iterator[tuple[CodeType, 
     while scope:
         yield from scope.frames
         scope = scope.parent
+
+
+def traceback_entries(entry: TracebackType | None) -> list[TracebackType]:
+    """Outermost first. Unlike `traceback.walk_tb`, they tell the very instruction."""
+    found = []
+    while entry:
+        found.append(entry)
+        entry = entry.tb_next
+    return found
 
 
 def user_frame(call: Call) -> tuple[CodeType, int] | None:

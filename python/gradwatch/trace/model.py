@@ -133,6 +133,10 @@ class Memory:
     readers: list[tuple[Call, int]] | None = None
     """Calls that used it after it went stale, each with the tensor that it used."""
 
+    @property
+    def maker(self) -> Call | None:
+        return self.made_leaf or self.origin
+
 
 class Verdict(StrEnum):
     """What a write met."""

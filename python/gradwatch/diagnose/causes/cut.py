@@ -15,7 +15,7 @@ from gradwatch.diagnose.source.names import translated
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.diagnose.source.syntax import Located, Tree
 from gradwatch.trace.cuts import FollowedPass, GapKind
-from gradwatch.trace.model import GRADIENT_OP, Call, IncidentKind, Node
+from gradwatch.trace.model import Call, IncidentKind, Node
 from gradwatch.trace.sources import Site
 from gradwatch.wording import code, say
 
@@ -68,8 +68,7 @@ class Cut(LostGradient):
     def own_words(self) -> dict[str, str]:
         starved = self.incident.starved
         step = self.story.namer.expression(starved.step) if starved else None
-        read = self.story.namer.expression(self.incident.refused) or GRADIENT_OP
-        return {"cut": self.cutter(), "step": code(step or "step"), "read": code(read)}
+        return {"cut": self.cutter(), "step": code(step or "step"), "read": self.gradient_read}
 
     def headline_key(self) -> str:
         if self.story.kind in (IncidentKind.UNREACHED, IncidentKind.NO_GRADIENT):

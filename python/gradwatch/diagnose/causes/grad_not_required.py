@@ -10,8 +10,7 @@ from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
-from gradwatch.trace.model import GRADIENT_OP, IncidentKind
-from gradwatch.wording import code
+from gradwatch.trace.model import IncidentKind
 
 
 class GradNotRequired(OneLine):
@@ -25,8 +24,7 @@ class GradNotRequired(OneLine):
         return "not_leaf.not_required"
 
     def own_words(self) -> dict[str, str]:
-        story = self.story
-        return {"use": code(story.namer.expression(story.incident.refused) or GRADIENT_OP)}
+        return {"use": self.gradient_read}
 
     def spots(self) -> list[Spot]:
         story = self.story

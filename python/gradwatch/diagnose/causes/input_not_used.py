@@ -28,7 +28,7 @@ class InputNotUsed(LostGradient):
         node = self.story.node
         if node is None or self._is_weight:
             return None
-        return (node.leaf.made_leaf or node.leaf.origin) if node.leaf else node.call
+        return node.leaf.maker if node.leaf else node.call
 
     def spots(self) -> list[Spot]:
         story = self.story

@@ -55,7 +55,7 @@ class NotALeaf(OneLine):
         return {
             "name": code(name) if name else say("not_leaf.unnamed"),
             "maker": code(maker) if maker else say("not_leaf.unwatched"),
-            "use": code(namer.expression(self.story.incident.refused) or GRADIENT_OP),
+            "use": self.gradient_read,
         }
 
     def explanation(self) -> list[str]:

@@ -9,7 +9,7 @@ from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.source import names
 from gradwatch.format import types as fmt
 from gradwatch.format.types import present
-from gradwatch.trace.model import Call, Node
+from gradwatch.trace.model import GRADIENT_OP, Call, Node
 from gradwatch.trace.sources import Site
 from gradwatch.wording import code, listing, say
 
@@ -38,6 +38,11 @@ class OneLine(Cause):
     def leaves(self) -> list[Node]:
         """Those whose gradient is lost or spoiled."""
         return []
+
+    @property
+    def gradient_read(self) -> str:
+        """The `.grad` that the user's code failed on."""
+        return code(self.story.namer.expression(self.story.incident.refused) or GRADIENT_OP)
 
     def own_words(self) -> dict[str, str]:
         return {}

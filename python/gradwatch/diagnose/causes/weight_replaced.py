@@ -74,7 +74,7 @@ class WeightReplaced(Cut):
             target = only(statement.targets)
             require(not isinstance(target, _COLLECTIONS))
             require(not isinstance(statement.value, _COLLECTIONS))
-            later = (one for one in tree.block(statement) if one.lineno > statement.lineno)
+            later = tree.below(statement)
             require(not any(tree.text(target) in tree.stored_by(one) for one in later))
             yield tree, statement, target
 

@@ -159,6 +159,10 @@ class Activation:
         return self.statement_at(self.tree, self.current)
 
     @cached_property
+    def feeding_running(self) -> list[Statement]:
+        return self.feeding(self.running)
+
+    @cached_property
     def loops(self) -> list[Loop]:
         return self.tree.loops(self.current)
 

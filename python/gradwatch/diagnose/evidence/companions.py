@@ -2,7 +2,6 @@
 
 import ast
 
-from gradwatch.diagnose.evidence.activations import Statement
 from gradwatch.diagnose.evidence.bindings import descendants, weights_of
 from gradwatch.diagnose.evidence.turns import Holder, Turn
 from gradwatch.diagnose.source import flow
@@ -27,13 +26,10 @@ def _outlives_turn(turn: Turn, path: Path) -> bool:
     return path in turn.access.reads or turn.is_grown(path)
 
 
-def _feeding(turn: Turn) -> list[Statement]:
-    return turn.activation.feeding(turn.activation.running)
-
-
 def _grows_with(turn: Turn, pile: Holder, path: Path) -> bool:
     value, length = turn.activation.bindings.at(path), getattr(pile.value, "length", 0)
-    readers = [s for s in _feeding(turn) if any(flow.is_within(r, [path]) for r in s.access.reads)]
+    feeding = turn.activation.feeding_running
+    readers = [s for s in feeding if any(flow.is_within(r, [path]) for r in s.access.reads)]
     has_weights = any(weights_of(part) for _, part in descendants([(path, value)]))
     if has_weights or not readers or isinstance(value, Constant | TensorValue):
         return False
@@ -42,14 +38,16 @@ def _grows_with(turn: Turn, pile: Holder, path: Path) -> bool:
     # With one item from each of the two steps, it may as well be a history for a baseline.
     calls = (call for statement in readers for _, call in statement.calls())
     reductions = (call for call in calls if called_name(call) in _REDUCING and call.args)
-    require(length > 2 or _name(path) not in {last_name(call.args[0]) for call in reductions})
+    require(
+        length > 2 or flow.name_of(path) not in {last_name(call.args[0]) for call in reductions}
+    )
     return True
 
 
 def _counts(turn: Turn, pile: Holder, path: Path) -> bool:
     """The sum is divided by this number."""
     value = turn.activation.bindings.at(path)
-    if not (isinstance(value, Constant) and _name(path) in _divisors(turn, pile)):
+    if not (isinstance(value, Constant) and flow.name_of(path) in _divisors(turn, pile)):
         return False
     require(isinstance(value.value, int | float) and value.value % 1 == 0)  # not a temperature
     return True
@@ -64,15 +62,11 @@ def _divisors(turn: Turn, pile: Holder) -> set[str]:
             match part:
                 case ast.BinOp(_, ast.Div(), divisor) | ast.AugAssign(_, ast.Div(), divisor):
                     found.update(map(last_name, ast.walk(divisor)))
-    for statement in reversed(_feeding(turn)):
-        if found & set(map(_name, statement.access.binds)):
-            found.update(map(_name, statement.access.reads))
+    for statement in reversed(turn.activation.feeding_running):
+        if found & set(map(flow.name_of, statement.access.binds)):
+            found.update(map(flow.name_of, statement.access.reads))
     return found
 
 
 def _adds(node: ast.AST) -> bool:
     return isinstance(getattr(node, "op", None), ast.Add | ast.Sub)
-
-
-def _name(path: Path) -> str:
-    return path[-1].lstrip(".")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from gradwatch.diagnose.evidence.bindings import Bindings, has_role, weights_of
-from gradwatch.diagnose.source.syntax import Tree
+from gradwatch.diagnose.source.syntax import Tree, called_name
 from gradwatch.trace.model import Memory
 from gradwatch.trace.variables import Container, Function, Instance, Role, TensorValue
 
@@ -116,7 +116,7 @@ def _on_weights(
 
 def _called(tree: Tree, call: ast.Call, bindings: Bindings) -> Iterator[Event]:
     receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
-    name = getattr(call.func, "attr", None) or getattr(call.func, "id", None)
+    name = called_name(call)
     owner, first = bindings.evaluate(receiver), next(iter(call.args), None)
     if receiver and name in ("step", "zero_grad") and has_role(owner, Role.OPTIMIZER):
         yield _on_weights(Act.STEP if name == "step" else Act.CLEAR, tree, call, receiver, bindings)

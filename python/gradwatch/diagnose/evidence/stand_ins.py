@@ -20,7 +20,7 @@ from gradwatch.trace.frames import instruction_key
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import STEP_OP, IncidentKind, Memory, Node
 from gradwatch.trace.recording import Recording
-from gradwatch.trace.variables import Function, Role, TensorValue
+from gradwatch.trace.variables import Function, Role, TensorValue, Value
 
 MOST_NODES = 16
 """Between it and its leaf. Every node of a long graph may be asked."""
@@ -72,7 +72,7 @@ def _as_stand_in(source: Syntax, node: Node) -> StandIn:
 
 def _makes(source: Syntax, given: ast.expr, leaf: Memory) -> bool:
     """No call shows `torch.Tensor(3)` or `from_numpy`, so for those the name has to tell."""
-    made = leaf.made_leaf or leaf.origin
+    made = leaf.maker
     places = filter(None, map(source.at, source.sites.user_stack(made) if made else ()))
     is_within = any(node in ast.walk(given) for _, node in places)
     return is_within or syntax.called_name(given) in ("Parameter", "Variable")
@@ -86,27 +86,35 @@ def _found_among(source: Syntax, nodes: Iterable[Node]) -> Iterator[StandIn]:
 
 def of(story: Story) -> list[StandIn]:
     """The one at fault first, and then the others that its function made."""
+    candidates = _at_fault(story)
+    if not candidates:
+        return []
     everything = [value for one in story.activations for _, value in one.bindings.everything()]
-    closures = (one.enclosing for one in everything if isinstance(one, Function))
-    enclosed = descendants([((), value) for one in closures for value in one.values()])
-    holders = (*everything, *(value for _, value in enclosed))
-    owners = (one for one in holders if not has_role(one, Role.OPTIMIZER))
-    named = {leaf for one in owners for leaf in weights_of(one)}
-
-    def among(nodes: Iterable[Node]) -> list[StandIn]:
-        return [one for one in _found_among(story.syntax, nodes) if one.leaf.leaf not in named]
-
-    if story.kind in (IncidentKind.NOT_LEAF, IncidentKind.UNREACHED):
-        found = among([known(story.node)])
-    else:
-        carried = among(old for old, new in story.training.handovers if new and story.is_repeated)
-        found = [one for one in carried if is_optimized(story, one) or not _is_state(story, one)]
-    if not found:
+    named = _named_leaves(everything)
+    if not (found := [one for one in candidates if one.leaf.leaf not in named]):
         return []
     home = found[0].tree.function(found[0].value)
     held = (one.node for one in everything if isinstance(one, TensorValue) and one.node)
-    beside = (one for one in among(held) if one.tree.function(one.value) is home)
+    others = (one for one in _found_among(story.syntax, held) if one.leaf.leaf not in named)
+    beside = (one for one in others if one.tree.function(one.value) is home)
     return list({one.value: one for one in reversed((*found, *beside))}.values())[::-1]
+
+
+def _at_fault(story: Story) -> list[StandIn]:
+    if story.kind in (IncidentKind.NOT_LEAF, IncidentKind.UNREACHED):
+        return [*_found_among(story.syntax, [known(story.node)])]
+    carriers = (old for old, new in story.training.handovers if new and story.is_repeated)
+    carried = _found_among(story.syntax, carriers)
+    return [one for one in carried if is_optimized(story, one) or not _is_state(story, one)]
+
+
+def _named_leaves(values: list[Value]) -> set[Memory]:
+    """Those that a variable, a module or a closure holds. An optimizer gives no name."""
+    closures = (one.enclosing for one in values if isinstance(one, Function))
+    enclosed = descendants([((), value) for one in closures for value in one.values()])
+    holders = (*values, *(value for _, value in enclosed))
+    owners = (one for one in holders if not has_role(one, Role.OPTIMIZER))
+    return {leaf for one in owners for leaf in weights_of(one)}
 
 
 def is_optimized(story: Story, one: StandIn) -> bool:

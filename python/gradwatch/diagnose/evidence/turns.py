@@ -152,10 +152,10 @@ def is_picked_from(story: Story, activation: Activation, holder: Holder) -> bool
     """The loss takes only some of its items, or may, as from a replay buffer."""
     held = nodes_in(holder.value)
     terms = {one for one in held if any(story.is_alike(one, old) for old in holder.carriers)}
-    calls = (call for one in activation.feeding(activation.running) for _, call in one.calls())
+    calls = (call for one in activation.feeding_running for _, call in one.calls())
     draws = (call for call in calls if called_name(call).startswith(("rand", "sample", "choice")))
     drawn_from = {last_name(part) for call in draws for part in ast.walk(call)}
-    return not terms <= story.training.running or holder.path[-1].lstrip(".") in drawn_from
+    return not terms <= story.training.running or flow.name_of(holder.path) in drawn_from
 
 
 def _runs_a_model(statement: Statement) -> bool:

@@ -40,7 +40,7 @@ def feeding_other_losses(activation: Activation) -> set[Statement]:
 
 def holder(activation: Activation, node: Node) -> str:
     """The variable that the failing backward got this node's result from."""
-    reads = {path for s in activation.feeding(activation.running) for path in s.access.reads}
+    reads = {path for s in activation.feeding_running for path in s.access.reads}
     found = (
         path
         for path, value in activation.bindings.everything()

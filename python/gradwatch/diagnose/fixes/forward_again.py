@@ -77,7 +77,7 @@ def _spare(
     """Detach the kept graph in the earlier losses, none of which may be meant to train it."""
     training, patch, names = story.training, Patch(), list[str]()
     behind = weights_under(kept)
-    own = set(activation.feeding(activation.running)) - set(again.statements if again else ())
+    own = set(activation.feeding_running) - set(again.statements if again else ())
     earlier = {known(activation.statement_of(run.call)) for run in story.passes_since_save}
     for statement in earlier:
         require(statement.index < activation.running.index and statement.tree is activation.tree)

@@ -36,7 +36,7 @@ class Stretch:
         """The write, with whatever follows from it: a clearing, a schedule, a moving average."""
         story, found = self.story, [self.first]
         written = self.stepped | {write.memory for write in story.training.spoiling_writes}
-        feeding = self.activation.feeding(self.activation.running)
+        feeding = self.activation.feeding_running
         for statement in (self.first, *self.between):
             require(not (statement.may_leave or self.last.may_leave))
             values = list(filter(None, map(statement.bindings.nearest, statement.access.reads)))

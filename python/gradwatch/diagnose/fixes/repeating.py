@@ -17,6 +17,7 @@ from gradwatch.trace.variables import Role
 
 _DRAWING = {"next", "pop", "popleft", "choice", "choices", "randperm", "permutation", "shuffle"}
 _PLAIN_BUILDERS = {"zeros", "zeros_like", "new_zeros", "tensor", "list", "dict", "size", "len"}
+_REPEATABLE = _PLAIN_BUILDERS | flow.HOOKING
 
 
 @dataclass
@@ -82,7 +83,7 @@ def repetition(story: Story, activation: Activation, seeds: set[Statement]) -> R
         boundary = _last_update(story, activation, turning)
     else:
         boundary = activation.statement_at(activation.tree, known(loop))
-    feeding = activation.feeding(running)
+    feeding = activation.feeding_running
     earlier = [statement for statement in feeding if statement.index <= boundary.index]
     require(seeds and seeds <= set(earlier))
     loop = None if loop and all(seed.is_inside(loop) for seed in seeds) else loop
@@ -172,7 +173,7 @@ def _check_repeatable(story: Story, again: Repetition) -> None:
     activation = again.activation
     made_by = {activation.statement_of(call) for call in {node.call for node in story.graph}}
     leaves = (node.leaf for node in story.graph if node.leaf and node.leaf.parameter)
-    builders = {activation.statement_of(leaf.made_leaf or leaf.origin) for leaf in leaves}
+    builders = {activation.statement_of(leaf.maker) for leaf in leaves}
     moved = again.moved
     for statement in again.statements:
         require(not (statement.is_header or statement.may_leave or statement in builders))
@@ -180,9 +181,7 @@ def _check_repeatable(story: Story, again: Repetition) -> None:
         for call in (node for node in statement.walk() if isinstance(node, ast.Call)):
             called = statement.bindings.evaluate(call.func)
             require(not has_role(called, Role.MODULE_CLASS, Role.OPTIMIZER_CLASS))
-            is_mere_value = called_name(call) in _PLAIN_BUILDERS | flow.HOOKING or flow.grown_by(
-                call
-            )
+            is_mere_value = called_name(call) in _REPEATABLE or flow.grown_by(call)
             require(statement in made_by or is_mere_value)
         if again.loop or statement not in moved:
             require(not any(_draws_data(call) for _, call in statement.calls()))

@@ -147,7 +147,7 @@ def detach_in_this_loss(story: Story, activation: Activation) -> Fix:
     branch, patch, changes = _branch(story), Patch(), Patch()
     require(not any(node.call and node.call.op == "grad" for node in story.graph))
     users = statements_of(activation, (user for _, user in _edges(story)))
-    users |= {s for s in activation.feeding(activation.running) if _starts_branch(story, s, users)}
+    users |= {s for s in activation.feeding_running if _starts_branch(story, s, users)}
     shared = detaching.feeding_other_losses(activation)
     found = {statement: list(detaching.mentions(statement, branch)) for statement in users}
     require(_cuts_branch(story, activation, found) and not story.training.is_shared(activation))

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from gradwatch.diagnose.source.syntax import called_name
+
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
@@ -175,7 +177,7 @@ def _effects(tree: ast.AST, local: set[str]) -> Effects:
                 if isinstance(function, ast.Name):
                     calls.add(function.id)
                 spoils |= _spoiled_by(node)
-                if _called_name(node) == "backward":  # it fills the `.grad` of what it came from
+                if called_name(node) == "backward":  # it fills the `.grad` of what it came from
                     changes |= _names(function, ast.Load)
     changes |= spoils
     return Effects(
@@ -184,20 +186,16 @@ def _effects(tree: ast.AST, local: set[str]) -> Effects:
 
 
 def _spoiled_by(call: ast.Call) -> set[str]:
-    name = _called_name(call)
+    name = called_name(call)
     if name.endswith("_") and not name.endswith("__"):
         # `x.mul_(2)`, or `nn.init.zeros_(x)`
         is_function = isinstance(call.func, ast.Name) or "init" in ast.unparse(call.func).split(".")
         return _root(call.args[0] if is_function and call.args else call.func)
     stores = name.startswith(_STORING_METHODS) and not all(
-        isinstance(value, ast.Call) and _called_name(value) in _GRAPHLESS_CALLS
+        isinstance(value, ast.Call) and called_name(value) in _GRAPHLESS_CALLS
         for value in call.args
     )
     return _root(call.func) if stores or name == "backward" else set()
-
-
-def _called_name(call: ast.Call) -> str:
-    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
 
 
 def _root(node: ast.AST) -> set[str]:

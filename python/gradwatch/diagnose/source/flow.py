@@ -32,6 +32,11 @@ def holder_of(node: ast.AST) -> Path | None:
     return path_of(node)
 
 
+def name_of(path: Path) -> str:
+    """That of its last variable or attribute."""
+    return path[-1].lstrip(".")
+
+
 def is_within(path: Path, others: Iterable[Path]) -> bool:
     return any(path[: len(other)] == other for other in others)
 

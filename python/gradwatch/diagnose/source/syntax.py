@@ -85,6 +85,10 @@ class Tree:
         fields = (value for _, value in ast.iter_fields(self.parents[statement]))
         return next(value for value in fields if isinstance(value, list) and statement in value)
 
+    def below(self, statement: ast.stmt) -> list[ast.stmt]:
+        """The statements of its block that start on later lines."""
+        return [one for one in self.block(statement) if one.lineno > statement.lineno]
+
     def function(self, node: ast.AST) -> ast.AST:
         """The function around a node, or else the whole module."""
         return next((up for up in self.ancestors(node) if isinstance(up, Function)), self.root)
@@ -273,8 +277,7 @@ def is_read_after(tree: Tree, node: Located, text: str) -> bool:
 
 def is_zeroed_after(tree: Tree, node: Located, text: str) -> bool:
     """Its block goes on to zero this tensor's `.grad`, which a new leaf would not have."""
-    statement = tree.statement(node)
-    later = (other for other in tree.block(statement) if other.lineno > statement.lineno)
+    later = tree.below(tree.statement(node))
     calls = (call for other in later for call in ast.walk(other) if isinstance(call, ast.Call))
     zeroing = (tree.text(call) for call in calls if called_name(call) == "zero_")
     return any(one.startswith(f"{text}.grad.") for one in zeroing)

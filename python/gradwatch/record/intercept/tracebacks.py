@@ -8,7 +8,7 @@ from types import CodeType, FrameType, TracebackType
 
 from gradwatch.record.calls import stacks
 from gradwatch.record.torch.dispatch import DISPATCHER, SHORT_CUT
-from gradwatch.trace.frames import PACKAGE_FOLDER
+from gradwatch.trace.frames import PACKAGE_FOLDER, traceback_entries
 
 _RECORDER_FOLDER = os.path.join(PACKAGE_FOLDER, "record", "")
 
@@ -50,10 +50,7 @@ def prune_traceback(error: BaseException) -> None:
 
 
 def _pruned(entry: TracebackType | None) -> TracebackType | None:
-    entries = []
-    while entry:
-        entries.append(entry)
-        entry = entry.tb_next
+    entries = traceback_entries(entry)
     kept = [entries[index] for index in _plain_indexes([one.tb_frame.f_code for one in entries])]
     for outer, inner in zip(kept, [*kept[1:], None], strict=False):
         outer.tb_next = inner

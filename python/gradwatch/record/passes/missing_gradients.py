@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from types import FrameType, TracebackType
+from types import FrameType
 from weakref import ref
 
 from torch import Tensor
@@ -17,7 +17,7 @@ from gradwatch.record.torch import entrances, nodes, tensors
 from gradwatch.record.watches import clock
 from gradwatch.trace import graphs
 from gradwatch.trace.cuts import key_of
-from gradwatch.trace.frames import line_key
+from gradwatch.trace.frames import line_key, traceback_entries
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import GRADIENT_OP, Call, IncidentKind, Node, Save
 
@@ -28,20 +28,22 @@ _last_read: tuple[Call, Callable[[], Incident | None]] | None = None
 def note_read(tensor: Tensor, caller: FrameType) -> None:
     """The user's code has read a `.grad` that is None."""
     global _last_read
-    _last_read, read = None, stacks.capture(GRADIENT_OP, caller)
+    _last_read = None
     if not tensor.requires_grad:
+        read = stacks.capture(GRADIENT_OP, caller)
         _last_read = read, partial(_not_required, refused.as_made(tensor, read), read)
     # Asking for the node of a view that has been written would rebuild it.
     elif tensors.base(tensor) is not tensor or nodes.of(tensor) is not None:
-        owner = ref(tensor)
+        read, owner = stacks.capture(GRADIENT_OP, caller), ref(tensor)
         _last_read = None if tensor.retains_grad else (read, lambda: _not_a_leaf(owner(), read))
     elif passes.followed and passes.followed[-1].run.call.time == log.here.log.last_pass_at:
+        read = stacks.capture(GRADIENT_OP, caller)
         _last_read = read, partial(_cut_off, sketches.leaf(tensor), read)
 
 
 def explain(error: BaseException, since: int) -> None:
     """For the exception that ended a watch which began at that time."""
-    levels, incident = _levels(error.__traceback__), None
+    levels, incident = traceback_entries(error.__traceback__)[::-1], None
     if levels and (weight := entrances.refused_by_optimizer(error, levels[0].tb_frame)) is not None:
         frames = tuple((one.tb_frame.f_code, one.tb_lasti) for one in levels)
         incident = _not_a_leaf(weight, Call(next(clock), "Optimizer", frames, None), str(error))
@@ -69,15 +71,6 @@ def _cut_off(leaf: Node, read: Call) -> Incident | None:
     if key_of(leaf) not in map(key_of, graphs.reachable(last.roots)):
         return None
     return Incident(IncidentKind.NO_GRADIENT, last.roots[0], backward=last, refused=read)
-
-
-def _levels(level: TracebackType | None) -> list[TracebackType]:
-    """Innermost first."""
-    found = []
-    while level:
-        found.append(level)
-        level = level.tb_next
-    return found[::-1]
 
 
 def _has_tripped_on(read: Call, error: BaseException) -> bool:

@@ -64,7 +64,7 @@ def as_made(tensor: Tensor, use: Call) -> Save:
     memory, identity = storages.memory_of(tensor), tensors.identity(tensor)
     version = max(tensors.version(tensor), 0)
     chain = storages.of(tensor).alias_chain(identity, use.time)
-    made_by = chain[-1] if chain else memory.made_leaf or memory.origin
+    made_by = chain[-1] if chain else memory.maker
     save = Save("tensor", made_by, memory, tensors.region(tensor), identity, version, version)
     save.chain = chain
     return save
