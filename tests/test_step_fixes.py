@@ -581,6 +581,39 @@ for _ in range(2):
     assert fix["title"] == "After the first step, go on with a detached `old`"
 
 
+@pytest.mark.parametrize("copy", ["p.clone()", "p.detach().clone()"])
+def test_a_penalty_on_leaving_old_weights_is_not_built_again_from_the_new_ones(copy):
+    (fix,) = offers(
+        ONE
+        + f"""
+class Anchor:
+    def __init__(self, net):
+        self.weights = list(net.parameters())
+        self.old = [{copy} for p in self.weights]
+        slopes = torch.autograd.grad(net(x).square().sum(), self.weights, create_graph=True)
+        self.fisher = [slope**2 for slope in slopes]
+    def penalty(self):
+        parts = zip(self.fisher, self.weights, self.old)
+        return sum((f * (p - old) ** 2).sum() for f, p, old in parts)
+anchor = Anchor(net)
+for _ in range(2):
+    (net(x + 1).sum() + anchor.penalty()).backward()
+    opt.step()"""
+    )
+    assert (fix["edits"], "EWC" in fix["effect"]) == ([], True)
+
+
+def test_a_learned_scale_of_another_weights_distance_is_computed_again():
+    fix, *_ = offers("""
+mean, log_scale = nn.Parameter(torch.zeros(3)), nn.Parameter(torch.zeros(3))
+opt, x = torch.optim.SGD([mean, log_scale], lr=0.1), torch.randn(3)
+precision = (-2 * log_scale).exp()
+for _ in range(2):
+    (precision * (mean - x) ** 2 + log_scale).sum().backward()
+    opt.step()""")
+    assert fix["edits"] and fix["title"] == "Compute `precision` again for each step"
+
+
 def test_output_that_is_handed_to_the_next_step_to_learn_from_is_not_cut():
     assert not cuts(
         offers(

@@ -1,5 +1,9 @@
-"""Old results that a loss only compares new ones with."""
+"""Old results that a loss only measures new ones by."""
 
+from collections.abc import Callable
+from functools import partial
+
+from gradwatch.diagnose.evidence.schedule import Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.source import names
@@ -23,9 +27,38 @@ def is_reference(story: Story) -> bool:
     if not (story.is_repeated and layers & again and _are_made_once(story, live)):
         return False
     is_derivative = any(node.call and node.call.op == "grad" for node in behind)
-    wanted = weights_under(live) & (training.wanted or training.reached)
-    keeps_training = wanted <= training.fresh_weights
-    return keeps_training and not is_derivative and all(_is_compared(story, old) for old in live)
+    is_compared = all(_meets_only(story, old, _compares) for old in live)
+    return _keeps_training(story, live) and not is_derivative and is_compared
+
+
+def is_importance(story: Story) -> bool:
+    """The old results weigh how far the weights behind them have moved, as in EWC.
+
+    Whatever computed them again would take the weights' new values for their old ones.
+    """
+    live = [old for old in story.training.carriers if old in story.training.needed]
+    if not (live and story.is_repeated and _are_made_once(story, live)):
+        return False
+    return _keeps_training(story, live) and all(
+        _meets_only(story, old, partial(_scales_a_distance, weights_under([old]))) for old in live
+    )
+
+
+def _keeps_training(story: Story, old: list[Node]) -> bool:
+    training = story.training
+    return weights_under(old) & (training.wanted or training.reached) <= training.fresh_weights
+
+
+def _compares(node: Node) -> bool:
+    return names.stem(node) in _COMPARING
+
+
+def _scales_a_distance(weights: Weights, node: Node) -> bool:
+    """Its other factor starts from one of the weights, less a tensor."""
+    differences = (one for one in graphs.reachable([node]) if names.stem(one) == "Sub")
+    of_two = (one for one in differences if one.call and sum(map(bool, one.call.arguments)) == 2)
+    is_distance = any(source.leaf in weights for one in of_two for source in one.inputs)
+    return is_distance and names.stem(node) == "Mul"
 
 
 def falls_behind(story: Story) -> bool:
@@ -43,11 +76,11 @@ def _are_made_once(story: Story, nodes: list[Node]) -> bool:
     return not any(s and activation and s.is_inside(activation.loops[0]) for s in made)
 
 
-def _is_compared(story: Story, old: Node) -> bool:
+def _meets_only(story: Story, old: Node, is_fitting: Callable[[Node], bool]) -> bool:
     """Wherever it first meets new results of the weights, past any indexing or scaling."""
     training = story.training
     leaves = {node for node in training.fresh_nodes if node.leaf}
     fresh = graphs.leading_to(list(training.fresh_nodes), leaves)
     alone = story.leading_to([old]) - fresh
     meetings = [node for node in fresh if not alone.isdisjoint(node.inputs)]
-    return bool(meetings) and all(names.stem(node) in _COMPARING for node in meetings)
+    return bool(meetings) and all(map(is_fitting, meetings))

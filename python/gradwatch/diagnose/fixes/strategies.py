@@ -24,7 +24,7 @@ def _mixes_old_and_new(story: Story) -> bool:
 
 
 def _is_no_reference(story: Story) -> bool:
-    return not references.is_reference(story)
+    return not (references.is_reference(story) or references.is_importance(story))
 
 
 FOR_AN_OLD_GRAPH: list[Rewrite] = [
@@ -54,6 +54,7 @@ FOR_AN_OLD_GRAPH: list[Rewrite] = [
 OLD_GRAPH_ADVICE: list[Rewrite] = [
     first_of(
         when(references.is_reference, advice("reference_by_hand")),
+        when(references.is_importance, advice("importance_by_hand")),
         carried_state.restart_by_hand,
         when(carried_state.is_carried_state, advice("detach_by_hand")),
         carried_state.empty_list_by_hand,
