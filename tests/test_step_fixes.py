@@ -614,6 +614,24 @@ for _ in range(2):
     assert fix["edits"] and fix["title"] == "Compute `precision` again for each step"
 
 
+def test_a_temperature_that_another_loss_learns_is_not_frozen():
+    found = offers(
+        ONE
+        + """
+log_alpha = torch.zeros(1, requires_grad=True)
+alpha, alpha_opt = log_alpha.exp(), torch.optim.SGD([log_alpha], lr=0.1)
+for _ in range(2):
+    opt.zero_grad()
+    (alpha * net(x)).sum().backward()
+    opt.step()
+    alpha_opt.zero_grad()
+    log_alpha.sum().backward()
+    alpha_opt.step()"""
+    )
+    assert cuts(found) == []
+    assert found[0]["title"].startswith("Compute `alpha` again")
+
+
 def test_output_that_is_handed_to_the_next_step_to_learn_from_is_not_cut():
     assert not cuts(
         offers(

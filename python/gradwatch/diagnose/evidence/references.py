@@ -8,7 +8,7 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.source import names
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Node
+from gradwatch.trace.model import Call, Node
 
 _COMPARING = {"Sub", "Div", "Mul", "MseLoss", "SmoothL1Loss", "HuberLoss"}
 
@@ -56,7 +56,7 @@ def _compares(node: Node) -> bool:
 def _scales_a_distance(weights: Weights, node: Node) -> bool:
     """Its other factor starts from one of the weights, less a tensor."""
     differences = (one for one in graphs.reachable([node]) if names.stem(one) == "Sub")
-    of_two = (one for one in differences if one.call and sum(map(bool, one.call.arguments)) == 2)
+    of_two = (one for one in differences if one.call and _tensor_count(one.call) == 2)
     is_distance = any(source.leaf in weights for one in of_two for source in one.inputs)
     return is_distance and names.stem(node) == "Mul"
 
@@ -67,6 +67,21 @@ def falls_behind(story: Story) -> bool:
     since = min((run.call.time for run in story.passes_since_save), default=0)
     is_updated = any(training.is_updated(w, since) for w in weights_under(training.carriers))
     return story.is_repeated and is_updated and _are_made_once(story, training.carriers)
+
+
+def is_outdated_weight(story: Story) -> bool:
+    """They fall behind, and no data went into them, as with `alpha = log_alpha.exp()`.
+
+    Such a result stands for its weight. Cut off for good, it would never show what that learns.
+    """
+    behind = (node for node in graphs.reachable(story.training.carriers) if not node.leaf)
+    return falls_behind(story) and all(
+        node.call and _tensor_count(node.call) == len(node.inputs) for node in behind
+    )
+
+
+def _tensor_count(call: Call) -> int:
+    return sum(map(bool, call.arguments))
 
 
 def _are_made_once(story: Story, nodes: list[Node]) -> bool:

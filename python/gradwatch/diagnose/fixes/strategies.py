@@ -27,15 +27,17 @@ def _is_no_reference(story: Story) -> bool:
     return not (references.is_reference(story) or references.is_importance(story))
 
 
+_CUT_THE_UNTRAINED_BRANCH = first_of(
+    untrained_branch.detach_constant,
+    untrained_branch.detach_returned,
+    untrained_branch.detach_in_this_loss,
+    untrained_branch.own_weights_only,
+)
+
 FOR_AN_OLD_GRAPH: list[Rewrite] = [
     merging.one_backward_for_total,
     postponing.step_after_backward,
-    first_of(
-        untrained_branch.detach_constant,
-        untrained_branch.detach_returned,
-        untrained_branch.detach_in_this_loss,
-        untrained_branch.own_weights_only,
-    ),
+    when(lambda story: not references.is_outdated_weight(story), _CUT_THE_UNTRAINED_BRANCH),
     carried_state.reset_sequence_state,
     carried_state.detach_state,
     carried_state.reset_state,
