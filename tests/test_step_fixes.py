@@ -581,6 +581,44 @@ for _ in range(2):
     assert fix["title"] == "After the first step, go on with a detached `old`"
 
 
+@pytest.mark.parametrize(
+    ("model", "loss", "is_reference"),
+    [
+        ("net(x)", "F.binary_cross_entropy_with_logits(new, old.sigmoid())", True),
+        ("net(x)", "F.logsigmoid(new + old.flip(0)).sum()", True),
+        ("x @ next(net.parameters()).T", "(new - old).exp().sum()", True),
+        ("net(x)", "old.square().sum() + new.abs().sum()", False),
+    ],
+)
+def test_an_old_result_beside_the_same_computation_made_anew(model, loss, is_reference):
+    loop = f"for _ in range(2):\n    new = {model}\n    ({loss}).backward()\n    opt.step()"
+    fix, *_ = offers(f"{ONE}\nold = {model}\n{loop}")
+    assert (fix["edits"] == []) == is_reference == ("detached `old`" in fix["title"])
+
+
+def test_advice_names_each_old_result_and_not_only_the_one_that_raised():
+    (fix,) = offers(
+        ONE
+        + """
+chosen, rejected = net(x), net(-x)
+for _ in range(2):
+    F.logsigmoid((net(x) - chosen) - (net(-x) - rejected)).sum().backward()
+    opt.step()"""
+    )
+    assert "`chosen`" in fix["title"] and "`rejected`" in fix["title"]
+
+
+def test_two_backward_lines_that_read_alike_are_not_taken_for_a_loop():
+    fix, *_ = offers("""
+w = torch.randn(3, requires_grad=True)
+h = w.exp()
+loss = h.sum()
+loss.backward()
+loss = h.square().sum()
+loss.backward()""")
+    assert [edit["new"] for edit in fix["edits"]] == ["loss.backward(retain_graph=True)"]
+
+
 @pytest.mark.parametrize("copy", ["p.clone()", "p.detach().clone()"])
 def test_a_penalty_on_leaving_old_weights_is_not_built_again_from_the_new_ones(copy):
     (fix,) = offers(

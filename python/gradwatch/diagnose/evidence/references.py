@@ -1,14 +1,14 @@
 """Old results that a loss only measures new ones by."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Hashable, Iterable
 
 from gradwatch.diagnose.evidence.schedule import Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
+from gradwatch.diagnose.evidence.turns import are_only_summed
 from gradwatch.diagnose.source import names
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Call, Node
+from gradwatch.trace.model import Call, Module, Node
 
 _COMPARING = {"Sub", "Div", "Mul", "MseLoss", "SmoothL1Loss", "HuberLoss"}
 
@@ -18,17 +18,18 @@ def is_reference(story: Story) -> bool:
 
     To compute them again would make the two equal, and the gradient nothing.
     """
-    training = story.training
-    live = [old for old in training.carriers if old in training.needed]
+    live = _spare_carriers(story)
     behind = graphs.reachable(live)
-    layers = {node.call.scope.module for node in behind if node.call and node.call.scope}
-    new = (node.call for node in training.fresh_nodes)
-    again = {call.scope.module for call in new if call and call.scope}
-    if not (story.is_repeated and layers & again and _are_made_once(story, live)):
+    if not live or any(node.call and node.call.op == "grad" for node in behind):
         return False
-    is_derivative = any(node.call and node.call.op == "grad" for node in behind)
-    is_compared = all(_meets_only(story, old, _compares) for old in live)
-    return _keeps_training(story, live) and not is_derivative and is_compared
+    fresh, meetings = story.training.fresh_nodes, [_meetings(story, old) for old in live]
+    joints = [node for found in meetings for node in found]
+    is_compared = all(names.stem(node) in _COMPARING for node in joints)
+    is_mere_term = any(are_only_summed(story.leading_to([node])) for node in joints)
+    return all(meetings) and (
+        (is_compared and not _layers(behind).isdisjoint(_layers(fresh)))
+        or ((is_compared or not is_mere_term) and not _starts(behind).isdisjoint(_starts(fresh)))
+    )
 
 
 def is_importance(story: Story) -> bool:
@@ -36,24 +37,37 @@ def is_importance(story: Story) -> bool:
 
     Whatever computed them again would take the weights' new values for their old ones.
     """
-    live = [old for old in story.training.carriers if old in story.training.needed]
-    if not (live and story.is_repeated and _are_made_once(story, live)):
-        return False
-    return _keeps_training(story, live) and all(
-        _meets_only(story, old, partial(_scales_a_distance, weights_under([old]))) for old in live
+    meetings = {old: _meetings(story, old) for old in _spare_carriers(story)}
+    return bool(meetings) and all(
+        found and all(_scales_a_distance(node, weights_under([old])) for node in found)
+        for old, found in meetings.items()
     )
 
 
-def _keeps_training(story: Story, old: list[Node]) -> bool:
+def _spare_carriers(story: Story) -> list[Node]:
+    """The old results from before the loop, if the weights behind them also learn without them."""
     training = story.training
-    return weights_under(old) & (training.wanted or training.reached) <= training.fresh_weights
+    live = [old for old in training.carriers if old in training.needed]
+    wanted = weights_under(live) & (training.wanted or training.reached)
+    are_spare = wanted <= training.fresh_weights
+    return live if are_spare and story.is_repeated and _are_made_once(story, live) else []
 
 
-def _compares(node: Node) -> bool:
-    return names.stem(node) in _COMPARING
+def _layers(nodes: Iterable[Node]) -> set[Module]:
+    return {node.call.scope.module for node in nodes if node.call and node.call.scope}
 
 
-def _scales_a_distance(weights: Weights, node: Node) -> bool:
+def _starts(nodes: Iterable[Node]) -> set[Hashable]:
+    """Where a weight was put to data. Two graphs that share one compute the same thing."""
+    return {
+        (node.call.op, node.call.arguments, save.memory, save.region)
+        for node in nodes
+        for save in node.saves
+        if node.call and not save.requires_grad and save.address in node.call.arguments
+    }
+
+
+def _scales_a_distance(node: Node, weights: Weights) -> bool:
     """Its other factor starts from one of the weights, less a tensor."""
     differences = (one for one in graphs.reachable([node]) if names.stem(one) == "Sub")
     of_two = (one for one in differences if one.call and _tensor_count(one.call) == 2)
@@ -91,11 +105,10 @@ def _are_made_once(story: Story, nodes: list[Node]) -> bool:
     return not any(s and activation and s.is_inside(activation.loops[0]) for s in made)
 
 
-def _meets_only(story: Story, old: Node, is_fitting: Callable[[Node], bool]) -> bool:
-    """Wherever it first meets new results of the weights, past any indexing or scaling."""
+def _meetings(story: Story, old: Node) -> list[Node]:
+    """Where it first meets new results of the weights, past any indexing or scaling."""
     training = story.training
     leaves = {node for node in training.fresh_nodes if node.leaf}
     fresh = graphs.leading_to(list(training.fresh_nodes), leaves)
     alone = story.leading_to([old]) - fresh
-    meetings = [node for node in fresh if not alone.isdisjoint(node.inputs)]
-    return bool(meetings) and all(map(is_fitting, meetings))
+    return [node for node in fresh if not alone.isdisjoint(node.inputs)]

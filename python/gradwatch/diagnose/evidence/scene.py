@@ -95,12 +95,10 @@ class Scene:
         """This backward ran once already since the save: in a loop, or a cell run again."""
         if not (self.saving_call and self.backward_call):
             return False
-        here = self._lines_of(self.backward_call)
         before = (run.call for run in self.passes_since_save if run.call.time <= self.turning_point)
-        return all(here) and any(self._lines_of(call) == here for call in before)
-
-    def _lines_of(self, call: Call) -> list[str]:
-        return [site.code for site in self.sites.user_stack(call)] or [""]
+        here = self.sites.user_stack(self.backward_call)
+        stacks = (one for one in map(self.sites.user_stack, before) if len(one) == len(here) > 0)
+        return any(all(map(_is_same_line, here, stack)) for stack in stacks)
 
     def _route(self, call: Call | None) -> list[object]:
         return [(site.source, site.span) for site in self.sites.user_stack(call)] if call else []
@@ -148,3 +146,9 @@ class Scene:
         cells = dict.fromkeys(map(self.sites.cell_of, in_order))
         trees = map(self.syntax.tree, filter(None, cells))
         return [tree for tree in trees if tree is not current]
+
+
+def _is_same_line(one: Site, other: Site) -> bool:
+    """A cell that is run again is another source, and its lines may have moved."""
+    is_elsewhere = one.source is other.source and one.line != other.line
+    return bool(one.code) and one.code == other.code and not is_elsewhere

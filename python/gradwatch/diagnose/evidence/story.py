@@ -4,7 +4,7 @@ from functools import cached_property
 
 from gradwatch.diagnose.evidence import libraries
 from gradwatch.diagnose.evidence.carriers import carrier_name
-from gradwatch.diagnose.evidence.scene import Scene
+from gradwatch.diagnose.evidence.scene import Handover, Scene
 from gradwatch.diagnose.evidence.training import Training
 from gradwatch.diagnose.source import names
 from gradwatch.diagnose.source.names import Name
@@ -125,7 +125,10 @@ class Story(Scene):
 
     @cached_property
     def carrier_names(self) -> list[str]:
-        found = (carrier_name(self, old, new) for old, new in self.handovers)
+        return self.names_of(self.handovers)
+
+    def names_of(self, handovers: list[Handover]) -> list[str]:
+        found = (carrier_name(self, old, new) for old, new in handovers)
         return list(dict.fromkeys(filter(None, found)))
 
     def line_words(self, site: Site | None) -> str:

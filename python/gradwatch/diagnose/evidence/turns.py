@@ -2,7 +2,7 @@
 
 import ast
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -20,6 +20,10 @@ from gradwatch.trace.model import Node
 from gradwatch.trace.variables import Container, Role, Value
 
 _SUMMING = {"Add", "Sub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", "Cat", "Unsqueeze", "View"}
+
+
+def are_only_summed(nodes: Iterable[Node]) -> bool:
+    return all(names.stem(node) in _SUMMING for node in nodes)
 
 
 @dataclass
@@ -116,7 +120,7 @@ class Turn:
         """Terms of the loss pile up in it: the old ones reach the loss by arithmetic alone."""
         story = self.story
         above = story.leading_to(holder.carriers) - set(graphs.reachable(holder.carriers))
-        if not all(names.stem(node) in _SUMMING for node in above):
+        if not are_only_summed(above):
             return False
         has_new = any(not story.is_old(node) for node in nodes_in(holder.value))
         is_list = self.is_grown(holder.path) and not is_picked_from(story, self.activation, holder)

@@ -12,8 +12,9 @@ from gradwatch.diagnose.fixes import (
     postponing,
     untrained_branch,
 )
-from gradwatch.diagnose.fixes.fix import Rewrite, advice
+from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.fixes.ranking import first_of, sure, when
+from gradwatch.wording import code, listing
 
 
 def _mixes_old_and_new(story: Story) -> bool:
@@ -25,6 +26,16 @@ def _mixes_old_and_new(story: Story) -> bool:
 
 def _is_no_reference(story: Story) -> bool:
     return not (references.is_reference(story) or references.is_importance(story))
+
+
+def _for_all_carriers(key: str) -> Rewrite:
+    """Also those that backward had not come to when it raised."""
+
+    def rewrite(story: Story) -> Fix:
+        names = story.names_of([*story.handovers, *story.training.handovers])
+        return offer(story, key, carriers=listing([*map(code, names)]) or story.words["carriers"])
+
+    return rewrite
 
 
 _CUT_THE_UNTRAINED_BRANCH = first_of(
@@ -55,8 +66,8 @@ FOR_AN_OLD_GRAPH: list[Rewrite] = [
 
 OLD_GRAPH_ADVICE: list[Rewrite] = [
     first_of(
-        when(references.is_reference, advice("reference_by_hand")),
-        when(references.is_importance, advice("importance_by_hand")),
+        when(references.is_reference, _for_all_carriers("reference_by_hand")),
+        when(references.is_importance, _for_all_carriers("importance_by_hand")),
         carried_state.restart_by_hand,
         when(carried_state.is_carried_state, advice("detach_by_hand")),
         carried_state.empty_list_by_hand,
