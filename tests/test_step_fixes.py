@@ -641,11 +641,14 @@ for _ in range(2):
     assert (fix["edits"], "EWC" in fix["effect"]) == ([], True)
 
 
-def test_a_learned_scale_of_another_weights_distance_is_computed_again():
-    fix, *_ = offers("""
+@pytest.mark.parametrize(
+    ("shape", "precision"), [("3", "(-2 * log_scale).exp()"), ("5, 3", "(mean * log_scale).exp()")]
+)
+def test_a_learned_scale_of_a_distance_to_data_is_computed_again(shape, precision):
+    fix, *_ = offers(f"""
 mean, log_scale = nn.Parameter(torch.zeros(3)), nn.Parameter(torch.zeros(3))
-opt, x = torch.optim.SGD([mean, log_scale], lr=0.1), torch.randn(3)
-precision = (-2 * log_scale).exp()
+opt, x = torch.optim.SGD([mean, log_scale], lr=0.1), torch.randn({shape})
+precision = {precision}
 for _ in range(2):
     (precision * (mean - x) ** 2 + log_scale).sum().backward()
     opt.step()""")

@@ -68,11 +68,11 @@ def _starts(nodes: Iterable[Node]) -> set[Hashable]:
 
 
 def _scales_a_distance(node: Node, weights: Weights) -> bool:
-    """Its other factor starts from one of the weights, less a tensor."""
+    """Its other factor starts from one of the weights, less a tensor of its shape."""
     differences = (one for one in graphs.reachable([node]) if names.stem(one) == "Sub")
     of_two = (one for one in differences if one.call and _tensor_count(one.call) == 2)
-    is_distance = any(source.leaf in weights for one in of_two for source in one.inputs)
-    return is_distance and names.stem(node) == "Mul"
+    moved = (source.leaf for one in of_two for source in one.inputs if source.shape == one.shape)
+    return names.stem(node) == "Mul" and not weights.isdisjoint(moved)
 
 
 def falls_behind(story: Story) -> bool:
