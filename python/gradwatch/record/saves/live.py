@@ -145,10 +145,11 @@ class LiveSave:
 
     @property
     def can_compare_at_once(self) -> bool:
-        """A GPU is waited for only under the options that need its answer on the spot."""
+        """A GPU is waited for only where no call shows a write, or an option needs the answer."""
         device, options = self.save.memory.device, watches.options
         is_here = device is None or device.type == "cpu"
-        return is_here or options.deep or options.values or options.break_on_write
+        is_asked = options.deep or options.values or options.break_on_write
+        return is_here or is_asked or self.storage.exported
 
     def is_known_to_differ(self) -> bool | None:
         return self.has_changed() if self.can_compare_at_once else None

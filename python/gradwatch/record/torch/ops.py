@@ -62,7 +62,11 @@ class Op:
 
 
 # Reading a tensor's attributes inside other attribute access can deadlock the engine.
-_WATCHED_GETTERS = {"data", "T", "mT", "H", "mH", "real", "imag"}
+_WATCHED_GETTERS = {
+    **dict.fromkeys(("data", "T", "mT", "H", "mH", "real", "imag"), Kind.PLAIN),
+    "grad": Kind.GRADIENT,
+    "__cuda_array_interface__": Kind.EXPORT,
+}
 _IGNORED = {
     *("size", "dim", "numel", "stride", "storage_offset", "element_size", "data_ptr"),
     *("is_floating_point", "is_complex", "is_contiguous", "untyped_storage", "__len__", "__hash__"),
@@ -125,11 +129,10 @@ def classify(function: Callable[..., Any]) -> Op:
 def _classify(function: Any) -> Op:
     name = getattr(function, "__name__", "call").partition(".")[0]
     if name in ("__get__", "__set__", "__delete__"):
-        attribute = getattr(function.__self__, "__name__", "")
-        if name == "__get__" and attribute in _WATCHED_GETTERS:
-            return Op(f".{attribute}")
-        if (name, attribute) == ("__get__", "grad"):
-            return Op(".grad", Kind.GRADIENT, is_only_noted=True)
+        descriptor = function.__self__
+        attribute = getattr(getattr(descriptor, "fget", descriptor), "__name__", "")
+        if name == "__get__" and (kind := _WATCHED_GETTERS.get(attribute)):
+            return Op(f".{attribute}", kind, is_only_noted=kind is Kind.GRADIENT)
         is_rebinding = (name, attribute) == ("__set__", "data")
         return Op(REBIND_OP, Kind.REBIND) if is_rebinding else Op(attribute, Kind.IGNORED)
     if name == "_set_grad_enabled":
