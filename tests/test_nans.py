@@ -55,6 +55,18 @@ SPOILED = {
             return (net(x) * mask).sum() / mask.sum()  # @write
         train(loss_at, 9)
         """),
+    "last_batch_of_one": ("nan_in_forward", "one value has no spread", "too few values", """
+        def loss_at(step):
+            out = net(x.split(2)[step])
+            spread = out.std(0)  # @write
+            return (out / (spread + 1e-5)).sum()
+        train(loss_at)
+        """),
+    "mean_of_nothing": ("nan_in_forward", "`chosen` is empty", "too few values", """
+        chosen = net(x)[y > 100]
+        level = chosen.mean()  # @write
+        (net(x) * level).sum().backward()
+        """),
     "overflow": ("nan_in_forward", "`exp` overflows", "Bound the argument", """
         weights = (net(x) * 1e3).exp()  # @write
         (weights / weights.sum()).square().sum().backward()

@@ -82,8 +82,14 @@ class NotFinite(OneLine):
 
     @property
     def _remedy(self) -> str:
-        hazard = self.source.operand.hazard if self.source.operand else None
-        return "upstream" if hazard is Hazard.NAN else self.source.family.value
+        source = self.source
+        hazard = source.operand.hazard if source.operand else None
+        if hazard is Hazard.NAN:
+            return "upstream"
+        # Of finite values, a spread is NaN only if there is just one.
+        is_of_one = source.family is Family.SPREAD and source.in_forward and source.is_nan
+        is_too_few = hazard is Hazard.EMPTY or (is_of_one and hazard is not Hazard.INFINITE)
+        return "too_few" if is_too_few else source.family.value
 
     def rewrites(self) -> Iterable[Rewrite]:
         return [self._advise]

@@ -17,7 +17,7 @@ _FAMILIES = {
     Family.DIVISION: "div divide truediv rtruediv itruediv rdiv idiv truedivide reciprocal",
     Family.ARC: "acos asin atanh arccos arcsin arctanh erfinv",
     Family.EXP: "exp exp2 expm1 cosh sinh",
-    Family.SPREAD: "std stdmean norm linalgvectornorm atan2 hypot",
+    Family.SPREAD: "std stdmean var varmean norm linalgvectornorm atan2 hypot",
     Family.SOFTMAX: "softmax logsoftmax logsumexp multiheadattentionforward",
 }
 _FAMILY_OF = {name: family for family, names in _FAMILIES.items() for name in names.split()}
