@@ -67,6 +67,29 @@ SPOILED = {
         level = chosen.mean()  # @write
         (net(x) * level).sum().backward()
         """),
+    "mask_by_a_product": ("nan_in_forward", "0 × ∞ is NaN", "`masked_fill`", """
+        mask = torch.eye(5, 2) * -torch.inf  # @write
+        (net(x) + mask).softmax(1).square().sum().backward()
+        """),
+    "entropy_under_a_mask": ("nan_in_forward", "`logs` is infinite in 2", "`masked_fill`", """
+        logs = net(x).masked_fill(torch.eye(5, 2) > 0, -torch.inf).log_softmax(1)
+        terms = logs.exp() * logs  # @write
+        terms.sum().backward()
+        """),
+    "equal_eigenvalues": ("nan_in_backward", "of a tensor within `linalg_eigh`", "apart", """
+        _, vectors = torch.linalg.eigh(torch.eye(2) + 0 * net(x)[:2])  # @write
+        (vectors * y[:2]).sum().backward()
+        """),
+    "target_too_long": ("nan_in_forward", "cannot fit", "zero_infinity", """
+        logs = net(x)[:, None].log_softmax(2)
+        loss = F.ctc_loss(logs, torch.ones(1, 4, dtype=torch.long), [5], [4])  # @write
+        loss.backward()
+        """),
+    "inside_a_library": ("nan_in_forward", "An input of `div` is 0", "divisor", """
+        normal = torch.distributions.Normal(net(x), 0.0, validate_args=False)
+        logs = normal.log_prob(y)  # @write
+        logs.sum().backward()
+        """),
     "overflow": ("nan_in_forward", "`exp` overflows", "Bound the argument", """
         weights = (net(x) * 1e3).exp()  # @write
         (weights / weights.sum()).square().sum().backward()

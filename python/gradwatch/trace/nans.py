@@ -17,6 +17,11 @@ class Family(StrEnum):
     EXP = auto()
     SPREAD = auto()
     SOFTMAX = auto()
+    SPECTRUM = auto()
+    CTC = auto()
+    ZERO_TIMES_INFINITY = auto()
+    TOO_FEW = auto()
+    """A mean of no value, or a spread of one."""
     STEP = auto()
     """An optimizer's own arithmetic."""
     OTHER = auto()

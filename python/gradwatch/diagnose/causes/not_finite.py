@@ -52,7 +52,11 @@ class NotFinite(OneLine):
         found = story.syntax.of(call)
         given = arguments_on(story.syntax, call, address) if call else []
         text = owned or (shorten(found[0].text(given[0])) if found and given else None)
-        return code(text) if text else say("words.its_input")
+        if text or call is None:
+            return code(text) if text else say("words.its_input")
+        # A node also saves results, and what its op computed along the way.
+        key = "nan.input_of" if address in call.arguments else "nan.value_in"
+        return say(key, op=code(names.op_name(call.op)))
 
     def _fact(self) -> list[str]:
         operand = self.source.operand
@@ -82,14 +86,8 @@ class NotFinite(OneLine):
 
     @property
     def _remedy(self) -> str:
-        source = self.source
-        hazard = source.operand.hazard if source.operand else None
-        if hazard is Hazard.NAN:
-            return "upstream"
-        # Of finite values, a spread is NaN only if there is just one.
-        is_of_one = source.family is Family.SPREAD and source.in_forward and source.is_nan
-        is_too_few = hazard is Hazard.EMPTY or (is_of_one and hazard is not Hazard.INFINITE)
-        return "too_few" if is_too_few else source.family.value
+        hazard = self.source.operand.hazard if self.source.operand else None
+        return "upstream" if hazard is Hazard.NAN else self.source.family.value
 
     def rewrites(self) -> Iterable[Rewrite]:
         return [self._advise]

@@ -81,7 +81,7 @@ def _note_spoiled(
     source = max(known, key=lambda one: one.is_nan, default=None)
     unexplained = (one for one in others if not source_of(one))
     if source is None or (is_nan and not source.is_nan and any(map(values.has_nan, unexplained))):
-        family = values.family_of(op.name)
+        family = values.family_of_nan(op.name, others) if is_nan else values.family_of(op.name)
         source = Source(call, True, family, values.blame(family, others), is_nan)
         had_them = source.operand and source.operand.hazard is Hazard.INFINITE
         may_have_had_them = is_written and family is Family.OTHER

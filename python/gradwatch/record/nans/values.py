@@ -17,9 +17,13 @@ _FAMILIES = {
     Family.DIVISION: "div divide truediv rtruediv itruediv rdiv idiv truedivide reciprocal",
     Family.ARC: "acos asin atanh arccos arcsin arctanh erfinv",
     Family.EXP: "exp exp2 expm1 cosh sinh",
-    Family.SPREAD: "std stdmean var varmean norm linalgvectornorm atan2 hypot",
+    Family.SPREAD: "std stdmean norm linalgvectornorm atan2 hypot",
     Family.SOFTMAX: "softmax logsoftmax logsumexp multiheadattentionforward",
+    Family.SPECTRUM: "linalgsvd linalgeig linalgeigh",
+    Family.CTC: "ctcloss cudnnctcloss",
 }
+_PRODUCTS = ("mul", "rmul", "imul", "multiply")
+_AVERAGES = ("mean", "std", "stdmean", "var", "varmean", "mseloss", "l1loss", "smoothl1loss")
 _FAMILY_OF = {name: family for family, names in _FAMILIES.items() for name in names.split()}
 _SINGULAR_AT = {
     Family.ROOT: (Hazard.NEGATIVE, Hazard.ZERO),
@@ -57,7 +61,19 @@ def has_nan(tensor: Tensor) -> bool:
 
 def family_of(name: str) -> Family:
     """For the name of an op or a node."""
-    return _FAMILY_OF.get(re.sub(r"_|Backward\d*$", "", name).lower(), Family.OTHER)
+    return _FAMILY_OF.get(_stem(name), Family.OTHER)
+
+
+def family_of_nan(op: str, operands: list[Tensor]) -> Family:
+    """For a forward call that made NaN, to which some ops have only one way."""
+    if _stem(op) in _PRODUCTS:
+        return Family.ZERO_TIMES_INFINITY
+    is_too_few = _stem(op) in _AVERAGES and all(map(is_finite, operands))
+    return Family.TOO_FEW if is_too_few else family_of(op)
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"_|Backward\d*$", "", name).lower()
 
 
 def blame(family: Family, operands: list[Tensor], result: Tensor | None = None) -> Operand | None:
