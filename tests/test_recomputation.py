@@ -1,6 +1,7 @@
 """Code that backward runs again, and gradients that two branches share."""
 
 import textwrap
+from itertools import permutations
 
 import pytest
 import torch
@@ -264,7 +265,85 @@ def test_deep_finds_dropout_whose_random_state_is_not_restored(call):
     assert "`dropout`" in check(program(source, expect="silent"), "--deep")["headline"]
 
 
+HOOKED = """
+net = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
+def steer(module, inputs, output):
+    return output * 2  # @write
+{before}
+y = again(net, x)
+{after}
+y.square().sum().backward()
+"""
+
+
+@pytest.mark.parametrize(("way", "layer"), [("checkpoint", 0), ("reentrant", 0), ("reentrant", 2)])
+@pytest.mark.parametrize("is_removed", [True, False])
+def test_deep_finds_a_call_without_weights_that_only_one_run_makes(way, layer, is_removed):
+    hook = f"handle = net[{layer}].register_forward_hook(steer)"
+    before, after = (hook, "handle.remove()") if is_removed else ("", hook)
+    source = HOOKED.format(before=before, after=after)
+    finding = check(program(source, way, "silent"), "--deep")
+    assert ("left out" in finding["headline"]) == is_removed
+    assert "hooks" in finding["fixes"][0]["title"]
+    assert not is_right(source, way)
+
+
+@pytest.mark.parametrize("rest", ["h = again(block, h)", "h = h * memory"])
+@pytest.mark.parametrize("watched_late", [False, True])
+def test_reentrant_checkpoints_that_share_a_graph_get_the_other_kind(rest, watched_late, request):
+    if watched_late:
+        request.getfixturevalue("lazily")
+    source = f"""
+        encoder, layer = nn.Linear(3, 3), nn.Linear(3, 3)
+        memory, h = encoder(x).tanh(), x
+        def block(h):
+            return layer(h + memory)
+        {rest}
+        again(block, h).sum().backward()
+    """
+    broken = program(source, "reentrant")
+    outcome = run(broken)
+    (finding,) = outcome.findings
+    assert (finding["cause"], "`memory`" in finding["headline"]) == (
+        "checkpoints_share_graph",
+        True,
+    )
+    mended = run(edited(broken, finding["fixes"][0]["edits"], outcome.reports[-1]))
+    assert (mended.error, mended.findings) == (None, [])
+    assert agree(gradients(mended), gradients(run(program(source), watched=False)))
+
+
+def test_a_graph_that_an_earlier_step_freed_is_not_put_down_to_the_checkpoint():
+    source = """
+        memory = nn.Linear(3, 3)(x).tanh()
+        for _ in range(2):
+            again(lambda h: h * memory, x).sum().backward()
+    """
+    assert check(program(source, "reentrant", "related"))["cause"] == "backward_twice"
+
+
 HEALTHY = {
+    "another way to the same values": (
+        CHECKPOINTS[1:],
+        """
+        net = nn.Linear(3, 3)
+        def gate(h):
+            return h * h.sigmoid() if torch.is_grad_enabled() else F.silu(h)
+        again(lambda h: gate(net(gate(h))), x).sum().backward()
+    """,
+    ),
+    "scratch memory made by the first run": (
+        CHECKPOINTS,
+        """
+        scratch = []
+        def block(h):
+            if not scratch:
+                scratch.append(torch.zeros(4, 3))
+            scratch[0][:] = 2
+            return (h + scratch[0]).sin()
+        again(block, x).sum().backward()
+    """,
+    ),
     "dropout, norms and writes": (
         CHECKPOINTS,
         """
@@ -509,6 +588,22 @@ REFUSED = {
         net.eval()
     """,
     ),
+    **{
+        f"another kernel, {first}": (
+            "PyTorch computed it in another way",
+            f"""
+            from torch.nn.attention import SDPBackend, sdpa_kernel
+            def block(h):
+                q = h.sin()[None, None]
+                with sdpa_kernel(kernel):
+                    return F.scaled_dot_product_attention(q, q, q)  # @write
+            kernel = SDPBackend.{first}
+            y = again(block, x)
+            kernel = SDPBackend.{second}
+        """,
+        )
+        for first, second in permutations(["MATH", "FLASH_ATTENTION"])
+    },
     "frozen": (
         "`net.weight` had been set to `requires_grad=False`",
         """

@@ -20,6 +20,8 @@ class Differs(StrEnum):
     """Its results have another shape or dtype."""
     NEEDS_GRAD = "needs_grad"
     """A tensor that it read was frozen or unfrozen."""
+    ROUTE = "route"
+    """PyTorch computed it by other ops, from the same arguments."""
 
 
 class Operand(NamedTuple):

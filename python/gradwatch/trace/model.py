@@ -20,6 +20,7 @@ REBIND_OP = ".data ="
 STEP_OP = "step"
 CHECKPOINT_OP = "checkpoint"
 COMPILED_OP = "compiled region"
+REENTRANT_CHECKPOINT_OP = "CheckpointFunction.apply"
 CUDA_GRAPH_OP = "CUDA graph"
 BROADCAST_OP = "buffer broadcast"
 GATHER_OP = "all-gather"
@@ -276,6 +277,14 @@ class Pass:
     create_graph: bool
     has_inputs: bool = False
     """It ran only the nodes that lead to some given inputs."""
+    outer: Pass | None = None
+    """The pass whose node ran this one, as a reentrant checkpoint's does."""
+    run_for: Call | None = None
+    """The call that made that node."""
+
+    @property
+    def outermost(self) -> Pass:
+        return self.outer.outermost if self.outer else self
 
     @property
     def frees_all(self) -> bool:

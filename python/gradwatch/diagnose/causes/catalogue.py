@@ -8,6 +8,7 @@ from gradwatch.diagnose.causes.buffers_broadcast import BuffersBroadcast
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.causes.checkpoint_error import CheckpointError
 from gradwatch.diagnose.causes.checkpoint_recomputed import CheckpointRecomputed
+from gradwatch.diagnose.causes.checkpoints_share_graph import CheckpointsShareGraph
 from gradwatch.diagnose.causes.compiled_region import CompiledRegion
 from gradwatch.diagnose.causes.cut_by_checkpoint import CutByCheckpoint
 from gradwatch.diagnose.causes.cut_by_choice import CutByChoice
@@ -83,6 +84,7 @@ CAUSES: list[type[Cause]] = [
     RecomputedWithOtherInputs,
     SharedGradient,
     CompiledRegion,
+    CheckpointsShareGraph,
     BackwardTwice,
     DetachedInPlace,
     LeafWritten,

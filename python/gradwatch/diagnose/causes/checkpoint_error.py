@@ -16,6 +16,9 @@ class CheckpointError(Recomputed):
         return self.story.kind is IncidentKind.RECOMPUTED
 
     def rewrites(self) -> Iterable[Rewrite]:
+        if self.difference.kind is Differs.ROUTE:
+            return [advice("setting_inside")]
         if self.difference.kind in (Differs.ARGUMENT, Differs.NEEDS_GRAD, Differs.TENSOR):
             return [advice("backward_before_the_switch"), advice("state_as_argument")]
-        return [advice("no_state_in_checkpoint"), advice("state_as_argument")]
+        keys = "no_state_in_checkpoint", "backward_before_the_switch", "state_as_argument"
+        return map(advice, keys)

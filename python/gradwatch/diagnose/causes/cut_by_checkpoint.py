@@ -1,13 +1,12 @@
-"""A reentrant checkpoint was given no input that requires grad."""
+"""What a reentrant checkpoint computed got no graph, as when no input requires grad."""
 
-import ast
 from functools import cached_property
 from itertools import dropwhile
 from types import CodeType
 
 from gradwatch.diagnose.causes.cut import Cut
 from gradwatch.diagnose.source import edits, switches
-from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
+from gradwatch.diagnose.source.patch import Patch, known
 from gradwatch.trace.cuts import GapKind
 from gradwatch.trace.frames import all_frames, is_torch_file, is_users_file
 from gradwatch.trace.sources import Site
@@ -40,10 +39,7 @@ class CutByCheckpoint(Cut):
         """The other kind of checkpoint computes the same, so it is right wherever this one is."""
 
     def mend(self) -> Patch:
-        tree, node = known(self.story.syntax.at(self.site))
-        call = as_kind(node, ast.Call)
-        require(switches.name_of(call) in ("checkpoint", "checkpoint_sequential"))
-        return edits.set_keyword(Patch(), tree, call, "use_reentrant", "False")
+        return edits.make_non_reentrant(Patch(), *known(self.story.syntax.at(self.site)))
 
 
 def _runs_a_segment(code: CodeType) -> bool:

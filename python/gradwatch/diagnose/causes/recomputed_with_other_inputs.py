@@ -10,6 +10,7 @@ from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.source import syntax
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 from gradwatch.diagnose.source.syntax import Tree
+from gradwatch.trace.differences import Differs
 from gradwatch.trace.frames import all_frames
 from gradwatch.wording import code, listing
 
@@ -22,7 +23,15 @@ class RecomputedWithOtherInputs(Recomputed):
 
     def rewrites(self) -> Iterable[Rewrite]:
         state = "state_as_argument" if self.difference.is_checkpoint else "state_on_ctx"
-        return [_bind_loop_variables, advice(state), advice("backward_before_the_switch")]
+        ways = [advice(state), advice("backward_before_the_switch")]
+        return [_bind_loop_variables, *(ways[::-1] if self._is_switched else ways)]
+
+    @property
+    def _is_switched(self) -> bool:
+        """A hook or a module's mode is no value that could be passed in."""
+        found = self.difference
+        is_unpaired = found.kind in (Differs.MISSING, Differs.EXTRA)
+        return is_unpaired or found.first_text.startswith("training=")
 
 
 def _bind_loop_variables(story: Story) -> Fix:

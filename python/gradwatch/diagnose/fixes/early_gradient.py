@@ -23,7 +23,7 @@ from gradwatch.wording import code, say
 def _oldest_term(story: Story) -> Node:
     """The one old number that the loss is built on. A loop may make one of them in each turn."""
     terms = story.training.carriers
-    require(all(term.shape in ((), (1,)) for term in terms))
+    require(terms and all(term.shape in ((), (1,)) for term in terms))
     require(all(story.is_same_route(term.call, terms[0].call) for term in terms))
     return terms[0]
 

@@ -17,9 +17,9 @@ from gradwatch.diagnose.source.syntax import (
     names_in,
 )
 from gradwatch.trace.frames import user_frame
-from gradwatch.trace.model import CHECKPOINT_OP, Call
+from gradwatch.trace.model import CHECKPOINT_OP, REENTRANT_CHECKPOINT_OP, Call
 
-_CHECKPOINTS = (CHECKPOINT_OP, "CheckpointFunction.apply")
+_CHECKPOINTS = (CHECKPOINT_OP, REENTRANT_CHECKPOINT_OP)
 _DECORATED_CHECKPOINT = "_CheckpointedFunction.__call__"
 _COMMUTING = ("add", "mul")
 

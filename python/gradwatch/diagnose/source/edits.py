@@ -3,8 +3,8 @@
 import ast
 from collections.abc import Iterable
 
-from gradwatch.diagnose.source.patch import Patch, indentation_step, known, require
-from gradwatch.diagnose.source.syntax import Located, Tree
+from gradwatch.diagnose.source.patch import Patch, as_kind, indentation_step, known, require
+from gradwatch.diagnose.source.syntax import Located, Tree, called_name
 
 _OPERATORS = {
     ast.Add: "+",
@@ -141,3 +141,9 @@ def _items(tree: Tree, block: ast.With) -> Iterable[str]:
     for item in block.items:
         require(isinstance(item.context_expr, ast.Call) and not item.optional_vars)
         yield tree.text(item.context_expr)
+
+
+def make_non_reentrant(patch: Patch, tree: Tree, node: ast.AST) -> Patch:
+    call = as_kind(node, ast.Call)
+    require(called_name(call) in ("checkpoint", "checkpoint_sequential"))
+    return set_keyword(patch, tree, call, "use_reentrant", "False")

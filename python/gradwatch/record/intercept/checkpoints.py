@@ -15,7 +15,7 @@ from gradwatch.record.intercept import repeats
 from gradwatch.record.passes.running import RunningPass
 from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.recomputed.recomputation import Recomputation
-from gradwatch.record.recomputed.trail import TRAIL
+from gradwatch.record.recomputed.trail import TRAIL, sketched
 from gradwatch.record.saves import graph
 from gradwatch.record.torch import checkpointing, modes, nodes, tensors
 from gradwatch.trace.model import CHECKPOINT_OP, Call
@@ -95,6 +95,8 @@ def attach(first: FirstRun, result: Any) -> None:
         log.deferred.discard(first)
         return
     real.metadata[TRAIL], first.start = first, entry.call
+    if watches.options.deep:
+        first.returned = sketched([one for one in tensors.among([result]) if one.requires_grad])
     if first.has_loose_reads:
         first.carry(entry, graph.record_of(real))
     # Only a repeat ends the deferring, so these are left for the pass to release.
@@ -124,7 +126,7 @@ def _end_deferring(run: RunningPass, first: FirstRun) -> None:
         log.deferred.discard(first)
 
 
-def before_inner_pass(run: RunningPass) -> None:
+def before_inner_pass(run: RunningPass, inner: RunningPass, ends: list[Tensor]) -> None:
     """The running node may have built a graph, which it is about to differentiate."""
     if not isinstance(real := nodes.running_node(), nodes.CustomNode):
         return
@@ -133,6 +135,9 @@ def before_inner_pass(run: RunningPass) -> None:
     _run_again.add(nodes.custom_backward_code(real))
     within = repeats.of(run)
     if (repeat := within.of_function) and repeat.first is real.metadata.get(TRAIL):
-        _end_deferring(run, repeat.first)
+        _end_deferring(run, first := repeat.first)
+        inner.leaves_its_graph = first.reads_a_graph and inner.record.frees_all
         repeat.harmful = repeat.harmful or repeat.unread_weight()
+        if first.returned and not repeat.harmful:
+            repeat.harmful = repeat.other_path(first.returned, first.ended + 1, sketched(ends))
         within.note(repeat)

@@ -124,6 +124,7 @@ class EnclosedCall:
             forms.append((tensors.shape(tensor), tensor.dtype))
         for trail, invocation in self._trails.items():
             invocation.forms, invocation.has_nodes = forms, bool(roots)
+            invocation.nodes_made = entry.end - entry.first if entry else 0
             for address in call.results:
                 if address not in self._given:
                     trail.made[address] = call.time

@@ -38,7 +38,7 @@ class Repeats:
         is_own = isinstance(error, checkpointing.CheckpointError) or repeat.raised == message
         if not (is_own and repeat.first.is_checkpoint) or nodes.read_error(error):
             return False
-        if thread.explained != message and (found := mismatch.first_difference(repeat)):
+        if thread.explained != message and (found := mismatch.explain(repeat, error)):
             incident = self._incident(IncidentKind.RECOMPUTED, repeat, found)
             incident.message = thread.explained = message
             alarms.report(incident)

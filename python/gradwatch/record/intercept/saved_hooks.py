@@ -45,6 +45,7 @@ class Packer:
     def _note(self, tensor: Tensor) -> LiveSave | None:
         if checkpoint := self._checkpoint:
             checkpoint.has_live_packs = True
+            checkpoint.packed_by.append(self._call)
         # What a checkpoint packs it drops, and only calls that are seen can write to it meanwhile.
         one = live.begin("tensor", tensor, self._call, KeptAs.HOOKED, counter=not checkpoint)
         run = running.current() if self._call.in_backward else None
@@ -80,5 +81,6 @@ class Dropper(Packer):
             return super().__call__(tensor)
         packed = Packed(None, self.hooks[0](tensor))
         note = ref(packed), self._call, self.saves, nodes.next_sequence_number() - 1, found[1]
+        self._checkpoint.packed_by.append(self._call)
         self._checkpoint.dropped.setdefault(found[0], []).append(note)
         return packed

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks, storages
-from gradwatch.record.calls.entries import Entry
+from gradwatch.record.calls.entries import ENTRY, Entry
 from gradwatch.record.cuts import following
 from gradwatch.record.cuts import passes as cut_passes
 from gradwatch.record.nans import backward as nans
@@ -49,6 +49,8 @@ class RunningPass:
 
     _nan_check: nans.NanCheck | None = None
     _recorded: ExaminedPass | None = None
+    leaves_its_graph = False
+    """An inner pass that also runs older nodes. They outlive its roots, so each gets the mark."""
 
     def __init__(self, call: Call, arguments: dict[str, Any]) -> None:
         self.call = call
@@ -60,6 +62,9 @@ class RunningPass:
         self._roots = [real for real in map(ExaminedPass.node_of, ends) if real is not None]
         keeps, creates = bool(arguments["keep_graph"]), arguments["create_graph"]
         self.record = Pass(call, keeps, creates, bool(arguments.get("inputs")))
+        if self.outer:
+            entry = nodes.running_node().metadata.get(ENTRY)
+            self.record.outer, self.record.run_for = self.outer.record, entry and entry.call
         self._first_node = nodes.next_sequence_number()
         self._walk, self._walked = graph.under(self._roots), {*self._roots}
         self._gradient_versions = {} if self.outer else gradients.versions()
@@ -171,7 +176,7 @@ class RunningPass:
         ):
             self._release_saves()
         if self.outer or not run.frees_all or self.thread.has_unseen_calls:
-            for real in self._roots:
+            for real in graph.under(self._roots) if self.leaves_its_graph else self._roots:
                 graph.mark_run(real, run)
         if self.outer or run.retain_graph:
             return

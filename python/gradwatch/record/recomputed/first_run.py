@@ -15,7 +15,7 @@ from gradwatch.record.calls import log, storages
 from gradwatch.record.calls.entries import Entry
 from gradwatch.record.recomputed import outside
 from gradwatch.record.recomputed.outside import Outside
-from gradwatch.record.recomputed.trail import Invocation, Trail
+from gradwatch.record.recomputed.trail import Invocation, Sketched, Trail
 from gradwatch.record.saves import attention, live
 from gradwatch.record.saves.live import LiveSave, Packed
 from gradwatch.record.torch import checkpointing, tensors
@@ -48,8 +48,14 @@ class FirstRun(Trail):
         self.arguments: set[int] = set()
         self.read: dict[Outside, Invocation] = {}
         """The first call to read each tensor."""
+        self.returned: list[Sketched] = []
+        """Under `--deep`: those of a Function's results that require grad."""
+        self.packed_by: list[Call] = []
+        """The call for each tensor that a non-reentrant checkpoint packed."""
         self.dropped: dict[int, list[Dropped]] = {}
         self.has_live_packs = self.has_unseen_reads = False
+        self.reads_a_graph = False
+        """Other than through an argument, so that a pass of its own goes on through that graph."""
         self.has_loose_reads = False
         """No node stands for them yet."""
         self._addresses: set[int] = set()
@@ -79,6 +85,7 @@ class FirstRun(Trail):
     def _note_read(self, read: Outside, tensor: Tensor, call: Call, is_target: bool) -> None:
         address = read.storage.address
         if not (read.is_weight or is_target or address in self.arguments):
+            self.reads_a_graph |= read.requires_grad and not read.is_trained
             is_wanted = attention.is_eager or missed_values > watches.unbroken_since
             if is_wanted or read.is_small:
                 read.remember_values(tensors.version(tensor))

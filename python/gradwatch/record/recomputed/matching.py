@@ -2,10 +2,12 @@
 
 from collections.abc import Hashable
 from functools import cached_property
+from itertools import chain
 
 from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.recomputed.trail import Invocation
 from gradwatch.record.torch import checkpointing
+from gradwatch.trace.differences import Difference, Differs
 from gradwatch.trace.frames import PACKAGE_FOLDER, is_torch_file
 from gradwatch.trace.model import Call
 
@@ -47,6 +49,7 @@ class InOrder:
         self._position = 0
         """How many were repeated before the first that was not."""
         self._left: dict[Hashable, list[Invocation]] | None = None
+        self._extra: list[Invocation] = []
 
     def match(self, again: Invocation) -> Match:
         if self._left is None:
@@ -59,11 +62,22 @@ class InOrder:
             for one in self._invocations[self._position :]:
                 self._left.setdefault(place(one.call), []).append(one)
         if not (left := self._left.get(place(again.call))):
+            self._extra.append(again)
             return None, True
         best = next(filter(again.is_like, left), None)
         best = best or next((one for one in left if one.reads == again.reads), left[0])
         left.remove(best)
         return best, not again.is_like(best)
+
+    def unpaired_maker(self, address: int, before: float, address_again: int) -> Difference | None:
+        """A call of only one run, which made or wrote that run's tensor."""
+        for one in reversed(self._extra):
+            if address_again in one.call.results:
+                return Difference(Differs.EXTRA, None, one.call)
+        left = chain(*self._left.values()) if self._left else self._invocations[self._position :]
+        made = (one.call for one in left if address in one.call.results and one.call.time < before)
+        latest = max(made, key=lambda call: call.time, default=None)
+        return Difference(Differs.MISSING, latest, None) if latest else None
 
     def namesakes(self, again: Invocation) -> list[Invocation]:
         """The calls that this one could be taken for."""

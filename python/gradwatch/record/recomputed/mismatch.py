@@ -6,16 +6,33 @@ from difflib import SequenceMatcher
 from gradwatch.record.recomputed.matching import place
 from gradwatch.record.recomputed.recomputation import Recomputation, other_argument
 from gradwatch.record.recomputed.trail import Form, Invocation
+from gradwatch.record.torch.checkpointing import CheckpointError, refused_position
 from gradwatch.trace.differences import Difference, Differs
+from gradwatch.trace.model import Call
 
 _Pair = tuple[Invocation | None, Invocation | None]
 
 
-def first_difference(recomputation: Recomputation) -> Difference | None:
+def explain(recomputation: Recomputation, error: BaseException) -> Difference | None:
     """One that changes a shape or the graph comes before one that changes only values."""
     pairs = list(_aligned(recomputation))
     found = (find(*pair) for find in (_in_the_graph, _in_the_values) for pair in pairs)
-    return next(filter(None, found), None)
+    if (first := next(filter(None, found), None)) or not isinstance(error, CheckpointError):
+        return first
+    return _within_a_call(pairs, recomputation.first.packed_by, refused_position(error))
+
+
+def _within_a_call(
+    pairs: list[_Pair], packed_by: list[Call], position: int | None
+) -> Difference | None:
+    """The calls are alike, so PyTorch took another way inside one, and saved other tensors."""
+    both = {first.call: (first, again) for first, again in pairs if first and again}
+    if position is not None:
+        call = packed_by[position] if position < len(packed_by) else None
+    else:  # autocast's cache makes small gaps too
+        gaps = {at: abs(a.nodes_made - b.nodes_made) for at, (a, b) in both.items() if b.forms}
+        call = max(filter(gaps.get, gaps), key=gaps.__getitem__, default=None)
+    return Difference(Differs.ROUTE, call, both[call][1].call) if call in both else None
 
 
 def _aligned(recomputation: Recomputation) -> Iterator[_Pair]:

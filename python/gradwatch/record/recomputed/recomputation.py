@@ -16,7 +16,7 @@ from gradwatch.record.recomputed import first_run
 from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.recomputed.matching import AnyOrder, InOrder
 from gradwatch.record.recomputed.outside import Outside
-from gradwatch.record.recomputed.trail import Invocation, Trail
+from gradwatch.record.recomputed.trail import Invocation, Sketched, Trail
 from gradwatch.record.silent import sketches
 from gradwatch.record.torch import checkpointing, ops, tensors
 from gradwatch.trace.differences import Difference, Differs
@@ -77,6 +77,9 @@ class Recomputation(Trail):
         if not outcome.is_view:  # the call that uses a view is the one to compare its values
             cause = self._other_tensors(first, again, len(read)) or cause
         cause = cause or self._other_arguments(first, again, outcome) or self._other_values(again)
+        if first and not cause:
+            start = again.op.name in _REFILLS  # what its target held is lost
+            cause = self.other_path(first.inputs[start:], first.call.time, again.inputs[start:])
         if cause:
             # A dropout that is switched off returns its very argument.
             for tensor in outcome.results or outcome.operands[: outcome.is_view]:
@@ -163,6 +166,17 @@ class Recomputation(Trail):
         found = Difference(Differs.VALUES, alike[0].call, again.call)
         found.is_cut_short = again.forms is None and checkpointing.fills_after_saving(again.op.name)
         return found
+
+    def other_path(self, old: list[Sketched], time: int, new: list[Sketched]) -> Difference | None:
+        """Calls may come and go, as with a cache, so only values can show that one mattered."""
+        if not isinstance(self.matcher, InOrder) or len(old) != len(new):
+            return None
+        found = (
+            self.matcher.unpaired_maker(address, time, address_again)
+            for (address, values), (address_again, values_again) in zip(old, new, strict=True)
+            if not sketches.agree([values], [values_again], OTHER_VALUES)
+        )
+        return next(filter(None, found), None)
 
     def unread_weight(self) -> Difference | None:
         """One that the forward pass used, and that this graph will give no gradient."""

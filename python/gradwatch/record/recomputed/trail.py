@@ -19,7 +19,13 @@ TRAIL = "gradwatch_trail"
 """Where a custom node, or a checkpoint's hook, keeps its trail."""
 Form = tuple[Any, Any]
 """A shape and a dtype."""
+Sketched = tuple[int, Sketch]
+"""A tensor's address and its values."""
 _PLAIN_TYPES = repeat((int, float, str))
+
+
+def sketched(values: list[Tensor]) -> list[Sketched]:
+    return [*zip(tensors.tensor_addresses(values), sketches_of(values), strict=True)]
 
 
 class Invocation:
@@ -28,9 +34,11 @@ class Invocation:
     forms: list[Form] | None = None
     """Those of its results. None if it did not return."""
     has_nodes = False
+    nodes_made = 0
     given: list[Sketch] | None = None
     got: list[Sketch] | None = None
     """Under `--deep`: the values that it read, and those that it made."""
+    given_at: tuple[int, ...] = ()
     is_suspect = False
     """In a recomputation: it differs, or may use what does. Its saves must be looked at."""
     original: Invocation | None = None
@@ -82,8 +90,12 @@ class Invocation:
 
     def sketch_inputs(self, operands: list[Tensor]) -> None:
         if not checkpointing.is_blank(self.op.name):
-            read = ops.values_read(self.op, operands)
-            self.given = sketches_of(read[checkpointing.is_random_fill(self.op.name) :])
+            read = ops.values_read(self.op, operands)[checkpointing.is_random_fill(self.op.name) :]
+            self.given, self.given_at = sketches_of(read), tensors.tensor_addresses(read)
+
+    @property
+    def inputs(self) -> list[Sketched]:
+        return [*zip(self.given_at, self.given or (), strict=True)]
 
     def sketch_outputs(self, results: list[Tensor], packed: list[Tensor]) -> None:
         """What it saved comes first, since a recomputation's last call gives no results."""

@@ -1,6 +1,7 @@
 """The insides of `torch.utils.checkpoint`, and what may differ when a function is run again."""
 
 import inspect
+import re
 from collections.abc import Callable
 from operator import attrgetter
 from types import CodeType, FrameType
@@ -82,6 +83,12 @@ def is_reentrant_function(function: type) -> bool:
 def is_early_stop(error: BaseException) -> bool:
     """A recomputation ends by this, once it has made the last tensor that backward needs."""
     return isinstance(error, _STOP)
+
+
+def refused_position(error: BaseException) -> int | None:
+    """Which of a checkpoint's packed tensors was the first to come out in another form."""
+    found = re.search(r"tensor at position (\d+)", str(error))
+    return int(found[1]) if found else None
 
 
 def is_blank(op: str) -> bool:
