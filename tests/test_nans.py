@@ -67,7 +67,7 @@ SPOILED = {
         level = chosen.mean()  # @write
         (net(x) * level).sum().backward()
         """),
-    "mask_by_a_product": ("nan_in_forward", "0 × ∞ is NaN", "`masked_fill`", """
+    "mask_by_a_product": ("nan_in_forward", "NaN for 0 × ∞", "`masked_fill`", """
         mask = torch.eye(5, 2) * -torch.inf  # @write
         (net(x) + mask).softmax(1).square().sum().backward()
         """),
@@ -204,6 +204,11 @@ def test_the_line_the_input_and_the_remedy_are_named(name):
     assert (finding["cause"], report["status"], len(report["findings"])) == (cause, "nan", 1)
     assert fact in " ".join(finding["explanation"])
     assert remedy in finding["fixes"][0]["title"]
+
+
+def test_values_made_outside_the_graph_are_marked_where_they_enter_it():
+    finding = programs.check(program("nan", SPOILED["mask_by_a_product"][-1]), "--nan")
+    assert finding["node"]["name"] == "AddBackward0"
 
 
 def test_two_places_are_numbered_from_one_and_keep_their_colours():

@@ -308,6 +308,8 @@ def test_reentrant_checkpoints_that_share_a_graph_get_the_other_kind(rest, watch
         "checkpoints_share_graph",
         True,
     )
+    built, freed, _ = (place["site"]["code"] for place in finding["places"])
+    assert (built.startswith("memory"), "use_reentrant=True" in freed) == (True, True)
     mended = run(edited(broken, finding["fixes"][0]["edits"], outcome.reports[-1]))
     assert (mended.error, mended.findings) == (None, [])
     assert agree(gradients(mended), gradients(run(program(source), watched=False)))

@@ -2,18 +2,44 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
+from gradwatch.diagnose.captions import captions
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, offer
+from gradwatch.diagnose.picture.picture import Picture
+from gradwatch.diagnose.places import Places
 from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.patch import Patch, known
-from gradwatch.trace.model import REENTRANT_CHECKPOINT_OP, Call, IncidentKind
-from gradwatch.wording import code
+from gradwatch.format import types as fmt
+from gradwatch.trace.model import REENTRANT_CHECKPOINT_OP, Call, IncidentKind, Node
+from gradwatch.wording import code, say
+
+
+def _freeing_checkpoint(story: Story) -> Call | None:
+    return known(story.incident.previous_pass).run_for
+
+
+def _shared(story: Story) -> Node | None:
+    """The outer pass has no new graph, at whose edge the shared result would show."""
+    return next((old for old, new in story.handovers if new), story.node)
+
+
+class _Places(Places):
+    def to_json(self) -> list[fmt.Place]:
+        story, shared = self.story, _shared(self.story)
+        made = self.picture.replay.made.get(shared) if shared else None
+        return [
+            self._place(1, "built", "", shared.call if shared else None, made),
+            self._place(2, "freed", say("recomputed.by_own_pass"), _freeing_checkpoint(story)),
+            super().to_json()[-1],
+        ]
 
 
 class CheckpointsShareGraph(Cause):
     name = "checkpoints_share_graph"
+    places = _Places
 
     def applies(self) -> bool:
         return self.story.kind is IncidentKind.FREED and bool(self._checkpoints)
@@ -22,7 +48,9 @@ class CheckpointsShareGraph(Cause):
     def _checkpoints(self) -> list[Call]:
         """The one that freed the graph, and the one that needed it, unless that was none."""
         freeing, failing = self.story.incident.previous_pass, self.story.incident.backward
-        if not (freeing and failing and freeing.outermost is failing.run.outermost):
+        if not (
+            freeing and freeing.outer and failing and freeing.outermost is failing.run.outermost
+        ):
             return []
         calls = [run.run_for for run in (freeing, failing.run) if run.outer]
         found = [call for call in calls if call and call.op == REENTRANT_CHECKPOINT_OP]
@@ -33,12 +61,20 @@ class CheckpointsShareGraph(Cause):
 
     @cached_property
     def words(self) -> dict[str, str]:
-        """The outer pass has no new graph, at whose edge the shared result would show."""
-        story = self.story
-        if story.carrier_names or not story.node:
+        story, shared = self.story, _shared(self.story)
+        if story.carrier_names or shared is None:
             return story.words
-        name = story.namer.nearest_label(story.node, lambda node: story.users.get(node, ()))
+        name = story.namer.nearest_label(shared, lambda node: story.users.get(node, ()))
         return story.words | ({"carrier": code(name)} if name else {})
+
+    def own_fields(self, picture: Picture) -> dict[Any, Any]:
+        told: fmt.Captions = {
+            **captions(self.story, picture),
+            "node": say("recomputed.caption.freed"),
+            "writer": say("recomputed.caption.checkpoint"),
+            "writer_detail": say("recomputed.caption.own_pass"),
+        }
+        return {"captions": told}
 
     def rewrites(self) -> Iterable[Rewrite]:
         return [self._one_pass_for_all, self._as_argument]

@@ -16,7 +16,7 @@ from gradwatch.record.saves import graph
 from gradwatch.record.torch import after_node, modes, nodes, tensors
 from gradwatch.record.torch.nodes import Gradients, RealNode
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Call, IncidentKind, RecordedPass
+from gradwatch.trace.model import Call, IncidentKind, Node, RecordedPass
 from gradwatch.trace.nans import Hazard, NanIncident, Source
 
 _ONLY_MOVE_VALUES = frozenset(
@@ -140,8 +140,7 @@ def incident(found: Found, backward: RecordedPass) -> NanIncident:
         source = forward.sources.get(node.call, source)  # only a call's last node names it
     pass_number = max(recording.passes for recording in watches.audience())
     if source.in_forward:
-        own = (one for one in graphs.reachable(backward.roots) if one.call is source.call)
-        node = next(own, None if source.in_update else node)
+        node = _where_they_enter(source, graphs.reachable(backward.roots), node)
     elif node:
         source.call = node.call
     leaves = [leaf for real in found.leaves if (leaf := graph.record_of(real))]
@@ -154,6 +153,15 @@ def incident(found: Found, backward: RecordedPass) -> NanIncident:
         ends_as_nan=found.ends_as_nan,
         pass_number=pass_number,
     )
+
+
+def _where_they_enter(source: Source, graph: list[Node], met: Node | None) -> Node | None:
+    """The node of the call that made them, or else that of the first call to take them in."""
+    own = next((one for one in graph if one.call is source.call), None)
+    if own or source.in_update:
+        return own
+    users = (one for one in graph if one.call and forward.sources.get(one.call) is source)
+    return min(users, key=lambda one: (not one.is_result, one.serial), default=met)
 
 
 def _is_hooked(real: RealNode) -> bool:
