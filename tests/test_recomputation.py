@@ -55,6 +55,16 @@ def is_right(source, way):
     return agree(*(gradients(run(program(source, one), watched=False)) for one in (way, "plain")))
 
 
+def assert_first_fix_trains_as_without(source, way, cause):
+    outcome = run(broken := program(source, way))
+    finding = outcome.findings[0]
+    assert finding["cause"] == cause
+    mended = run(edited(broken, finding["fixes"][0]["edits"], outcome.reports[-1]))
+    assert (mended.error, mended.findings) == (None, [])
+    assert agree(gradients(mended), gradients(run(program(source), watched=False)))
+    return finding
+
+
 # Each has its cause, the ways in which it goes wrong, a part of its headline, and its source.
 WRONG = {
     "adapter": (
@@ -301,18 +311,34 @@ def test_reentrant_checkpoints_that_share_a_graph_get_the_other_kind(rest, watch
         {rest}
         again(block, h).sum().backward()
     """
-    broken = program(source, "reentrant")
-    outcome = run(broken)
-    (finding,) = outcome.findings
-    assert (finding["cause"], "`memory`" in finding["headline"]) == (
-        "checkpoints_share_graph",
-        True,
-    )
+    finding = assert_first_fix_trains_as_without(source, "reentrant", "checkpoints_share_graph")
+    assert "`memory`" in finding["headline"]
     built, freed, _ = (place["site"]["code"] for place in finding["places"])
     assert (built.startswith("memory"), "use_reentrant=True" in freed) == (True, True)
-    mended = run(edited(broken, finding["fixes"][0]["edits"], outcome.reports[-1]))
-    assert (mended.error, mended.findings) == (None, [])
-    assert agree(gradients(mended), gradients(run(program(source), watched=False)))
+
+
+def test_a_custom_backwards_own_pass_is_not_kept_from_the_weights():
+    source = """
+        encoder, layer = nn.Linear(3, 3), nn.Linear(3, 3)
+        memory, h = encoder(x).tanh(), x
+        for _ in range(2):
+            h = again(lambda h: layer(h * memory), h)
+        h.sum().backward()
+    """
+    assert_first_fix_trains_as_without(source, "function", "backward_twice")
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        "block = nn.Sequential(nn.LeakyReLU(0.5, inplace=True), nn.Linear(3, 3))",
+        "def block(h):\n    h[:, 0] = 0\n    return layer(h)",
+        "def block(h):\n    h += layer(h.sin().detach())\n    return h * 2",
+    ],
+)
+def test_a_write_to_a_reentrant_checkpoints_argument_stays_in_the_graph(block):
+    source = f"layer = nn.Linear(3, 3)\n{block}\nagain(block, x * 2).sum().backward()"
+    assert_first_fix_trains_as_without(source, "reentrant", "checkpoint_input_written")
 
 
 def test_a_graph_that_an_earlier_step_freed_is_not_put_down_to_the_checkpoint():

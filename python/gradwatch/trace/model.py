@@ -195,6 +195,8 @@ class Target:
     operands_need_grad: bool
     same_out_of_place: bool
     """An out-of-place twin exists, and would give the same dtype."""
+    is_checkpoint_input: bool = False
+    """It is a leaf only because a reentrant checkpoint detached it, to run its function again."""
     from_itself: bool = False
     """For a refused write to a leaf: the new values were computed from that leaf."""
     from_other_shapes: bool = False

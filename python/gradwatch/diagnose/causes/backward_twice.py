@@ -36,6 +36,8 @@ class BackwardTwice(Cause):
             goes_on = any(new for _, new in story.handovers) and not story.has_new_forward
             keys = ["create_graph", "retain_graph"] if by_backward and goes_on else ["retain_graph"]
             return [first_of(_keep_for_grad(key), advice(key)) for key in keys]
+        if story.is_freed_by_inner_pass:
+            return [_retain_in_inner_pass, advice("retain_first")]
         return [
             _add_the_losses,
             _retain_in_loop,
@@ -57,6 +59,7 @@ class BackwardTwice(Cause):
 
     def warnings(self) -> list[tuple[str, str]]:
         is_right = self._is_freed_by_grad or _only_takes_gradients(self.story)
+        is_right = is_right or self.story.is_freed_by_inner_pass
         hint = [] if is_right else [self.warning("retain_graph_hint")]
         return [*dropped_detach(self), *hint]
 
@@ -84,6 +87,10 @@ def _add_the_losses(story: Story) -> Fix:
     patch = Patch().remove(tree, [statements[0]])
     patch.replace(tree, second, f"({' + '.join(losses)}).backward()")
     return offer(story, "one_backward", patch)
+
+
+def _retain_in_inner_pass(story: Story) -> Fix:
+    return offer(story, "retain_first", retention.retain(story, Patch(), story.turning_call))
 
 
 def _retain_in_loop(story: Story) -> Fix:

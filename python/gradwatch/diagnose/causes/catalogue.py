@@ -7,6 +7,7 @@ from gradwatch.diagnose.causes.buffer_reused import BufferReused
 from gradwatch.diagnose.causes.buffers_broadcast import BuffersBroadcast
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.causes.checkpoint_error import CheckpointError
+from gradwatch.diagnose.causes.checkpoint_input_written import CheckpointInputWritten
 from gradwatch.diagnose.causes.checkpoint_recomputed import CheckpointRecomputed
 from gradwatch.diagnose.causes.checkpoints_share_graph import CheckpointsShareGraph
 from gradwatch.diagnose.causes.compiled_region import CompiledRegion
@@ -87,6 +88,7 @@ CAUSES: list[type[Cause]] = [
     CheckpointsShareGraph,
     BackwardTwice,
     DetachedInPlace,
+    CheckpointInputWritten,
     LeafWritten,
     MultiOutputView,
     FunctionView,

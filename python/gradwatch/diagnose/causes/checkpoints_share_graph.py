@@ -13,7 +13,7 @@ from gradwatch.diagnose.places import Places
 from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.patch import Patch, known
 from gradwatch.format import types as fmt
-from gradwatch.trace.model import REENTRANT_CHECKPOINT_OP, Call, IncidentKind, Node
+from gradwatch.trace.model import REENTRANT_CHECKPOINT_OP, Call, Node
 from gradwatch.wording import code, say
 
 
@@ -42,17 +42,14 @@ class CheckpointsShareGraph(Cause):
     places = _Places
 
     def applies(self) -> bool:
-        return self.story.kind is IncidentKind.FREED and bool(self._checkpoints)
+        return self.story.is_freed_by_inner_pass and bool(self._checkpoints)
 
     @cached_property
     def _checkpoints(self) -> list[Call]:
         """The one that freed the graph, and the one that needed it, unless that was none."""
-        freeing, failing = self.story.incident.previous_pass, self.story.incident.backward
-        if not (
-            freeing and freeing.outer and failing and freeing.outermost is failing.run.outermost
-        ):
-            return []
-        calls = [run.run_for for run in (freeing, failing.run) if run.outer]
+        incident = self.story.incident
+        passes = known(incident.previous_pass), known(incident.backward).run
+        calls = [run.run_for for run in passes if run.outer]
         found = [call for call in calls if call and call.op == REENTRANT_CHECKPOINT_OP]
         return found if found == calls else []
 

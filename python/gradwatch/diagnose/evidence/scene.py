@@ -100,6 +100,14 @@ class Scene:
         stacks = (one for one in map(self.sites.user_stack, before) if len(one) == len(here) > 0)
         return any(all(map(_is_same_line, here, stack)) for stack in stacks)
 
+    @property
+    def is_freed_by_inner_pass(self) -> bool:
+        """A hook or a custom backward ran that pass, in the course of the very same backward."""
+        freeing, failing = self.incident.previous_pass, self.incident.backward
+        if not (self.kind is IncidentKind.FREED and freeing and freeing.outer and failing):
+            return False
+        return freeing.outermost is failing.run.outermost
+
     def _route(self, call: Call | None) -> list[object]:
         return [(site.source, site.span) for site in self.sites.user_stack(call)] if call else []
 

@@ -11,6 +11,7 @@ from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import has_role, nodes_in, weights_of
 from gradwatch.diagnose.evidence.scene import Handover, Scene
 from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
+from gradwatch.diagnose.source.patch import known
 from gradwatch.trace import graphs
 from gradwatch.trace.model import IncidentKind, Memory, Node, Write
 from gradwatch.trace.variables import Role
@@ -132,6 +133,8 @@ class Training:
         """The weights that this loss is meant to train. None unless the evidence shows them."""
         call = self.scene.backward_call
         if not (call and call.op == "backward" and self.scene.incident.frames):
+            return None
+        if known(self.scene.incident.backward).run.outer:  # it serves a loss that is out of sight
             return None
         found = schedule.weights_in(self.steps) if self.steps else self._all_but_a_finished_stage()
         return found if found and found & self.reached else None

@@ -19,7 +19,9 @@ _PASS_INPUT_ON = ("Identity", "Flatten", "Unflatten", "Dropout")
 def switch_off(story: Story, module: Module, tree: Tree, call: Located) -> Patch:
     """Not if it is unclear where it was built, or if it is called for its write alone."""
     built_in, built = known(_construction(story, module))
-    require(not any(isinstance(tree.parents[use], ast.Expr) for use in _uses(tree, call)))
+    # In a recomputation, the user's nearest expression may be the call of backward.
+    uses = [] if syntax.called_name(call) == "backward" else _uses(tree, call)
+    require(not any(isinstance(tree.parents[use], ast.Expr) for use in uses))
     return Patch().replace(built_in, known(edits.inplace_flag(built)), "False")
 
 

@@ -3,11 +3,12 @@
 from torch import Tensor
 
 from gradwatch.record.calls import storages
+from gradwatch.record.calls.entries import ENTRY
 from gradwatch.record.saves import graph, writes
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.trace import graphs
 from gradwatch.trace.incident import Incident
-from gradwatch.trace.model import Call, IncidentKind, Save, Write
+from gradwatch.trace.model import REENTRANT_CHECKPOINT_OP, Call, IncidentKind, Save, Write
 
 _RAISED_BY_BACKWARD = (
     IncidentKind.VERSION,
@@ -46,6 +47,7 @@ def explain(
         return incident
     write = Write(call, call.op, memory, version, version)
     write.target = writes.describe_target(write, tensor, operands)
+    write.target.is_checkpoint_input = not write.target.parameter and _is_checkpoint_input(tensor)
     sources = [real for other in operands if other is not tensor and (real := nodes.of(other))]
     behind = graphs.reachable(graph.record(sources))
     write.target.from_itself = any(node.leaf is memory for node in behind)
@@ -57,6 +59,13 @@ def explain(
     ):
         (incident.node,) = graph.record([real])
     return incident
+
+
+def _is_checkpoint_input(tensor: Tensor) -> bool:
+    running = nodes.running_node()
+    entry = None if running is None else running.metadata.get(ENTRY)
+    given = entry.call.arguments if entry and entry.call.op == REENTRANT_CHECKPOINT_OP else ()
+    return tensors.address(tensor) in given
 
 
 def as_made(tensor: Tensor, use: Call) -> Save:

@@ -1,0 +1,17 @@
+"""A reentrant checkpoint's function writes to its argument, which is a leaf the second time."""
+
+from gradwatch.diagnose.causes.refusal import RefusedWrite
+from gradwatch.trace.model import IncidentKind
+
+
+class CheckpointInputWritten(RefusedWrite):
+    name = "checkpoint_input_written"
+    remedies = ("no_grad_in_forward",)
+
+    def applies(self) -> bool:
+        write = self.story.write
+        is_leaf = self.story.kind in (IncidentKind.LEAF, IncidentKind.LEAF_VIEW)
+        return is_leaf and bool(write and write.target and write.target.is_checkpoint_input)
+
+    def headline_key(self) -> str:
+        return "recomputed.input_written"
