@@ -325,6 +325,28 @@ def test_write_within_a_forward_pass_is_not_put_under_no_grad(forward):
     assert not any("no_grad" in title for title, _ in offers)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        "slope = torch.autograd.functional.jacobian(energy, w)",
+        "slope = torch.func.grad(energy)(w)",
+        "(slope,) = torch.autograd.grad(energy(w), w)",
+        "torch.autograd.functional.jacobian(energy, w)\nslope = torch.func.grad(energy)(w)",
+    ],
+)
+def test_entry_that_a_function_fills_in_before_it_computes_gets_no_gradient(use):
+    program = parse(START + "def energy(u):\n    u[0] = 1\n    return u.square().sum()\n" + use)
+    repaired, _ = with_fix(program, run(program))
+    names = run(repaired).namespace
+    torch.testing.assert_close(names["slope"], 2 * names["w"].detach() * torch.arange(3).sign())
+
+
+@pytest.mark.parametrize("rest", ["u[1] = 2\n    return u", "return torch.optim.SGD([u], 0.1)"])
+def test_helper_that_only_fills_a_leaf_in_writes_under_no_grad(rest):
+    source = START + f"def prepare(u):\n    u[0] = 1\n    {rest}\nmade = prepare(w)"
+    assert titles(source) == [("Write under `no_grad`", True)]
+
+
 def test_part_of_a_trained_leaf_is_computed_with_out_of_place():
     source = START + "opt = torch.optim.SGD([w], 0.1)\npart = w[:2]\n"
     source += "part *= 10\npart.sum().backward()"

@@ -39,7 +39,7 @@ class LeafWritten(RefusedWrite):
 
     def rewrites_of_own_write(self) -> Iterable[Rewrite]:
         # A copy of a view would leave the write out of the base, which may be used later.
-        is_leaf_itself = self.story.kind is IncidentKind.LEAF
+        is_leaf_itself = self.story.kind is IncidentKind.LEAF or leaves.is_argument(self.story)
         is_part_alone = leaves.has_second_name(self.story) and not self.is_whole_read_later()
         own = [out_of_place.to_new_tensor] if is_leaf_itself or is_part_alone else []
         return [_drop_requires_grad, *own, _copy_the_leaf, advice("new_name")]

@@ -20,7 +20,8 @@ def sets_a_weight(story: Story) -> bool:
     if write.call.scope or (target.operands_need_grad and has_second_name(story)):
         return False
     is_arithmetic = target.same_out_of_place or target.from_itself
-    if is_arithmetic and not target.has_grad and _is_in_a_computation(story):
+    is_computing = _is_in_a_computation if is_arithmetic else _is_first_step_of_a_helper
+    if not target.has_grad and is_computing(story):
         return False
     is_trained = target.has_grad or target.parameter or target.from_itself or is_optimized(story)
     return is_trained or not target.operands_need_grad
@@ -46,12 +47,39 @@ def _is_in_a_computation(story: Story) -> bool:
     return is_read_on and (has_second_name(story) or _is_simulated(story))
 
 
+def _is_first_step_of_a_helper(story: Story) -> bool:
+    """It goes on to compute from what it has filled in. One that initialises just hands it back."""
+    found = written_name(story)
+    if found is None or known(known(story.write).target).parameter or not is_argument(story):
+        return False
+    tree, write, name = found
+    statements = story.activations[0].statements
+    if any(_is_for_training(one, use) for one in statements for use, _ in one.references()):
+        return False
+    is_read_on = syntax.is_read_after(tree, write, name.id, skipping=ast.Return)
+    return is_read_on and _is_given_to_a_helper(story)
+
+
+def is_argument(story: Story) -> bool:
+    """The written name is one of its function's parameters, and stands for the whole leaf."""
+    found, here = written_name(story), next(iter(story.activations), None)
+    if not (found and here and found[2].id in here.parameters):
+        return False
+    return known(story.write).memory in weights_of(here.bindings.evaluate(found[2]))
+
+
 def _is_given_to_a_helper(story: Story) -> bool:
     """One that trains nothing and whose result is used, as one that normalises an image."""
     if len(story.activations) < 2:
         return False
     here, caller = story.activations[:2]
-    is_used = not isinstance(caller.tree.parents[caller.current], ast.Expr)
+    call = caller.current
+    # A function that is handed to another, as to `jacobian`, is called for its result.
+    given = {syntax.last_name(one) for one in getattr(call, "args", ())}
+    is_used = (
+        not isinstance(caller.tree.parents[call], ast.Expr)
+        or getattr(here.home, "name", None) in given
+    )
     if not is_used or any(statement.events for statement in here.statements):
         return False
     arguments = (here.bindings.at((name,)) for name in here.parameters)

@@ -262,15 +262,19 @@ def is_store(node: ast.AST) -> bool:
     return isinstance(getattr(node, "ctx", None), ast.Store)
 
 
-def is_read_after(tree: Tree, node: Located, text: str) -> bool:
-    """Further down in its function, for its values, and not only to write to it or print it."""
+def is_read_after(tree: Tree, node: Located, text: str, skipping: type | None = None) -> bool:
+    """Further down in its function, for its values, and not only to write to it or print it.
+
+    `skipping` is a kind of statement that does not count if the text is all that it uses.
+    """
     end = tree.statement(node).end_lineno or 0
     for use in ast.walk(tree.function(node)):
         if is_reference(use) and not is_store(use) and use.lineno > end and tree.text(use) == text:
             member = getattr(tree.parents[use], "attr", "")
             calls = (up for up in tree.ancestors(use) if isinstance(up, ast.Call))
             is_printed = any(tree.text(call.func) == "print" for call in calls)
-            if not (is_printed or member.endswith("_") or member in TELL_NO_VALUES):
+            is_skipped = type(tree.parents[use]) is skipping or is_store(tree.parents[use])
+            if not (is_printed or is_skipped or member.endswith("_") or member in TELL_NO_VALUES):
                 return True
     return False
 
