@@ -14,13 +14,15 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def read_command_line(
-    description: str | None, names: Collection[str], **numbers: int
+    description: str | None, names: Collection[str], **defaults: int | str
 ) -> argparse.Namespace:
-    """Each of `numbers` becomes an option with that default."""
+    """Each of `defaults` becomes an option."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(names)}")
-    for option, default in numbers.items():
-        parser.add_argument(f"--{option}", type=int, default=default, help=f"default: {default}")
+    for option, default in defaults.items():
+        parser.add_argument(
+            f"--{option}", type=type(default), default=default, help=f"default: {default}"
+        )
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in names]:
         parser.error(f"no benchmark is called {unknown[0]}; choose from {', '.join(names)}")
@@ -34,13 +36,21 @@ def prepare() -> None:
     warnings.filterwarnings("ignore", "Anomaly Detection has been enabled")
 
 
+def _now() -> float:
+    """Process time leaves out a machine's other load, but also the time that a GPU works."""
+    if not torch.cuda.is_initialized():
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def seconds(work: Callable[[], object]) -> float:
     """Collections that `work` causes count, but not those of what was there before it."""
     gc.collect()
     gc.freeze()
-    start = time.process_time()
+    start = _now()
     work()
-    return time.process_time() - start
+    return _now() - start
 
 
 def in_rounds(turns: Mapping[Key, Callable[[], float]], rounds: int) -> list[dict[Key, float]]:

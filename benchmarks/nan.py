@@ -1,5 +1,6 @@
 """The time of a healthy loop under `--nan`, and in anomaly mode, over that of the plain loop."""
 
+from argparse import Namespace
 from contextlib import nullcontext
 from functools import partial
 
@@ -18,15 +19,16 @@ CONTEXTS: dict[str, Context] = {
 }
 
 
-def row(name: str, rounds: int) -> list[str]:
-    times = timed(WORKLOADS[name], CONTEXTS, rounds)
+def row(name: str, options: Namespace) -> list[str]:
+    times = timed(WORKLOADS[name], CONTEXTS, options)
     ratios = (np.median(times[key] / times["plain"]) for key in ("nan", "anomaly"))
     return [f"`{name}`", *(f"{ratio:.2f}×" for ratio in ratios)]
 
 
 if __name__ == "__main__":
-    options = read_command_line(__doc__, WORKLOADS, rounds=5)
+    options = read_command_line(__doc__, WORKLOADS, rounds=5, device="cpu")
     prepare()
     print_table(
-        ["Loop", "`--nan`", "Anomaly mode"], (row(name, options.rounds) for name in options.names)
+        ["Loop", "`--nan`", "Anomaly mode"],
+        (row(name, options) for name in options.names),
     )

@@ -1,5 +1,6 @@
 """The time of a whole watch() block, and of anomaly mode, over that of the plain loop."""
 
+from argparse import Namespace
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -26,21 +27,23 @@ def train(context: Context, step: Step, steps: int) -> None:
             step()
 
 
-def timed(workload: Workload, contexts: dict[str, Context], rounds: int) -> dict[str, Any]:
+def timed(workload: Workload, contexts: dict[str, Context], options: Namespace) -> dict[str, Any]:
     """Each context's seconds, as an array over the rounds."""
-    step = workload.build()
+    # Only while it is built: a default device is a function mode, which slows the plain loop.
+    with torch.device(options.device):
+        step = workload.build()
     turns = {
         key: partial(seconds, partial(train, context, step, workload.steps))
         for key, context in contexts.items()
     }
-    results = in_rounds(turns, rounds)
+    results = in_rounds(turns, options.rounds)
     gradwatch.last().assert_clean()  # a recorder that gave up would be fast
     return {key: np.array([result[key] for result in results]) for key in contexts}
 
 
-def row(name: str, rounds: int) -> list[str]:
+def row(name: str, options: Namespace) -> list[str]:
     workload = WORKLOADS[name]
-    times = timed(workload, CONTEXTS, rounds)
+    times = timed(workload, CONTEXTS, options)
     low, median, high = np.percentile(times["watched"] / times["plain"], [25, 50, 75])
     return [
         f"`{name}`",
@@ -52,9 +55,9 @@ def row(name: str, rounds: int) -> list[str]:
 
 
 if __name__ == "__main__":
-    options = read_command_line(__doc__, WORKLOADS, rounds=9)
+    options = read_command_line(__doc__, WORKLOADS, rounds=9, device="cpu")
     prepare()
     print_table(
         ["Loop", "What it trains", "Plain steps", "Watched (quartiles)", "Anomaly mode"],
-        (row(name, options.rounds) for name in options.names),
+        (row(name, options) for name in options.names),
     )

@@ -39,11 +39,12 @@ class ArrayDataset:
         self.random, self.batch = np.random.default_rng(0), batch
         self.inputs = self.random.standard_normal((size, *shape), dtype=np.float32)
         self.labels = self.random.integers(10, size=size)
+        self.device = torch.get_default_device()
 
     def loss_of(self, model: nn.Module) -> Tensor:
         rows = self.random.integers(len(self.labels), size=self.batch)
         inputs, labels = torch.from_numpy(self.inputs[rows]), torch.from_numpy(self.labels[rows])
-        return F.cross_entropy(model(inputs), labels)
+        return F.cross_entropy(model(inputs.to(self.device)), labels.to(self.device))
 
 
 def classifier() -> nn.Module:
@@ -71,7 +72,7 @@ def gan() -> Step:
     criterion = nn.BCEWithLogitsLoss()
 
     def step() -> None:
-        fake = generator(torch.randn(64, 16))
+        fake = generator(torch.randn(64, 16, device=real.device))
         critic_optimizer.zero_grad()
         critic_loss = criterion(critic(real), yes) + criterion(critic(fake.detach()), no)
         critic_loss.backward()
@@ -91,7 +92,7 @@ class Unrolled(nn.Module):
 
     def forward(self, sequence: Tensor) -> Tensor:
         length, batch, _ = sequence.shape
-        hidden, states = torch.zeros(batch, 64), torch.empty(length, batch, 64)
+        hidden, states = sequence.new_zeros(batch, 64), sequence.new_empty(length, batch, 64)
         for position in range(length):
             hidden = self.cell(sequence[position], hidden)
             states[position] = hidden
