@@ -156,6 +156,13 @@ def mark_used(entry: Entry, operands: list[Tensor], addresses: tuple[int, ...]) 
     return cannot_wait
 
 
+def running_nodes_call() -> Call | None:
+    """The call that made the node which the engine is running."""
+    real = nodes.running_node()
+    entry: Entry | None = None if real is None else real.metadata.get(ENTRY)
+    return entry.call if entry else None
+
+
 def waiting_call() -> tuple[Call, int] | None:
     """The call that this thread works for, and the thread that made it.
 

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
 
@@ -126,7 +126,7 @@ def _end_deferring(run: RunningPass, first: FirstRun) -> None:
         log.deferred.discard(first)
 
 
-def before_inner_pass(run: RunningPass, inner: RunningPass, ends: list[Tensor]) -> None:
+def before_inner_pass(run: RunningPass, inner: RunningPass, outputs: Sequence[Any]) -> None:
     """The running node may have built a graph, which it is about to differentiate."""
     if not isinstance(real := nodes.running_node(), nodes.CustomNode):
         return
@@ -139,5 +139,6 @@ def before_inner_pass(run: RunningPass, inner: RunningPass, ends: list[Tensor]) 
         inner.leaves_its_graph = first.reads_a_graph and inner.record.frees_all
         repeat.harmful = repeat.harmful or repeat.unread_weight()
         if first.returned and not repeat.harmful:
-            repeat.harmful = repeat.other_path(first.returned, first.ended + 1, sketched(ends))
+            ends = sketched(tensors.among(outputs))
+            repeat.harmful = repeat.other_path(first.returned, first.ended + 1, ends)
         within.note(repeat)

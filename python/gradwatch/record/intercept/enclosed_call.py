@@ -150,7 +150,7 @@ class EnclosedCall:
             (one.address, one.region) for node in made for one in node.saves if not one.unread
         ]
         for trail, invocation in self._trails.items():
-            if invocation.given is not None and not is_view:
+            if invocation.inputs is not None and not is_view:
                 packs_both_times = trail in (self.checkpoint, self._repeat)
                 invocation.sketch_outputs(results, packed if packs_both_times else [])
             if isinstance(trail, Recomputation) and invocation.is_suspect:

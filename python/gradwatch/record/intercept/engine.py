@@ -9,7 +9,7 @@ from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks
 from gradwatch.record.intercept import checkpoints, mode, repeats
 from gradwatch.record.passes.running import RunningPass
-from gradwatch.record.torch import compiler, entrances, modes, tensors
+from gradwatch.record.torch import compiler, entrances, modes
 
 
 def wrap_engine(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,7 +50,7 @@ def _new_pass(
     op = "backward" if arguments.get("accumulate_grad") else "grad"
     run = RunningPass(stacks.capture(op, caller), arguments)
     if run.outer:
-        checkpoints.before_inner_pass(run.outer, run, tensors.among(arguments["outputs"]))
+        checkpoints.before_inner_pass(run.outer, run, arguments["outputs"])
     run.begin()
     return run
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks, storages
-from gradwatch.record.calls.entries import ENTRY, Entry
+from gradwatch.record.calls.entries import Entry
 from gradwatch.record.cuts import following
 from gradwatch.record.cuts import passes as cut_passes
 from gradwatch.record.nans import backward as nans
@@ -63,8 +63,7 @@ class RunningPass:
         keeps, creates = bool(arguments["keep_graph"]), arguments["create_graph"]
         self.record = Pass(call, keeps, creates, bool(arguments.get("inputs")))
         if self.outer:
-            entry = nodes.running_node().metadata.get(ENTRY)
-            self.record.outer, self.record.run_for = self.outer.record, entry and entry.call
+            self.record.outer, self.record.run_for = self.outer.record, log.running_nodes_call()
         self._first_node = nodes.next_sequence_number()
         self._walk, self._walked = graph.under(self._roots), {*self._roots}
         self._gradient_versions = {} if self.outer else gradients.versions()

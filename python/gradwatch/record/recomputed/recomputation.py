@@ -77,7 +77,7 @@ class Recomputation(Trail):
         if not outcome.is_view:  # the call that uses a view is the one to compare its values
             cause = self._other_tensors(first, again, len(read)) or cause
         cause = cause or self._other_arguments(first, again, outcome) or self._other_values(again)
-        if first and not cause:
+        if first and first.inputs and again.inputs and not cause:
             start = again.op.name in _REFILLS  # what its target held is lost
             cause = self.other_path(first.inputs[start:], first.call.time, again.inputs[start:])
         if cause:
@@ -149,7 +149,7 @@ class Recomputation(Trail):
         return None if is_other_part else other_argument(first, again)
 
     def _other_values(self, again: Invocation) -> Difference | None:
-        if again.given is None or not again.got:
+        if (given := again.given) is None or not again.got:
             return None
         op, is_random = again.op, checkpointing.may_be_random(again.op.name)
         # It adds no chance of its own, and its target may still be blank in part.
@@ -159,7 +159,7 @@ class Recomputation(Trail):
         alike = [
             one
             for one in self.matcher.namesakes(again)
-            if one.plain == again.plain and sketches.agree(one.given, again.given, near)
+            if one.plain == again.plain and sketches.agree(one.given, given, near)
         ]
         if not alike or any(sketches.agree(one.got, again.got, OTHER_VALUES) for one in alike):
             return None

@@ -35,10 +35,9 @@ class Invocation:
     """Those of its results. None if it did not return."""
     has_nodes = False
     nodes_made = 0
-    given: list[Sketch] | None = None
+    inputs: list[Sketched] | None = None
     got: list[Sketch] | None = None
     """Under `--deep`: the values that it read, and those that it made."""
-    given_at: tuple[int, ...] = ()
     is_suspect = False
     """In a recomputation: it differs, or may use what does. Its saves must be looked at."""
     original: Invocation | None = None
@@ -90,12 +89,12 @@ class Invocation:
 
     def sketch_inputs(self, operands: list[Tensor]) -> None:
         if not checkpointing.is_blank(self.op.name):
-            read = ops.values_read(self.op, operands)[checkpointing.is_random_fill(self.op.name) :]
-            self.given, self.given_at = sketches_of(read), tensors.tensor_addresses(read)
+            read = ops.values_read(self.op, operands)
+            self.inputs = sketched(read[checkpointing.is_random_fill(self.op.name) :])
 
     @property
-    def inputs(self) -> list[Sketched]:
-        return [*zip(self.given_at, self.given or (), strict=True)]
+    def given(self) -> list[Sketch] | None:
+        return None if self.inputs is None else [values for _, values in self.inputs]
 
     def sketch_outputs(self, results: list[Tensor], packed: list[Tensor]) -> None:
         """What it saved comes first, since a recomputation's last call gives no results."""

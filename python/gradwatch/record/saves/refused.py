@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from gradwatch.record.calls import storages
-from gradwatch.record.calls.entries import ENTRY
+from gradwatch.record.calls import log, storages
 from gradwatch.record.saves import graph, writes
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.trace import graphs
@@ -62,9 +61,8 @@ def explain(
 
 
 def _is_checkpoint_input(tensor: Tensor) -> bool:
-    running = nodes.running_node()
-    entry = None if running is None else running.metadata.get(ENTRY)
-    given = entry.call.arguments if entry and entry.call.op == REENTRANT_CHECKPOINT_OP else ()
+    call = log.running_nodes_call()
+    given = call.arguments if call and call.op == REENTRANT_CHECKPOINT_OP else ()
     return tensors.address(tensor) in given
 
 
