@@ -338,7 +338,8 @@ def test_a_custom_backwards_own_pass_is_not_kept_from_the_weights():
 )
 def test_a_write_to_a_reentrant_checkpoints_argument_stays_in_the_graph(block):
     source = f"layer = nn.Linear(3, 3)\n{block}\nagain(block, x * 2).sum().backward()"
-    assert_first_fix_trains_as_without(source, "reentrant", "checkpoint_input_written")
+    finding = assert_first_fix_trains_as_without(source, "reentrant", "checkpoint_input_written")
+    assert finding["places"][0]["text"] == "and then given to the checkpoint"
 
 
 def test_a_graph_that_an_earlier_step_freed_is_not_put_down_to_the_checkpoint():
