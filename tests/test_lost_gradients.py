@@ -1,5 +1,6 @@
 """Cuts of every kind are named by their line, and the cuts of healthy programs are not."""
 
+import re
 import textwrap
 
 import pytest
@@ -43,7 +44,7 @@ def diagnosed(expect, body):
     finding = programs.check(program(expect, body))
     report = gradwatch.last().to_dict()
     validate(report)
-    assert "None" not in to_text(report).replace("`None`", "").replace("NoneType", "")
+    assert "None" not in re.sub("`None`|NoneType|grad = None", "", to_text(report))
     weights = {report["nodes"][leaf].get("label") for leaf in finding.get("leaves", ())}
     return finding, weights, report
 
@@ -93,6 +94,28 @@ ERRORS = {
             array = values.detach().cpu().numpy()  # @write
             return torch.from_numpy(np.sort(array, axis=0))
         train(lambda step: F.l1_loss(smooth(net(x)), y))
+        """),
+    "function_given_a_list": ("cut_by_function", TRUNK | HEAD, False, """
+        class Product(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, factors):
+                return factors[0] * factors[1]
+        train(lambda step: Product.apply([net(x), y]).sum())  # @write
+        """),
+    "function_under_no_grad": ("cut_by_no_grad", TRUNK | HEAD, False, """
+        class Double(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, values):
+                return 2 * values
+        out = net(x)
+        with torch.no_grad():
+            print(end="")
+            out = Double.apply(out)  # @write
+        out.sum().backward()
+        """),
+    "detach_that_hides_a_zero_slope": ("cut_by_detach", TRUNK | HEAD, False, """
+        out = net(x).round().detach()  # @write
+        F.mse_loss(out, y).backward()
         """),
     "max_indices": ("cut_by_choice", TRUNK | HEAD, False, """
         _, chosen = net(x).max(1)  # @write
@@ -260,6 +283,25 @@ ERRORS = {
 }  # fmt: skip
 
 UNREACHED = {
+    "rounded_prediction": ("zero_slope", TRUNK | HEAD, False, """
+        def predict():
+            return net(x).sigmoid().round()  # @write
+        train(lambda step: F.mse_loss(predict(), y), steps=12)
+        """),
+    "drawn_code": ("zero_slope", TRUNK, False, """
+        def draw(mean):
+            return torch.normal(mean, 0.1)  # @write
+        train(lambda step: F.mse_loss(net.head(draw(net.trunk(x))), y))
+        """),
+    "binary_weight": ("zero_slope", {"net.head.weight"}, False, """
+        opt = torch.optim.AdamW(net.parameters())
+        def head(hidden):
+            return F.linear(hidden, net.head.weight.sign(), net.head.bias)  # @write
+        train(lambda step: head(net.trunk(x)).sum())
+        """),
+    "floor_division": ("zero_slope", TRUNK | HEAD, False, """
+        train(lambda step: net(x).div(0.1, rounding_mode="floor").sum())  # @write
+        """),
     "detach": ("cut_by_detach", TRUNK, True, """
         def features():
             return net.trunk(x).detach()  # @write
@@ -483,6 +525,38 @@ for line, cause in BYPASSES.items():
         """)  # fmt: skip
 
 HEALTHY = {
+    "fraction": "train(lambda step: ((out := net(x)) - out.floor()).sum())",
+    "division_that_does_not_round": "train(lambda step: net(x).div(2, rounding_mode=None).sum())",
+    "rounded_at_first": "train(lambda step: (net(x) if step > 10 else net(x).round()).sum(), 12)",
+    "layer_held_back_by_clearing": """
+        for step in range(3):
+            opt.zero_grad()
+            net(x).sum().backward()
+            net.head.zero_grad()
+            opt.step()
+        """,
+    "first_gradient_thrown_away": """
+        for step in range(3):
+            net(x).sum().backward()
+            opt.zero_grad(set_to_none=False)
+            net(x + 1).sum().backward()
+            opt.step()
+        """,
+    "critic_that_waits_for_its_turn": """
+        trunk, critic = (torch.optim.SGD(part.parameters(), 0.1) for part in net.children())
+        for step in range(3):
+            trunk.zero_grad()
+            net(x).sum().backward()
+            trunk.step()
+            critic.zero_grad()
+            critic.step()
+        """,
+    "idle_step_before_training": """
+        net(x).sum().backward()
+        opt.zero_grad()
+        opt.step()
+        train(lambda step: net(x).sum())
+        """,
     "weights_set_from_the_data": """
         with torch.no_grad():
             net.head.bias.copy_(-net(x).mean(0))
@@ -714,6 +788,41 @@ def test_a_cut_that_is_meant_is_quiet(name):
     outcome = programs.run_unchanged(program("clean", HEALTHY[name]))
     assert (outcome.error, outcome.findings) == (None, [])
     assert outcome.reports[0]["headline"].startswith("No problems")
+
+
+# Each has whether there is an edit, and the body of a loop.
+CLEARED = {
+    "by_the_optimizer": (True, "net(x).sum().backward()\nopt.zero_grad()  # @write\nopt.step()"),
+    "by_the_model": (True, "net(x).sum().backward()\nnet.zero_grad()  # @write\nopt.step()"),
+    "to_zeros": (True, "net(x).sum().backward()\nopt.zero_grad(False)  # @write\nopt.step()"),
+    "step_first": (False, "opt.zero_grad()  # @write\nopt.step()\nnet(x).sum().backward()"),
+    "by_hand": (False, """
+        net(x).sum().backward()
+        for weight in net.parameters():
+            weight.grad = None  # @write
+        opt.step()
+        """),
+    "after_two_losses": (False, """
+        net(x).sum().backward()
+        net(x + 1).sum().backward()
+        opt.zero_grad()  # @write
+        opt.step()
+        """),
+    "after_many_batches": (False, """
+        for batch in range(12):
+            net(x).sum().backward()
+        opt.zero_grad()  # @write
+        opt.step()
+        """),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CLEARED)
+def test_gradients_that_are_cleared_before_the_step_get_a_note(name):
+    has_edit, turn = CLEARED[name]
+    body = "for step in range(3):\n" + textwrap.indent(textwrap.dedent(turn), "    ")
+    _, report = assert_told("unreached", "gradient_cleared", TRUNK | HEAD, has_edit, body)
+    assert len(report["findings"]) == 1
 
 
 BY_HAND = """

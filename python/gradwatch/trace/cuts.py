@@ -1,6 +1,6 @@
 """The evidence for a lost gradient: a graph that also has the calls which made no node."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -43,6 +43,12 @@ class Gap(Node):
     """The user's `set_grad_enabled(False)` that had gradients off for the call."""
 
 
+class FlatNode(Node):
+    """Its slope is zero everywhere, as that of `round` is."""
+
+    __slots__ = ()
+
+
 @dataclass(slots=True, eq=False)
 class FollowedPass(RecordedPass):
     """A pass whose graph reaches across its gaps. Its nodes are its own, and list no saves."""
@@ -66,6 +72,8 @@ class Starved:
     weights: set[Hashable] = field(default_factory=set)
     copies: set[Hashable] = field(default_factory=set)
     """Those that began with the values of a weight that learns."""
+    cleared_by: dict[Hashable, Call] = field(default_factory=dict)
+    """For those that had a gradient between steps, the call that took it away."""
     passes: list[FollowedPass] = field(default_factory=list)
     """Those most likely to have been meant for them come first."""
 
@@ -73,3 +81,26 @@ class Starved:
 def key_of(node: Node) -> Hashable:
     """A leaf can have several records, and an identity can be that of a dead tensor too."""
     return (node.leaf, node.identity) if node.leaf else node
+
+
+def attached(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Node]:
+    """The nodes that a gradient would reach from these, nearest first. It skips those `seen`."""
+    seen = set() if seen is None else seen
+    found: list[Node] = []
+    queue = list(roots)
+    for node in queue:
+        if node not in seen and not isinstance(node, Gap):
+            seen.add(node)
+            found.append(node)
+            queue += node.inputs
+    return found
+
+
+def given_only_zeros(roots: list[Node]) -> list[Node]:
+    """The attached nodes to which every way leads through a flat one, and those flat ones."""
+    graph = attached(roots)
+    flat: set[Node] = {node for node in graph if isinstance(node, FlatNode)}
+    if not flat:
+        return []
+    sloped = set(map(key_of, attached(roots, flat)))
+    return [node for node in graph if key_of(node) not in sloped]

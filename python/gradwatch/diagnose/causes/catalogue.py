@@ -14,6 +14,7 @@ from gradwatch.diagnose.causes.compiled_region import CompiledRegion
 from gradwatch.diagnose.causes.cut_by_checkpoint import CutByCheckpoint
 from gradwatch.diagnose.causes.cut_by_choice import CutByChoice
 from gradwatch.diagnose.causes.cut_by_detach import CutByDetach
+from gradwatch.diagnose.causes.cut_by_function import CutByFunction
 from gradwatch.diagnose.causes.cut_by_new_tensor import CutByNewTensor
 from gradwatch.diagnose.causes.cut_by_no_grad import CutByNoGrad
 from gradwatch.diagnose.causes.cut_by_number import CutByNumber
@@ -27,6 +28,7 @@ from gradwatch.diagnose.causes.function_view import FunctionView
 from gradwatch.diagnose.causes.fused_optimizer import FusedOptimizer
 from gradwatch.diagnose.causes.grad_accumulated import GradAccumulated
 from gradwatch.diagnose.causes.grad_not_required import GradNotRequired
+from gradwatch.diagnose.causes.gradient_cleared import GradientCleared
 from gradwatch.diagnose.causes.gradient_without_graph import GradientWithoutGraph
 from gradwatch.diagnose.causes.graph_carried_over import GraphCarriedOver
 from gradwatch.diagnose.causes.hooks_skip_check import HooksSkipCheck
@@ -57,6 +59,7 @@ from gradwatch.diagnose.causes.weight_replaced import WeightReplaced
 from gradwatch.diagnose.causes.weights_frozen import WeightsFrozen
 from gradwatch.diagnose.causes.weights_updated import WeightsUpdated
 from gradwatch.diagnose.causes.write_during_backward import WriteDuringBackward
+from gradwatch.diagnose.causes.zero_slope import ZeroSlope
 from gradwatch.diagnose.evidence.story import Story
 
 CAUSES: list[type[Cause]] = [
@@ -71,8 +74,11 @@ CAUSES: list[type[Cause]] = [
     CutByNewTensor,
     CutByWeight,
     CutByCheckpoint,
+    CutByFunction,
     CutByNoGrad,
     GradientWithoutGraph,
+    GradientCleared,
+    ZeroSlope,
     WeightsFrozen,
     NoGraph,
     InputNotUsed,

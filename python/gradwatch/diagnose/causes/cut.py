@@ -14,7 +14,7 @@ from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.names import translated
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.diagnose.source.syntax import Located, Tree
-from gradwatch.trace.cuts import FollowedPass, GapKind
+from gradwatch.trace.cuts import FlatNode, FollowedPass, GapKind
 from gradwatch.trace.model import Call, IncidentKind, Node
 from gradwatch.trace.sources import Site
 from gradwatch.wording import code, say
@@ -35,6 +35,18 @@ class LostGradient(OneLine):
         backward = self.story.incident.backward
         is_steady = isinstance(backward, FollowedPass) and not backward.was_followed
         return [say("cut.not_followed")] * is_steady
+
+    @property
+    def step(self) -> str:
+        starved = self.incident.starved
+        return code((starved and self.story.namer.expression(starved.step)) or "step")
+
+    def first_use(self, blamed: Site | None) -> Spot:
+        """Of the weights, unless that is on the line which is blamed."""
+        leaves, story = set(self.leaves()), self.story
+        users = [node.call for node in story.graph if node.call and leaves & {*node.inputs}]
+        first = min(users, key=lambda call: call.time, default=None)
+        return Spot(1, "cut.place.used", None if story.sites.of(first) is blamed else first)
 
     def advice(self, key: str) -> Rewrite:
         return lambda story: self.offer(key)
@@ -66,9 +78,7 @@ class Cut(LostGradient):
         return code(self.story.namer.expression(self.call) or translated(self.call.op))
 
     def own_words(self) -> dict[str, str]:
-        starved = self.incident.starved
-        step = self.story.namer.expression(starved.step) if starved else None
-        return {"cut": self.cutter(), "step": code(step or "step"), "read": self.gradient_read}
+        return {"cut": self.cutter(), "step": self.step, "read": self.gradient_read}
 
     def headline_key(self) -> str:
         if self.story.kind in (IncidentKind.UNREACHED, IncidentKind.NO_GRADIENT):
@@ -76,12 +86,9 @@ class Cut(LostGradient):
         return "cut.error" if self.leaves() else "cut.error_without_weights"
 
     def spots(self) -> list[Spot]:
-        leaves, story = set(self.leaves()), self.story
-        users = [node.call for node in story.graph if node.call and leaves & {*node.inputs}]
-        first = min(users, key=lambda call: call.time, default=None)
-        is_told = story.sites.of(first) is self.site
+        story = self.story
         return [
-            Spot(1, "cut.place.used", None if is_told else first),
+            self.first_use(self.site),
             Spot(2, "cut.place.cut", self.call, self.site),
             Spot(3, f"cut.place.{story.kind.value}", story.backward_call),
         ]
@@ -135,6 +142,7 @@ class Cut(LostGradient):
         require(incident.stranded and incident.strands_all and crossing.is_last)
         require(not (incident.rivals or incident.stepped or self._later_cuts()))
         require(not (story.kind is IncidentKind.NO_GRADIENT and self._are_for_another_loss()))
+        require(not any(isinstance(one, FlatNode) for one in (*crossing.behind, *crossing.above)))
         # A graph that is made once, and then met by several passes, must stay cut.
         began = min(node.call.time for node in (*crossing.behind, *crossing.members) if node.call)
         require(all(run.call.time < began for run in known(incident.backward).earlier))

@@ -1,29 +1,16 @@
 """The cuts that lie between the roots of a pass and the leaves that their values came from."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import takewhile
 
 from gradwatch.diagnose.source import python_flow
 from gradwatch.diagnose.source.syntax import Syntax
-from gradwatch.trace.cuts import Gap, GapKind
+from gradwatch.trace.cuts import Gap, GapKind, attached
 from gradwatch.trace.model import Call, Node
 
 _COMPARISONS = ("_loss", "cross_entropy", "_with_logits", "kl_div", "cosine_similarity")
-
-
-def attached(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Node]:
-    """The nodes that a gradient would reach from these, nearest first. It skips those `seen`."""
-    seen = set() if seen is None else seen
-    found: list[Node] = []
-    queue = list(roots)
-    for node in queue:
-        if node not in seen and not isinstance(node, Gap):
-            seen.add(node)
-            found.append(node)
-            queue += node.inputs
-    return found
 
 
 def _has_weight(node: Node) -> bool:

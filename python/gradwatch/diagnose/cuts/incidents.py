@@ -3,10 +3,11 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from gradwatch.diagnose.cuts.crossings import Crossing, Crossings, attached
+from gradwatch.diagnose.cuts import reached
+from gradwatch.diagnose.cuts.crossings import Crossing, Crossings
 from gradwatch.diagnose.cuts.redrawing import Redrawn
 from gradwatch.diagnose.source.syntax import Syntax
-from gradwatch.trace.cuts import FollowedPass, Gap, GapKind, Starved, key_of
+from gradwatch.trace.cuts import FollowedPass, Gap, GapKind, Starved, attached, key_of
 from gradwatch.trace.frames import instruction_key, line_key
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, Memory, Node
@@ -30,6 +31,9 @@ class CutIncident(Incident):
     strands_all: bool = True
     """No weight behind the cut learns by another way."""
     starved: Starved | None = None
+    cleared_by: Call | None = None
+    has_other_passes: bool = False
+    """Another line runs backward too, and its gradients may be meant to stay or to be cleared."""
     gradients: list[Call | None] = field(default_factory=list)
     """The calls whose gradients went into the loss as plain values."""
     stepped: list[Crossing] = field(default_factory=list)
@@ -46,6 +50,15 @@ def with_cuts(recording: Recording, syntax: Syntax) -> list[Incident]:
     told: set[Hashable] = set()
     for starved in recording.starved:
         incidents += _of_starved(starved, told, syntax)
+        for followed, flat, weights in reached.behind_flat_nodes(starved):
+            if not told.issuperset(keys := [*map(key_of, weights)]):
+                told.update(keys)
+                incidents.append(_of_flat_node(starved, followed, flat, weights))
+    for starved, backward, weights in reached.cleared(recording):
+        incident = CutIncident(IncidentKind.UNREACHED, backward=backward, starved=starved)
+        incident.stranded, incident.cleared_by = weights, starved.cleared_by[key_of(weights[0])]
+        incident.has_other_passes = len(recording.backwards) > 1
+        incidents.append(incident)
     for drawn in (one.backward for one in incidents if isinstance(one.backward, FollowedPass)):
         if recorded := recording.backwards.get(instruction_key(drawn.run.call)):
             drawn.count = recorded.count  # it stands for all the passes from its line
@@ -72,8 +85,8 @@ def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutInc
         asked_for = set(map(key_of, followed.wanted))
         stranded = [leaf for leaf in stranded if key_of(leaf) in asked_for] or stranded
     else:
-        reached = set(map(key_of, attached(followed.roots)))
-        missing = [node for node in followed.wanted if key_of(node) not in reached]
+        on_graph = set(map(key_of, attached(followed.roots)))
+        missing = [node for node in followed.wanted if key_of(node) not in on_graph]
         keys = set(map(key_of, missing))
         found = [one for one in _by_blame(crossings) if keys & set(map(key_of, one.behind))]
         stranded = [node for node in found[0].behind if key_of(node) in keys] if found else []
@@ -97,19 +110,19 @@ def _last_cuts(
     crossings: list[Crossing], followed: FollowedPass, trained: set[Memory]
 ) -> list[Crossing]:
     """First those before weights that this line reached when it last ran, or that are trained."""
-    reached = set(map(key_of, attached(followed.previous.roots if followed.previous else ())))
+    before = set(map(key_of, attached(followed.previous.roots if followed.previous else ())))
 
     def rank(one: Crossing) -> tuple[bool, bool]:
         leaves = one.leaves
-        return reached.isdisjoint(map(key_of, leaves)), trained.isdisjoint(n.leaf for n in leaves)
+        return before.isdisjoint(map(key_of, leaves)), trained.isdisjoint(n.leaf for n in leaves)
 
     return sorted((one for one in crossings if one.is_last), key=rank)
 
 
 def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterator[CutIncident]:
     # A weight that some backward did reach has lost its gradient in another way.
-    reached = attached(root for followed in starved.passes for root in followed.roots)
-    left = starved.weights - told - set(map(key_of, reached))
+    on_graphs = attached(root for followed in starved.passes for root in followed.roots)
+    left = starved.weights - told - set(map(key_of, on_graphs))
     for followed in _settled(starved.passes):
         by_line: dict[Hashable, tuple[list[Crossing], list[Node]]] = {}
         seen: set[Node] = set()
@@ -133,6 +146,18 @@ def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterat
             incident.strands_all = all(key_of(one) in starved.weights for one in behind if one.leaf)
             incident.starved = starved
             yield incident
+
+
+def _of_flat_node(
+    starved: Starved, followed: FollowedPass, flat: Node, weights: list[Node]
+) -> CutIncident:
+    drawn = Redrawn(followed, [], [])
+    incident = CutIncident(IncidentKind.UNREACHED, drawn[flat], backward=drawn.backward)
+    incident.stranded, incident.starved = (
+        list(dict.fromkeys(drawn[one] for one in weights)),
+        starved,
+    )
+    return incident
 
 
 def _initialises(crossing: Crossing, followed: FollowedPass) -> bool:

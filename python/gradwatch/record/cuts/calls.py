@@ -51,6 +51,8 @@ def note(
             _note_bypass(bypass, call, operands[0], operands[1:])
         if bypass is GapKind.WEIGHT:
             return
+    if made_node and type(result) is Tensor and nodes.is_flat(nodes.of(result)):
+        following.has_gaps = True
     is_grad_enabled = modes.is_grad_enabled()
     if made_node and is_grad_enabled and _is_uneventful(op, operands, result):
         return

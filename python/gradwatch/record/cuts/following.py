@@ -19,7 +19,7 @@ COST_OF_CALL, COST_OF_CALL_WITHOUT_NODE, COST_OF_GRAD = 1, 5, 3000
 
 is_on = False
 has_gaps = False
-"""Since the watch began, following has met a cut."""
+"""Since the watch began, following has met a cut or a flat node."""
 _passes_left = _budget_left = 0
 _cutting_sites: set[Hashable] = set()
 _backward_sites: set[Hashable] = set()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.calls import storages
-from gradwatch.record.cuts import calls, following, marks, sketches
+from gradwatch.record.cuts import calls, following, marks, no_gradient, sketches
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.trace.cuts import FollowedPass, GapKind
 from gradwatch.trace.incident import Incident
@@ -23,6 +23,7 @@ followed: deque[FollowedPass] = deque(maxlen=MOST_PASSES)
 
 def begin_watch() -> None:
     followed.clear()
+    no_gradient.begin_watch()
     calls.exits.clear()
     following.begin_watch()
 
@@ -38,6 +39,7 @@ def succeeded(run: Pass, arguments: dict[str, Any], results: Any, earlier: Itera
         return
     if following.has_gaps:
         followed.append(_sketch(run, arguments["outputs"], (), earlier))
+        no_gradient.note_pass(followed[-1])
     calls.exits.clear()
     following.count_pass(run.call)
 

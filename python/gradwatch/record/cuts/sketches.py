@@ -15,7 +15,7 @@ from gradwatch.record.cuts import following, marks, switches
 from gradwatch.record.cuts.marks import Marks
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
-from gradwatch.trace.cuts import Gap, GapKind
+from gradwatch.trace.cuts import FlatNode, Gap, GapKind
 from gradwatch.trace.model import Call, Node
 
 LONGEST_CHAIN = 16
@@ -98,7 +98,8 @@ def _describe(real: RealNode, entry: Entry | None, inputs: list[Node]) -> Node:
         return leaf(real.variable)
     number = nodes.sequence_number(real)
     call = entry.call if entry and entry.first <= number < entry.end else None
-    node = Node(real.name(), next_serial(), number, call, [*inputs, *real.metadata.get(_FED, ())])
+    kind = FlatNode if nodes.is_flat(real) else Node
+    node = kind(real.name(), next_serial(), number, call, [*inputs, *real.metadata.get(_FED, ())])
     node.is_result, node.saves_unseen = ENTRY in real.metadata, bool(nodes.slots(real))
     node.shape, node.dtype = nodes.result_form(real)
     return node

@@ -1,7 +1,7 @@
 """The weights that have no gradient at any of their optimizer's steps."""
 
 from collections.abc import Hashable
-from itertools import chain, compress, count
+from itertools import chain, compress, count, filterfalse
 from operator import attrgetter
 from weakref import ref
 
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from gradwatch.record import watches
 from gradwatch.record.calls import storages
-from gradwatch.record.cuts import following, passes
+from gradwatch.record.cuts import following, no_gradient, passes
 from gradwatch.record.torch import modes, tensors
 from gradwatch.record.weak import WeakBag
 from gradwatch.trace.cuts import Starved
@@ -51,13 +51,18 @@ class _Tally:
     def _look_at_doubtful(self, weights: list[Tensor]) -> None:
         starved = self.starved
         if new := [weights[at] for at in self._in_doubt if self._is_new_suspect(weights[at])]:
-            copies = _copies(new, [one for one in weights if one.grad is not None])
+            copies = _copies(new, [*filterfalse(no_gradient.has_none, weights)])
             for weight, is_copy in zip(new, copies, strict=True):
                 self._suspect(weight, is_copy)
             following.begin(PASSES_TO_FOLLOW)
+            if len(new) == sum(self._trainable):
+                no_gradient.await_drops(len(weights))
         self._in_doubt = [
             at for at in self._in_doubt if tensors.identity(weights[at]) not in self._cleared
         ]
+        for weight in (weights[at] for at in self._in_doubt):
+            if call := no_gradient.cleared_by(weight):
+                starved.cleared_by[self._suspects[tensors.identity(weight)][0]] = call
         has_news = passes.followed and passes.followed[-1] not in starved.passes
         if has_news and starved.weights and len(starved.passes) < 2 * passes.MOST_PASSES:
             starved.passes += [one for one in passes.followed if one not in starved.passes][::-1]
@@ -65,7 +70,8 @@ class _Tally:
     def _is_new_suspect(self, weight: Tensor) -> bool:
         known = self._suspects.get(identity := tensors.identity(weight))
         # A weight that the program itself updates, as an average or a target, needs no gradient.
-        if weight.grad is not None or (known and known[1] != _last_change(weight)):
+        is_updated = known and weight.grad is None and known[1] != _last_change(weight)
+        if is_updated or not no_gradient.has_none(weight):
             self._cleared.add(identity)
             self.starved.weights.discard(known and known[0])
             return False
@@ -115,21 +121,17 @@ def _copies(weights: list[Tensor], trained: list[Tensor]) -> list[bool]:
     Constant tensors are alike by chance, so they count as copies only if some other weight is one.
     """
     by_form: dict[object, list[Tensor]] = {}
-    for one in filter(_is_plain, trained):
+    for one in filter(tensors.is_plain, trained):
         by_form.setdefault(_form(one), []).append(one)
     with modes.unobserved(), torch.no_grad():
         has_twin = [
-            _is_plain(one) and any(torch.equal(one, other) for other in by_form.get(_form(one), ()))
+            tensors.is_plain(one)
+            and any(torch.equal(one, other) for other in by_form.get(_form(one), ()))
             for one in weights
         ]
         twins = (one for one, found in zip(weights, has_twin, strict=True) if found)
         is_telling = any(bool((one != one.flatten()[:1]).any()) for one in twins)
     return has_twin if is_telling else [False] * len(weights)
-
-
-def _is_plain(weight: Tensor) -> bool:
-    is_dense = weight.layout is torch.strided and not weight.is_meta
-    return is_dense and type(weight) in (Tensor, torch.nn.Parameter)
 
 
 def _form(weight: Tensor) -> object:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradwatch.record import watches
 from gradwatch.record.calls import storages, threads
-from gradwatch.record.cuts import calls, following, switches
+from gradwatch.record.cuts import calls, following, no_gradient, switches
 from gradwatch.record.intercept import user_warnings
 from gradwatch.record.intercept.observer import observe
 from gradwatch.record.passes import missing_gradients
@@ -20,7 +20,7 @@ from gradwatch.record.torch import dispatch, lost_arguments, modes, ops
 from gradwatch.record.torch.ops import Kind
 from gradwatch.trace.frames import is_users_file
 
-_IGNORED, _GRADIENT = Kind.IGNORED, Kind.GRADIENT
+_IGNORED, _GRADIENT, _SWITCH = Kind.IGNORED, Kind.GRADIENT, Kind.SWITCH
 
 
 class Watching(TorchFunctionMode):
@@ -48,9 +48,12 @@ class Watching(TorchFunctionMode):
         if op.is_only_noted:
             if op.kind is _GRADIENT:
                 return _read_gradient(args[0], function(*args, **kwargs), caller)
-            outer = caller and caller.f_back
-            if switches.here.open or (outer and is_users_file(outer.f_code.co_filename)):
-                switches.note(caller, *args or kwargs.values())
+            if op.kind is _SWITCH:
+                outer = caller and caller.f_back
+                if switches.here.open or (outer and is_users_file(outer.f_code.co_filename)):
+                    switches.note(caller, *args or kwargs.values())
+            elif (following.is_on or no_gradient.drops_awaited) and args[1] is None:
+                watches.safely(no_gradient.note_dropped, args[0], caller)
             return function(*args, **kwargs)
         if live.exposed and attention.passes_to_trace > 0:
             return attention.tracer.paused(observe, op, function, args, kwargs, caller)

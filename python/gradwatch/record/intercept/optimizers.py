@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks, storages
-from gradwatch.record.cuts import starving
+from gradwatch.record.cuts import following, no_gradient, starving
 from gradwatch.record.intercept import mode
 from gradwatch.record.nans import forward
 from gradwatch.record.passes import running
@@ -148,7 +148,8 @@ def zero_grad_unseen(original: Callable[..., Any]) -> Callable[..., Any]:
     def zero_grad(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         place = None
         try:
-            if drops_by_default and (*args, *kwargs.values()) in ((), (True,)):
+            is_dropping = drops_by_default and (*args, *kwargs.values()) in ((), (True,))
+            if is_dropping and not (following.is_on or no_gradient.drops_awaited):
                 place = mode.switch_off()
             return original(optimizer, *args, **kwargs)
         finally:

@@ -36,6 +36,11 @@ checking_unpack_hooks: list[Callable[..., Any]] = []
 """gradwatch's own, which refuse a stale tensor as PyTorch does and have no other effect."""
 
 _NODE_CLASSES = vars(_C._functions)
+_FLAT = frozenset(
+    kind
+    for name, kind in _NODE_CLASSES.items()
+    if re.fullmatch(r"(Round|Floor|Ceil|Trunc|Sign|Normal|Bernoulli|Poisson)Backward\d", name)
+)
 
 
 def of(tensor: Tensor) -> RealNode:
@@ -165,6 +170,11 @@ def backward_code_of(function: Any) -> CodeType | None:
     if function is None or function.__name__ == "CompiledFunction":
         return None
     return getattr(inspect.unwrap(function.backward), "__code__", None)
+
+
+def is_flat(node: RealNode) -> bool:
+    """It passes on a gradient of zeros, whatever it is given."""
+    return type(node) in _FLAT or bool(getattr(node, "_saved_rounding_mode", None))
 
 
 def hides_saves(node: RealNode) -> bool:

@@ -36,6 +36,8 @@ class Kind(Enum):
     EXPORT = auto()
     GRADIENT = auto()
     """Hands out a `.grad`, which a later backward adds to."""
+    NEW_GRADIENT = auto()
+    """Assigns to a `.grad`."""
     SWITCH = auto()
     """Turns gradients on or off."""
     ENCLOSING = auto()
@@ -133,6 +135,8 @@ def _classify(function: Any) -> Op:
         attribute = getattr(getattr(descriptor, "fget", descriptor), "__name__", "")
         if name == "__get__" and (kind := _WATCHED_GETTERS.get(attribute)):
             return Op(f".{attribute}", kind, is_only_noted=kind is Kind.GRADIENT)
+        if (name, attribute) == ("__set__", "grad"):
+            return Op(attribute, Kind.NEW_GRADIENT, is_only_noted=True)
         is_rebinding = (name, attribute) == ("__set__", "data")
         return Op(REBIND_OP, Kind.REBIND) if is_rebinding else Op(attribute, Kind.IGNORED)
     if name == "_set_grad_enabled":

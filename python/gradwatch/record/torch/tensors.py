@@ -137,6 +137,12 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return [*map(version, tensors)]
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Its values can be read with any op, and no subclass has a say."""
+    is_dense = tensor.layout is torch.strided and not tensor.is_meta
+    return is_dense and type(tensor) in (Tensor, torch.nn.Parameter)
+
+
 def is_parameter(tensor: Tensor) -> bool:
     """`isinstance` alone would run Python code for each plain tensor."""
     return type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter)
