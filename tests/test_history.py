@@ -220,3 +220,24 @@ def test_a_long_loop_replays_one_turn_and_its_last_update():
 def test_values_that_their_own_op_overwrote_are_not_shown_as_saved():
     outcome = run(EXP + "z = y + 1\nz.mul_(z)\nz.sum().backward()", "--values")
     assert outcome.alarms[0]["saved"].get("values", "[2, 2]") == "[2, 2]"
+
+
+def test_a_custom_function_saves_after_the_writes_within_it():
+    report = report_of("""
+        class Shifted(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, values):
+                shifted = values.clone()
+                shifted += 1
+                ctx.save_for_backward(shifted)
+                return shifted.exp()
+
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient * ctx.saved_tensors[0].exp()
+
+        Shifted.apply(torch.zeros(2, requires_grad=True)).sum().backward()
+    """)
+    (write,), (node,) = report["writes"], (one for one in report["nodes"] if one.get("saved"))
+    assert node["saved"][0]["version"] == write["after"] == 1
+    assert node["step"] > write["step"]

@@ -92,14 +92,22 @@ class Replay:
         return say("replay.only", passes=listing(passes)) if passes else None
 
     def _call_ends(self) -> dict[Call, float]:
-        """A call that writes after the calls within it, by `mark_dirty`, comes after them."""
+        """A custom Function saves, and writes by `mark_dirty`, after the calls within it."""
         ends: dict[Call, float] = {}
         latest: dict[Memory, float] = {}
+        reached: dict[tuple[Memory, int], float] = {}
         counted = [w for w in self._history.writes if w.after > w.before and not w.own_counter]
         for write in sorted(filter(is_located, counted), key=lambda write: write.before):
             if (inner := latest.get(write.memory, 0)) > write.call.time:
                 ends[write.call] = inner + 0.125
             latest[write.memory] = ends.get(write.call, write.call.time)
+            reached[write.memory, write.after] = latest[write.memory]
+        for node in self._selection.nodes:
+            if (call := node.call) and call.op.endswith(".apply"):
+                saves = (save for save in node.saves if save.kept_as is KeptAs.CHECKED)
+                inner = max((reached.get((s.memory, s.version), 0) for s in saves), default=0)
+                if inner > ends.get(call, call.time):
+                    ends[call] = inner + 0.125
         return ends
 
     def _forward_beats(self) -> list[Beat]:
