@@ -1,6 +1,6 @@
 """The ways in which a weight comes to a step with no gradient, though backward reached it.
 
-Values are looked at only where the graph says that they are zeros, as a GPU must be waited for.
+Values are looked at only where they are expected to be zeros, as a GPU must be waited for.
 """
 
 from types import FrameType
@@ -60,9 +60,10 @@ def cleared_by(weight: Tensor) -> Call | None:
 
 
 def has_none(weight: Tensor) -> bool:
-    if (grad := weight.grad) is None or cleared_by(weight):
+    if (grad := weight.grad) is None:
         return True
-    if tensors.identity(weight) not in _behind_flat_nodes or not tensors.is_plain(grad):
+    may_be_zeros = cleared_by(weight) or tensors.identity(weight) in _behind_flat_nodes
+    if not (may_be_zeros and tensors.is_plain(grad)):
         return False
     with modes.unobserved():
         return not grad.any()
