@@ -6,6 +6,14 @@ import torch
 from programs import check, parse, place, run, run_unchanged
 
 PROGRAMS = {
+    "a node that Python has no class for saves its operand": """
+        x, scale = torch.randn(4, requires_grad=True), torch.rand(4)
+        for step in range(40):
+            (y,) = torch._foreach_mul([x], [scale])  # @saved
+            if step == 39:
+                scale += 1  # @write
+            y.sum().backward()  # @backward
+    """,
     "in-place op on a view saves its operand": """
         # node: CopySlices
         x = torch.randn(4, requires_grad=True) * 1

@@ -419,6 +419,25 @@ def test_blank_tensor_that_is_filled_with_results_needs_no_requires_grad():
     assert first_edit(source) == (3, "out = torch.zeros(2, 3)")
 
 
+@pytest.mark.parametrize(
+    "clearing", ["w.grad = u.grad = None", "del w.grad", "w.grad.data.zero_()"]
+)
+def test_write_is_not_moved_past_backward_along_with_a_clearing(clearing):
+    program = parse(f"""
+        w, u = torch.randn(3), torch.randn(3)
+        w.requires_grad_().grad = torch.zeros(3)
+        y = u.requires_grad_() * w
+        w.detach().add_(1)
+        {clearing}
+        y.sum().backward()
+    """)
+    outcome = run(program)
+    edited_by = [fix["edits"] for fix in outcome.alarms[0]["fixes"] if fix["edits"]]
+    assert edited_by
+    for one in edited_by:
+        assert gradients(run(edited(program, one, outcome.reports[-1])))["w"].any()
+
+
 def test_item_of_a_list_is_replaced():
     source = START + "levels = [layer(w) for layer in (nn.Sequential(nn.Tanh()), nn.Tanh())]\n"
     source += "levels[0] += levels[1]\nlevels[0].sum().backward()"

@@ -20,6 +20,12 @@ RESCUED = {
     "an input whose history moves on": "h = x * 2\ny = h.sin()\nh.mul_(x)" + SECOND_ORDER,
     "a constant that gains a history": "c = torch.rand(4)\ny = x.sin() * c\nc.add_(x)"
     + SECOND_ORDER,
+    "a view that is turned in place": """
+h = (x * 2).view(2, 2)
+y = h.sin() * torch.rand(2, 2)
+with torch.no_grad():
+    h.t_()"""
+    + SECOND_ORDER,
     "one of several views": "h = x * 2\ny = h.chunk(2)[0].sin()\nh.mul_(3)" + SECOND_ORDER,
     "a history that moves after many writes": """
 h = x * 2

@@ -8,6 +8,27 @@ import torch
 from programs import check, gradients, parse, run
 
 WRONG = {
+    "data_write to what a node with no Python class saved": """
+        w, x = torch.randn(3, requires_grad=True), torch.randn(3)
+        (y,) = torch._foreach_mul([w], [x])  # @saved
+        x.data.add_(1)  # @write
+        y.sum().backward()  # @backward
+    """,
+    "shared_memory that a custom backward uses as scratch": """
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, values):
+                ctx.save_for_backward(values)
+                return values * values
+            @staticmethod
+            def backward(ctx, grad):
+                factor, scratch = 2 * grad.numpy(), ctx.saved_tensors[0].detach().numpy()
+                scratch *= factor
+                return torch.from_numpy(scratch)
+        x = torch.randn(3, requires_grad=True)
+        y = Square.apply(x.exp())  # @saved
+        y.sum().backward()  # @backward
+    """,
     "data_write": """
         w, x = torch.randn(3, requires_grad=True), torch.randn(3)
         alias = x.data

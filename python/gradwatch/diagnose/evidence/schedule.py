@@ -74,20 +74,30 @@ def events_in(tree: Tree, nodes: Iterable[ast.AST], bindings: Bindings) -> Itera
                 yield from _unrolled(tree, target, items, [result], bindings)
             case ast.Assign([ast.Attribute(_, "requires_grad")], ast.Constant(False)):
                 yield Event(Act.FREEZE, tree, node, None, bindings)
-            case ast.Assign([ast.Attribute(holder, "grad")], ast.Constant(None)):
-                yield _on_weights(Act.CLEAR, tree, node, holder, bindings)
+            case ast.stmt() | ast.Call() if holders := _cleared_by(node):
+                yield from (_on_weights(Act.CLEAR, tree, node, one, bindings) for one in holders)
             case ast.Assign([target], value):
                 yield from events_in(tree, [value, target], bindings)
                 if found := bindings.evaluate(value):
                     bindings.bind(target, found)
             case ast.Attribute(holder, "grad") if not tree.text(holder).endswith("autograd"):
                 yield _on_weights(Act.USE_GRADS, tree, node, holder, bindings)
-            case ast.Call(ast.Attribute(ast.Attribute(holder, "grad"), "zero_")):
-                yield _on_weights(Act.CLEAR, tree, node, holder, bindings)
             case _:
                 yield from events_in(tree, ast.iter_child_nodes(node), bindings)
                 if isinstance(node, ast.Call):
                     yield from _called(tree, node, bindings)
+
+
+def _cleared_by(node: ast.AST) -> list[ast.expr]:
+    """The tensors whose `.grad` it drops or zeroes by hand."""
+    match node:
+        case ast.Assign(targets, ast.Constant(None)) | ast.Delete(targets):
+            pass
+        case ast.Call(ast.Attribute(ast.Attribute(zeroed, "data") | zeroed, "zero_")):
+            targets = [zeroed]
+        case _:
+            return []
+    return [one.value for one in targets if isinstance(one, ast.Attribute) and one.attr == "grad"]
 
 
 def next_turn(tree: Tree, loop: ast.For | ast.While | ast.AsyncFor, now: Bindings) -> list[Event]:

@@ -99,7 +99,7 @@ def write_after_backward(story: Story, activation: Activation) -> Fix:
     check_nothing_reads_the_write(stretch, moving)
     written = {write.memory for write in story.incident.writes}
     events = [event for statement in moving for event in statement.events]
-    require(not schedule.of_kind(events, Act.BACKWARD, Act.GRAD, Act.STEP, Act.CLEAR))
+    require(all(event.act is Act.FREEZE for event in events))
     require(not any(event.is_step and event.may_touch(written) for event in stretch.last.events))
     return offer(
         story,

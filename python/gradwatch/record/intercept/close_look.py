@@ -116,6 +116,8 @@ class CloseLook:
         if self._within:
             self._within.finish(entry, roots, fresh + self.written, made)
         if self._run:
+            if self._op.kind is Kind.EXPORT and live.exposed:
+                self._run.examine().guard_exposed()
             self._run.after_call(fresh + self.written, made, self._spoiled)
         elif live.exposed:
             attention.trace_lines(call if made or self._op.kind is Kind.EXPORT else None)
@@ -129,9 +131,11 @@ class CloseLook:
         if region := log.here.log.compiled:
             entry.call, region.results = region, region.results + self._call.results
         made: dict[RealNode, Node] = {}
-        if (self.written or self._op.kind is Kind.ENCLOSING) and any(map(hidden.may_hide, roots)):
-            guesses = ops.possibly_saved(self._op, self._args, self._operands) + fresh
-            made = hidden.record(entry, roots, [] if self._keeper else guesses)
+        if any(map(hidden.may_hide, roots)):
+            given = self._operands
+            if self.written:
+                given = ops.possibly_saved(self._op, self._args, given)
+            made = hidden.record(entry, roots, [] if self._keeper else given + fresh)
         if cannot_wait or (self._run and self._run.is_tainted):
             made |= graph.record_call(entry, roots, saves_only=True)
         return list(made.values())

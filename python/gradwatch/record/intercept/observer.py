@@ -103,6 +103,8 @@ def observe(
                 cannot_wait = not is_eager and log.mark_used(entry, operands, addresses)
                 if op.takes_index and ops.has_array(args[1]):
                     cannot_wait = True
+                elif roots and type(roots[0]).__name__ == nodes.UNBOUND:
+                    cannot_wait = True  # only the call's own tensors tell what it saved
             else:
                 roots, cannot_wait = [], False
                 fresh = _note_results(call, result, operands, addresses, False)

@@ -84,7 +84,8 @@ class Overwrites:
             region = self._region or tensors.region(tensor)
             if self._copying is None:
                 grows = modes.is_grad_enabled() and any(t.requires_grad for t in self._operands())
-                self._copying = Copying(kind, call.time, makes_history=grows)
+                moves = grows or self._op.name in ops.RESHAPE_IN_PLACE
+                self._copying = Copying(kind, call.time, makes_history=moves)
             self._copying.before_write(saves, tensor, region)
             writes.prepare(saves, region)
 

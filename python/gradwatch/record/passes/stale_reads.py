@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from gradwatch.record import watches
-from gradwatch.record.calls import storages
+from gradwatch.record.calls import stacks, storages
 from gradwatch.record.passes import judging
 from gradwatch.record.passes.examined import ExaminedPass
 from gradwatch.record.passes.taint import Taint
@@ -20,7 +20,16 @@ from gradwatch.record.torch.nodes import Gradients, RealNode
 from gradwatch.trace.frames import line_key
 from gradwatch.trace.harm import Harm, Unmeasured
 from gradwatch.trace.incident import Incident
-from gradwatch.trace.model import ACCUMULATE_OP, IncidentKind, KeptAs, KnownBy, Node, Save
+from gradwatch.trace.model import (
+    ACCUMULATE_OP,
+    UNKNOWN_OP,
+    Call,
+    IncidentKind,
+    KeptAs,
+    KnownBy,
+    Node,
+    Save,
+)
 
 
 def _safe_hook(work: Any, *args: Any) -> Any:
@@ -89,6 +98,12 @@ class StaleReads:
             if kept_as in (KeptAs.HOOKED, KeptAs.STASHED):
                 self._hook_after(node)
 
+    def guard_exposed(self) -> None:
+        """Code that the pass runs has turned to NumPy, and may write with no further call."""
+        for one in live.exposed.members():
+            if one.node in self.examined.executing and one.node:
+                self._hook_before(one.node)
+
     def _hook_before(self, node: Node) -> None:
         if (key := (node, "before")) not in self._hooks:
             hook = _safe_hook(self._reach, node)
@@ -131,6 +146,8 @@ class StaleReads:
         if keeps_going and live.on_gradients:
             summed = filter(live.on_gradients.has, saves)
             polling.counters(self.examined.backward.run.call, summed, KnownBy.CALL, ACCUMULATE_OP)
+        if live.exposed:
+            self.suspect(polling.values(self._now(), saves))
         for one in saves:
             one.note_read()
         checked = [one for one in saves if one.save.kept_as is KeptAs.CHECKED]
@@ -154,6 +171,12 @@ class StaleReads:
                 self._rescued.append(one)
         for one, harm in harms.items():
             self._report(one, node, harm)
+
+    @staticmethod
+    def _now() -> Call:
+        call = stacks.capture(UNKNOWN_OP)
+        call.in_backward = True
+        return call
 
     def _will_raise(self, node: Node, checked: list[LiveSave]) -> bool:
         """A bump is only inferred where there is no counter, and `torch.func` does not check it."""

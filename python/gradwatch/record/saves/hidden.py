@@ -24,7 +24,8 @@ def record(entry: Entry, roots: list[RealNode], guesses: list[Tensor]) -> dict[R
             held = [one for name, value in on_ctx for one in _kept(name, value, entry.call)]
             kept_as = KeptAs.STASHED
         elif guesses and nodes.hides_saves(real) and not entry.hooked:
-            held, kept_as = [("tensor", tensor) for tensor in guesses], KeptAs.GUESSED
+            held = [("tensor", one) for one in guesses if not tensors.is_sole_holder(one)]
+            kept_as = KeptAs.GUESSED
         else:
             continue
         made |= graph.record_call(entry, [real], saves_only=False)

@@ -30,7 +30,7 @@ _VALUES = (Tensor, int, float, complex, str, type(None), torch.dtype, torch.devi
 def is_repeatable(real: RealNode, node: Node) -> bool:
     if not isinstance(real, nodes.CustomNode):
         wraps_custom = nodes.hides_saves(real) and node.call and node.call.op.endswith(".apply")
-        return not (wraps_custom or nodes.uses_up_its_saves(real))
+        return not (wraps_custom or nodes.runs_only_once(real))
     function = nodes.custom_backward(real)
     return function is not None and _is_inert((function, *after_node.attributes_of(real)), set())
 

@@ -87,7 +87,7 @@ def depends_on(real: RealNode, grads: Sequence[Tensor | None], save: Save) -> bo
     """Call it just before the engine runs the node. True wherever the trial cannot be made."""
     dtype = save.region.dtype
     is_index = not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
-    if isinstance(real, nodes.CustomNode) or is_index or nodes.uses_up_its_saves(real):
+    if isinstance(real, nodes.CustomNode) or is_index or nodes.runs_only_once(real):
         return True
     try:
         with torch.no_grad(), modes.no_dispatch_modes():

@@ -29,6 +29,8 @@ running_node: Callable[[], RealNode] = _C._current_autograd_node
 sequence_number: Callable[[RealNode], int] = methodcaller("_sequence_nr")
 AccumulateGrad = _C._functions.AccumulateGrad
 CustomNode = _C._FunctionBase
+UNBOUND = "CppFunction"
+"""The class of nodes that Python has no class for: an extension's, and most `_foreach_` ops'."""
 PEEKS_AT_SAVED = hasattr(_C._autograd.SavedTensor, "data")
 """Whether a saved tensor can be had with no version check and no unpack hook. Not so in 2.8."""
 
@@ -178,7 +180,7 @@ def is_flat(node: RealNode) -> bool:
 
 
 def hides_saves(node: RealNode) -> bool:
-    return type(node).__name__ in ("CopySlices", "CppFunction")
+    return type(node).__name__ in ("CopySlices", UNBOUND)
 
 
 @cache
@@ -222,10 +224,11 @@ _RELATED_ERRORS = {
 }
 
 
-def uses_up_its_saves(node: RealNode) -> bool:
-    """Its kernel writes to a workspace that the forward pass filled, so it can run only once."""
+def runs_only_once(node: RealNode) -> bool:
+    """Its kernel writes to a workspace that the forward pass filled, or is an extension's."""
     name: str = node.name()
-    return name.startswith(("Cudnn", "MiopenRnn", "LstmMps", "BatchNormWithUpdate"))
+    uses_workspace = name.startswith(("Cudnn", "MiopenRnn", "LstmMps", "BatchNormWithUpdate"))
+    return uses_workspace or "CppNode<" in name
 
 
 def read_error(error: BaseException) -> Refusal | None:

@@ -102,6 +102,10 @@ _MAY_CUT = {
 }
 SAVES_INPUT_FOR_ITS_SHAPE = frozenset(("gather", "take", "take_along_dim", "masked_select"))
 """They read a little of a tensor that may be huge, so it must not be fingerprinted."""
+RESHAPE_IN_PLACE = frozenset(
+    ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_")
+)
+"""They give a view another node, even with gradients off."""
 _WRITE_THEIR_ARGUMENT = (Kind.IN_PLACE, Kind.UNCOUNTED)
 _WRITING_KEYWORDS = ("inplace", "out", "max_norm")
 """With the last, an embedding shortens the rows that it looks up."""
