@@ -6,6 +6,24 @@ import torch
 from programs import check, parse, place, run, run_unchanged
 
 PROGRAMS = {
+    "a checkpoint's argument gains a dimension": """
+        from torch.utils.checkpoint import checkpoint
+        x, scale = torch.randn(4, requires_grad=True), torch.rand(4)
+        y = checkpoint(torch.mul, x, scale, use_reentrant=False)
+        scale.unsqueeze_(0)  # @write
+        y.sum().backward()  # @backward
+    """,
+    "a custom Function under vmap saves two tensors of one shape": """
+        class Product(torch.autograd.Function):
+            generate_vmap_rule = True
+            forward = staticmethod(lambda a, b: a * b)
+            setup_context = staticmethod(lambda ctx, given, _: ctx.save_for_backward(*given))
+            backward = staticmethod(lambda ctx, grad: (grad * ctx.saved_tensors[1], None))
+        x, scale = torch.randn(2, 2, requires_grad=True), torch.rand(2, 2)
+        y = torch.vmap(Product.apply)(x, scale)  # @saved
+        scale += 1  # @write
+        y.sum().backward()  # @backward
+    """,
     "a node that Python has no class for saves its operand": """
         x, scale = torch.randn(4, requires_grad=True), torch.rand(4)
         for step in range(40):

@@ -16,6 +16,7 @@ BROKEN = {name: parse(source) for name, source in (PROGRAMS | WRONG).items()}
 # PyTorch allows no saved-tensor hooks in these, or does not send all their saves through them.
 NO_REFERENCE = (
     "inside torch.func.grad",
+    "a custom Function under vmap",
     "uncounted_write before the pullback",
     "hooks_skip_check",
     "checkpoint_recomputed",

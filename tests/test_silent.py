@@ -14,6 +14,20 @@ WRONG = {
         x.data.add_(1)  # @write
         y.sum().backward()  # @backward
     """,
+    "kept_on_ctx and then turned in place": """
+        class Scale(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, values, scale):
+                ctx.scale = scale
+                return values * scale
+            @staticmethod
+            def backward(ctx, grad):
+                return grad * ctx.scale, None
+        x, scale = torch.randn(2, 2, requires_grad=True), torch.randn(2, 2)
+        y = Scale.apply(x, scale)  # @saved
+        scale.t_()  # @write
+        y.sum().backward()  # @backward
+    """,
     "shared_memory that a custom backward uses as scratch": """
         class Square(torch.autograd.Function):
             @staticmethod

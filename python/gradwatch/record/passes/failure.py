@@ -4,7 +4,7 @@ from gradwatch.record.passes import stale_saves
 from gradwatch.record.passes.examined import ExaminedPass
 from gradwatch.record.saves import live
 from gradwatch.record.saves.live import LiveSave
-from gradwatch.record.torch import nodes
+from gradwatch.record.torch import nodes, ops
 from gradwatch.record.torch.nodes import Refusal
 from gradwatch.trace import graphs
 from gradwatch.trace.incident import Incident
@@ -80,8 +80,9 @@ def _version_incident(
     # No visible slot is at fault: the node hides its saves, or a checkpoint checked its inputs.
     for one in (one for node in order for one in live.of(node)):
         save = one.save
-        is_alike = tuple(save.region.shape) == raised.shape and save.version == raised.expected
-        is_guess = save.kept_as is KeptAs.GUESSED
+        is_reshaped = any(hit.write.op in ops.RESHAPE_IN_PLACE for hit in save.hits)
+        is_alike = is_reshaped or tuple(save.region.shape) == raised.shape
+        is_guess = save.kept_as is KeptAs.GUESSED and save.version == raised.expected
         if is_guess and is_alike and save.hits and stale_saves.fits(one, raised):
             return one.incident(IncidentKind.VERSION)
     return stale_saves.placeholder("tensor", None, raised).incident(IncidentKind.VERSION)

@@ -41,6 +41,7 @@ def refused_save(
         if (one.save.slot.partition("[")[0] == slot or one.save.kept_as is KeptAs.GUESSED)
         and fits(one, refusal)
     ]
+    candidates.sort(key=lambda one: not one.save.hits)  # with no counters, all of one shape fit
     exact = (one for one in candidates if one.save.version == refusal.expected)
     found = next(exact, None) or next(iter(candidates), None)
     if found is None:

@@ -12,7 +12,7 @@ from gradwatch.record.calls import log, storages
 from gradwatch.record.calls.storages import Storage
 from gradwatch.record.saves import gradients, graph, live
 from gradwatch.record.saves.live import LiveSave
-from gradwatch.record.torch import nodes, tensors
+from gradwatch.record.torch import nodes, ops, tensors
 from gradwatch.trace.frames import user_frame
 from gradwatch.trace.model import (
     MOST_HITS,
@@ -28,6 +28,7 @@ from gradwatch.trace.model import (
 )
 
 _UNSAVED, _UNHELD = Verdict.UNSAVED, Verdict.UNHELD  # Python 3.11 is slow to find an enum's member
+_UNCHECKED = (KeptAs.STASHED, KeptAs.REREAD)
 
 without_storage: deque[Write] = deque(maxlen=64)
 """The latest writes to sparse tensors and the like, which only versions can link to a save."""
@@ -140,6 +141,9 @@ def _meet(
         overlapping and write.after > write.before and not write.target and one.counter is not None
     ):
         write.own_counter = True
+    is_held_itself = save.kept_as in _UNCHECKED and save.identity == tensors.identity(tensor)
+    if is_held_itself and write.op in ops.RESHAPE_IN_PLACE:
+        save.region = tensors.region(tensor)
     changed = one.is_known_to_differ() if overlapping else False
     is_spoiled = bumped or (changed is not False and not save.unread)
     if is_spoiled:

@@ -105,7 +105,7 @@ SAVES_INPUT_FOR_ITS_SHAPE = frozenset(("gather", "take", "take_along_dim", "mask
 RESHAPE_IN_PLACE = frozenset(
     ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_")
 )
-"""They give a view another node, even with gradients off."""
+"""They change no memory, but how the tensor reads it. That gives a view another node."""
 _WRITE_THEIR_ARGUMENT = (Kind.IN_PLACE, Kind.UNCOUNTED)
 _WRITING_KEYWORDS = ("inplace", "out", "max_norm")
 """With the last, an embedding shortens the rows that it looks up."""
