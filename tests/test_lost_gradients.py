@@ -113,6 +113,10 @@ ERRORS = {
             out = Double.apply(out)  # @write
         out.sum().backward()
         """),
+    "detach_before_a_zero_slope": ("cut_by_detach", TRUNK | HEAD, False, """
+        out = net(x).detach()  # @write
+        F.mse_loss(out.round(), y).backward()
+        """),
     "detach_that_hides_a_zero_slope": ("cut_by_detach", TRUNK | HEAD, False, """
         out = net(x).round().detach()  # @write
         F.mse_loss(out, y).backward()

@@ -28,6 +28,7 @@ _KINDS = {
     **dict.fromkeys(("numpy", "__array__"), GapKind.ARRAY),
 }
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
+_WITHOUT_SLOPE = (*nodes.FLAT_OPS, "floor_divide", "floordiv", "heaviside", "histc")
 _FROM_PYTHON = (float, np.ndarray, np.generic)
 
 exits: dict[Hashable, Gap] = {}
@@ -80,7 +81,7 @@ def note(
     if carried and is_grad_enabled:
         _feed([*made, *map(tensors.base, changed)], carried)
     if cut_off:
-        kind = kind or _kind_of(cut_off[0], read, attached, is_grad_enabled)
+        kind = kind or _kind_of(op, cut_off[0], read, attached, is_grad_enabled)
         _mark(op, cut_off, operands, sketches.onward(kind, call, attached, carried))
 
 
@@ -194,14 +195,14 @@ def _feed(results: list[Tensor], carried: Marks) -> None:
 
 
 def _kind_of(
-    result: Tensor, read: list[Tensor], attached: list[Tensor], is_grad_enabled: bool
+    op: Op, result: Tensor, read: list[Tensor], attached: list[Tensor], is_grad_enabled: bool
 ) -> GapKind | None:
     """None for a call that would have kept the graph, had its operands had one."""
     if not is_grad_enabled:
         return GapKind.GRADIENTS_OFF
     if not _is_continuous(result):
         return GapKind.CHOICE if any(map(_is_continuous, read)) else None
-    return GapKind.COPY if attached else None
+    return GapKind.COPY if attached or op.name.strip("_") in _WITHOUT_SLOPE else None
 
 
 def _is_continuous(tensor: Tensor) -> bool:

@@ -38,10 +38,9 @@ checking_unpack_hooks: list[Callable[..., Any]] = []
 """gradwatch's own, which refuse a stale tensor as PyTorch does and have no other effect."""
 
 _NODE_CLASSES = vars(_C._functions)
+FLAT_OPS = ("round", "floor", "ceil", "trunc", "sign", "normal", "bernoulli", "poisson")
 _FLAT = frozenset(
-    kind
-    for name, kind in _NODE_CLASSES.items()
-    if re.fullmatch(r"(Round|Floor|Ceil|Trunc|Sign|Normal|Bernoulli|Poisson)Backward\d", name)
+    kind for name, kind in _NODE_CLASSES.items() if name.split("Backward")[0].lower() in FLAT_OPS
 )
 
 
