@@ -42,6 +42,24 @@ SPOILED = {
         root = out.sqrt()  # @write
         torch.where(out > 0, root, 0).sum().backward()
         """),
+    **{
+        f"through_{name}": ("nan_in_forward", "`out` is negative", "argument above 0", f"""
+        out = net(x)
+        logs = out.log()  # @write
+        ({onward} * y).sum().backward()
+        """)
+        for name, onward in [
+            ("complex_numbers", "torch.fft.ifft(torch.fft.fft(logs)).real"),
+            ("a_sparse_tensor", "logs.to_sparse().to_dense()"),
+            ("a_compressed_tensor", "logs.to_sparse_csr().to_dense()"),
+            ("vmap", "torch.vmap(torch.tanh)(logs)"),
+        ]
+    },
+    "under_vmap": ("nan_in_forward", "`row` is negative", "argument above 0", """
+        def score(row):
+            return row.log()  # @write
+        torch.vmap(score)(net(x)).square().sum().backward()
+        """),
     "log_of_zero": ("nan_in_forward", "`chances` is 0", "argument above 0", """
         def entropy(scores):
             chances = (scores * 1e4).softmax(1)
@@ -204,6 +222,14 @@ def test_the_line_the_input_and_the_remedy_are_named(name):
     assert (finding["cause"], report["status"], len(report["findings"])) == (cause, "nan", 1)
     assert fact in " ".join(finding["explanation"])
     assert remedy in finding["fixes"][0]["title"]
+
+
+def test_complex_data_is_said_to_have_brought_its_nan():
+    body = """
+        spectrum = torch.from_numpy(np.full((5, 2), np.nan, np.complex64))
+        (net(x) * spectrum).abs().sum().backward()  # @write
+        """
+    assert "was given NaN" in programs.check(program("nan", body), "--nan")["headline"]
 
 
 def test_values_made_outside_the_graph_are_marked_where_they_enter_it():

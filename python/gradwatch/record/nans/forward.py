@@ -11,7 +11,7 @@ from gradwatch.record import watches
 from gradwatch.record.calls import followers, storages
 from gradwatch.record.calls.followers import Follower
 from gradwatch.record.nans import values
-from gradwatch.record.torch import ops, tensors
+from gradwatch.record.torch import modes, ops, tensors
 from gradwatch.record.torch.ops import Kind, Op
 from gradwatch.trace.model import Call, IncidentKind
 from gradwatch.trace.nans import Family, Hazard, Source
@@ -39,15 +39,18 @@ def review() -> None:
 def note(
     op: Op, call: Call, args: Any, kwargs: dict[str, Any], operands: list[Tensor], result: Any
 ) -> None:
-    if "empty" in op.name or not values.can_be_read():
+    if "empty" in op.name or modes.dispatch_mode_count():
         return
     changed = [] if op.kind is Kind.PLAIN and not kwargs else ops.expected_targets(op, args, kwargs)
     made = [result] if isinstance(result, Tensor) else tensors.among((result,))
-    new = [one for one in made if tensors.address(one) not in call.arguments]
-    for tensor in (*new, *changed):
-        if tensor.is_floating_point() and not values.is_finite(tensor):
-            is_meant = any(type(one) is float and isinf(one) for one in (*args, *kwargs.values()))
-            _note_spoiled(op, call, operands, tensor, is_meant)
+    with modes.no_transforms():
+        made = [*map(tensors.stored_values, made)]
+        new = [one for one in made if tensors.address(one) not in call.arguments]
+        for tensor in (*new, *map(tensors.stored_values, changed)):
+            if (tensor.is_floating_point() or tensor.is_complex()) and not values.is_finite(tensor):
+                plain = (*args, *kwargs.values())
+                is_meant = any(type(one) is float and isinf(one) for one in plain)
+                _note_spoiled(op, call, [*map(tensors.stored_values, operands)], tensor, is_meant)
 
 
 def finite_among(weights: list[Tensor]) -> list[Tensor]:
@@ -66,7 +69,7 @@ def note_step(step: Call, finite_before: list[Tensor]) -> None:
 
 
 def source_of(tensor: Tensor) -> Source | None:
-    storage = storages.known.get(tensors.address(tensor))
+    storage = storages.known.get(tensors.address(tensor := tensors.stored_values(tensor)))
     source = storage.nan_source if storage else None
     return source if source and not values.is_finite(tensor) else None
 

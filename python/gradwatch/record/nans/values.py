@@ -78,19 +78,21 @@ def _stem(name: str) -> str:
 
 def blame(family: Family, operands: list[Tensor], result: Tensor | None = None) -> Operand | None:
     """`result` is for a node that saved it, since it may have saved nothing else."""
-    readable = [one for one in operands if _has_plain_values(one)]
+    numbers = [one for one in operands if _has_plain_values(one)]
+    readable = [one for one in numbers if not one.is_complex()]
     # A divisor comes last. A spread is singular where it is zero itself.
     telling = readable[-1:] if family is Family.DIVISION else readable[:1]
     if (
         result is not None
         and _has_plain_values(result)
+        and not result.is_complex()
         and (family is Family.SPREAD or not telling)
     ):
         telling = [result]
     trials = [
-        *((Hazard.NAN, one) for one in readable),
+        *((Hazard.NAN, one) for one in numbers),
         *((hazard, one) for hazard in _SINGULAR_AT.get(family, ()) for one in telling),
-        *((Hazard.INFINITE, one) for one in readable),
+        *((Hazard.INFINITE, one) for one in numbers),
     ]
     for hazard, tensor in trials:
         if count := int(_TESTS[hazard](tensor.detach()).sum()):
@@ -105,7 +107,7 @@ def blame(family: Family, operands: list[Tensor], result: Tensor | None = None) 
 
 
 def _describe(hazard: Hazard, tensor: Tensor, count: int, is_result: bool) -> Operand:
-    low, high = map(float, tensor.detach().aminmax()) if tensor.numel() else (0.0, 0.0)
+    low, high = map(float, tensor.detach().real.aminmax()) if tensor.numel() else (0.0, 0.0)
     address = tensors.address(tensor)
     memory = storages.memory_of(tensor) if address else None
     return Operand(hazard, address, memory, is_result, count, tensor.numel(), low, high)
@@ -113,9 +115,9 @@ def _describe(hazard: Hazard, tensor: Tensor, count: int, is_result: bool) -> Op
 
 def _has_plain_values(tensor: Tensor) -> bool:
     is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
-    is_real = not (tensor.is_complex() or tensor.is_quantized or tensor.dtype is torch.bool)
-    return is_dense and is_real and not tensors.is_wrapper(tensor)
+    is_number = not (tensor.is_quantized or tensor.dtype is torch.bool)
+    return is_dense and is_number and not tensors.is_wrapper(tensor)
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    return tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
+    return tensors.stored_values(tensor).detach()

@@ -31,6 +31,7 @@ allows_saved_hooks: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_en
 
 is_grad_enabled = torch.is_grad_enabled
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
+no_transforms = _C._DisableFuncTorch
 is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 
 
@@ -55,5 +56,5 @@ def draws_or_communicates(op: Any) -> bool:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Hide gradwatch's own work on plain tensors from the user's modes and subclasses."""
-    with no_function_modes(), no_python_dispatch(), _C._DisableFuncTorch():
+    with no_function_modes(), no_python_dispatch(), no_transforms():
         yield

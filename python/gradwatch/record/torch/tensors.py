@@ -29,6 +29,9 @@ _SEQUENCES = (list, tuple)
 # Asking `isinstance` about Tensor is slow for every other type, so these are told apart first.
 _ORDINARY = frozenset((Tensor, torch.nn.Parameter))
 _SCALARS = frozenset((int, float, bool, str, slice, type(None), torch.dtype, torch.Size))
+_SPARSE_LAYOUTS = frozenset(
+    getattr(torch, f"sparse_{name}") for name in ("coo", "csr", "csc", "bsr", "bsc")
+)
 _distributed: set[type] = set()
 """DTensor and its subclasses, once one of them has been met."""
 _local_storages: dict[int, ref[Any]] = {}
@@ -163,6 +166,13 @@ def unwrap(tensor: Tensor) -> Tensor:
     while _is_functorch_wrapper(tensor):
         tensor = _unwrap_functorch(tensor)
     return tensor
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """The dense tensor that holds the values of a sparse one, or of a wrapper of `torch.func`."""
+    if (tensor := unwrap(tensor)).layout not in _SPARSE_LAYOUTS:
+        return tensor
+    return tensor._values() if tensor.is_sparse else tensor.detach().values()
 
 
 def layers(tensor: Tensor) -> list[Tensor]:
