@@ -147,6 +147,9 @@ class Scene:
             found.append(Activation(*place, bindings, callers, cells, self.turning_call))
         return found
 
+    def callers_of(self, activation: Activation) -> list[Activation]:
+        return self.activations[self.activations.index(activation) + 1 :]
+
     def _earlier_cells(self, current: Tree) -> list[Tree]:
         """The other cells that had a hand in the graph, in the order in which they ran."""
         calls = {node.call for node in self.graph} | {run.call for run in self.passes_since_save}

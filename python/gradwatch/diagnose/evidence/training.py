@@ -110,14 +110,14 @@ class Training:
         return self.after(activations[0], activations[0].running) if activations else []
 
     def after(self, activation: Activation, statement: Statement) -> list[Event]:
-        outer = self.scene.activations[self.scene.activations.index(activation) + 1 :]
+        outer = self.scene.callers_of(activation)
         own = activation.events_after(statement.node) if statement.tree is activation.tree else []
         return [*own, *chain.from_iterable(one.events_after(one.running.node) for one in outer)]
 
     def is_shared(self, activation: Activation) -> bool:
         """Whether a caller also comes through this function for another loss."""
         activations = self.scene.activations
-        for outer in activations[activations.index(activation) + 1 :]:
+        for outer in self.scene.callers_of(activation):
             events = (event for statement in outer.statements for event in statement.events)
             if sum(event.node is activations[0].current for event in events) > 1:
                 return True
@@ -184,6 +184,13 @@ class Training:
         """What another backward runs through, as far as the variables in its loss still show."""
         values = backward.bindings.within(backward.subject) if backward.subject else ()
         return graphs.reachable(node for value in values for node in nodes_in(value))
+
+    def grads_of(self, event: Event) -> Weights | None:
+        """The weights whose `.grad` it fills, clears or uses. None where they are not known."""
+        if event.act is not Act.BACKWARD:
+            return frozenset() if event.act in (Act.GRAD, Act.FREEZE) else event.weights
+        models = event.bindings.within(event.subject) if event.subject else ()
+        return weights_under(self.graph_of(event)).union(*map(weights_of, models)) or None
 
     def events_after(
         self, activation: Activation, statement: Statement, event: Event

@@ -1,11 +1,9 @@
-"""Finding the mentions of a tensor to detach, and the statements in which that is safe."""
+"""Finding the mentions of a tensor to detach, and the expression that does it."""
 
 import ast
 from collections.abc import Collection, Iterable, Iterator
 
-from gradwatch.diagnose.evidence import schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
-from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, known, require
 from gradwatch.trace.model import Node
@@ -25,17 +23,6 @@ def mentions(statement: Statement, nodes: Collection[Node]) -> Iterator[tuple[as
 
 def detach(patch: Patch, statement: Statement, references: Iterable[ast.expr]) -> Patch:
     return edits.call_method(patch, statement.tree, references, "detach")
-
-
-def passes_in(statement: Statement) -> int:
-    return len(schedule.of_kind(statement.events, Act.BACKWARD, Act.GRAD))
-
-
-def feeding_other_losses(activation: Activation) -> set[Statement]:
-    """The statements whose results reach another backward than the failing one."""
-    running = activation.running
-    others = (s for s in activation.statements if passes_in(s) > (s is running))
-    return {statement for other in others for statement in activation.feeding(other)}
 
 
 def holder(activation: Activation, node: Node) -> str:

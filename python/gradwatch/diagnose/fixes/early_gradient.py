@@ -2,13 +2,13 @@
 
 import ast
 
-from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence import losses, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import has_role
 from gradwatch.diagnose.evidence.schedule import Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
-from gradwatch.diagnose.fixes import detaching, weights
+from gradwatch.diagnose.fixes import weights
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.source import flow
@@ -97,7 +97,7 @@ def _weights(story: Story, activation: Activation, statement: Statement, term: N
     training, behind = story.training, weights_under([term])
     if not (training.steps and training.wanted and behind & training.wanted):
         return behind
-    is_own = statement not in detaching.feeding_other_losses(activation)
+    is_own = statement not in losses.feeding_others(story, activation)
     is_rest_used = schedule.steps_that_use(training.ahead, behind - training.wanted)
     return training.wanted if is_own and not is_rest_used else training.wanted | behind
 

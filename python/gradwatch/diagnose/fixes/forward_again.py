@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 from contextlib import suppress
 
-from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence import losses, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import nodes_in
 from gradwatch.diagnose.evidence.schedule import Act, Event
@@ -79,6 +79,7 @@ def _spare(
     behind = weights_under(kept)
     own = set(activation.feeding_running) - set(again.statements if again else ())
     earlier = {known(activation.statement_of(run.call)) for run in story.passes_since_save}
+    handed_on = losses.feeding_callers(story, activation)
     for statement in earlier:
         require(statement.index < activation.running.index and statement.tree is activation.tree)
         for backward in schedule.of_kind(statement.events, Act.BACKWARD, Act.GRAD):
@@ -88,8 +89,9 @@ def _spare(
             require(not schedule.steps_that_use(later, behind))
         for part in activation.feeding(statement):
             if part not in own:
-                require(part is statement or not detaching.passes_in(part))
+                require(part is statement or not losses.passes_in(part))
                 for place, reference in _uses(activation, part, kept):
+                    require(part not in handed_on)
                     require(_serves_earlier_losses_only(activation, part, earlier, again))
                     detaching.detach(patch, place, [reference])
                     names.append(place.tree.text(reference))
@@ -103,9 +105,12 @@ def _serves_earlier_losses_only(
     activation: Activation, part: Statement, earlier: set[Statement], again: Repetition | None
 ) -> bool:
     """Any other loss that uses its result, in another branch perhaps, gets the repeated one."""
-    others = (s for s in activation.statements if detaching.passes_in(s) and s not in earlier)
+    others = (s for s in activation.statements if losses.passes_in(s) and s not in earlier)
     users = (s for s in others if s is not activation.running and part in activation.feeding(s))
-    return all(again and part in again.statements and again.is_before(user) for user in users)
+    return all(
+        again and part in again.statements and all(map(again.is_before, again.readers_for(user)))
+        for user in users
+    )
 
 
 def _is_visible(activation: Activation, part: Statement, reader: Statement) -> bool:

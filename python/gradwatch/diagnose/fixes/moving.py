@@ -44,6 +44,7 @@ class Stretch:
             follows = (
                 any(weights_of(value) & written for value in values)
                 or any(event.weights and event.weights & written for event in statement.events)
+                or any(self._share_gradients(mover, statement) for mover in found)
                 or flow.overlap(statement.access.reads, changed)
                 or any(_is_bookkeeping(statement, value) for value in values)
             )
@@ -54,6 +55,11 @@ class Stretch:
                 read = {path for mover in found for path in mover.access.reads}
                 require(not flow.overlap(statement.access.changes, read))
         return found
+
+    def _share_gradients(self, one: Statement, other: Statement) -> bool:
+        """They fill, clear or step with the same `.grad`, so their order counts."""
+        these, those = ([*map(self.story.training.grads_of, s.events)] for s in (one, other))
+        return any(a is None or b is None or a & b for a in these for b in those)
 
     def take_in_gradient_work(self) -> None:
         """Extend it over what prepares the gradients for a step, such as clipping."""

@@ -38,10 +38,7 @@ class Repetition:
         for statement in reversed(self.statements):
             later = self.activation.statements[statement.index + 1 :]
             readers = (s for s in later if flow.overlap(s.access.reads, statement.access.changes))
-            is_served = all(
-                reader in found or reader is self.destination or self.is_before(reader)
-                for reader in readers
-            )
+            is_served = all(reader in found or self.is_before(reader) for reader in readers)
             is_beside = statement.tree is self.destination.tree
             if is_served and is_beside and statement.is_sure_before(self.destination):
                 found.append(statement)
@@ -51,8 +48,17 @@ class Repetition:
         return self.destination.is_inside(loop) and self.destination.node is not loop
 
     def is_before(self, statement: Statement) -> bool:
+        """Whether the copies have always run by then."""
         destination = self.destination
-        return statement.index > destination.index and destination.is_sure_before(statement)
+        is_later = statement.index > destination.index and destination.is_sure_before(statement)
+        return is_later or statement is destination
+
+    def readers_for(self, loss: Statement) -> list[Statement]:
+        """The statements through which a loss takes the results, of originals or of copies."""
+        feeding = self.activation.feeding(loss)
+        results = {path for s in self.statements if s in feeding for path in s.access.changes}
+        others = (s for s in feeding if s not in self.statements)
+        return [s for s in others if flow.overlap(s.access.reads, results)]
 
     def apply(self, patch: Patch, changes: Patch | None = None) -> Patch:
         """`changes` are made in the copies alone."""

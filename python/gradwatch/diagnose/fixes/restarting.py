@@ -13,8 +13,7 @@ from gradwatch.trace.variables import Constant, TensorValue
 
 def is_read_for_a_record(turn: Turn, pile: Holder) -> bool:
     """Code that would meet the emptied sum reads it, other than to add to it."""
-    activations = turn.story.activations
-    callers = activations[activations.index(turn.activation) + 1 :]
+    callers = turn.story.callers_of(turn.activation)
     outside = (v for one in callers for s in one.statements for _, v in s.references())
     is_read = _later_readers(turn, pile.path) or any(value is pile.value for value in outside)
     return isinstance(pile.value, TensorValue) and bool(is_read)

@@ -6,16 +6,17 @@ these fixes leaves the gradients of the optimizer that steps next exactly as the
 
 import ast
 
-from gradwatch.diagnose.evidence import references
+from gradwatch.diagnose.evidence import losses, references
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.fixes import detaching, retention, weights
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
-from gradwatch.diagnose.fixes.repeating import repetition, statements_of
+from gradwatch.diagnose.fixes.repeating import Repetition, repetition, statements_of
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
+from gradwatch.diagnose.source.syntax import paired
 from gradwatch.trace.model import IncidentKind, Node
 from gradwatch.trace.variables import TensorValue
 from gradwatch.wording import code, listing
@@ -79,14 +80,12 @@ def detach_returned(story: Story, activation: Activation) -> Fix:
         require(not any(isinstance(up, ast.If) for up in there.ancestors(node)))
     returns = [n for n in ast.walk(callee.definition) if isinstance(n, ast.Return)]
     require(inner and len(returns) == 1)
-    target, value = known(tree.assigned(call)), known(returns[0].value)
-    pairs = [(target, value)]
-    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-        pairs = list(zip(target.elts, value.elts, strict=False))
+    pairs = paired(known(tree.assigned(call)), known(returns[0].value))
     held = {_node_of(activation, target): part for target, part in pairs}
     parts = [known(held.get(top)) for top in _tops(story)]
     require(all(activation.place_of(top.call) == (tree, call) for top in _tops(story)))
-    require(activation.statement_at(tree, call) not in _feeding_later_losses(activation, call))
+    shared = _feeding_later_losses(activation, call) | losses.feeding_callers(story, activation)
+    require(activation.statement_at(tree, call) not in shared)
     patch = edits.call_method(Patch(), callee.tree, parts, "detach")
     names = list(map(callee.tree.text, parts))
     return _offer(story, "detach_returned", patch, names, _still_shared(story))
@@ -94,18 +93,18 @@ def detach_returned(story: Story, activation: Activation) -> Fix:
 
 def _feeding_later_losses(activation: Activation, made: ast.AST) -> set[Statement]:
     others = (s for s in activation.statements if made not in s.walk())
-    passes = (s for s in others if detaching.passes_in(s) > (s is activation.running))
+    passes = (s for s in others if losses.passes_in(s) > (s is activation.running))
     return {statement for other in passes for statement in activation.feeding(other)}
 
 
-def _node_of(activation: Activation, target: ast.expr) -> Node | None:
+def _node_of(activation: Activation, target: ast.AST) -> Node | None:
     value = activation.bindings.evaluate(target)
     return value.node if isinstance(value, TensorValue) else None
 
 
-def _detach_for_good(activation: Activation, nodes: list[Node]) -> tuple[Patch, list[str]]:
+def _detach_for_good(story: Story, activation: Activation) -> tuple[Patch, list[str]]:
     """Detach results that were made before the loop, or in an earlier cell, and are only read."""
-    patch, running = Patch(), activation.running
+    patch, running, nodes = Patch(), activation.running, _tops(story)
     names = [detaching.holder(activation, node) for node in nodes]
     for node, name in zip(nodes, names, strict=True):
         made = known(activation.statement_of(node.call))
@@ -115,7 +114,7 @@ def _detach_for_good(activation: Activation, nodes: list[Node]) -> tuple[Patch, 
         later = activation.statements[made.index + 1 :]
         readers = [s for s in later if flow.overlap(s.access.reads, [path])]
         first = next(s for s in (*readers, running) if s.tree is running.tree)
-        shared = detaching.feeding_other_losses(activation)
+        shared = losses.feeding_others(story, activation)
         match made.node:
             case ast.Assign([target], value) if (
                 made.tree is running.tree
@@ -137,7 +136,7 @@ def _top_level(statement: Statement) -> ast.stmt:
 
 @in_some_function
 def detach_constant(story: Story, activation: Activation) -> Fix:
-    patch, names = _detach_for_good(activation, _tops(story))
+    patch, names = _detach_for_good(story, activation)
     return _offer(story, "detach", patch, names, _still_shared(story))
 
 
@@ -148,7 +147,7 @@ def detach_in_this_loss(story: Story, activation: Activation) -> Fix:
     require(not any(node.call and node.call.op == "grad" for node in story.graph))
     users = statements_of(activation, (user for _, user in _edges(story)))
     users |= {s for s in activation.feeding_running if _starts_branch(story, s, users)}
-    shared = detaching.feeding_other_losses(activation)
+    shared = losses.feeding_others(story, activation)
     found = {statement: list(detaching.mentions(statement, branch)) for statement in users}
     require(_cuts_branch(story, activation, found) and not story.training.is_shared(activation))
     # What a helper is handed is for its caller to detach: another caller may need the graph.
@@ -161,11 +160,21 @@ def detach_in_this_loss(story: Story, activation: Activation) -> Fix:
     if not changes:
         return _offer(story, "detach_here", patch, names, _still_shared(story))
     again = repetition(story, activation, {s for s in found if s in shared and found[s]})
+    require(not _reaches_a_later_loss(story, again))
     kept = {
         n for n in _still_shared(story) if activation.statement_of(n.call) not in again.statements
     }
     require(not any(map(story.training.is_freed, kept)))
     return _offer(story, "second_forward", again.apply(patch, changes), names, kept)
+
+
+def _reaches_a_later_loss(story: Story, again: Repetition) -> bool:
+    """The copies bind the old names, so that loss would lose its way to the branch too."""
+    activation = again.activation
+    later = filter(losses.passes_in, activation.statements[activation.running.index + 1 :])
+    readers = (reader for loss in later for reader in again.readers_for(loss))
+    is_handed_on = not losses.feeding_callers(story, activation).isdisjoint(again.statements)
+    return is_handed_on or any(reader.index >= again.destination.index for reader in readers)
 
 
 def _starts_branch(story: Story, statement: Statement, users: set[Statement]) -> bool:

@@ -258,6 +258,14 @@ def last_name(node: ast.AST | None) -> str:
     return str(getattr(node, "attr", None) or getattr(node, "id", ""))
 
 
+def paired(target: ast.AST, value: ast.expr) -> list[tuple[ast.AST, ast.expr]]:
+    """Each part of an assignment's target, with the part of the value that it gets."""
+    match target, value:
+        case ast.Tuple(targets), ast.Tuple(values) if len(targets) == len(values):
+            return list(zip(targets, values, strict=True))
+    return [(target, value)]
+
+
 def is_store(node: ast.AST) -> bool:
     return isinstance(getattr(node, "ctx", None), ast.Store)
 
