@@ -87,6 +87,38 @@ b_opt.zero_grad()
 b_loss.backward(retain_graph=True)
 b_opt.step()
 last(c_loss)""",
+    "network that is frozen for this loss, and learns from a later one": """
+def set_learning(net, is_on):
+    for weight in net.parameters():
+        weight.requires_grad = is_on
+h = A(x)
+q = C(h) * h
+descend(c_opt, C(q).sin().mean())
+set_learning(C, False)
+descend(a_opt, (q * h).mean())
+set_learning(C, True)
+descend(c_opt, C(q).sin().mean() + q.mean())""",
+    "name that has a new value by the time of the second forward pass": """
+h = A(x)
+p = C(h)
+s = C(p).tanh()
+descend(c_opt, s.square().mean())
+p = B(h)
+p += 1
+descend(a_opt, (p * s).mean())""",
+    "graph that an earlier loss shares with the old term": """
+h = B(x)
+p = C(x) * x
+c_loss = (p * h).mean()
+descend(a_opt, A(p).sin().mean())
+descend(b_opt, B(x).square().mean())
+c_opt.zero_grad()
+c_loss.backward()
+c_opt.step()""",
+}
+ADVICE_ONLY = {
+    "network that is frozen for this loss, and learns from a later one",
+    "name that has a new value by the time of the second forward pass",
 }
 
 
@@ -102,7 +134,7 @@ def test_each_edit_leaves_every_optimizer_its_gradients(name):
     program = parse(SETUP + PROGRAMS[name])
     outcome, meant = run(program), as_meant(program)
     edits = [fix for fix in outcome.alarms[0]["fixes"] if fix["edits"]]
-    assert edits
+    assert bool(edits) == (name not in ADVICE_ONLY)
     for fix in edits:
         edited = apply(program, outcome, outcome.alarms[0]["fixes"].index(fix))
         assert as_meant(edited).is_like(meant), fix["title"]

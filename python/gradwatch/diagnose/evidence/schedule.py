@@ -12,7 +12,7 @@ from enum import Enum, auto
 from gradwatch.diagnose.evidence.bindings import Bindings, has_role, weights_of
 from gradwatch.diagnose.source.syntax import Tree, called_name
 from gradwatch.trace.model import Memory
-from gradwatch.trace.variables import Container, Function, Instance, Role, TensorValue
+from gradwatch.trace.variables import Constant, Container, Function, Instance, Role, TensorValue
 
 Weights = frozenset[Memory]
 
@@ -72,7 +72,7 @@ def events_in(tree: Tree, nodes: Iterable[ast.AST], bindings: Bindings) -> Itera
                 yield from _unrolled(tree, target, items, body, bindings)
             case ast.ListComp(result, [ast.comprehension(target, items)]):
                 yield from _unrolled(tree, target, items, [result], bindings)
-            case ast.Assign([ast.Attribute(_, "requires_grad")], ast.Constant(False)):
+            case ast.Assign([ast.Attribute(_, "requires_grad")], flag) if _is_off(flag, bindings):
                 yield Event(Act.FREEZE, tree, node, None, bindings)
             case ast.stmt() | ast.Call() if holders := _cleared_by(node):
                 yield from (_on_weights(Act.CLEAR, tree, node, one, bindings) for one in holders)
@@ -86,6 +86,11 @@ def events_in(tree: Tree, nodes: Iterable[ast.AST], bindings: Bindings) -> Itera
                 yield from events_in(tree, ast.iter_child_nodes(node), bindings)
                 if isinstance(node, ast.Call):
                     yield from _called(tree, node, bindings)
+
+
+def _is_off(flag: ast.expr | None, bindings: Bindings) -> bool:
+    value = bindings.evaluate(flag)
+    return isinstance(value, Constant) and value.value is False
 
 
 def _cleared_by(node: ast.AST) -> list[ast.expr]:
@@ -139,7 +144,7 @@ def _called(tree: Tree, call: ast.Call, bindings: Bindings) -> Iterator[Event]:
         yield Event(Act.BACKWARD, tree, call, first if by_library else receiver, bindings)
     elif name == "grad" and not isinstance(bindings.evaluate(call.func), Function):
         yield Event(Act.GRAD, tree, call, first, bindings)
-    elif name == "requires_grad_" and isinstance(first, ast.Constant) and first.value is False:
+    elif name == "requires_grad_" and _is_off(first, bindings):
         yield Event(Act.FREEZE, tree, call, None, bindings)
     elif receiver and name == "zero_grad":
         yield _on_weights(Act.CLEAR, tree, call, receiver, bindings)

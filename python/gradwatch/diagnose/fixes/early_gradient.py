@@ -68,7 +68,7 @@ def gradient_first(story: Story, activation: Activation) -> Fix:
     require(is_running_sum or all(hit.write.call.time > known(term.call).time for hit in hits))
 
     listed, grads, slope = (_unused(word, activation) for word in ("weights", "grads", "slope"))
-    is_shared = any(node.saves and _has_other_user(story, node) for node in behind)
+    is_shared = _has_other_user(story, activation, [node for node in behind if node.saves])
     retain = ", retain_graph=True" if is_shared else ""
     scaled, unscale = name, ""
     if scaler := _scaler(story, activation):  # or small gradients would vanish in half precision
@@ -125,9 +125,14 @@ def _outside_with(story: Story, activation: Activation, statement: Statement) ->
     return node
 
 
-def _has_other_user(story: Story, node: Node) -> bool:
-    by_earlier = node.last_pass is not None and node.last_pass.call is not story.backward_call
-    return by_earlier or node in story.training.fresh_nodes
+def _has_other_user(story: Story, activation: Activation, nodes: list[Node]) -> bool:
+    feeding = losses.feeding_others(story, activation)
+    return any(
+        (node.last_pass and node.last_pass.call is not story.backward_call)
+        or node in story.training.fresh_nodes
+        or activation.statement_of(node.call) in feeding
+        for node in nodes
+    )
 
 
 def _scaler(story: Story, activation: Activation) -> str | None:

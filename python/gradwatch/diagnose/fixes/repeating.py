@@ -4,8 +4,10 @@ import ast
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from gradwatch.diagnose.evidence import losses, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import has_role
+from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.source import edits, flow
@@ -60,6 +62,14 @@ class Repetition:
         others = (s for s in feeding if s not in self.statements)
         return [s for s in others if flow.overlap(s.access.reads, results)]
 
+    def reaches_a_later_loss(self, story: Story) -> bool:
+        """The copies bind the old names, so that loss would lose whatever they are cut off from."""
+        activation = self.activation
+        later = filter(losses.passes_in, activation.statements[activation.running.index + 1 :])
+        readers = (reader for loss in later for reader in self.readers_for(loss))
+        is_handed_on = not losses.feeding_callers(story, activation).isdisjoint(self.statements)
+        return is_handed_on or any(reader.index >= self.destination.index for reader in readers)
+
     def apply(self, patch: Patch, changes: Patch | None = None) -> Patch:
         """`changes` are made in the copies alone."""
         tree, destination = self.destination.tree, self.destination.node
@@ -112,6 +122,7 @@ def repetition(story: Story, activation: Activation, seeds: set[Statement]) -> R
     statements = [statement for statement in activation.statements if statement in chosen]
     again = Repetition(activation, statements, destination, boundary, loop)
     _check_repeatable(story, again)
+    _check_passed_over(story, again)
     return again
 
 
@@ -193,6 +204,21 @@ def _check_repeatable(story: Story, again: Repetition) -> None:
             require(not any(_draws_data(call) for _, call in statement.calls()))
         if again.loop:
             require(not any(makes_something_new(call) for call in statement.walk()))
+
+
+def _check_passed_over(story: Story, again: Repetition) -> None:
+    """What stands between the originals and the copies may freeze a weight, or reuse a name."""
+    activation, copied = again.activation, set[Path]()
+    rest = flow.Access()
+    for statement in activation.statements[again.destination.index :]:
+        rest.then(statement.access, is_certain=statement.is_sure_before(activation.running))
+    for statement in activation.statements[again.statements[0].index : again.destination.index]:
+        if statement in again.statements:
+            copied |= statement.access.changes
+            continue
+        if schedule.of_kind(statement.events, Act.FREEZE):
+            require(not again.reaches_a_later_loss(story))
+        require(not flow.overlap(flow.overlap(statement.access.changes, copied), rest.reads))
 
 
 def _draws_data(call: ast.Call) -> bool:

@@ -13,7 +13,7 @@ from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.fixes import detaching, retention, weights
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
-from gradwatch.diagnose.fixes.repeating import Repetition, repetition, statements_of
+from gradwatch.diagnose.fixes.repeating import repetition, statements_of
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.diagnose.source.syntax import paired
@@ -160,21 +160,12 @@ def detach_in_this_loss(story: Story, activation: Activation) -> Fix:
     if not changes:
         return _offer(story, "detach_here", patch, names, _still_shared(story))
     again = repetition(story, activation, {s for s in found if s in shared and found[s]})
-    require(not _reaches_a_later_loss(story, again))
+    require(not again.reaches_a_later_loss(story))
     kept = {
         n for n in _still_shared(story) if activation.statement_of(n.call) not in again.statements
     }
     require(not any(map(story.training.is_freed, kept)))
     return _offer(story, "second_forward", again.apply(patch, changes), names, kept)
-
-
-def _reaches_a_later_loss(story: Story, again: Repetition) -> bool:
-    """The copies bind the old names, so that loss would lose its way to the branch too."""
-    activation = again.activation
-    later = filter(losses.passes_in, activation.statements[activation.running.index + 1 :])
-    readers = (reader for loss in later for reader in again.readers_for(loss))
-    is_handed_on = not losses.feeding_callers(story, activation).isdisjoint(again.statements)
-    return is_handed_on or any(reader.index >= again.destination.index for reader in readers)
 
 
 def _starts_branch(story: Story, statement: Statement, users: set[Statement]) -> bool:
