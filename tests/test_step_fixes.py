@@ -499,6 +499,27 @@ for _ in range(3):
     with torch.no_grad():
         w -= 0.1 * w.grad
     w.grad = None""",
+    "state whose first value is a weight": """
+cell, start = nn.GRUCell(2, 2), nn.Parameter(torch.randn(4, 2))
+opt = torch.optim.SGD([start, *cell.parameters()], lr=0.1)
+h = start
+for _ in range(3):
+    h = cell(x, h)
+    opt.zero_grad()
+    h.square().sum().backward()
+    opt.step()
++    h = h.detach()""",
+    "state that an encoder starts for each sequence": """
+cell, encoder = nn.GRUCell(2, 2), mlp()
+opt = sgd(cell, encoder)
+for sequence in range(2):
+    h = encoder(x)
+    for _ in range(3):
+        h = cell(x, h)
+        opt.zero_grad()
+        h.square().sum().backward()
+        opt.step()
++        h = h.detach()""",
 }
 
 
@@ -524,6 +545,11 @@ def test_retain_graph_goes_once_nothing_needs_it(name):
     assert "retain_graph=True" not in str(repaired(case(name)).cells)
 
 
+def test_a_detach_says_what_it_leaves_to_the_weights_of_the_first_value():
+    program = variant("state whose first value is a weight", "-")
+    assert "learn only from the first step" in run(program).alarms[0]["fixes"][0]["effect"]
+
+
 def offers(source):
     return run(SETUP + source).alarms[0]["fixes"]
 
@@ -532,6 +558,18 @@ def cuts(fixes):
     edits = (edit for fix in fixes for edit in fix["edits"])
     by_edit = [e["new"] for e in edits if "detach(" in e["new"] and "autograd.grad" not in e["new"]]
     return by_edit + [fix["title"] for fix in fixes if "detach" in fix["title"].lower()]
+
+
+def test_an_encoder_that_ran_once_for_the_whole_training_is_not_cut_off():
+    source = """
+cell, encoder = nn.GRUCell(2, 2), mlp()
+opt = sgd(cell, encoder)
+h = encoder(x)
+for _ in range(3):
+    h = cell(x, h)
+    h.square().sum().backward()
+    opt.step()"""
+    assert cuts(offers(source)) == []
 
 
 SECOND_LOSS = (

@@ -11,13 +11,14 @@ from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import has_role, nodes_in, weights_of
 from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.source import flow, names
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import known, require
 from gradwatch.diagnose.source.syntax import called_name, last_name
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Node
-from gradwatch.trace.variables import Container, Role, Value
+from gradwatch.trace.model import Memory, Node
+from gradwatch.trace.variables import Container, Role, TensorValue, Value
 
 _SUMMING = {"Add", "Sub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", "Cat", "Unsqueeze", "View"}
 
@@ -144,6 +145,21 @@ class Turn:
         if not set(graphs.reachable(new)).isdisjoint(self.story.training.carriers):
             return True
         return not any(_runs_a_model(statement) for statement in self.before(holder.path))
+
+    def first_weights(self, holder: Holder) -> Iterator[Memory]:
+        """Those that only start it off, as a learned state or each sequence's encoder does."""
+        activation, story = self.activation, self.story
+        for start in self.before(holder.path):
+            is_in_loop = any(caller.loops for caller in story.callers_of(activation))
+            if _runs_a_model(start) and not (is_in_loop or start.tree.loops(start.node)):
+                return  # it ran once for the whole training
+            makers = {n: activation.statement_of(n.call) for n in story.graph if not n.leaf}
+            behind = weights_under(node for node, maker in makers.items() if maker is start)
+            turns = (node for node, maker in makers.items() if maker in self.statements)
+            yield from behind - {source.leaf for node in turns for source in node.inputs}
+            for value in map(start.bindings.nearest, start.access.reads):
+                if isinstance(value, TensorValue):  # the state may be the weight itself
+                    yield from weights_of(value) - behind
 
     def before(self, path: Path) -> Iterator[Statement]:
         """The statement that gives a variable its first value, if it stands before the loop."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import nodes_in
+from gradwatch.diagnose.evidence.schedule import Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.turns import Holder, Turn, is_picked_from
 from gradwatch.diagnose.fixes import detaching, retention
@@ -26,11 +27,12 @@ from gradwatch.trace.variables import Container, Instance, TensorValue
 from gradwatch.wording import code, listing
 
 
-def keeps_every_weight_training(story: Story) -> bool:
-    """Whether each wanted weight is still reached once the old graph is cut off."""
+def _cut_off(story: Story) -> Weights:
+    """The wanted weights that this loss no longer reaches without the old graph."""
     training = story.training
+    require(training.fresh_weights)
     wanted = training.reached if training.wanted is None else training.reached & training.wanted
-    return bool(training.fresh_weights) and wanted <= training.fresh_weights
+    return wanted - training.fresh_weights
 
 
 def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], list[str]]) -> Fix:
@@ -43,13 +45,18 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
     piles = [pile for pile in piles if pile not in states]
     for pile in piles:
         restart(patch, turn, pile)
+    effect = None
     if states:
-        require(keeps_every_weight_training(story))
+        if cut_off := _cut_off(story):
+            starting = {weight for state in states for weight in turn.first_weights(state)}
+            require(key == "detach_state" and cut_off <= starting)
+            effect = "first_value_once"
         key = "detach_sum" if all(map(turn.is_collection, states)) and not piles else key
         patch.insert_after(turn.activation.tree, turn.end(states), lines_for(turn, states))
     key = f"{key}_and_restart" if piles and states else "start_afresh" if piles else key
     patch = retention.drop_needless(story, patch)
-    return offer(story, key, patch, carriers=_names(states or piles), sums=_names(piles))
+    carriers = _names(states or piles)
+    return offer(story, key, patch, effect=effect, carriers=carriers, sums=_names(piles))
 
 
 def _names(holders: list[Holder]) -> str:
@@ -120,7 +127,7 @@ def is_carried_state(story: Story) -> bool:
     def has_successor(old: Node) -> bool:
         return any(not story.is_old(n) and story.is_alike(n, old) for n in story.leading_to([old]))
 
-    is_safe = story.is_repeated and keeps_every_weight_training(story)
+    is_safe = story.is_repeated and not _cut_off(story)
     return is_safe and story.feeds_another_model and all(map(has_successor, training.carriers))
 
 
