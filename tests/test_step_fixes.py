@@ -509,6 +509,26 @@ for _ in range(3):
     h.square().sum().backward()
     opt.step()
 +    h = h.detach()""",
+    "learned state that the model keeps, with a helper for each step": """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.first = nn.GRU(2, 2), nn.Parameter(torch.randn(1, 2))
+    def start(self):
+        self.state = self.first.clone()
+    def forward(self, x):
+        x, self.state = self.rnn(x, self.state)
+        return x
+net = Net()
+opt = sgd(net)
+def step(net):
+    opt.zero_grad()
+    net(x).square().sum().backward()
+    opt.step()
++    net.state = net.state.detach()
+net.start()
+for _ in range(3):
+    step(net)""",
     "state that an encoder starts for each sequence": """
 cell, encoder = nn.GRUCell(2, 2), mlp()
 opt = sgd(cell, encoder)
@@ -570,6 +590,17 @@ for _ in range(3):
     h.square().sum().backward()
     opt.step()"""
     assert cuts(offers(source)) == []
+
+
+@pytest.mark.parametrize("layer", ["GRU", "LSTM"])
+def test_an_input_that_the_output_replaces_is_not_named_as_the_state(layer):
+    source = f"""
+rnn, state = nn.{layer}(2, 2), None
+for _ in range(2):
+    out = x[None]
+    out, state = rnn(out, state)
+    out.sum().backward()"""
+    assert "the graph of `state`," in run(SETUP + source).alarms[0]["headline"]
 
 
 SECOND_LOSS = (

@@ -80,13 +80,16 @@ def _loop_states(scene: Scene, old: Node, new: Node | None) -> list[list[str]]:
     if not (old.call and new and new.call):
         return []
     found = []
+    # In `x, h = rnn(x, h)`, only one of the two is this result.
+    siblings = set(old.call.results) - {old.result_address} if old.result_address else set()
+    others = {scene.namer.assigned(old.call, address) for address in siblings}
     again = {(site.source, site.span) for site in scene.sites.user_stack(new.call)}
     for site in scene.sites.user_stack(old.call):
         located = scene.syntax.at(site) if (site.source, site.span) in again else None
         statement = located[0].statement(located[1]) if located else None
         if located and isinstance(statement, ast.Assign):
             tree = located[0]
-            used = {tree.text(n) for n in ast.walk(statement.value) if is_reference(n)}
+            used = {tree.text(n) for n in ast.walk(statement.value) if is_reference(n)} - others
             stored = (n for n in ast.walk(statement.targets[0]) if _is_stored_reference(n))
             if carried := [tree.text(n) for n in stored if tree.text(n) in used]:
                 found.append(carried)

@@ -9,15 +9,14 @@ from functools import cached_property
 from gradwatch.diagnose.evidence import schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import has_role, nodes_in, weights_of
-from gradwatch.diagnose.evidence.schedule import Act
+from gradwatch.diagnose.evidence.schedule import Act, Weights
 from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.source import flow, names
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import known, require
 from gradwatch.diagnose.source.syntax import called_name, last_name
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Memory, Node
+from gradwatch.trace.model import Call, Memory, Node
 from gradwatch.trace.variables import Container, Role, TensorValue, Value
 
 _SUMMING = {"Add", "Sub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", "Cat", "Unsqueeze", "View"}
@@ -146,20 +145,28 @@ class Turn:
             return True
         return not any(_runs_a_model(statement) for statement in self.before(holder.path))
 
-    def first_weights(self, holder: Holder) -> Iterator[Memory]:
-        """Those that only start it off, as a learned state or each sequence's encoder does."""
-        activation, story = self.activation, self.story
-        for start in self.before(holder.path):
-            is_in_loop = any(caller.loops for caller in story.callers_of(activation))
-            if _runs_a_model(start) and not (is_in_loop or start.tree.loops(start.node)):
-                return  # it ran once for the whole training
-            makers = {n: activation.statement_of(n.call) for n in story.graph if not n.leaf}
-            behind = weights_under(node for node, maker in makers.items() if maker is start)
-            turns = (node for node, maker in makers.items() if maker in self.statements)
-            yield from behind - {source.leaf for node in turns for source in node.inputs}
-            for value in map(start.bindings.nearest, start.access.reads):
-                if isinstance(value, TensorValue):  # the state may be the weight itself
-                    yield from weights_of(value) - behind
+    def first_weights(self, states: list[Holder]) -> Weights:
+        """Those that only start a sequence off, as a learned first state or an encoder does."""
+        users: dict[Memory, list[Call]] = {}
+        for node in self.story.graph:
+            for source in node.inputs:
+                if source.leaf and node.call:
+                    users.setdefault(source.leaf, []).append(node.call)
+        used = {weight for weight, calls in users.items() if all(map(self._is_a_start, calls))}
+        # The first state may be the weight itself, which the first turn then uses.
+        starts = (statement for state in states for statement in self.before(state.path))
+        given = self._named_weights(path for start in starts for path in start.access.reads)
+        return frozenset(used | (given - self._named_weights(self.access.reads)))
+
+    def _named_weights(self, paths: Iterable[Path]) -> set[Memory]:
+        values = map(self.activation.bindings.nearest, paths)
+        return {value.leaf for value in values if isinstance(value, TensorValue) and value.leaf}
+
+    def _is_a_start(self, call: Call) -> bool:
+        """It came before the turns. A layer that ran only once in the whole training is none."""
+        places = filter(None, map(self.story.syntax.at, self.story.sites.user_stack(call)))
+        may_stay = call.scope is None or any(tree.loops(node) for tree, node in places)
+        return may_stay and self.activation.statement_of(call) not in self.statements
 
     def before(self, path: Path) -> Iterator[Statement]:
         """The statement that gives a variable its first value, if it stands before the loop."""

@@ -48,8 +48,7 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
     effect = None
     if states:
         if cut_off := _cut_off(story):
-            starting = {weight for state in states for weight in turn.first_weights(state)}
-            require(key == "detach_state" and cut_off <= starting)
+            require(key == "detach_state" and cut_off <= turn.first_weights(states))
             effect = "first_value_once"
         key = "detach_sum" if all(map(turn.is_collection, states)) and not piles else key
         patch.insert_after(turn.activation.tree, turn.end(states), lines_for(turn, states))
