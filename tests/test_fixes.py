@@ -104,6 +104,13 @@ box = Box()
 make(box)
 box.t.square().sum().backward()""",
     "the caller": "def grow(t):\n    t *= 3\ny = w.exp()\ngrow(y)\ny.square().sum().backward()",
+    "the caller, by another name": """
+def grown(t):
+    return t.mul_(3)
+y = w.exp()
+z = y
+z = grown(z)
+(y * z).sum().backward()""",
     "a forward hook": """
 act, seen = nn.Tanh(), []
 act.register_forward_hook(lambda m, i, out: seen.append(out))

@@ -72,9 +72,20 @@ def is_given_away(story: Story) -> bool:
                 story, write, tree, node, argument
             ):
                 return False
-        if story.syntax.beside(write.memory.origin, site) and not _is_parameter(tree, node):
-            return depth > 0
+        if not _is_parameter(tree, node):
+            made = story.syntax.at(story.syntax.beside(write.memory.origin, site))
+            if depth > 0:
+                return made is not None and _is_only_way(made[1], tree, node)
+            if made:
+                return False
     return False
+
+
+def _is_only_way(made: Located, tree: Tree, call: Located) -> bool:
+    """The new tensor went straight into the call, or by one name: no alias came between."""
+    names = (name for name in ast.walk(call) if isinstance(name, ast.Name))
+    is_named = any(_binds(tree.assigned(made), name.id) for name in names)
+    return is_named or made is call or call in tree.ancestors(made)
 
 
 def _is_parameter(tree: Tree, call: Located) -> bool:
