@@ -1,7 +1,7 @@
 """Code that backward runs again, and gradients that two branches share."""
 
 import textwrap
-from itertools import permutations
+from itertools import permutations, product
 
 import pytest
 import torch
@@ -116,6 +116,74 @@ WRONG = {
         for scale in (2.0, 3.0):
             h = again(lambda h: (h * scale).sin(), h)  # @write
         h.sum().backward()
+    """,
+    ),
+    "loop over slices of the argument": (
+        OTHER_INPUTS,
+        CHECKPOINTS,
+        "with `[:, 1:3]`, where the forward pass had passed `[:, 0:2]`",
+        """
+        loss = 0
+        for i in range(2):
+            loss = loss + again(lambda h: h[:, i : i + 2].sin(), x).sum()  # @write
+        loss.backward()
+    """,
+    ),
+    "loop over paddings": (
+        OTHER_INPUTS,
+        CHECKPOINTS,
+        "(0, 1)`, where the forward pass had passed",
+        """
+        h = x
+        for sides in ((1, 0), (0, 1)):
+            h = again(lambda h: F.pad(h, sides).sin(), h)  # @write
+        (h * torch.arange(5)).sum().backward()
+    """,
+    ),
+    "loop over the slopes of the last call": (
+        OTHER_INPUTS,
+        ["reentrant"],
+        "0.5`, where the forward pass had passed",
+        """
+        h = x
+        for slope in (0.1, 0.5):
+            h = again(lambda h: F.leaky_relu(h, slope), h)  # @write
+        h.sum().backward()
+    """,
+    ),
+    "loop over activations": (
+        OTHER_INPUTS,
+        ["checkpoint"],
+        "ran `act(h)`",
+        """
+        h = x
+        for act in (torch.tanh, torch.sigmoid):
+            h = again(lambda h: act(h), h)  # @write
+        h.sum().backward()
+    """,
+    ),
+    "average that the function updates and then uses": (
+        None,
+        CHECKPOINTS,
+        "changed `mean`",
+        """
+        mean = torch.zeros(3)
+        def block(h):
+            mean.lerp_(h.detach().mean(0), 0.5)  # @write
+            return (h - mean).sin()
+        again(block, x).sum().backward()
+    """,
+    ),
+    "second of two rows written": (
+        None,
+        CHECKPOINTS,
+        "changed",
+        """
+        table = torch.rand(2, 3)
+        first, second = table
+        y = again(lambda h: (h + first + second).sin(), x)
+        second.mul_(3)  # @write
+        y.sum().backward()
     """,
     ),
     "mask that is replaced and freed": (
@@ -286,7 +354,7 @@ y.square().sum().backward()
 """
 
 
-@pytest.mark.parametrize(("way", "layer"), [("checkpoint", 0), ("reentrant", 0), ("reentrant", 2)])
+@pytest.mark.parametrize(("way", "layer"), [*product(CHECKPOINTS, (0, 1)), ("reentrant", 2)])
 @pytest.mark.parametrize("is_removed", [True, False])
 def test_deep_finds_a_call_without_weights_that_only_one_run_makes(way, layer, is_removed):
     hook = f"handle = net[{layer}].register_forward_hook(steer)"
@@ -467,6 +535,38 @@ HEALTHY = {
             seen.append(seen[-1] + y.detach().mean() / len(seen) + y.detach()[len(seen) % 4, 0])
             return y.sin()
         again(block, again(block, x)).sum().backward()
+    """,
+    ),
+    "buffer whose next row each step fills": (
+        ALL,
+        """
+        rows, h = torch.ones(4, 3), x
+        for t in range(3):
+            h = again(lambda h, t=t: (h + rows[t]).sin(), h)
+            rows[t + 1] = h.detach().mean(0)
+        h.sum().backward()
+    """,
+    ),
+    "update that a second run leaves as it is": (
+        CHECKPOINTS,
+        """
+        shift, mask = torch.rand(3), torch.tensor([1, 0, 1])
+        def block(h):
+            shift.mul_(mask)
+            return (h + shift).sin()
+        again(block, again(block, x)).sum().backward()
+    """,
+    ),
+    "same op by another line": (
+        CHECKPOINTS,
+        """
+        runs = []
+        def block(h):
+            runs.append(None)
+            if len(runs) == 1:
+                return h.tanh()
+            return torch.tanh(h)
+        again(block, x).sum().backward()
     """,
     ),
     "blank that is filled": (

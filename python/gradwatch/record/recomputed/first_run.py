@@ -37,6 +37,8 @@ It becomes a live save if the function writes to it."""
 _Carrier = tuple[int, Entry, Node | None]
 """A call whose node stands for so many of the reads."""
 _ENCLOSING, _REREAD = Kind.ENCLOSING, KeptAs.REREAD
+_UPDATES = frozenset(("add_", "sub_", "mul_", "div_", "lerp_", "addcmul_", "addcdiv_", "addmm_"))
+"""A second run of these goes on from what the first has left."""
 
 
 class FirstRun(Trail):
@@ -59,6 +61,9 @@ class FirstRun(Trail):
         self.has_loose_reads = False
         """No node stands for them yet."""
         self._addresses: set[int] = set()
+        self._settled: set[Outside] = set()
+        self._extents: set[tuple[int, int, int]] = set()
+        self._refilled: set[int] = set()
         self._rereads: list[_Reread] = []
         self._saves: list[LiveSave] = []
         self._carriers: list[_Carrier] = []
@@ -68,10 +73,12 @@ class FirstRun(Trail):
     def add(self, one: Invocation, operands: list[Tensor], targets: list[Tensor] | None) -> bool:
         is_new = False
         for read, tensor in compress(zip(one.reads, operands), one.reads):  # noqa: B905
-            if read and read not in self.read:
-                self.read[read], is_new = one, True
+            if read and read not in self._settled:
                 is_target = targets is not None and id(tensor) in map(id, targets)
-                self._note_read(read, tensor, one.call, is_target)
+                if read not in self.read:
+                    self.read[read], is_new = one, True
+                    self._note_read(read, tensor, is_target)
+                self._settle(read, tensor, one, is_target)
         self.ended = one.call.time
         if one.op.kind is _ENCLOSING:
             self.has_unseen_reads = True
@@ -82,18 +89,28 @@ class FirstRun(Trail):
             self.invocations.append(one)
         return False
 
-    def _note_read(self, read: Outside, tensor: Tensor, call: Call, is_target: bool) -> None:
+    def _note_read(self, read: Outside, tensor: Tensor, is_target: bool) -> None:
         address = read.storage.address
         if not (read.is_weight or is_target or address in self.arguments):
             self.reads_a_graph |= read.requires_grad and not read.is_trained
             is_wanted = attention.is_eager or missed_values > watches.unbroken_since
             if is_wanted or read.is_small:
                 read.remember_values(tensors.version(tensor))
-        if address not in self._addresses:
-            self._addresses.add(address)
+        self._addresses.add(address)
+
+    def _settle(self, read: Outside, tensor: Tensor, one: Invocation, is_target: bool) -> None:
+        """Stand in for a save from the first call that uses its values, unless it was refilled."""
+        address = read.storage.address
+        if one.only_takes_a_part or (is_target and self.is_checkpoint and one.op.name in _UPDATES):
+            return
+        self._settled.add(read)
+        if is_target:
+            self._refilled.add(address)
+        elif address not in self._refilled and read.extent not in self._extents:
+            self._extents.add(read.extent)
             # A custom Function saves those of its arguments that it needs.
-            if not is_target and (self.is_checkpoint or address not in self.arguments):
-                self._defer(read, tensor, call, _REREAD)
+            if self.is_checkpoint or address not in self.arguments:
+                self._defer(read, tensor, one.call, _REREAD)
 
     def has_read_from_outside(self, addresses: Sequence[int]) -> bool:
         return bool(self._addresses.intersection(addresses) - self.arguments)

@@ -1,6 +1,6 @@
 """Finding the call of the forward pass that a recomputed call repeats."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import cached_property
 from itertools import chain
 
@@ -74,10 +74,18 @@ class InOrder:
         for one in reversed(self._extra):
             if address_again in one.call.results:
                 return Difference(Differs.EXTRA, None, one.call)
-        left = chain(*self._left.values()) if self._left else self._invocations[self._position :]
+        left = self._unrepeated()
         made = (one.call for one in left if address in one.call.results and one.call.time < before)
         latest = max(made, key=lambda call: call.time, default=None)
         return Difference(Differs.MISSING, latest, None) if latest else None
+
+    def may_stand_in(self, again: Invocation) -> bool:
+        """For a call of the same op that was made elsewhere, and has not been repeated."""
+        name = again.op.name.strip("_")
+        return any(one.op.name.strip("_") == name for one in self._unrepeated())
+
+    def _unrepeated(self) -> Iterable[Invocation]:
+        return chain(*self._left.values()) if self._left else self._invocations[self._position :]
 
     def namesakes(self, again: Invocation) -> list[Invocation]:
         """The calls that this one could be taken for."""

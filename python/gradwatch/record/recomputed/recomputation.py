@@ -12,7 +12,7 @@ from torch import Tensor
 from gradwatch.record import watches
 from gradwatch.record.calls import storages
 from gradwatch.record.calls.storages import Storage
-from gradwatch.record.recomputed import first_run
+from gradwatch.record.recomputed import first_run, plain
 from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.recomputed.matching import AnyOrder, InOrder
 from gradwatch.record.recomputed.outside import Outside
@@ -76,7 +76,12 @@ class Recomputation(Trail):
         cause = next(filter(None, causes), None)
         if not outcome.is_view:  # the call that uses a view is the one to compare its values
             cause = self._other_tensors(first, again, len(read)) or cause
-        cause = cause or self._other_arguments(first, again, outcome) or self._other_values(again)
+        argument = self._other_arguments(first, again, outcome)
+        if outcome.saved and self.builds_graph:  # its node has the argument in its formula
+            self.harmful = self.harmful or argument
+        elif outcome.saved:
+            cause = cause or self._other_op(again)
+        cause = cause or argument or self._other_values(again)
         if first and first.inputs and again.inputs and not cause:
             start = again.op.name in _REFILLS  # what its target held is lost
             cause = self.other_path(first.inputs[start:], first.call.time, again.inputs[start:])
@@ -125,12 +130,15 @@ class Recomputation(Trail):
                 is_known = run.has_unseen_reads or any(map(new.is_same_weight, run.read))
                 if run.is_checkpoint and new.is_weight and not is_known:
                     yield None, new
-            # PyTorch hands a checkpoint its own arguments back, perhaps as copies.
-            elif old.storage.address in run.arguments and not old.is_weight:
+            elif self._is_argument(old):
                 continue
             # A custom backward starts from what its forward made, such as a solver's last state.
             elif run.is_checkpoint or not run.started <= new.born <= run.ended:
                 yield old, new
+
+    def _is_argument(self, read: Outside) -> bool:
+        """PyTorch hands a checkpoint its own arguments back, perhaps as copies."""
+        return read.storage.address in self.first.arguments and not read.is_weight
 
     @staticmethod
     def _has_other_values(old: Outside, new: Outside) -> bool:
@@ -145,8 +153,18 @@ class Recomputation(Trail):
     ) -> Difference | None:
         if not (first and self.first.is_checkpoint):
             return None
-        is_other_part = outcome.is_view and any(again.reads) and first.forms == again.forms
+        # The call that uses a part compares its values, but not those of a function's argument.
+        whole = next(filter(None, first.reads), None)
+        is_compared = whole is not None and not self._is_argument(whole)
+        is_other_part = outcome.is_view and is_compared and first.forms == again.forms
         return None if is_other_part else other_argument(first, again)
+
+    def _other_op(self, again: Invocation) -> Difference | None:
+        """What it saves goes to a node that another op made in the forward pass."""
+        if again.original or not isinstance(self.matcher, InOrder):
+            return None
+        is_known = self.matcher.may_stand_in(again)
+        return None if is_known else Difference(Differs.EXTRA, None, again.call)
 
     def _other_values(self, again: Invocation) -> Difference | None:
         if (given := again.given) is None or not again.got:
@@ -171,12 +189,14 @@ class Recomputation(Trail):
         """Calls may come and go, as with a cache, so only values can show that one mattered."""
         if not isinstance(self.matcher, InOrder) or len(old) != len(new):
             return None
-        found = (
-            self.matcher.unpaired_maker(address, time, address_again)
-            for (address, values), (address_again, values_again) in zip(old, new, strict=True)
-            if not sketches.agree([values], [values_again], OTHER_VALUES)
-        )
-        return next(filter(None, found), None)
+        for (address, values), (address_again, values_again) in zip(old, new, strict=True):
+            if not sketches.agree([values], [values_again], OTHER_VALUES) and (
+                found := self.matcher.unpaired_maker(address, time, address_again)
+            ):
+                if storage := storages.known.get(address_again):  # the call may save it
+                    self._tainted.setdefault(storage, found)
+                return found
+        return None
 
     def unread_weight(self) -> Difference | None:
         """One that the forward pass used, and that this graph will give no gradient."""
@@ -203,5 +223,6 @@ def other_argument(first: Invocation, again: Invocation) -> Difference | None:
         return None
     name = names[0]
     label = f"{name}=" if isinstance(name, str) else ""
-    then, now = (f"{label}{one.plain[name]!r}" for one in (first, again))
+    printed = plain.as_written if first.op.takes_index and name == 1 else repr
+    then, now = (f"{label}{printed(one.plain[name])}" for one in (first, again))
     return Difference(Differs.ARGUMENT, first.call, again.call, first_text=then, text_again=now)

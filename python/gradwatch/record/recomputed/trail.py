@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from itertools import compress, repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradwatch.record.recomputed import outside
+from gradwatch.record.recomputed import outside, plain
 from gradwatch.record.recomputed.outside import Outside
 from gradwatch.record.silent.sketches import Sketch, sketches_of
 from gradwatch.record.torch import checkpointing, ops, tensors
@@ -21,7 +20,7 @@ Form = tuple[Any, Any]
 """A shape and a dtype."""
 Sketched = tuple[int, Sketch]
 """A tensor's address and its values."""
-_PLAIN_TYPES = repeat((int, float, str))
+_PARTING = frozenset(("select", "narrow", "unbind", "split", "chunk"))
 
 
 def sketched(values: list[Tensor]) -> list[Sketched]:
@@ -59,13 +58,14 @@ class Invocation:
         for index, address in enumerate(addresses):
             if address not in trail.made:
                 self.reads[index] = outside.of(operands[index], address, trail.started)
-        self.plain: dict[int | str, Any] = {}
-        """Its numbers, flags and strings, by position or keyword."""
-        if 0 in call.arguments:
-            self.plain.update(compress(enumerate(args), map(isinstance, args, _PLAIN_TYPES)))
-        if kwargs:
-            are_plain = map(isinstance, kwargs.values(), _PLAIN_TYPES)
-            self.plain.update(compress(kwargs.items(), are_plain))
+        self.plain = plain.among(args, kwargs) if kwargs or 0 in call.arguments else {}
+
+    @property
+    def only_takes_a_part(self) -> bool:
+        """It makes a view, and so reads no values."""
+        if self.op.name == "__getitem__":
+            return 1 in self.plain and plain.makes_a_view(self.plain[1])
+        return self.op.name in _PARTING
 
     def is_like(self, other: Invocation) -> bool:
         return (
@@ -81,7 +81,8 @@ class Invocation:
         return [
             name
             for name, value in self.plain.items()
-            if repr(first.plain.get(name, value)) != repr(value)
+            if (old := first.plain.get(name, value)) != value
+            and repr(old) != repr(value)  # NaN is unequal to itself
             and name not in checkpointing.SPEED_OPTIONS
             # With no momentum, a norm layer passes one over the number of its calls.
             and (self.op.kind is not Kind.NORM or type(value) is bool)
