@@ -164,7 +164,7 @@ WRONG = {
     ),
     "average that the function updates and then uses": (
         None,
-        CHECKPOINTS,
+        ALL,
         "changed `mean`",
         """
         mean = torch.zeros(3)
@@ -557,6 +557,19 @@ HEALTHY = {
         again(block, again(block, x)).sum().backward()
     """,
     ),
+    **{
+        f"scratch memory refilled by {refill}": (
+            ALL,
+            f"""
+        scratch = torch.zeros(2, 3)
+        def block(h):
+            scratch.{refill}(h.detach().mean())
+            return (h + scratch[0]).sin()
+        again(block, again(block, x)).sum().backward()
+        """,
+        )
+        for refill in ("data.copy_", "view(-1)[:3].fill_", "mul_(0).add_")
+    },
     "same op by another line": (
         CHECKPOINTS,
         """

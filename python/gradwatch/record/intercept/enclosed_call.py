@@ -125,6 +125,8 @@ class EnclosedCall:
         for trail, invocation in self._trails.items():
             invocation.forms, invocation.has_nodes = forms, bool(roots)
             invocation.nodes_made = entry.end - entry.first if entry else 0
+            if invocation.is_unsettled and isinstance(trail, FirstRun):
+                trail.settle(invocation, self._operands)
             for address in call.results:
                 if address not in self._given:
                     trail.made[address] = call.time

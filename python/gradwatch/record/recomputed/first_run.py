@@ -38,7 +38,6 @@ _Carrier = tuple[int, Entry, Node | None]
 """A call whose node stands for so many of the reads."""
 _ENCLOSING, _REREAD = Kind.ENCLOSING, KeptAs.REREAD
 _UPDATES = frozenset(("add_", "sub_", "mul_", "div_", "lerp_", "addcmul_", "addcdiv_", "addmm_"))
-"""A second run of these goes on from what the first has left."""
 
 
 class FirstRun(Trail):
@@ -62,8 +61,10 @@ class FirstRun(Trail):
         """No node stands for them yet."""
         self._addresses: set[int] = set()
         self._settled: set[Outside] = set()
+        """Those whose values it has used."""
         self._extents: set[tuple[int, int, int]] = set()
         self._refilled: set[int] = set()
+        """What it puts there itself, it will put there again."""
         self._rereads: list[_Reread] = []
         self._saves: list[LiveSave] = []
         self._carriers: list[_Carrier] = []
@@ -74,11 +75,13 @@ class FirstRun(Trail):
         is_new = False
         for read, tensor in compress(zip(one.reads, operands), one.reads):  # noqa: B905
             if read and read not in self._settled:
+                one.is_unsettled = True
                 is_target = targets is not None and id(tensor) in map(id, targets)
                 if read not in self.read:
                     self.read[read], is_new = one, True
                     self._note_read(read, tensor, is_target)
-                self._settle(read, tensor, one, is_target)
+                if is_target and not _goes_on_from_the_old_values(one):
+                    self._refilled.add(read.storage.address)
         self.ended = one.call.time
         if one.op.kind is _ENCLOSING:
             self.has_unseen_reads = True
@@ -98,19 +101,16 @@ class FirstRun(Trail):
                 read.remember_values(tensors.version(tensor))
         self._addresses.add(address)
 
-    def _settle(self, read: Outside, tensor: Tensor, one: Invocation, is_target: bool) -> None:
-        """Stand in for a save from the first call that uses its values, unless it was refilled."""
-        address = read.storage.address
-        if one.only_takes_a_part or (is_target and self.is_checkpoint and one.op.name in _UPDATES):
-            return
-        self._settled.add(read)
-        if is_target:
-            self._refilled.add(address)
-        elif address not in self._refilled and read.extent not in self._extents:
-            self._extents.add(read.extent)
-            # A custom Function saves those of its arguments that it needs.
-            if self.is_checkpoint or address not in self.arguments:
-                self._defer(read, tensor, one.call, _REREAD)
+    def settle(self, one: Invocation, operands: list[Tensor]) -> None:
+        """After the call. One that only makes a view, or updates a tensor, has not used it yet."""
+        for read, tensor in compress(zip(one.reads, operands), one.reads):  # noqa: B905
+            if read and (address := read.storage.address) not in one.call.results:
+                self._settled.add(read)
+                # A custom Function saves those of its arguments that it needs.
+                is_reread = self.is_checkpoint or address not in self.arguments
+                if is_reread and address not in self._refilled and read.extent not in self._extents:
+                    self._extents.add(read.extent)
+                    self._defer(read, tensor, one.call, _REREAD)
 
     def has_read_from_outside(self, addresses: Sequence[int]) -> bool:
         return bool(self._addresses.intersection(addresses) - self.arguments)
@@ -183,3 +183,7 @@ class FirstRun(Trail):
                 packed.live = live.start(save, storage, None, is_counted=False)
                 saves_of_call.append((number, ref(packed.live)))
                 self.has_live_packs = True
+
+
+def _goes_on_from_the_old_values(write: Invocation) -> bool:
+    return write.op.name in _UPDATES and write.plain.get(1) != 0

@@ -1,7 +1,6 @@
 """The arguments of a call that are no tensors, kept so that two calls can be compared."""
 
 from itertools import compress, repeat
-from types import EllipsisType, NoneType
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ _SINGLE = (int, float, str, torch.dtype)
 _GROUPS = (tuple, list, slice)
 _KEPT = repeat(_SINGLE + _GROUPS)
 _USUAL = frozenset((*_SINGLE, bool))
-_VIEWING = (int, slice, NoneType, EllipsisType)
 
 
 def among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plain:
@@ -33,16 +31,8 @@ def _is_plain(value: Any) -> bool:
     return value is None or value is ... or isinstance(value, _SINGLE)
 
 
-def _parts(index: Any) -> tuple[Any, ...]:
-    return index if isinstance(index, tuple) else (index,)
-
-
-def makes_a_view(index: Any) -> bool:
-    return all(type(part) in _VIEWING for part in _parts(index))
-
-
 def as_written(index: Any) -> str:
-    return f"[{', '.join(map(_printed, _parts(index)))}]"
+    return f"[{', '.join(map(_printed, index if isinstance(index, tuple) else (index,)))}]"
 
 
 def _printed(part: Any) -> str:

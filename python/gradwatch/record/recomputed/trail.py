@@ -20,7 +20,6 @@ Form = tuple[Any, Any]
 """A shape and a dtype."""
 Sketched = tuple[int, Sketch]
 """A tensor's address and its values."""
-_PARTING = frozenset(("select", "narrow", "unbind", "split", "chunk"))
 
 
 def sketched(values: list[Tensor]) -> list[Sketched]:
@@ -37,6 +36,8 @@ class Invocation:
     inputs: list[Sketched] | None = None
     got: list[Sketch] | None = None
     """Under `--deep`: the values that it read, and those that it made."""
+    is_unsettled = False
+    """In a forward pass: it may be the first to use the values of a tensor from outside."""
     is_suspect = False
     """In a recomputation: it differs, or may use what does. Its saves must be looked at."""
     original: Invocation | None = None
@@ -59,13 +60,6 @@ class Invocation:
             if address not in trail.made:
                 self.reads[index] = outside.of(operands[index], address, trail.started)
         self.plain = plain.among(args, kwargs) if kwargs or 0 in call.arguments else {}
-
-    @property
-    def only_takes_a_part(self) -> bool:
-        """It makes a view, and so reads no values."""
-        if self.op.name == "__getitem__":
-            return 1 in self.plain and plain.makes_a_view(self.plain[1])
-        return self.op.name in _PARTING
 
     def is_like(self, other: Invocation) -> bool:
         return (
