@@ -989,12 +989,21 @@ def test_an_argument_that_is_kept_in_an_object_on_ctx():
 
 @pytest.mark.skipif(not COUNTS_HOLDERS, reason="this PyTorch can only give a notice")
 @pytest.mark.parametrize("join, expect", [("+", "silent"), ("*", "clean")])
-def test_a_modules_hook_that_writes_to_its_gradient(join, expect):
+@pytest.mark.parametrize(
+    ("layer", "hook", "way"),
+    [
+        ("Linear", "pre_hook", ""),
+        ("Linear", "pre_hook", ".data"),
+        ("Linear", "pre_hook", ".detach()"),
+        ("Identity", "hook", ""),
+    ],
+)
+def test_a_modules_hook_that_writes_to_its_gradient(join, expect, layer, hook, way):
     source = f"""
-        net, other = nn.Linear(3, 3), nn.Linear(3, 3)
-        def halve(module, gradients):
-            gradients[0].mul_(0.5)  # @write
-        net.register_full_backward_pre_hook(halve)
+        net, other = nn.{layer}(3, 3), nn.Linear(3, 3)
+        def halve(module, gradients, *_):
+            gradients[0]{way}.mul_(0.5)  # @write
+        net.register_full_backward_{hook}(halve)
         side = other(x)
         (net(x) {join} side).square().sum().backward()  # @backward
     """

@@ -127,6 +127,8 @@ class _Queues:
     def _run(self, node: Node, gradient: Tensor) -> tuple[Tensor | None, ...]:
         """Only one that saves nothing can pass its gradient on as it is."""
         real = self._real[node]
+        if node.name == gradients_in.OF_MODULE_HOOKS and len(node.inputs) == 1:
+            return (gradient,)
         if node.leaf or nodes.slots(real) or nodes.hides_saves(real):
             return ()
         try:

@@ -10,6 +10,8 @@ from torch import Tensor
 from gradwatch.record.torch import after_node, nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
 
+OF_MODULE_HOOKS = "BackwardHookFunctionBackward"
+"""The node that a module's backward hooks hang on. It hands its gradients on as they are."""
 _CALLERS = (torch.autograd.graph._engine_run_backward.__code__, after_node.WRAPPER)
 _CUSTOM_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
 _HELD_DURING_CUSTOM_BACKWARD = int(torch.__version__ < "2.13")
@@ -33,10 +35,16 @@ def on_memory_of(target: Tensor, frame: FrameType) -> Incoming | None:
     for index, gradient in enumerate(given):
         if isinstance(gradient, Tensor) and tensors.address(gradient) == address:
             is_weight = gradient.is_leaf and gradient.requires_grad  # a hook after accumulation
-            # If the target is a view of it, only the target's count leaves that view out.
-            holders = min(map(tensors.other_holders, (gradient, target))) - engines_own
+            holders = _holders_beside(target, gradient) - engines_own
             return None if is_weight else Incoming(index, holders)
     return None
+
+
+def _holders_beside(target: Tensor, gradient: Tensor) -> int:
+    """The target may be the gradient, a view of it, or its `.data`, and is no other holder."""
+    if tensors.base(target) is tensors.base(gradient):
+        return min(map(tensors.other_holders, (gradient, target)))
+    return tensors.other_holders(gradient) - 1
 
 
 def _given_to_hook(frame: FrameType) -> Sequence[object]:
