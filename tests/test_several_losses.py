@@ -106,6 +106,14 @@ descend(c_opt, s.square().mean())
 p = B(h)
 p += 1
 descend(a_opt, (p * s).mean())""",
+    "name that a loop has left on a weight": """
+def step():
+    c_loss = C(x).square().mean()
+    descend(c_opt, C(x).cos().mean())
+    for weight in C.parameters():
+        print(weight.shape)
+    descend(c_opt, c_loss)
+step()""",
     "graph that an earlier loss shares with the old term": """
 h = B(x)
 p = C(x) * x

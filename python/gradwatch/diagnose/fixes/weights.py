@@ -18,7 +18,9 @@ def list_of(activation: Activation, weights: Weights, roots: set[str] | None = N
     """From the modules and tensors that make up just these weights, under the names in `roots`."""
     parts: list[tuple[Path, Instance | TensorValue]] = []
     left = set(weights)
-    for path, value in activation.bindings.everything():
+    # The largest first, since a loop over a model's weights leaves a name on the last of them.
+    found = sorted(activation.bindings.everything(), key=lambda pair: -len(weights_of(pair[1])))
+    for path, value in found:
         is_part = isinstance(value, TensorValue) or has_role(value, Role.MODULE)
         owned = weights_of(value)
         if is_part and owned and owned <= left and (roots is None or path[0] in roots):
