@@ -45,6 +45,14 @@ def step():
     return inner()
 total = step()
 descend(a_opt, total.cos().mean())""",
+    "result returned through a deep recursion": f"""
+def inner():{chain(1)}    return p + h
+def step(depth):
+    if not depth:
+        return inner()
+    return step(depth - 1)
+total = step(40)
+descend(a_opt, total.cos().mean())""",
     "result kept for another method": f"""
 class Trainer:
     def first(self):{chain(2, "self.")}    def second(self):

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from itertools import pairwise
 
 from gradwatch.diagnose.evidence import schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
@@ -12,6 +13,7 @@ from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.syntax import paired
 from gradwatch.trace import graphs
+from gradwatch.trace.model import Node
 
 
 def passes_in(statement: Statement) -> int:
@@ -20,23 +22,25 @@ def passes_in(statement: Statement) -> int:
 
 def feeding_others(scene: Scene, activation: Activation) -> set[Statement]:
     """The statements whose results reach another backward, here or in a caller."""
+    return _feeding_here(activation) | feeding_callers(scene, activation)
+
+
+def _feeding_here(activation: Activation) -> set[Statement]:
     others = (s for s in activation.statements if passes_in(s) > (s is activation.running))
-    here = {statement for other in others for statement in activation.feeding(other)}
-    return here | feeding_callers(scene, activation)
+    return {statement for other in others for statement in activation.feeding(other)}
 
 
 def feeding_callers(scene: Scene, activation: Activation) -> set[Statement]:
     """Those whose results reach a caller's loss: in an attribute or an item, or by `return`."""
-    callers, found = scene.callers_of(activation), set[Statement]()
-    for caller in callers:
-        feeding = feeding_others(scene, caller)
+    found, used = set[Statement](), set[Node]()
+    for caller, inner in pairwise([*reversed(scene.callers_of(activation)), activation]):
+        feeding = _feeding_here(caller) | found
         reads = {path for s in feeding - {caller.running} for path in s.access.reads}
         held = (node for path in reads for node in nodes_in(caller.bindings.nearest(path)))
-        makers = (activation.statement_of(node.call) for node in graphs.reachable(held))
-        found.update(filter(None, makers))
-        if caller is callers[0] and caller.running in feeding:
-            for statement, part in _returned(activation, caller, reads):
-                found.update(activation.feeding(statement, activation.bindings.access(part).reads))
+        used.update(graphs.reachable(held))
+        found = set(filter(None, (inner.statement_of(node.call) for node in used)))
+        for statement, part in _returned(inner, caller, reads) if caller.running in feeding else ():
+            found.update(inner.feeding(statement, inner.bindings.access(part).reads))
     return found
 
 
