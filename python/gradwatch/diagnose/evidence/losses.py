@@ -20,13 +20,16 @@ def passes_in(statement: Statement) -> int:
     return len(schedule.of_kind(statement.events, Act.BACKWARD, Act.GRAD))
 
 
-def feeding_others(scene: Scene, activation: Activation) -> set[Statement]:
+def feeding_others(
+    scene: Scene, activation: Activation, apart_from: Statement | None = None
+) -> set[Statement]:
     """The statements whose results reach another backward, here or in a caller."""
-    return _feeding_here(activation) | feeding_callers(scene, activation)
+    return _feeding_here(activation, apart_from) | feeding_callers(scene, activation)
 
 
-def _feeding_here(activation: Activation) -> set[Statement]:
-    others = (s for s in activation.statements if passes_in(s) > (s is activation.running))
+def _feeding_here(activation: Activation, apart_from: Statement | None = None) -> set[Statement]:
+    counted = (s for s in activation.statements if s is not apart_from)
+    others = (s for s in counted if passes_in(s) > (s is activation.running))
     return {statement for other in others for statement in activation.feeding(other)}
 
 

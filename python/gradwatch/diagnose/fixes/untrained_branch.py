@@ -84,17 +84,11 @@ def detach_returned(story: Story, activation: Activation) -> Fix:
     held = {_node_of(activation, target): part for target, part in pairs}
     parts = [known(held.get(top)) for top in _tops(story)]
     require(all(activation.place_of(top.call) == (tree, call) for top in _tops(story)))
-    shared = _feeding_later_losses(activation, call) | losses.feeding_callers(story, activation)
-    require(activation.statement_at(tree, call) not in shared)
+    made = activation.statement_at(tree, call)
+    require(made not in losses.feeding_others(story, activation, apart_from=made))
     patch = edits.call_method(Patch(), callee.tree, parts, "detach")
     names = list(map(callee.tree.text, parts))
     return _offer(story, "detach_returned", patch, names, _still_shared(story))
-
-
-def _feeding_later_losses(activation: Activation, made: ast.AST) -> set[Statement]:
-    others = (s for s in activation.statements if made not in s.walk())
-    passes = (s for s in others if losses.passes_in(s) > (s is activation.running))
-    return {statement for other in passes for statement in activation.feeding(other)}
 
 
 def _node_of(activation: Activation, target: ast.AST) -> Node | None:
@@ -106,6 +100,7 @@ def _detach_for_good(story: Story, activation: Activation) -> tuple[Patch, list[
     """Detach results that were made before the loop, or in an earlier cell, and are only read."""
     patch, running, nodes = Patch(), activation.running, _tops(story)
     names = [detaching.holder(activation, node) for node in nodes]
+    shared = losses.feeding_others(story, activation)
     for node, name in zip(nodes, names, strict=True):
         made = known(activation.statement_of(node.call))
         loops = [loop for loop in activation.loops if not made.is_inside(loop)]
@@ -114,7 +109,6 @@ def _detach_for_good(story: Story, activation: Activation) -> tuple[Patch, list[
         later = activation.statements[made.index + 1 :]
         readers = [s for s in later if flow.overlap(s.access.reads, [path])]
         first = next(s for s in (*readers, running) if s.tree is running.tree)
-        shared = losses.feeding_others(story, activation)
         match made.node:
             case ast.Assign([target], value) if (
                 made.tree is running.tree

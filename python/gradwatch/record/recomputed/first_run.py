@@ -186,4 +186,5 @@ class FirstRun(Trail):
 
 
 def _goes_on_from_the_old_values(write: Invocation) -> bool:
+    """Not so `mul_(0)`, which is a way to empty a tensor."""
     return write.op.name in _UPDATES and write.plain.get(1) != 0
