@@ -6,6 +6,7 @@ from itertools import permutations, product
 import pytest
 import torch
 
+from gradwatch import StaleWriteError
 from gradwatch.record.torch.entrances import NATIVE_APPLY
 from gradwatch.record.torch.tensors import COUNTS_HOLDERS
 from programs import check, edited, gradients, parse, run
@@ -172,6 +173,94 @@ WRONG = {
             mean.lerp_(h.detach().mean(0), 0.5)  # @write
             return (h - mean).sin()
         again(block, x).sum().backward()
+    """,
+    ),
+    "state of a call whose last result is unused": (
+        None,
+        CHECKPOINTS,
+        "changed `state`",
+        """
+        lstm, state = nn.LSTM(3, 3), torch.rand(1, 3)
+        y = again(lambda h: lstm(h, (state, state))[0], x)
+        state.mul_(3)  # @write
+        y.sum().backward()
+    """,
+    ),
+    "tensor that an unused branch reads first": (
+        None,
+        ALL,
+        "changed `shift`",
+        """
+        shift, logged = torch.rand(3), []
+        def block(h):
+            logged.append(h + shift)
+            return (h + shift).sin()
+        y = again(block, x)
+        shift.mul_(3)  # @write
+        y.sum().backward()
+    """,
+    ),
+    "weight of a layer whose result is detached": (
+        None,
+        CHECKPOINTS,
+        "changed `net.bias`",
+        """
+        net = nn.Linear(3, 3)
+        y = again(lambda h: h * net(h).detach(), x)
+        net.bias.data.add_(1)  # @write
+        y.sum().backward()
+    """,
+    ),
+    "first column written after the first row was read": (
+        None,
+        CHECKPOINTS,
+        "changed `table`",
+        """
+        table = torch.rand(3, 3)
+        y = again(lambda h: (h + table[0] + table[:, 0]).sin(), x)
+        table[1].mul_(3)  # @write
+        y.sum().backward()
+    """,
+    ),
+    "weight rebound that is read in slices": (
+        None,
+        CHECKPOINTS,
+        "changed `weight`",
+        """
+        weight = nn.Parameter(torch.rand(2, 3))
+        y = again(lambda h: (h + weight[1]).sin(), x)
+        weight.data = weight.data * 3  # @write
+        y.sum().backward()
+    """,
+    ),
+    "row that is assigned to a slice": (
+        None,
+        CHECKPOINTS,
+        "changed `table`",
+        """
+        table = torch.rand(2, 3)
+        def block(h):
+            out = h.clone()
+            out[0] = table[0]
+            return out.softmax(0)
+        y = again(block, x)
+        table.mul_(3)  # @write
+        (y * y).sum().backward()
+    """,
+    ),
+    "factor of a write to a slice": (
+        None,
+        CHECKPOINTS,
+        "changed `factor`",
+        """
+        factor = torch.rand(3)
+        def block(h):
+            out = h.clone()
+            out[:2] *= factor + 1
+            return out
+        y = again(block, x)
+        factor.data.mul_(3)  # @write
+        y.sum().backward()
     """,
     ),
     "second of two rows written": (
@@ -420,6 +509,29 @@ def test_a_graph_that_an_earlier_step_freed_is_not_put_down_to_the_checkpoint():
 
 
 HEALTHY = {
+    "a layer that runs under no_grad": (
+        ALL[:2],
+        """
+        net, teacher = nn.Linear(3, 3), nn.Linear(3, 3)
+        def block(h):
+            with torch.no_grad():
+                gate = teacher(h)
+            return net(h) * gate
+        again(block, x).sum().backward()
+    """,
+    ),
+    "a changed tensor that only a logged value uses": (
+        CHECKPOINTS[:1],
+        """
+        target, logged = torch.rand(3), []
+        def block(h):
+            logged.append((h * target).sum())
+            return h.sin()
+        y = again(block, x)
+        target.mul_(2)
+        y.sum().backward()
+    """,
+    ),
     "another way to the same values": (
         CHECKPOINTS[1:],
         """
@@ -1009,3 +1121,56 @@ def test_a_modules_hook_that_writes_to_its_gradient(join, expect, layer, hook, w
     """
     finding = check(program(source, expect=expect))
     assert expect == "clean" or finding["cause"] == "shared_gradient"
+
+
+@pytest.mark.usefixtures("lazily")
+def test_a_checkpoints_argument_is_named_though_its_first_use_is_left_out():
+    source = """
+        h = x * 2
+        _, y = again(lambda h: (h + 1, h.sin()), h)
+        h.mul_(3)  # @write
+        y.sum().backward()  # @backward
+    """
+    assert "`h`" in check(program(source, "checkpoint", "error"))["headline"]
+
+
+@pytest.mark.parametrize("way", CHECKPOINTS)
+@pytest.mark.parametrize("write", ["scale.data.mul_(3)", "scale.data = scale.data * 3"])
+def test_a_tensor_that_is_both_saved_and_read_again_is_one_finding(way, write):
+    source = f"""
+        scale = torch.rand(3)
+        def block(h):
+            h = h + scale
+            return (h * scale).sin()
+        y = again(block, x)
+        {write}
+        y.sum().backward()
+    """
+    (finding,) = run(program(source, way)).findings
+    assert finding["writes"][0]["site"]["code"] == write
+
+
+@pytest.mark.parametrize("way", CHECKPOINTS)
+def test_keep_going_stops_at_a_recomputed_write_to_a_slice(way):
+    source = WRONG["factor of a write to a slice"][-1]
+    assert isinstance(run(program(source, way), "--keep-going").error, StaleWriteError)
+
+
+def test_a_hook_on_a_functions_result_is_not_taken_for_its_backward():
+    source = """
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, h):
+                ctx.h = h
+                return h * h
+            @staticmethod
+            def backward(ctx, grad):
+                return 2 * grad * ctx.h
+        h = x * 2
+        y = Square.apply(h)  # @saved
+        @y.register_hook
+        def reuse(grad):
+            h.data.zero_()  # @write
+        y.sum().backward()  # @backward
+    """
+    assert check(program(source, expect="silent"))["cause"] == "kept_on_ctx"

@@ -154,6 +154,8 @@ class Namer:
             target = parts[index] if index is not None and len(set(call.results)) > 1 else None
         if target is None or not syntax.is_reference(target):
             return None
+        if isinstance(target, ast.Subscript) and set(call.results) <= set(call.arguments):
+            return None  # `out[0] = x[0]` may copy the view, and not keep it
         return tree.text(target).removesuffix(".data")
 
     def owned(self, memory: Memory, offset: int = 0) -> str | None:

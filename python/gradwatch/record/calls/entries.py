@@ -29,3 +29,5 @@ class Entry:
     """The addresses of the operands that its nodes may hold."""
     saves: list[tuple[int, ref[Any]]] | tuple[()] = ()
     """Live saves that no slot of its nodes shows, each with its node's sequence number."""
+    rereads: ref[Any] | None = None
+    """Those of the checkpoint that it ran in, or of the custom Function that it is."""

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
+from weakref import ref
 
 from torch import Tensor
 
@@ -16,7 +17,6 @@ from gradwatch.record.passes.running import RunningPass
 from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.recomputed.recomputation import Recomputation
 from gradwatch.record.recomputed.trail import TRAIL, sketched
-from gradwatch.record.saves import graph
 from gradwatch.record.torch import checkpointing, modes, nodes, tensors
 from gradwatch.trace.model import CHECKPOINT_OP, Call
 
@@ -94,22 +94,22 @@ def attach(first: FirstRun, result: Any) -> None:
     if not (real and entry and entry.call.time > first.started):
         log.deferred.discard(first)
         return
-    real.metadata[TRAIL], first.start = first, entry.call
+    real.metadata[TRAIL], first.start, entry.rereads = first, entry.call, ref(first.saves)
     if watches.options.deep:
         first.returned = sketched([one for one in tensors.among([result]) if one.requires_grad])
-    if first.has_loose_reads:
-        first.carry(entry, graph.record_of(real))
     # Only a repeat ends the deferring, so these are left for the pass to release.
     if not (first.is_checkpoint or nodes.custom_backward_code(real) in _run_again):
         first.make_live()
 
 
 def repeat_in(run: RunningPass, call: Call) -> Recomputation | None:
-    """That of the running node, if it is a Function's that is building a graph."""
+    """That of the running node, if it is a Function's that is running its forward again."""
     real = nodes.running_node()
     if not isinstance(real, nodes.CustomNode) or (first := real.metadata.get(TRAIL)) is None:
         return None
-    if not modes.is_grad_enabled():
+    # A checkpoint's function may turn gradients off for a part of its work.
+    is_in_function = first.is_checkpoint and not checkpointing.is_own_call(call)
+    if not (modes.is_grad_enabled() or is_in_function):
         if not first.is_checkpoint and first.has_read_from_outside(call.arguments):
             _run_again.add(nodes.custom_backward_code(real))
             _end_deferring(run, first)

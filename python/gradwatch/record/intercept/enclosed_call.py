@@ -6,6 +6,7 @@ are wrapped while it runs. Every call of a checkpointed model comes here twice i
 
 from threading import get_ident
 from typing import Any
+from weakref import ref
 
 from torch import Tensor
 
@@ -130,8 +131,8 @@ class EnclosedCall:
             for address in call.results:
                 if address not in self._given:
                     trail.made[address] = call.time
-        if (checkpoint := self.checkpoint) and checkpoint.has_loose_reads and entry and roots:
-            checkpoint.carry(entry, graph.record_of(roots[0]))
+        if entry and self.checkpoint:
+            entry.rereads = ref(self.checkpoint.saves)
         if self._is_judged:
             if entry and not self._packer and any(one.is_suspect for one in self._trails.values()):
                 made = [*made, *graph.record_call(entry, roots, saves_only=True).values()]

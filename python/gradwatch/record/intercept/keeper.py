@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.intercept.saved_hooks import Packer
+from gradwatch.record.passes import running
 from gradwatch.record.saves import live, rescue
 from gradwatch.record.saves.live import LiveSave, Packed
 from gradwatch.record.torch import modes, nodes, tensors
@@ -45,4 +46,6 @@ class Keeper(Packer):
         one.has_hooks = True
         if (one.storage.address, one.save.version) in self._unwritten:
             one.keep_copy()
+        if (run := running.current()) and run.reads:
+            run.reads.saved_again(one)
         return self._list(one)

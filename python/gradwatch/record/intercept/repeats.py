@@ -30,7 +30,10 @@ class Repeats:
             if self._explain(latest, error):
                 self._silent.pop(latest, None)
         for incident in self._silent.values():
-            self._run.alarmed |= alarms.report(incident)
+            # After `.data =` it is another tensor to look at, but the write is the better story.
+            other = incident.difference and incident.difference.operand_again
+            if not (other and self._run.examine().has_reported(other.memory.address)):
+                self._run.alarmed |= alarms.report(incident)
 
     def _explain(self, repeat: Recomputation, error: BaseException) -> bool:
         """A checkpoint refused its recomputation, or its function failed the second time."""

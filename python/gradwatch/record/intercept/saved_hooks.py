@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.passes import running
+from gradwatch.record.passes.stale_reads import StaleReads
 from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.saves import live
 from gradwatch.record.saves.live import LiveSave, Packed
@@ -19,6 +20,10 @@ from gradwatch.record.torch import checkpointing, nodes
 from gradwatch.trace.model import Call, KeptAs
 
 Hooks = tuple[Callable[[Any], Any], Callable[[Any], Any]]
+
+
+def _stale_reads() -> StaleReads | None:
+    return run.reads if (run := running.current()) else None
 
 
 class Packer:
@@ -51,9 +56,7 @@ class Packer:
         run = running.current() if self._call.in_backward else None
         recomputes = run is not None and checkpointing.is_recomputation_pack(self.hooks[0])
         if run and run.reads:
-            run.reads.saved_again(one)
-            if recomputes:
-                run.reads.keep_recomputed(one)
+            (run.reads.keep_recomputed if recomputes else run.reads.saved_again)(one)
         return None if recomputes else self._list(one)
 
     def _list(self, one: LiveSave) -> LiveSave:
@@ -61,11 +64,10 @@ class Packer:
         return one
 
     def unpack(self, packed: Packed) -> Any:
-        reads = run.reads if live.touched and (run := running.current()) else None
-        if reads and reads.is_on_trial:
+        if live.touched and (reads := _stale_reads()) and reads.is_on_trial:
             return reads.unpacked_before[packed]  # the user's hook must not run once more
-        tensor = self.hooks[1](packed.payload)
-        if reads and isinstance(tensor, Tensor):
+        tensor = self.hooks[1](packed.payload)  # a recomputation may make the first write
+        if live.touched and (reads := _stale_reads()) and isinstance(tensor, Tensor):
             rescued = watches.safely(reads.unpacked, packed, tensor)
             return tensor if rescued is None else rescued
         return tensor

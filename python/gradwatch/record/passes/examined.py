@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from gradwatch.record import watches
-from gradwatch.record.saves import graph, live
+from gradwatch.record.saves import graph, live, rereads
 from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
@@ -35,6 +35,8 @@ class ExaminedPass:
             executing = [node for node in executing if node in needed]
         self.backward = RecordedPass(run, records, executing, earlier, inputs=list(targets))
         self.executing = set(executing)
+        if live.reread:
+            rereads.share_out({node: self.real[node] for node in executing})
 
     @cached_property
     def real(self) -> dict[Node, RealNode]:

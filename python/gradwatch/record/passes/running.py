@@ -17,7 +17,16 @@ from gradwatch.record.nans import forward
 from gradwatch.record.passes import failure
 from gradwatch.record.passes.examined import ExaminedPass
 from gradwatch.record.passes.stale_reads import StaleReads
-from gradwatch.record.saves import alarms, attention, gradients, graph, live, polling, writes
+from gradwatch.record.saves import (
+    alarms,
+    attention,
+    gradients,
+    graph,
+    live,
+    polling,
+    rereads,
+    writes,
+)
 from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.torch import modes, nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
@@ -118,7 +127,8 @@ class RunningPass:
         if self._recorded:
             return self._recorded.live_saves()
         self._walked.update(self._walk)
-        return [one for real in self._walked for one in graph.live_saves(real) if one.is_live]
+        held = [one for real in self._walked for one in graph.live_saves(real) if one.is_live]
+        return held + rereads.behind(self._walked) if live.reread else held
 
     def _record_graph(self, has_begun: bool) -> ExaminedPass:
         if self._recorded is None:
@@ -215,6 +225,9 @@ class RunningPass:
                     node.last_pass = self.record
                     for one in saves:
                         one.release()
+        if live.reread and self.record.frees_all:
+            for one in rereads.behind(self._walked):
+                one.release()
 
     def _gradients(self) -> list[Tensor]:
         if not self._accumulates:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.calls import stacks, storages
+from gradwatch.record.calls.storages import Storage
 from gradwatch.record.passes import judging
 from gradwatch.record.passes.examined import ExaminedPass
 from gradwatch.record.passes.taint import Taint
@@ -17,7 +18,7 @@ from gradwatch.record.saves.live import LiveSave, Packed
 from gradwatch.record.silent import trial
 from gradwatch.record.torch import after_node, nodes, tensors
 from gradwatch.record.torch.nodes import Gradients, RealNode
-from gradwatch.trace.frames import line_key
+from gradwatch.trace.frames import all_frames, line_key
 from gradwatch.trace.harm import Harm, Unmeasured
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import (
@@ -40,6 +41,12 @@ def _running() -> Node | None:
     return graph.record_of(nodes.running_node())
 
 
+def _is_by_backward(one: LiveSave) -> bool:
+    """A custom backward that updates what it keeps, such as a bank, means to. A hook may not."""
+    own, call = nodes.custom_backward_code(nodes.running_node()), one.save.hits[-1].write.call
+    return any(code is own for code, _ in all_frames(call.frames, call.scope))
+
+
 class StaleReads:
     """Only nodes that a write has reached get a hook, so a healthy pass runs with none."""
 
@@ -50,6 +57,8 @@ class StaleReads:
         """When the engine came to each hooked node."""
         self.taint = Taint()
         self._recomputed: list[LiveSave] = []
+        self._wrongly_recomputed: dict[Storage | None, LiveSave] = {}
+        """With the changed input behind each. It does harm only if a node asks for it."""
         self._rescued: list[LiveSave] = []
         self._read_changed: dict[Node, list[LiveSave]] = {}
         """For each node with a hook after it, the changed saves that it has read."""
@@ -57,7 +66,7 @@ class StaleReads:
         """What the user's hooks gave the running node, for its trial to read again."""
         self.is_on_trial = False
         self._hooks: dict[object, after_node.Handle] = {}
-        self._reported: set[object] = set()
+        self._reported: set[tuple[object, Storage, Node | None, bool]] = set()
 
     def begin(self) -> None:
         self.examined.unfollowed.make_live()
@@ -88,8 +97,7 @@ class StaleReads:
             if node is None or node not in self.examined.executing:
                 continue
             if kept_as in (KeptAs.REREAD, KeptAs.STASHED):
-                # A custom backward that updates what it keeps, such as a memory bank, means to.
-                is_own = kept_as is KeptAs.STASHED and node is _running()
+                is_own = kept_as is KeptAs.STASHED and node is _running() and _is_by_backward(one)
                 if not is_own and one.is_spoiled():
                     self.taint.add(one)
                     self._check_results(one, node)
@@ -221,11 +229,13 @@ class StaleReads:
 
     def unpacked(self, packed: Packed, tensor: Tensor) -> Tensor | None:
         """The user's unpack hook gave backward this tensor. Returns one to use in its place."""
+        storage = storages.known.get(tensors.address(tensor))
+        if cause := self._wrongly_recomputed.get(storage):
+            self._report(cause, cause.node)
         if (one := packed.live) is None:
             return None
         if _running() in self._read_changed:
             self.unpacked_before[packed] = tensor
-        storage = storages.known.get(tensors.address(tensor))
         if storage is one.storage:
             found = [one]
         else:
@@ -261,7 +271,7 @@ class StaleReads:
     def after_call(self, made: list[Tensor], new_nodes: list[Node]) -> None:
         self.taint.after_call(made)
         for one in (one for node in new_nodes for one in live.of(node)):
-            if one.save.kept_as is KeptAs.CHECKED and not one.save.unread:
+            if one.save.kept_as in (KeptAs.CHECKED, KeptAs.GUESSED) and not one.save.unread:
                 self.saved_again(one)
 
     def _report_if_returned(self, one: LiveSave, node: Node, real: RealNode) -> None:
@@ -275,6 +285,8 @@ class StaleReads:
     def keep_recomputed(self, one: LiveSave) -> None:
         """Its own node dies before the node of the forward pass comes to read it."""
         self._recomputed.append(one)
+        if cause := self.taint.reread_behind(one):
+            self._wrongly_recomputed[one.storage] = cause
 
     def saved_again(self, one: LiveSave) -> None:
         """A recomputation saved a tensor. It is wrong if it was made from changed values."""
@@ -283,16 +295,28 @@ class StaleReads:
 
     def _report(self, one: LiveSave, node: Node | None, harm: Harm | None = None) -> None:
         incident = one.incident(IncidentKind.SILENT, node)
+        line = line_key(one.save.call)
         # A checkpoint both rereads and saves a tensor: that is one bug.
-        key = (line_key(one.save.call), one.storage, None if self.taint.causes else node)
+        place = None if self._is_reread_too(one, node) else line
+        key = (place, one.storage, None if self.taint.causes else node, one.is_rescued)
         if node and incident.writes and key not in self._reported:
             self._reported.add(key)
             is_reread = one.save.kept_as is KeptAs.REREAD
             why = Unmeasured.UNREPEATABLE if is_reread else None
             incident.harm = harm or judging.unmeasured(one, node, why)
             if incident.harm.unmeasured is Unmeasured.UNANNOUNCED and not one.copy:
-                live.lines_to_copy.add(key[0])
+                live.lines_to_copy.add(line)
             self._tell(incident, one)
+
+    def _is_reread_too(self, one: LiveSave, node: Node | None) -> bool:
+        rereads = [other for other in self.taint.saves if other.save.kept_as is KeptAs.REREAD]
+        is_hooked = one.save.kept_as is KeptAs.HOOKED
+        return any(
+            other.storage is one.storage and (is_hooked or other.node is node) for other in rereads
+        )
+
+    def has_reported(self, address: int) -> bool:
+        return any(storage.address == address for _, storage, _, _ in self._reported)
 
     def _tell(self, incident: Incident, one: LiveSave) -> None:
         incident.backward, incident.rescued = self.examined.backward, one.is_rescued

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.calls import log, storages
-from gradwatch.record.calls.entries import Entry
 from gradwatch.record.recomputed import outside
 from gradwatch.record.recomputed.outside import Outside
 from gradwatch.record.recomputed.trail import Invocation, Sketched, Trail
 from gradwatch.record.saves import attention, live
 from gradwatch.record.saves.live import LiveSave, Packed
+from gradwatch.record.saves.rereads import Rereads
 from gradwatch.record.torch import checkpointing, tensors
 from gradwatch.record.torch.ops import Kind
-from gradwatch.trace.model import Call, KeptAs, Node, Region, Save
+from gradwatch.trace.model import Call, KeptAs, Region, Save
 
 MOST_KEPT_OF_A_FUNCTION = 2000
 """A solver's forward pass is long, and is written so as to need no memory."""
@@ -34,8 +34,6 @@ _Reread = tuple[Outside, Call, int, int, KeptAs]
 Dropped = tuple[ref[Packed], Call, list[tuple[int, ref[LiveSave]]], int, checkpointing.State]
 """A tensor that the checkpoint packed, with its call, that call's saves and its node's number.
 It becomes a live save if the function writes to it."""
-_Carrier = tuple[int, Entry, Node | None]
-"""A call whose node stands for so many of the reads."""
 _ENCLOSING, _REREAD = Kind.ENCLOSING, KeptAs.REREAD
 _UPDATES = frozenset(("add_", "sub_", "mul_", "div_", "lerp_", "addcmul_", "addcdiv_", "addmm_"))
 
@@ -57,18 +55,15 @@ class FirstRun(Trail):
         self.has_live_packs = self.has_unseen_reads = False
         self.reads_a_graph = False
         """Other than through an argument, so that a pass of its own goes on through that graph."""
-        self.has_loose_reads = False
-        """No node stands for them yet."""
         self._addresses: set[int] = set()
         self._settled: set[Outside] = set()
         """Those whose values it has used."""
-        self._extents: set[tuple[int, int, int]] = set()
+        self._extents: set[tuple[int, ...]] = set()
         self._refilled: set[int] = set()
         """What it puts there itself, it will put there again."""
         self._rereads: list[_Reread] = []
-        self._saves: list[LiveSave] = []
-        self._carriers: list[_Carrier] = []
-        self._linked = 0
+        self.saves = Rereads()
+        """Those of its reads that have been made live."""
         self._is_deferring = False
 
     def add(self, one: Invocation, operands: list[Tensor], targets: list[Tensor] | None) -> bool:
@@ -128,7 +123,7 @@ class FirstRun(Trail):
             (read, call, tensors.identity(tensor), tensors.version(tensor), kept_as)
         )
         storage = read.storage
-        storage.is_reread = self.has_loose_reads = self._is_deferring = True
+        storage.is_reread = self._is_deferring = True
         if storage.cleared_at <= watches.unbroken_since:
             storage.look_for_outside_access()
         if (
@@ -142,29 +137,13 @@ class FirstRun(Trail):
     def make_live(self) -> None:
         log.deferred.discard(self)
         self._is_deferring = False
-        for read, call, identity, version, kept_as in self._rereads[len(self._saves) :]:
+        for read, call, identity, version, kept_as in self._rereads[len(self.saves) :]:
             save = Save(
                 "input", call, read.memory, read.region, identity, version, version, kept_as
             )
             save.requires_grad, save.unread = read.requires_grad, kept_as is KeptAs.GUESSED
-            self._saves.append(live.start(save, read.storage, read.counter, is_counted=True))
-        self._link()
-
-    def carry(self, entry: Entry, node: Node | None) -> None:
-        """This call's node stands for the reads so far. `node` is its record, if it has one yet."""
-        self.has_loose_reads = False
-        self._carriers.append((len(self._rereads), entry, node))
-        if self._saves:
-            self._link()
-
-    def _link(self) -> None:
-        while self._carriers and self._carriers[0][0] <= len(self._saves):
-            end, entry, node = self._carriers.pop(0)
-            saves, self._linked = self._saves[self._linked : end], end
-            entry.saves = entry.saves if isinstance(entry.saves, list) else []
-            entry.saves += [(entry.end - 1, ref(one)) for one in saves]
-            if node:
-                live.give_to(node, saves)
+            self.saves.append(one := live.start(save, read.storage, read.counter, is_counted=True))
+            live.reread.add(one)
 
     def before_write(self, tensor: Tensor) -> None:
         """Make live saves of what was packed on this memory, if the function made it."""

@@ -25,7 +25,7 @@ class Outside:
 
     def __init__(self, tensor: Tensor, storage: Storage) -> None:
         self.storage, self.region = storage, tensors.region(tensor)
-        self.extent = (storage.address, self.region.offset, fingerprints.byte_count(self.region))
+        self.extent = (storage.address, *fingerprints.footprint(self.region))
         """The same for a tensor, its `.data` and its transpose."""
         self.memory = storage.evidence(tensor)
         self.counter = tensors.counter_of(tensor)
@@ -33,7 +33,7 @@ class Outside:
         whole = tensors.base(tensor)
         self.is_weight = isinstance(whole, nn.Parameter)
         self.is_trained = whole.is_leaf and whole.requires_grad
-        self.is_small = self.extent[2] <= SMALL_BYTES
+        self.is_small = fingerprints.byte_count(self.region) <= SMALL_BYTES
         self.born = storage.origin.time if storage.origin else 0
 
     @property

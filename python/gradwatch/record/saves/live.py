@@ -86,7 +86,7 @@ class LiveSave:
         if by_save.pop(self.save, None):
             self.storage.fate = Verdict.BACKWARD_DONE
             storage = self.storage
-            bags = counted, touched, exposed, on_gradients, storage.saves, storage.waiting
+            bags = counted, touched, exposed, on_gradients, reread, storage.saves, storage.waiting
             for bag in filter(None, bags):
                 bag.pop(ref(self), None)
             self.counter = self.copy = None
@@ -285,6 +285,8 @@ touched: WeakBag[LiveSave] = WeakBag()
 exposed: WeakBag[LiveSave] = WeakBag()
 """Those whose values could change with no sign, and have not yet."""
 on_gradients: WeakBag[LiveSave] = WeakBag()
+reread: WeakBag[LiveSave] = WeakBag()
+"""Those of recomputed functions."""
 lines_to_copy: set[Hashable] = set()
 """Those whose saves were spoiled with no warning, so that the next time has a size."""
 all_are_exposed = False

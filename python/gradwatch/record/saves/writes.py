@@ -199,8 +199,12 @@ def move(tensor: Tensor, old: Storage, old_region: Region) -> list[LiveSave]:
     for one in live.on(old) + (old.waiting.members() if old.waiting else []):
         save = one.save
         one.join(new)  # views of the old memory still share its counter
-        if save.identity == tensors.identity(tensor) and not save.unread:
-            save.rebound_from, save.memory, save.region = save.address, memory, region
+        is_itself = save.identity == tensors.identity(tensor)
+        # A recomputation takes its slices anew, from wherever the whole then lies.
+        is_part = save.kept_as is KeptAs.REREAD and region == old_region and one.overlaps(region)
+        if (is_itself or is_part) and not save.unread:
+            save.rebound_from, save.memory = save.address, memory
+            save.region = region if is_itself else save.region
             one.storage = new
             if new is not old and old.saves:
                 old.saves.discard(one)

@@ -43,6 +43,11 @@ def extent(region: Region) -> int:
     )
 
 
+def footprint(region: Region) -> tuple[int, int, int]:
+    """Its start, its size and its reach, which tells a square's first row from its first column."""
+    return region.offset, byte_count(region), extent(region) if _is_strided(region) else 0
+
+
 def _is_strided(region: Region) -> bool:
     sizes = (region.offset, *region.shape, *region.stride)
     return len(region.shape) == len(region.stride) and set(map(type, sizes)) == {int}

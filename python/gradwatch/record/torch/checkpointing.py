@@ -11,6 +11,7 @@ import torch
 from torch.utils import checkpoint
 
 from gradwatch.record.torch import modes
+from gradwatch.trace.model import Call
 
 CheckpointError = checkpoint.CheckpointError
 SPEED_OPTIONS = frozenset(("inplace", "requires_grad", "non_blocking", "copy"))
@@ -74,6 +75,10 @@ def enclosing_call(frame: FrameType | None) -> tuple[FrameType, tuple[Any, ...]]
 
 def is_own_code(code: CodeType) -> bool:
     return code.co_filename == checkpoint.__file__
+
+
+def is_own_call(call: Call) -> bool:
+    return bool(call.frames) and is_own_code(call.frames[0][0])
 
 
 def is_reentrant_function(function: type) -> bool:
