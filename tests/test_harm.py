@@ -5,7 +5,7 @@ import torch
 
 import gradwatch
 from gradwatch.record.silent import line_tracer
-from programs import gradients, run, run_unchanged
+from programs import check, gradients, run, run_unchanged
 
 START = "x = torch.rand(4, requires_grad=True)\n"
 SQUARE = """
@@ -219,6 +219,30 @@ def test_a_tolerance_holds_until_one_error_passes_it(settings):
 )
 def test_a_comment_excuses_its_own_silent_write_only(source, kinds):
     assert [finding["kind"] for finding in run(source).findings] == kinds
+
+
+AFTER_MANY = """
+# expect: silent
+x, scale = torch.rand(4, requires_grad=True), torch.rand(4)
+y = (x * scale).sin()  # @saved
+for _ in range(30):
+    {many}
+{last}  # @write
+y.sum().backward()
+"""
+
+
+@pytest.mark.usefixtures("lazily")
+@pytest.mark.parametrize("last", ["scale.data += 1", "scale.numpy()[0] += 1"])
+def test_many_writes_that_change_nothing_are_not_blamed_for_a_later_one(last):
+    check(AFTER_MANY.format(many="scale.data.clamp_(0, 1)", last=last))
+
+
+@pytest.mark.parametrize("last", ["scale.data += 1", "scale.data = scale.data + 1"])
+def test_many_ignored_writes_do_not_excuse_another_line(last):
+    source = AFTER_MANY.format(many="scale.data.mul_(1.1)  # gradwatch: ignore", last=last)
+    (alarm,) = run(source).alarms
+    assert alarm["writes"][-1]["site"]["code"] == last
 
 
 MODULE = """class Average:

@@ -509,6 +509,18 @@ def test_a_graph_that_an_earlier_step_freed_is_not_put_down_to_the_checkpoint():
 
 
 HEALTHY = {
+    "a gradient that the function takes on its way": (
+        CHECKPOINTS,
+        """
+        net = nn.Linear(3, 3)
+        def block(h):
+            with torch.enable_grad():
+                place = h.detach().requires_grad_()
+                force, = torch.autograd.grad(place.sin().sum(), place)
+            return net(h * force)
+        again(block, x).sum().backward()
+    """,
+    ),
     "a layer that runs under no_grad": (
         ALL[:2],
         """

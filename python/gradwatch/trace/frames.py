@@ -93,6 +93,10 @@ def _torch_folder() -> str:
     return os.path.dirname(path) + os.sep if path else PACKAGE_FOLDER
 
 
+def is_plumbing(filename: str) -> bool:
+    return is_torch_file(filename) or filename.startswith(PACKAGE_FOLDER)
+
+
 def all_frames(frames: Frames, scope: Scope | None) -> Iterator[tuple[CodeType, int]]:
     yield from frames
     while scope:

@@ -1,6 +1,7 @@
 """What is known of each live storage, which views, `detach()` and `.data` all share."""
 
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
@@ -49,6 +50,8 @@ class Storage(weakref.ref[Any]):
     """The live saves on it that each write looks at."""
     waiting: WeakBag[Any] | None = None
     """Those that have met so many writes that they wait for backward instead."""
+    written_at: dict[Hashable, int]
+    """While some wait: when each expression last wrote to it."""
     fate: Verdict | None = None
     """Why its last save ended."""
     memory: Memory | None = None

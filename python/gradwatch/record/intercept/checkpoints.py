@@ -135,6 +135,8 @@ def before_inner_pass(run: RunningPass, inner: RunningPass, outputs: Sequence[An
     _run_again.add(nodes.custom_backward_code(real))
     within = repeats.of(run)
     if (repeat := within.of_function) and repeat.first is real.metadata.get(TRAIL):
+        if repeat.first.is_checkpoint and not checkpointing.is_own_call(inner.call):
+            return  # its function takes a gradient on the way, and has yet to finish
         _end_deferring(run, first := repeat.first)
         inner.leaves_its_graph = first.reads_a_graph and inner.record.frees_all
         repeat.harmful = repeat.harmful or repeat.unread_weight()

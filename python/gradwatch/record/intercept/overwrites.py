@@ -8,7 +8,7 @@ from torch import Tensor
 from gradwatch.record import watches
 from gradwatch.record.calls import log, storages
 from gradwatch.record.passes.running import RunningPass
-from gradwatch.record.saves import graph, live, polling, writes
+from gradwatch.record.saves import graph, live, polling, waiting, writes
 from gradwatch.record.saves.copying import Copying
 from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.saves.writes import Change
@@ -65,7 +65,10 @@ class Overwrites:
             graph.catch_up(after_a_write=late)
 
     def _prepare(self, storage: storages.Storage, tensor: Tensor) -> None:
-        call, kind, saves = self._call, self._op.kind, live.on(storage)
+        call, kind = self._call, self._op.kind
+        if storage.waiting:
+            waiting.wake(storage, call)
+        saves = live.on(storage)
         writes.drop_freed_unwatched(saves)
         if self._run and not all(one.save.unread for one in saves):
             self._run.examine().examined.release_finished(saves)

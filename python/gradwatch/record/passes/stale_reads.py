@@ -13,7 +13,7 @@ from gradwatch.record.passes import judging
 from gradwatch.record.passes.examined import ExaminedPass
 from gradwatch.record.passes.taint import Taint
 from gradwatch.record.recomputed.trail import TRAIL
-from gradwatch.record.saves import alarms, attention, graph, live, polling, rescue
+from gradwatch.record.saves import alarms, attention, graph, live, polling, rescue, waiting
 from gradwatch.record.saves.live import LiveSave, Packed
 from gradwatch.record.silent import trial
 from gradwatch.record.torch import after_node, nodes, tensors
@@ -77,7 +77,7 @@ class StaleReads:
         touched = list(filter(live.touched.has, saves))
         for one in touched:
             if one.waiting_since:
-                polling.account_for_waiting(one, call)
+                waiting.account_for(one, call)
         for one in saves if watches.options.values else ():
             one.note_read()
         self.suspect([one for one in touched if one.save.hits])
@@ -239,8 +239,8 @@ class StaleReads:
         if storage is one.storage:
             found = [one]
         else:
-            waiting = storage.waiting.members() if storage and storage.waiting else []
-            found = [twin for twin in live.on(storage) + waiting if _is_twin(twin.save, one.save)]
+            waiters = storage.waiting.members() if storage and storage.waiting else []
+            found = [twin for twin in live.on(storage) + waiters if _is_twin(twin.save, one.save)]
         rescued = None
         for stale in filter(LiveSave.is_spoiled, found):
             stale.save.slot = one.save.slot

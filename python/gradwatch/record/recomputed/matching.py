@@ -8,15 +8,11 @@ from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.recomputed.trail import Invocation
 from gradwatch.record.torch import checkpointing
 from gradwatch.trace.differences import Difference, Differs
-from gradwatch.trace.frames import PACKAGE_FOLDER, is_torch_file
+from gradwatch.trace.frames import is_plumbing
 from gradwatch.trace.model import Call
 
 Match = tuple[Invocation | None, bool]
 """The call that is repeated, and whether the repeat departs from the forward pass."""
-
-
-def _is_plumbing(filename: str) -> bool:
-    return is_torch_file(filename) or filename.startswith(PACKAGE_FOLDER)
 
 
 def place(call: Call) -> Hashable:
@@ -24,7 +20,7 @@ def place(call: Call) -> Hashable:
     for code, offset in call.frames:
         if checkpointing.is_own_code(code):
             break
-        if not _is_plumbing(code.co_filename):
+        if not is_plumbing(code.co_filename):
             return call.op, id(code), offset
     return call.op
 
@@ -34,7 +30,7 @@ def _role(call: Call) -> Hashable:
     frames, scope = call.frames, call.scope
     while True:
         for code, offset in frames:
-            if not _is_plumbing(code.co_filename):
+            if not is_plumbing(code.co_filename):
                 return call.op, id(code), offset, scope and scope.module
         if scope is None:
             return None

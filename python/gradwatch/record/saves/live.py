@@ -59,7 +59,8 @@ class LiveSave:
     is_rescued = False
     """The running pass reads the copy."""
     writes_met = 0
-    waiting_since = 0
+    met_at = waiting_since = 0
+    """The times of the last write that it met, and of the one after which it began to wait."""
     was_read = False
     """A backward has come to it, so later writes are not what that one found."""
     was_blamed = False
@@ -187,15 +188,15 @@ class LiveSave:
     def wait_for_backward(self) -> None:
         """Or n writes to a tensor that n nodes have saved would take time in n²."""
         storage = self.storage
-        self.waiting_since = next(watches.clock)
+        self.waiting_since = self.waiting_since or self.met_at
         if not self.save.hits:
             self._copy_in_advance()
             self.take_fingerprint()
         if storage.saves:
             storage.saves.discard(self)
         if not self.save.is_full:
-            if storage.waiting is None:
-                storage.waiting = WeakBag()
+            if not storage.waiting:
+                storage.waiting, storage.written_at = WeakBag(), {}
             storage.waiting.add(self)
         touched.add(self)
 
@@ -209,7 +210,8 @@ class LiveSave:
         if hit.write.known_by is KnownBy.INSIDE or (hit.bumped and hit.write.call is save.call):
             self.forget_values()
         is_first_bump = hit.bumped and not any(earlier.bumped for earlier in save.hits)
-        if len(save.hits) < MOST_HITS or is_first_bump:
+        # One that waits is hit only once from each expression, other than by bumps.
+        if len(save.hits) < MOST_HITS or is_first_bump or (self.waiting_since and not hit.bumped):
             save.hits += (hit,)
             if hit.changed is None and self.fingerprint and hit.write.known_by is KnownBy.CALL:
                 answer = fingerprints.compare(self.fingerprint, self.storage(), save.region)

@@ -80,31 +80,14 @@ def values(call: Call, saves: list[LiveSave], known_by: KnownBy = KnownBy.WINDOW
     found = []
     for one in filter(live.exposed.has, saves):
         if one.has_changed():
-            _add_change(one, _unseen_change(one, call, known_by))
+            add_change(one, call, known_by)
             found.append(one)
         one.compared_at = call
     return found
 
 
-def account_for_waiting(one: LiveSave, call: Call) -> None:
-    """Backward is about to read a save that has stopped meeting writes."""
-    one.settle()
-    if one.save.unread or any(hit.changed is not False for hit in one.save.hits):
-        return
-    if (changed := one.is_known_to_differ()) is not False:
-        later = (w for w in one.storage.writes or () if w.call.time > one.waiting_since)
-        write = next((write for write in later if one.overlaps(write.region)), None)
-        if write:
-            one.add_hit(Hit(write, False, changed, one.values_now()))
-        elif changed:
-            _add_change(one, _unseen_change(one, call, KnownBy.WINDOW))
-
-
-def _unseen_change(one: LiveSave, call: Call, known_by: KnownBy) -> Write:
+def add_change(one: LiveSave, call: Call, known_by: KnownBy) -> None:
     version = one.save.seen_version
-    return Write(call, UNKNOWN_OP, one.save.memory, version, version, known_by, one.compared_at)
-
-
-def _add_change(one: LiveSave, write: Write) -> None:
+    write = Write(call, UNKNOWN_OP, one.save.memory, version, version, known_by, one.compared_at)
     one.add_hit(Hit(write, False, True, one.values_now()))
     writes.tell([write], Verdict.SAVED)

@@ -149,7 +149,7 @@ def _meet(
     if is_spoiled:
         write.target = write.target or describe_target(write, tensor, operands)
         one.add_hit(Hit(write, bumped, changed, one.values_now()))
-    one.writes_met += 1
+    one.writes_met, one.met_at = one.writes_met + 1, write.call.time
     if one.writes_met >= MOST_HITS:
         one.wait_for_backward()
     return is_spoiled

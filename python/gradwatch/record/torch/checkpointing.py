@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
+from itertools import takewhile
 from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch.utils import checkpoint
 
 from gradwatch.record.torch import modes
+from gradwatch.trace.frames import is_plumbing
 from gradwatch.trace.model import Call
 
 CheckpointError = checkpoint.CheckpointError
@@ -78,7 +80,9 @@ def is_own_code(code: CodeType) -> bool:
 
 
 def is_own_call(call: Call) -> bool:
-    return bool(call.frames) and is_own_code(call.frames[0][0])
+    """The checkpoint made it, perhaps through other code of PyTorch's, and not its function."""
+    codes = (code for code, _ in call.frames)
+    return any(map(is_own_code, takewhile(lambda code: is_plumbing(code.co_filename), codes)))
 
 
 def is_reentrant_function(function: type) -> bool:
