@@ -372,6 +372,54 @@ def test_part_is_not_copied_if_the_whole_is_read_on(used, has_edit):
     assert titles(source + f"({used}).sum().backward()")[0][1] == has_edit
 
 
+FOR_THE_CALLER = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.hooked = nn.Linear(3, 6), nn.Linear(3, 3)
+        self.hooked.register_full_backward_hook(lambda *_: None)
+        self.act = nn.ReLU(inplace=True)
+    def adjust(self, t):
+        {write}
+        self.peak = t.max().item()
+    def forward(self, x):
+        h = {made}
+        self.adjust(h)
+        return h.sin().sum()
+net = Net()
+net(w).backward()
+"""
+
+
+@pytest.mark.parametrize("made", ["self.wide(x).chunk(2)[0]", "self.hooked(x)", "self.wide.bias"])
+@pytest.mark.parametrize(
+    "write", ["t *= 2", "t = self.act(t)", "for i in (0, 1): t[i] = 0", "u = t; u -= 1"]
+)
+def test_refused_write_that_a_helper_makes_for_its_caller_still_reaches_it(made, write):
+    program = parse(START + FOR_THE_CALLER.format(made=made, write=write))
+    right = gradients(run(START + FOR_THE_CALLER.format(made=f"{made}.clone()", write=write)))
+    repaired, fix = with_fix(program, run(program))
+    if fix["edits"]:
+        torch.testing.assert_close(gradients(run(repaired)), right)
+    else:
+        assert write.startswith("u = t")
+
+
+@pytest.mark.parametrize(
+    "rest", ["skip = h\nh *= 2\nloss = h + skip", "skip = h\nloss = act(h) + skip"]
+)
+def test_second_name_for_a_refused_view_is_not_left_with_the_old_values(rest):
+    start = "layer, act = nn.Linear(3, 3), nn.ReLU(inplace=True)\n"
+    start += "layer.register_full_backward_hook(lambda *_: None)\nh = layer(w)\n"
+    (fix,) = run(START + start + rest).alarms[0]["fixes"]
+    assert (fix["edits"], "`skip`" in fix["effect"]) == ([], True)
+
+
+def test_update_on_the_line_of_its_condition_goes_under_no_grad():
+    source = START + "w.sum().backward()\nif w.grad is not None: w -= w.grad"
+    assert first_edit(source)[1] == "with torch.no_grad():\n    if w.grad is not None: w -= w.grad"
+
+
 def test_helper_that_sets_a_weight_writes_under_no_grad():
     helper = "def shrink(weight):\n    weight *= 0.1\n    return weight\n"
     assert titles(START + helper + "shrink(w)") == [("Write under `no_grad`", True)]

@@ -19,6 +19,8 @@ class TensorValue:
     leaf: Memory | None
     """Its memory, if it is a leaf that requires grad."""
     shape: tuple[int, ...]
+    shows_write: bool
+    """It shares an element with the tensor of a write that PyTorch refused."""
 
 
 @dataclass(slots=True, eq=False)

@@ -2,9 +2,11 @@
 
 import ast
 from collections.abc import Iterable
+from functools import cached_property
 
 from gradwatch.diagnose.causes.refusal import RefusedWrite, write_under_no_grad
-from gradwatch.diagnose.evidence import leaves
+from gradwatch.diagnose.evidence import leaves, readers
+from gradwatch.diagnose.evidence.readers import Reader
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import out_of_place
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
@@ -19,6 +21,7 @@ from gradwatch.wording import code, say
 class LeafWritten(RefusedWrite):
     name = "leaf_written"
     remedies = ("data_leaf",)
+    advice_for_readers = "new_name"
 
     def applies(self) -> bool:
         return self.story.kind in (IncidentKind.LEAF, IncidentKind.LEAF_VIEW)
@@ -32,6 +35,11 @@ class LeafWritten(RefusedWrite):
             text.insert(1, say("explain.view_of_leaf", **self.story.words))
         return text
 
+    @cached_property
+    def readers(self) -> list[Reader]:
+        """Other code that reads the leaf itself is taken to want it as it was."""
+        return [one for one in readers.of(self.story) if readers.is_left_for(self.story, one)]
+
     def rewrites(self) -> Iterable[Rewrite]:
         if not leaves.sets_a_weight(self.story):
             return super().rewrites()
@@ -40,9 +48,12 @@ class LeafWritten(RefusedWrite):
     def rewrites_of_own_write(self) -> Iterable[Rewrite]:
         # A copy of a view would leave the write out of the base, which may be used later.
         is_leaf_itself = self.story.kind is IncidentKind.LEAF or leaves.is_argument(self.story)
-        is_part_alone = leaves.has_second_name(self.story) and not self.is_whole_read_later()
+        is_part_alone = leaves.has_second_name(self.story) and not self._is_whole_read_later()
         own = [out_of_place.to_new_tensor] if is_leaf_itself or is_part_alone else []
         return [_drop_requires_grad, *own, _copy_the_leaf, advice("new_name")]
+
+    def _is_whole_read_later(self) -> bool:
+        return any(one.activation is self.story.activations[0] for one in readers.of(self.story))
 
 
 _BLANK = {"zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty"}

@@ -11,10 +11,10 @@ from gradwatch.trace.model import IncidentKind
 class MultiOutputView(RefusedWrite):
     name = "multi_output_view"
     remedies = ("data", "no_grad")
+    advice_for_readers = "write_to_base"
 
     def applies(self) -> bool:
         return self.story.kind is IncidentKind.MULTI_VIEW
 
     def rewrites_of_own_write(self) -> Iterable[Rewrite]:
-        copying = [] if self.is_whole_read_later() else [out_of_place.to_new_tensor]
-        return [*copying, advice("write_to_base")]
+        return [out_of_place.to_new_tensor, advice("write_to_base")]

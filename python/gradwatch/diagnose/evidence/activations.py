@@ -14,7 +14,7 @@ from gradwatch.diagnose.evidence.bindings import Bindings
 from gradwatch.diagnose.evidence.schedule import Event
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Access, Path
-from gradwatch.diagnose.source.syntax import Located, Loop, Tree
+from gradwatch.diagnose.source.syntax import Located, Loop, Tree, last_name
 from gradwatch.trace.model import Call
 from gradwatch.trace.sources import Site
 from gradwatch.trace.variables import Value
@@ -172,6 +172,12 @@ class Activation:
         listed = getattr(getattr(self.home, "args", None), "args", [])
         is_method = isinstance(self.tree.parents.get(self.home), ast.ClassDef)
         return {parameter.arg for parameter in listed[is_method:]}
+
+    def is_called_for_result(self, caller: "Activation") -> bool:
+        """So is a function that is handed to another, as to `jacobian`."""
+        given = {*map(last_name, getattr(caller.current, "args", ()))}
+        is_dropped = isinstance(caller.tree.parents[caller.current], ast.Expr)
+        return not is_dropped or getattr(self.home, "name", None) in given
 
     def between(self, first: Statement, last: Statement) -> list[Statement]:
         return self.statements[first.index + 1 : last.index]

@@ -73,14 +73,9 @@ def _is_given_to_a_helper(story: Story) -> bool:
     if len(story.activations) < 2:
         return False
     here, caller = story.activations[:2]
-    call = caller.current
-    # A function that is handed to another, as to `jacobian`, is called for its result.
-    given = {syntax.last_name(one) for one in getattr(call, "args", ())}
-    is_used = (
-        not isinstance(caller.tree.parents[call], ast.Expr)
-        or getattr(here.home, "name", None) in given
-    )
-    if not is_used or any(statement.events for statement in here.statements):
+    if not here.is_called_for_result(caller) or any(
+        statement.events for statement in here.statements
+    ):
         return False
     arguments = (here.bindings.at((name,)) for name in here.parameters)
     return any(known(story.write).memory in weights_of(one) for one in arguments)

@@ -4,16 +4,18 @@ import ast
 from itertools import takewhile
 from typing import NamedTuple
 
-from gradwatch.diagnose.evidence import aliasing
+from gradwatch.diagnose.evidence import aliasing, leaves
+from gradwatch.diagnose.evidence.readers import Reader
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import inplace_modules
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import first_of
-from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source import edits, flow, syntax
 from gradwatch.diagnose.source.arguments import arguments_on
-from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
+from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 from gradwatch.diagnose.source.syntax import Located, Tree
 from gradwatch.trace.model import KnownBy, Target, Write
+from gradwatch.trace.variables import TensorValue
 from gradwatch.wording import code, shorten
 
 _NO_TWIN = {"resize_", "resize_as_", "bernoulli_", "set_", "detach_"}
@@ -113,6 +115,18 @@ def _copy_before_write(story: Story) -> Fix:
 
 
 to_new_tensor = first_of(module_out_of_place, _use_twin, _copy_before_write)
+
+
+def copy_for(readers: list[Reader], story: Story) -> Fix:
+    """The one variable that is to show a refused write gets a copy, before it is passed on."""
+    here, path = only(readers)
+    tree, statement = here.tree, here.running.node
+    passed = (one for one in ast.walk(here.current) if flow.path_of(one) == path)
+    name, value = as_kind(next(passed, None), ast.Name), here.bindings.at(path)
+    require(_is_bound_here(tree, name) and not here.running.is_header)
+    require(isinstance(value, TensorValue) and not (value.leaf and leaves.is_optimized(story)))
+    patch = Patch().insert_before(tree, statement, [f"{name.id} = {name.id}.clone()"])
+    return offer(story, "copy_before_write", patch, effect="new_tensor", name=code(name.id))
 
 
 def is_for_others(story: Story) -> bool:

@@ -37,7 +37,7 @@ def call_method(patch: Patch, tree: Tree, nodes: Iterable[ast.expr], method: str
 
 
 def under_no_grad(patch: Patch, tree: Tree, statement: ast.stmt) -> Patch:
-    require(not hasattr(statement, "body"))
+    require(not hasattr(statement, "body") or statement.lineno == statement.end_lineno)
     step = indentation_step(tree)
     lines = ["with torch.no_grad():", *(step + line for line in patch.take_lines(tree, statement))]
     return patch.insert_before(tree, statement, lines).remove(tree, [statement])

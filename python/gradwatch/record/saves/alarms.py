@@ -28,7 +28,9 @@ def report(incident: Incident) -> bool:
         # The incidents of one pass share one description.
         known = (one for recording in audience for one in recording.incidents.values())
         shared = (one.frames for one in known if one.backward is incident.backward is not None)
-        frames = next(filter(None, shared), frames) or variables.describe_stack(sys._getframe())
+        frames = next(filter(None, shared), frames)
+        refused = incident.save if incident.refused else None
+        frames = frames or variables.describe_stack(sys._getframe(), refused)
     for recording, own in told.items():
         own.frames = frames
         recording.add_incident(own)

@@ -15,8 +15,10 @@ from torch.optim import Optimizer
 
 from gradwatch.record.calls import log, storages
 from gradwatch.record.saves import graph
+from gradwatch.record.silent import fingerprints
 from gradwatch.record.torch import entrances, nodes, tensors
 from gradwatch.trace.frames import is_users_file
+from gradwatch.trace.model import Save
 from gradwatch.trace.variables import (
     Constant,
     Container,
@@ -44,9 +46,9 @@ _OPEN_BOOKS = (nn.Module, SimpleNamespace, torch.distributions.Distribution)
 _MODULE_PLUMBING = frozenset(vars(nn.Module()))
 
 
-def describe_stack(start: FrameType) -> list[FrameVariables]:
+def describe_stack(start: FrameType, refused: Save | None = None) -> list[FrameVariables]:
     """The user's frames, innermost first, out to the cell or script."""
-    describer, found = _Describer(), []
+    describer, found = _Describer(refused), []
     for frame in _joined_stack(start):
         code = frame.f_code
         if is_users_file(code.co_filename):
@@ -82,7 +84,8 @@ def _locals_of(frame: FrameType) -> dict[str, Any]:
 class _Describer:
     """Goes breadth first, so that it is the distant values which are cut off."""
 
-    def __init__(self) -> None:
+    def __init__(self, refused: Save | None) -> None:
+        self._refused = refused
         self._seen: dict[int, tuple[Any, Value]] = {}
         self._modules: dict[int, Variables] = {}
         self._pending: deque[tuple[dict[Any, Value], Iterable[tuple[Any, Any]]]] = deque()
@@ -111,7 +114,7 @@ class _Describer:
         if kind in (bool, int, float, type(None)) or (kind is str and len(value) < 100):
             return Constant(value)
         if issubclass(kind, Tensor):
-            return _describe_tensor(value)
+            return _describe_tensor(value, self._refused)
         for base in (list, tuple, deque, dict):
             if issubclass(kind, base):
                 container = Container(base, kind is not base, base.__len__(value))
@@ -167,12 +170,17 @@ def _role(kind: type, roles: Mapping[type, Role]) -> Role:
     return next((role for base, role in roles.items() if base in kind.__mro__), Role.OTHER)
 
 
-def _describe_tensor(tensor: Tensor) -> TensorValue:
+def _describe_tensor(tensor: Tensor, refused: Save | None) -> TensorValue:
     real = nodes.as_it_stands(tensor)
     leaf = storages.memory_of(tensor) if real is None and tensor.requires_grad else None
     # A graph that no watched call made is of no concern, and would count as a hole in the record.
     node = graph.record([real])[0] if real is not None and graph.is_logged(real) else None
-    return TensorValue(node, leaf, tensors.shape(tensor))
+    shows_write = (
+        refused is not None
+        and tensors.address(tensor) == refused.memory.address
+        and fingerprints.overlap(tensors.region(tensor), refused.region)
+    )
+    return TensorValue(node, leaf, tensors.shape(tensor), shows_write)
 
 
 def _items(base: Any, container: Any) -> list[tuple[Any, Any]]:
