@@ -7,6 +7,7 @@ import torch
 
 import gradwatch
 import programs
+import trainings
 from gradwatch.format.files import validate
 
 START = """\
@@ -130,6 +131,20 @@ def test_the_edit_trains_as_a_leaf_would_have(name):
     mended = programs.run(programs.edited(broken, fix["edits"], report))
     assert (mended.error, mended.alarms) == (None, [])
     expected = programs.run(program("clean", right), watched=False).namespace["w"]
+    torch.testing.assert_close(mended.namespace["w"], expected)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        "with torch.no_grad():\n        w = w - 0.1 * w.grad\n        w.grad.zero_()",
+        "w = (w - 0.1 * w.grad).detach()\n    w.grad.data.zero_()",
+    ],
+)
+def test_an_update_whose_gradient_is_then_zeroed_is_made_in_place(update):
+    loop = f"\nfor step in range(3):\n    loss_of(w).backward()\n    {update}"
+    mended = programs.run(trainings.repaired(program("related", WHOLE + loop)))
+    expected = programs.run(program("clean", WHOLE + BY_HAND), watched=False).namespace["w"]
     torch.testing.assert_close(mended.namespace["w"], expected)
 
 

@@ -1086,6 +1086,43 @@ def test_a_modules_state_that_does_no_harm_to_a_backward(parts, steps):
     check(scaled(steps, "clean", **parts))
 
 
+WEIGHTS_AS_ARGUMENTS = """
+    class Block(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, function, x, *weights):
+            ctx.function = function
+            ctx.save_for_backward(x)
+            return function(x)
+        @staticmethod
+        def backward(ctx, grad):
+            x = ctx.saved_tensors[0].detach().requires_grad_()
+            with torch.enable_grad():
+                ctx.function(x).backward(grad)
+            return None, x.grad, *[None] * 4
+    layers = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)])
+    for step in range({steps}):
+        active = 0
+        y = Block.apply(lambda h: layers[active](h).tanh(), x, *layers.parameters())
+        if step == {steps} - 1:
+            {change}
+        y.sum().backward()
+"""
+
+
+@pytest.mark.parametrize("steps", [1, 20])
+@pytest.mark.parametrize(
+    ("change", "causes"),
+    [
+        ("nn.init.ones_(layers[0].weight)", ["backward_runs_again"]),
+        ("nn.init.ones_(layers[1].weight)", []),
+        ("active = 1", [OTHER_INPUTS]),
+    ],
+)
+def test_weights_that_a_function_is_given_only_for_their_gradients(change, causes, steps):
+    outcome = run(program(WEIGHTS_AS_ARGUMENTS.format(change=change, steps=steps)))
+    assert (outcome.error, [finding["cause"] for finding in outcome.findings]) == (None, causes)
+
+
 def test_an_argument_that_is_kept_in_an_object_on_ctx():
     source = """
         from types import SimpleNamespace

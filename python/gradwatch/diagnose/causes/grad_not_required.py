@@ -10,6 +10,7 @@ from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
+from gradwatch.diagnose.source.syntax import Tree, is_zeroed_after
 from gradwatch.trace.model import IncidentKind
 
 
@@ -44,16 +45,30 @@ class GradNotRequired(OneLine):
     def rewrites(self) -> Iterable[Rewrite]:
         if self._is_frozen:
             return [advice("skip_frozen")]
-        return [_require_grad, advice("require_grad_by_hand")]
+        return [_update_in_place, _require_grad, advice("require_grad_by_hand")]
 
 
-def _require_grad(story: Story) -> Fix:
+def _assignment(story: Story) -> tuple[Tree, ast.expr, str]:
     """Where it was assigned to the very name whose `.grad` is read."""
     tree, value = known(story.syntax.value_of(story.saving_call))
     there, read = known(story.syntax.of(story.incident.refused))
     name = tree.text(known(tree.assigned(value)))
     require(name == there.text(as_kind(read, ast.Attribute).value))
+    return tree, as_kind(value, ast.expr), name
+
+
+def _update_in_place(story: Story) -> Fix:
+    """A step along the old tensor's gradient, which the code then means to zero."""
+    tree, value, name = _assignment(story)
+    read = {tree.text(part) for part in ast.walk(value) if isinstance(part, ast.Attribute)}
+    require(f"{name}.grad" in read and is_zeroed_after(tree, value, name))
+    statement = as_kind(tree.parents[value], ast.Assign)
+    return offer(story, "update_in_place", edits.copy_into(Patch(), tree, statement))
+
+
+def _require_grad(story: Story) -> Fix:
+    tree, value, _ = _assignment(story)
     require(known(story.save).region.dtype.is_floating_point)
     require(story.passes_since_save)  # or else it would have no gradient yet anyway
-    patch = edits.call_method(Patch(), tree, [as_kind(value, ast.expr)], "requires_grad_")
+    patch = edits.call_method(Patch(), tree, [value], "requires_grad_")
     return offer(story, "require_grad", patch)

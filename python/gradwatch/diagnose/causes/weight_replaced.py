@@ -12,7 +12,6 @@ from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.arguments import possible_arguments_on
 from gradwatch.diagnose.source.patch import Patch, known, only, require
 from gradwatch.diagnose.source.syntax import Tree
-from gradwatch.trace.cuts import GapKind
 from gradwatch.trace.model import Call
 from gradwatch.wording import code
 
@@ -68,7 +67,7 @@ class WeightReplaced(Cut):
             return [self._in_place, self.advice("write_in_place")]
         return [self._as_new_leaf, self.advice("weight_replaced_by_hand")]
 
-    def _assignments(self) -> Iterator[tuple[Tree, ast.Assign, ast.expr]]:
+    def _assignments(self) -> Iterator[tuple[Tree, ast.Assign]]:
         found = (known(self._rebinding(step)) for step in self.incident.stepped)
         for tree, statement in dict.fromkeys(found):
             target = only(statement.targets)
@@ -76,19 +75,17 @@ class WeightReplaced(Cut):
             require(not isinstance(statement.value, _COLLECTIONS))
             later = tree.below(statement)
             require(not any(tree.text(target) in tree.stored_by(one) for one in later))
-            yield tree, statement, target
+            yield tree, statement
 
     def _in_place(self, story: Story) -> Fix:
-        require(all(step.head.kind is GapKind.GRADIENTS_OFF for step in self.incident.stepped))
         patch = Patch()
-        for tree, statement, target in self._assignments():
-            name, values = tree.text(target), tree.text(statement.value)
-            patch.replace(tree, statement, f"{name}.copy_({values})")
+        for tree, statement in self._assignments():
+            edits.copy_into(patch, tree, statement)
         return self.offer("write_in_place", patch)
 
     def _as_new_leaf(self, story: Story) -> Fix:
         """It has no `.grad`, so unlike `-=` this needs no zeroing."""
         patch = Patch()
-        for tree, statement, _ in self._assignments():
+        for tree, statement in self._assignments():
             edits.call_method(patch, tree, [statement.value], "requires_grad_")
         return self.offer(self.name, patch)

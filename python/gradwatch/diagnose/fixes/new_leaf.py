@@ -7,7 +7,7 @@ from gradwatch.diagnose.evidence.stand_ins import StandIn
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.source import edits, names
-from gradwatch.diagnose.source.patch import Patch, as_kind, indentation_step, known, only, require
+from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 from gradwatch.diagnose.source.syntax import is_zeroed_after
 from gradwatch.trace import graphs
 
@@ -43,9 +43,8 @@ def _write_in_place(patch: Patch, one: StandIn) -> None:
     statement = as_kind(tree.parents[one.value], ast.Assign)
     name = tree.text(only(statement.targets))
     require(one.is_reassigned and name == tree.text(one.given))
-    require(one.node.shape == one.leaf.shape and statement.lineno == statement.end_lineno)
-    write = f"{indentation_step(tree)}{name}.copy_({tree.text(one.value)})"
-    patch.insert_before(tree, statement, ["with torch.no_grad():", write]).remove(tree, [statement])
+    require(one.node.shape == one.leaf.shape)
+    edits.copy_into(patch, tree, statement)
 
 
 def _wrap_last(patch: Patch, one: StandIn) -> None:

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterable
 
-from gradwatch.diagnose.source.patch import Patch, as_kind, indentation_step, known, require
+from gradwatch.diagnose.source.patch import Patch, as_kind, indentation_step, known, only, require
 from gradwatch.diagnose.source.syntax import Located, Tree, called_name
 
 _OPERATORS = {
@@ -40,6 +40,17 @@ def under_no_grad(patch: Patch, tree: Tree, statement: ast.stmt) -> Patch:
     require(not hasattr(statement, "body") or statement.lineno == statement.end_lineno)
     step = indentation_step(tree)
     lines = ["with torch.no_grad():", *(step + line for line in patch.take_lines(tree, statement))]
+    return patch.insert_before(tree, statement, lines).remove(tree, [statement])
+
+
+def copy_into(patch: Patch, tree: Tree, statement: ast.Assign) -> Patch:
+    """`w = values` as `w.copy_(values)`, under `no_grad`."""
+    write = f"{tree.text(only(statement.targets))}.copy_({tree.text(statement.value)})"
+    block = tree.parents[statement]
+    if any(called_name(item.context_expr) == "no_grad" for item in getattr(block, "items", ())):
+        return patch.replace(tree, statement, write)
+    require(statement.lineno == statement.end_lineno)
+    lines = ["with torch.no_grad():", indentation_step(tree) + write]
     return patch.insert_before(tree, statement, lines).remove(tree, [statement])
 
 

@@ -101,8 +101,9 @@ class FirstRun(Trail):
         for read, tensor in compress(zip(one.reads, operands), one.reads):  # noqa: B905
             if read and (address := read.storage.address) not in one.call.results:
                 self._settled.add(read)
-                # A custom Function saves those of its arguments that it needs.
-                is_reread = self.is_checkpoint or address not in self.arguments
+                # A custom Function saves the arguments that it needs, but a weight may be
+                # one only so that it gets a gradient.
+                is_reread = self.is_checkpoint or read.is_weight or address not in self.arguments
                 if is_reread and address not in self._refilled and read.extent not in self._extents:
                     self._extents.add(read.extent)
                     self._defer(read, tensor, one.call, _REREAD)

@@ -94,7 +94,7 @@ class AnyOrder:
 
     def __init__(self, first: FirstRun) -> None:
         self._first = first
-        self._repeated: set[Invocation | None] = set()
+        self._repeated: set[Invocation] = set()
 
     @cached_property
     def _by_role(self) -> dict[Hashable, list[Invocation]]:
@@ -107,7 +107,7 @@ class AnyOrder:
         """Only a call that reads a new tensor needs one. Another module may be meant to differ."""
         earlier = [self._first.read.get(read) for read in again.reads if read]
         if all(earlier):
-            self._repeated.update(earlier)
+            self._repeated.update(one for one in earlier if one and one.op.name == again.op.name)
             return None, False
         alike = self._by_role.get(_role(again.call), [])
         found = next((one for one in alike if one not in self._repeated), None)
