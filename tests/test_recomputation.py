@@ -1037,16 +1037,16 @@ def test_a_recomputation_that_could_not_be_compared_is_not_called_clean(lazily):
 SCALED = """
     class Scale(torch.autograd.Function):
         @staticmethod
-        def forward(ctx, x, layer):
+        def forward(ctx, x, layer, given):
             ctx.layer = layer
             {forward}
         @staticmethod
         def backward(ctx, grad):
-            return {backward}, None
+            return {backward}, None, None
     layer = nn.LayerNorm(3).requires_grad_(False)
     for step in range({steps}):
         x.grad, weight = None, layer.weight.clone()
-        y = Scale.apply(x, layer)
+        y = Scale.apply(x, layer, {given})
         if step == {steps} - 1:
             {write}  # @write
         y.sum().backward()  # @backward
@@ -1058,6 +1058,7 @@ def scaled(steps, expect, **parts):
         "forward": "return x * layer.weight",
         "backward": "grad * ctx.layer.weight",
         "write": "layer.weight.add_(1)",
+        "given": "None",
     }
     return program(SCALED.format(steps=steps, **usual | parts), expect=expect)
 
@@ -1084,6 +1085,22 @@ def test_a_backward_that_reads_a_changed_weight_from_its_module(steps):
 )
 def test_a_modules_state_that_does_no_harm_to_a_backward(parts, steps):
     check(scaled(steps, "clean", **parts))
+
+
+@pytest.mark.parametrize("steps", [1, 100])
+@pytest.mark.parametrize(
+    ("parts", "cause"),
+    [
+        ({"forward": "return x * given", "given": "layer.weight"}, "backward_runs_again"),
+        (
+            {"forward": "ctx.w = layer.weight; return x * ctx.w", "backward": "grad * ctx.w"},
+            "kept_on_ctx",
+        ),
+    ],
+    ids=["an argument too", "on ctx too"],
+)
+def test_a_weight_that_a_backward_reads_and_that_was_also_handed_over(parts, cause, steps):
+    assert check(scaled(steps, "silent", **parts))["cause"] == cause
 
 
 WEIGHTS_AS_ARGUMENTS = """

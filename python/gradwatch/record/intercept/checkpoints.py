@@ -17,8 +17,9 @@ from gradwatch.record.passes.running import RunningPass
 from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.recomputed.recomputation import Recomputation
 from gradwatch.record.recomputed.trail import TRAIL, sketched
+from gradwatch.record.saves import graph
 from gradwatch.record.torch import checkpointing, modes, nodes, tensors
-from gradwatch.trace.model import CHECKPOINT_OP, Call
+from gradwatch.trace.model import CHECKPOINT_OP, Call, KeptAs
 
 SEEN_LATE = "gradwatch_seen_late"
 """On a custom node that was first seen when its forward had ended."""
@@ -110,7 +111,7 @@ def repeat_in(run: RunningPass, call: Call) -> Recomputation | None:
     # A checkpoint's function may turn gradients off for a part of its work.
     is_in_function = first.is_checkpoint and not checkpointing.is_own_call(call)
     if not (modes.is_grad_enabled() or is_in_function):
-        if not first.is_checkpoint and first.has_read_from_outside(call.arguments):
+        if not first.is_checkpoint and _is_unsaved(first.reread_among(call.arguments), real):
             _run_again.add(nodes.custom_backward_code(real))
             _end_deferring(run, first)
         return None
@@ -119,6 +120,12 @@ def repeat_in(run: RunningPass, call: Call) -> Recomputation | None:
         within.of_function = Recomputation(first, call.time, builds_graph=True)
         within.begun.append(within.of_function)
     return within.of_function
+
+
+def _is_unsaved(addresses: set[int], real: nodes.RealNode) -> bool:
+    node = graph.record_of(real) if addresses else None
+    saves = node.saves if node else ()
+    return bool(addresses - {one.address for one in saves if one.kept_as is not KeptAs.REREAD})
 
 
 def _end_deferring(run: RunningPass, first: FirstRun) -> None:

@@ -16,23 +16,27 @@ class Taint:
         """Changed memory that may be read again in this pass, and all made from it."""
         self.saves: set[LiveSave] = set()
         """Those that it started from."""
+        self._kept: set[Storage] = set()
+        """What a custom node kept for itself. A recomputation may read the same memory."""
         self._of_call: LiveSave | None = None
 
     def add(self, one: LiveSave) -> None:
-        self.causes[one.storage] = one
+        if one.save.kept_as is KeptAs.REREAD:
+            self.causes[one.storage] = one
+        else:
+            self.causes.setdefault(one.storage, one)
+            self._kept.add(one.storage)
         self.saves.add(one)
 
     def before_call(self, read: list[Tensor]) -> Storage | None:
-        """Returns the changed memory that the call reads, unless a recomputation may read it.
+        """Returns the changed memory that the call reads, if a node kept it.
 
-        That does harm only if something comes of it, so it is followed to the call's results.
+        A reread does harm only if something comes of it, so it is followed to the call's results.
         """
-        held = filter(None, map(storages.known.get, tensors.addresses(read)))
-        self._of_call = cause = next(filter(None, map(self.causes.get, held)), None)
-        if cause is None or cause.save.kept_as is KeptAs.REREAD:
-            return None
-        self._of_call = None
-        return cause.storage
+        held = [*filter(None, map(storages.known.get, tensors.addresses(read)))]
+        causes = filter(None, map(self.causes.get, held))
+        self._of_call = next((one for one in causes if one.save.kept_as is KeptAs.REREAD), None)
+        return next(filter(self._kept.__contains__, held), None)
 
     def after_call(self, made: list[Tensor]) -> None:
         if cause := self._of_call:

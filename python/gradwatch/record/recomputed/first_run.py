@@ -94,22 +94,26 @@ class FirstRun(Trail):
             is_wanted = attention.is_eager or missed_values > watches.unbroken_since
             if is_wanted or read.is_small:
                 read.remember_values(tensors.version(tensor))
-        self._addresses.add(address)
+        if self._may_read_again(read):
+            self._addresses.add(address)
+
+    def _may_read_again(self, read: Outside) -> bool:
+        """A custom Function saves the arguments that it needs, unless a module holds them."""
+        is_held = read.is_weight or bool(read.memory.owners)
+        return self.is_checkpoint or is_held or read.storage.address not in self.arguments
 
     def settle(self, one: Invocation, operands: list[Tensor]) -> None:
         """After the call. One that only makes a view, or updates a tensor, has not used it yet."""
         for read, tensor in compress(zip(one.reads, operands), one.reads):  # noqa: B905
             if read and (address := read.storage.address) not in one.call.results:
                 self._settled.add(read)
-                # A custom Function saves the arguments that it needs, but a weight may be
-                # one only so that it gets a gradient.
-                is_reread = self.is_checkpoint or read.is_weight or address not in self.arguments
-                if is_reread and address not in self._refilled and read.extent not in self._extents:
+                is_known = address in self._refilled or read.extent in self._extents
+                if not is_known and self._may_read_again(read):
                     self._extents.add(read.extent)
                     self._defer(read, tensor, one.call, _REREAD)
 
-    def has_read_from_outside(self, addresses: Sequence[int]) -> bool:
-        return bool(self._addresses.intersection(addresses) - self.arguments)
+    def reread_among(self, addresses: Sequence[int]) -> set[int]:
+        return self._addresses.intersection(addresses)
 
     def note_checked(self, arguments: list[Tensor], call: Call) -> None:
         """A non-reentrant checkpoint has no node, yet checks the versions of its arguments."""
