@@ -1219,7 +1219,10 @@ def test_a_tensor_that_is_both_saved_and_read_again_is_one_finding(way, write):
 @pytest.mark.parametrize("way", CHECKPOINTS)
 def test_keep_going_stops_at_a_recomputed_write_to_a_slice(way):
     source = WRONG["factor of a write to a slice"][-1]
-    assert isinstance(run(program(source, way), "--keep-going").error, StaleWriteError)
+    outcome = run(program(source, way), "--keep-going")
+    assert isinstance(outcome.error, StaleWriteError)
+    (notice,) = outcome.reports[-1]["notices"]
+    assert "could not give backward the right values" in notice
 
 
 def test_a_hook_on_a_functions_result_is_not_taken_for_its_backward():

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from traceback import format_exception_only
 
 from gradwatch.format.types import Finding
-from gradwatch.wording import code, shorten
+from gradwatch.wording import code, say, shorten
 
 LONGEST_MESSAGE = 160
 
@@ -36,6 +36,7 @@ class Ending:
         return self.text.partition(":")[0].rpartition(".")[2] == class_name
 
     def is_told(self, headline: str, findings: list[Finding]) -> bool:
-        """Whether the headline names it, or a finding is about it."""
+        """Whether the headline names it, or a finding or another notice is about it."""
         raised = (one["headline"] if one.get("stopped") else one.get("message") for one in findings)
-        return self.prose in headline or any(text and text.strip() in self.text for text in raised)
+        told = (*raised, say("rescue.refused"))
+        return self.prose in headline or any(text and text.strip() in self.text for text in told)
