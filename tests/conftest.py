@@ -33,6 +33,13 @@ def _no_watch_is_left_running():
     assert not (watches and watches.running)
 
 
+@pytest.fixture(autouse=True)
+def _own_copy_budget():
+    """The copies of earlier tests are frozen with their garbage, and would be counted too."""
+    if copies := sys.modules.get("gradwatch.record.silent.copies"):
+        copies._ledger = copies._Ledger()
+
+
 @pytest.fixture
 def lazily(monkeypatch):
     """Record as late in a long loop: no node before something needs it, and no pass for show."""

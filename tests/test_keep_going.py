@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import gradwatch
-from gradwatch.record.silent import copies
 from processes import run_warm
 from programs import case, case_names, gradients, run
 from reporting import write_program
@@ -141,9 +140,7 @@ def test_backward_gets_the_values_that_were_saved(name):
     check_rescued(START + RESCUED[name].strip())
 
 
-def test_one_run_lists_every_bug_and_what_it_took(monkeypatch):
-    # The copies of earlier tests are frozen with their garbage, and would be counted too.
-    monkeypatch.setattr(copies, "_ledger", copies._Ledger())
+def test_one_run_lists_every_bug_and_what_it_took():
     outcome = check_rescued("""
         x = torch.rand(256, requires_grad=True)
         for _ in range(3):
