@@ -2,7 +2,6 @@
 
 import ast
 from collections.abc import Iterable
-from functools import cached_property
 
 from gradwatch.diagnose.causes.refusal import RefusedWrite, write_under_no_grad
 from gradwatch.diagnose.evidence import leaves, readers
@@ -35,10 +34,9 @@ class LeafWritten(RefusedWrite):
             text.insert(1, say("explain.view_of_leaf", **self.story.words))
         return text
 
-    @cached_property
-    def readers(self) -> list[Reader]:
+    def awaiting(self) -> list[Reader]:
         """Other code that reads the leaf itself is taken to want it as it was."""
-        return [one for one in readers.of(self.story) if readers.is_left_for(self.story, one)]
+        return [one for one in self.readers if readers.is_left_for(self.story, one)]
 
     def rewrites(self) -> Iterable[Rewrite]:
         if not leaves.sets_a_weight(self.story):
@@ -53,7 +51,7 @@ class LeafWritten(RefusedWrite):
         return [_drop_requires_grad, *own, _copy_the_leaf, advice("new_name")]
 
     def _is_whole_read_later(self) -> bool:
-        return any(one.activation is self.story.activations[0] for one in readers.of(self.story))
+        return any(one.activation is self.story.activations[0] for one in self.readers)
 
 
 _BLANK = {"zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty"}

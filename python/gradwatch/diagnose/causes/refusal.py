@@ -32,11 +32,15 @@ class RefusedWrite(Cause):
     def readers(self) -> list[Reader]:
         return readers.of(self.story)
 
+    def awaiting(self) -> list[Reader]:
+        """Those that a new tensor at the write itself would wrongly leave with the old values."""
+        return self.readers
+
     def rewrites(self) -> Iterable[Rewrite]:
-        if self.readers:  # a new tensor at the write itself would leave them with the old values
-            names = listing([*dict.fromkeys(code("".join(one.path)) for one in self.readers)])
+        if awaiting := self.awaiting():
+            names = listing([*dict.fromkeys(code("".join(one.path)) for one in awaiting)])
             by_hand = partial(offer, key=self.advice_for_readers, readers=names)
-            return [partial(out_of_place.copy_for, self.readers), by_hand]
+            return [partial(out_of_place.copy_for, awaiting), by_hand]
         if self.is_by_module:
             return [out_of_place.module_out_of_place, advice("module_by_hand")]
         return self.rewrites_of_own_write()

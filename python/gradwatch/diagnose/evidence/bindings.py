@@ -61,10 +61,14 @@ def descendants(roots: list[tuple[Path, Value | None]]) -> Iterator[tuple[Path, 
                 pending += (((*path, part), item) for part, item in members(value))
 
 
-def nodes_in(value: Value | None) -> set[Node]:
-    """The graphs that a tensor, or a collection of tensors, holds."""
+def tensors_in(value: Value | None) -> list[TensorValue]:
+    """A tensor, or those of a collection."""
     parts = descendants([((), value)]) if isinstance(value, TensorValue | Container) else ()
-    return {part.node for _, part in parts if isinstance(part, TensorValue) and part.node}
+    return [part for _, part in parts if isinstance(part, TensorValue)]
+
+
+def nodes_in(value: Value | None) -> set[Node]:
+    return {tensor.node for tensor in tensors_in(value) if tensor.node}
 
 
 class Callee(NamedTuple):

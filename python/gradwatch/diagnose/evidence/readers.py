@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradwatch.diagnose.evidence.activations import Activation
-from gradwatch.diagnose.evidence.bindings import descendants
+from gradwatch.diagnose.evidence.bindings import tensors_in
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import flow, syntax
 from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.flow import Access, Path
-from gradwatch.trace.variables import Container, TensorValue, Value
 
 _NO_VALUES = syntax.TELL_NO_VALUES | {"grad"}
 
@@ -28,8 +27,8 @@ def of(story: Story) -> list[Reader]:
     write, found = story.write, list[Reader]()
     if write is None:
         return found
-    is_rebound = not story.namer.inplace_module(write.call)
-    written = arguments_on(story.syntax, write.call, write.memory.address)[:is_rebound]
+    given = arguments_on(story.syntax, write.call, write.memory.address)
+    written = [] if story.namer.inplace_module(write.call) else given[:1]
     replaced = {*filter(None, map(flow.holder_of, written))}
     for here in story.activations:
         paths = (_tensor_at(here, path) for path in _read_later(here, replaced))
@@ -68,13 +67,9 @@ def _tensor_at(here: Activation, path: Path) -> Path | None:
     for end in range(len(path), 0, -1):
         if value := here.bindings.at(path[:end]):
             member = flow.name_of(path[: end + 1]) if path[end:] else None
-            return path[:end] if member not in _NO_VALUES and _shows_write(value) else None
+            shows_write = any(tensor.shows_write for tensor in tensors_in(value))
+            return path[:end] if shows_write and member not in _NO_VALUES else None
     return None
-
-
-def _shows_write(value: Value) -> bool:
-    parts = descendants([((), value)]) if isinstance(value, TensorValue | Container) else ()
-    return any(isinstance(part, TensorValue) and part.shows_write for _, part in parts)
 
 
 def is_left_for(story: Story, reader: Reader) -> bool:

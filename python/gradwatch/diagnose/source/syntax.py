@@ -8,7 +8,13 @@ from itertools import takewhile
 from types import CodeType
 from typing import TypeGuard
 
-from gradwatch.trace.frames import PACKAGE_FOLDER, all_frames, is_torch_file, user_frame
+from gradwatch.trace.frames import (
+    PACKAGE_FOLDER,
+    all_frames,
+    is_plumbing,
+    is_torch_file,
+    user_frame,
+)
 from gradwatch.trace.model import Call, Scope
 from gradwatch.trace.sources import Site, Sites, Source
 
@@ -207,7 +213,7 @@ def is_within_torch(call: Call) -> bool:
     own = user_frame(call)
     inner = takewhile(lambda frame: frame != own, all_frames(call.frames, call.scope))
     files = (code.co_filename for code, _ in inner)
-    return all(is_torch_file(name) or name.startswith(PACKAGE_FOLDER) for name in files)
+    return all(map(is_plumbing, files))
 
 
 def passes_through(call: Call, torch_file: str) -> bool:

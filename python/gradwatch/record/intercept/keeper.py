@@ -46,6 +46,6 @@ class Keeper(Packer):
         one.has_hooks = True
         if (one.storage.address, one.save.version) in self._unwritten:
             one.keep_copy()
-        if (run := running.current()) and run.reads:
-            run.reads.saved_again(one)
+        if reads := running.current_reads():
+            reads.saved_again(one)
         return self._list(one)

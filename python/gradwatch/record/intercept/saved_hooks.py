@@ -12,7 +12,6 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.passes import running
-from gradwatch.record.passes.stale_reads import StaleReads
 from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.saves import live
 from gradwatch.record.saves.live import LiveSave, Packed
@@ -20,10 +19,6 @@ from gradwatch.record.torch import checkpointing, nodes
 from gradwatch.trace.model import Call, KeptAs
 
 Hooks = tuple[Callable[[Any], Any], Callable[[Any], Any]]
-
-
-def _stale_reads() -> StaleReads | None:
-    return run.reads if (run := running.current()) else None
 
 
 class Packer:
@@ -64,10 +59,10 @@ class Packer:
         return one
 
     def unpack(self, packed: Packed) -> Any:
-        if live.touched and (reads := _stale_reads()) and reads.is_on_trial:
+        if live.touched and (reads := running.current_reads()) and reads.is_on_trial:
             return reads.unpacked_before[packed]  # the user's hook must not run once more
         tensor = self.hooks[1](packed.payload)  # a recomputation may make the first write
-        if live.touched and (reads := _stale_reads()) and isinstance(tensor, Tensor):
+        if live.touched and (reads := running.current_reads()) and isinstance(tensor, Tensor):
             rescued = watches.safely(reads.unpacked, packed, tensor)
             return tensor if rescued is None else rescued
         return tensor

@@ -317,3 +317,7 @@ class RunningPass:
             self.thread.outermost_pass = None
             self.thread.last_pass_at = self.call.time
             attention.after_pass()
+
+
+def current_reads() -> StaleReads | None:
+    return run.reads if (run := current()) else None

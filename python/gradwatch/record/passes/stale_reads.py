@@ -239,8 +239,8 @@ class StaleReads:
         if storage is one.storage:
             found = [one]
         else:
-            waiters = storage.waiting.members() if storage and storage.waiting else []
-            found = [twin for twin in live.on(storage) + waiters if _is_twin(twin.save, one.save)]
+            candidates = live.on(storage) + live.waiting_on(storage)
+            found = [twin for twin in candidates if _is_twin(twin.save, one.save)]
         rescued = None
         for stale in filter(LiveSave.is_spoiled, found):
             stale.save.slot = one.save.slot

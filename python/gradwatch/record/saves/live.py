@@ -375,3 +375,7 @@ def on(storage: Storage | None) -> list[LiveSave]:
     if storage is None or not storage.saves:
         return []
     return [live for live in storage.saves.members() if live.is_live]
+
+
+def waiting_on(storage: Storage | None) -> list[LiveSave]:
+    return storage.waiting.members() if storage and storage.waiting else []

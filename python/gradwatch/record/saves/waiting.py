@@ -13,17 +13,22 @@ from gradwatch.trace.model import Call, Hit, KnownBy
 def wake(storage: Storage, call: Call) -> None:
     """Before a write: those that began to wait since this expression last wrote will meet it."""
     last = storage.written_at.get(place := instruction_key(call), 0)
-    storage.written_at[place], count = call.time, 1
-    while storage.waiting and (newest := storage.waiting.newest(count)):
-        if len(newest) == count and newest[0].waiting_since > last:
-            count *= 2
-            continue
-        woken = [one for one in newest if one.waiting_since > last]
-        polling.counters(call, woken)
-        for one in woken:
-            account_for(one, call)
-            one.join(storage)
-        break
+    storage.written_at[place] = call.time
+    woken = _waiting_since(storage, last)
+    polling.counters(call, woken)
+    for one in woken:
+        account_for(one, call)
+        one.join(storage)
+
+
+def _waiting_since(storage: Storage, time: int) -> list[LiveSave]:
+    """They are the newest, so there is no need to go through them all."""
+    count = 1
+    while True:
+        newest = storage.waiting.newest(count) if storage.waiting else []
+        if len(newest) < count or newest[0].waiting_since <= time:
+            return [one for one in newest if one.waiting_since > time]
+        count *= 2
 
 
 def account_for(one: LiveSave, call: Call) -> None:

@@ -196,7 +196,7 @@ def move(tensor: Tensor, old: Storage, old_region: Region) -> list[LiveSave]:
             region.offset: old.memory.owners[old_region.offset],
         }
         memory.parameter = old.memory.parameter
-    for one in live.on(old) + (old.waiting.members() if old.waiting else []):
+    for one in live.on(old) + live.waiting_on(old):
         save = one.save
         one.join(new)  # views of the old memory still share its counter
         is_itself = save.identity == tensors.identity(tensor)
