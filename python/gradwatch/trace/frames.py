@@ -64,14 +64,25 @@ def _owner(filename: str) -> _Owner:
     if filename.startswith("<"):
         is_typed = filename.startswith(("<ipython-input", "<stdin", "<python-input"))
         return _Owner.USER if is_typed else _Owner.PLUMBING
-    is_generated = f"{os.sep}torchinductor_" in os.path.dirname(filename)
-    if is_generated or filename.startswith((PACKAGE_FOLDER, _torch_folder())):
+    folder, separator, name = filename.rpartition(os.sep)
+    if _holds_plumbing(folder := folder + separator):
         return _Owner.PLUMBING
-    if (path := installed_as(filename)) is None:
+    if (path := _installed_folder(folder)) is None:
         return _Owner.PLUMBING if is_pythons_own(filename) else _Owner.USER
-    module = path.removesuffix(".py").replace(os.sep, ".") + "."
-    is_claimed = any(module.startswith(f"{package}.") for package in _own_packages)
-    return _Owner.USER if is_claimed else _Owner.LIBRARY
+    for package in _own_packages:
+        if f"{path}{name.removesuffix('.py')}.".replace(os.sep, ".").startswith(f"{package}."):
+            return _Owner.USER
+    return _Owner.LIBRARY
+
+
+# The first watch asks about thousands of modules, which lie in far fewer folders.
+_installed_folder = cache(installed_as)
+
+
+@cache
+def _holds_plumbing(folder: str) -> bool:
+    is_generated = f"{os.sep}torchinductor_" in folder
+    return is_generated or is_plumbing(folder)
 
 
 @cache
