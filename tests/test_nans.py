@@ -165,6 +165,59 @@ SPOILED = {
             return (out * 0).square().sum().sqrt()  # @write
         checkpoint(length, net(x), use_reentrant=True).backward()
         """),
+    "overflow_in_place": ("nan_in_forward", "range from", "Check the values", """
+        def loss_at(step):
+            hidden = net(x).half() + 4e4
+            hidden += torch.full_like(hidden, 4e4)  # @write
+            return F.layer_norm(hidden.float(), [2]).square().sum()
+        train(loss_at)
+        """),
+    "list_divided_in_place": ("nan_in_forward", "plain number, and it is 0", "divisor", """
+        parts = [net(x), net(x)]
+        torch._foreach_div_(parts, 0.0)  # @write
+        torch.cat(parts).softmax(1).square().sum().backward()
+        """),
+    "count_of_zero": ("nan_in_forward", "plain number, and it is 0", "divisor", """
+        loss = net(x).relu().sum() / len(y[y > 100])  # @write
+        loss.backward()
+        """),
+    "number_over_zero": ("nan_in_forward", "is 0 in 10 of 10", "divisor", """
+        inverse = 0 / (net(x) * 0)  # @write
+        inverse.sum().backward()
+        """),
+    "weight_from_numpy": ("nan_in_forward", "number that `mul` was given is NaN", "the data", """
+        balance = np.float32(0) / np.float32(0)
+        loss = F.mse_loss(net(x), y) * balance  # @write
+        loss.backward()
+        """),
+    "data_scaled_in_place": ("nan_in_forward", "already holds NaN", "Check the data", """
+        batch = torch.from_numpy(np.where(np.eye(5, 3), np.nan, 1).astype("f"))
+        batch -= 0.5
+        net(batch).square().sum().backward()  # @write
+        """),
+    "buffer_that_was_cleaned": ("nan_in_forward", "is 0", "divisor", """
+        scale = (-y.abs()).log()
+        scale.fill_(1)
+        scale /= y * 0  # @write
+        (net(x) * scale).sum().backward()
+        """),
+    "overflow_that_is_not_skipped": ("nan_in_update", "must be skipped", "Skip a step", """
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
+        for _ in range(2):
+            with torch.autocast("cpu", torch.float16):
+                loss = F.mse_loss(net(x).float(), y)
+            scaler.scale(loss).backward()
+            scaler.unscale_(opt)
+            opt.step()  # @write
+            scaler.update()
+        """),
+    "in_a_checkpoint_under_a_scaler": ("nan_in_backward", "", "base above 0", """
+        from torch.utils.checkpoint import checkpoint
+        def length(out):
+            return (out * 0).square().sum().sqrt()  # @write
+        scaler = torch.amp.GradScaler("cpu")
+        train(lambda step: checkpoint(length, net(x), use_reentrant=False), scaler=scaler)
+        """),
     "custom_backward": ("nan_in_backward", "was finite", "", """
         class Root(torch.autograd.Function):
             @staticmethod
@@ -196,6 +249,22 @@ HEALTHY = {
             print(net(x)[:0].mean().item())
             return net(x).square().mean()
         train(loss_at)
+        """,
+    "mask_made_in_place": """
+        def loss_at(step):
+            scores = net(x) @ y.T
+            scores.masked_fill_(torch.ones(5, 5).triu(1) > 0, -torch.inf)
+            scores /= 2
+            return (scores.softmax(1) @ y).sum()
+        train(loss_at)
+        """,
+    "overflows_in_a_checkpoint": """
+        from torch.utils.checkpoint import checkpoint
+        def root(out):
+            return (out.half().square() + 1e-3).sqrt().float().mean()
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+        train(lambda step: checkpoint(root, net(x), use_reentrant=False), 10, scaler)
+        assert scaler.get_scale() < 2.0**20
         """,
     "root_after_relu": "train(lambda step: net(x).relu().sqrt().sum())",
     "overflows_that_a_scaler_expects": """
@@ -230,6 +299,13 @@ def test_complex_data_is_said_to_have_brought_its_nan():
         (net(x) * spectrum).abs().sum().backward()  # @write
         """
     assert "was given NaN" in programs.check(program("nan", body), "--nan")["headline"]
+
+
+@pytest.mark.parametrize("name", ["missing_value", "overflow_that_is_not_skipped"])
+def test_a_line_that_was_given_them_is_not_said_to_have_made_them(name):
+    finding = programs.check(program("nan", SPOILED[name][-1]), "--nan", plain_too=False)
+    assert "was given" in finding["headline"]
+    assert "[1] Received values that are not finite" in str(gradwatch.last())
 
 
 def test_values_made_outside_the_graph_are_marked_where_they_enter_it():

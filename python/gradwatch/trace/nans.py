@@ -24,6 +24,8 @@ class Family(StrEnum):
     """A mean of no value, or a spread of one."""
     STEP = auto()
     """An optimizer's own arithmetic."""
+    UNSKIPPED = auto()
+    """A step with a gradient that was not finite, though no pass raised the alarm."""
     OTHER = auto()
 
 
@@ -41,16 +43,17 @@ class Hazard(Enum):
 
 @dataclass(slots=True, eq=False)
 class Operand:
-    """The tensor whose values are to blame."""
+    """The tensor whose values are to blame, or else a plain number."""
 
     hazard: Hazard
-    address: int
-    memory: Memory | None
-    is_result: bool
-    count: int
-    size: int
-    low: float
-    high: float
+    address: int = 0
+    memory: Memory | None = None
+    is_result: bool = False
+    count: int = 1
+    size: int = 1
+    low: float = 0
+    high: float = 0
+    is_number: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -67,6 +70,14 @@ class Source:
     """The node was handed such a gradient, though no node above it had made one."""
     in_update: bool = False
     """They came into the forward pass by a write to a weight."""
+    at_pole: bool = False
+    """The node's slope is not finite, so that no smaller gradient would have helped."""
+
+    @property
+    def was_given(self) -> bool:
+        """As opposed to made here."""
+        has_nan = self.operand is not None and self.operand.hazard is Hazard.NAN
+        return self.arrived or (self.in_forward and has_nan) or self.family is Family.UNSKIPPED
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

@@ -1,7 +1,7 @@
 """A forward call made values that are not finite, and they reached a gradient or the loss."""
 
 from gradwatch.diagnose.causes.not_finite import NotFinite
-from gradwatch.trace.nans import Hazard, NanIncident
+from gradwatch.trace.nans import NanIncident
 
 
 class NanInForward(NotFinite):
@@ -14,7 +14,5 @@ class NanInForward(NotFinite):
         return isinstance(self.story.incident, NanIncident) and self.source.in_forward
 
     def headline_key(self) -> str:
-        operand = self.source.operand
-        was_given = operand is not None and operand.hazard is Hazard.NAN
-        start = "given" if was_given else "forward"
+        start = "given" if self.source.was_given else "forward"
         return f"nan.{start}" if self.leaves() else f"nan.{start}_loss"

@@ -14,4 +14,5 @@ class NanInUpdate(NotFinite):
         return isinstance(self.story.incident, NanIncident) and self.source.in_update
 
     def headline_key(self) -> str:
-        return "nan.update" if self.leaves() else "nan.update_loss"
+        start = "update_given" if self.source.was_given else "update"
+        return f"nan.{start}" if self.leaves() else f"nan.{start}_loss"

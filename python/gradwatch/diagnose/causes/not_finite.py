@@ -62,6 +62,8 @@ class NotFinite(OneLine):
         operand = self.source.operand
         if operand is None:
             return []
+        if operand.is_number:
+            return [sentence(f"nan.number.{operand.hazard.name.lower()}", op=self.words["op"])]
         numbers = {"count": operand.count, "size": operand.size}
         ends = {"low": f"{operand.low:.4g}", "high": f"{operand.high:.4g}"}
         key = f"nan.holds.{operand.hazard.name.lower()}"
@@ -75,8 +77,9 @@ class NotFinite(OneLine):
 
     def spots(self) -> list[Spot]:
         end = "nan.place.reached" if self.leaves() else "nan.place.loss"
+        start = "given" if self.source.was_given else self.stage
         return [
-            Spot(2, f"nan.place.{self.stage}", self.source.call),
+            Spot(2, f"nan.place.{start}", self.source.call),
             Spot(3, end, self.story.backward_call),
         ]
 

@@ -38,7 +38,7 @@ def observe(
 ) -> Any:
     """Make the call, and record it."""
     look: CloseLook | None = None
-    within = packer = None
+    within = packer = targets = None
     try:
         call = stacks.capture(op.name, caller)
         operands, addresses, call.arguments = tensors.survey(args, kwargs)
@@ -48,6 +48,8 @@ def observe(
             call.arguments = (0, *addresses)
         hooks = modes.active_saved_hooks(False)
         may_write = op.kind is not _PLAIN or (kwargs and ops.may_write(kwargs))
+        if may_write and forward.is_on:
+            targets = forward.before_write(op, args, kwargs)
         # Each is read once, since another thread may change it.
         is_eager = attention.is_eager
         if hooks or checkpoints.reentrant or running.under_way:
@@ -116,7 +118,7 @@ def observe(
                 if following.is_on:
                     calls.note(op, call, args, kwargs, operands, result, end != first_node)
                 if forward.is_on:
-                    forward.note(op, call, args, kwargs, operands, result)
+                    forward.note(call, (*args, *kwargs.values()), operands, result, targets or [])
             if look or cannot_wait:
                 with watches.lock:
                     look = look or CloseLook(op, call, args, operands, within)

@@ -69,7 +69,7 @@ class NanCheck:
         arrived = not all(values.is_finite(one) for one in given if one is not None)
         origins = self._reached.get(real) if arrived else None
         if not origins:
-            origins = [_Origin(real, _describe(real, gradient, arrived))]
+            origins = [_Origin(real, _describe(real, gradient, given, arrived))]
             self._origins += origins
         pending, seen = [real.next_functions[index][0]], {None}
         for below in pending:
@@ -118,8 +118,7 @@ class NanCheck:
         """A GradScaler raises its scale until gradients overflow. No scale cures a pole."""
         if source.arrived and self._outer:
             return True  # the enclosing pass knows where it came from
-        is_singular = source.operand is not None and source.operand.hazard in _SINGULAR
-        return not (source.in_forward or is_singular) and self._is_scaled
+        return not (source.in_forward or source.at_pole) and self._is_scaled
 
     @cached_property
     def _is_scaled(self) -> bool:
@@ -168,15 +167,22 @@ def _is_hooked(real: RealNode) -> bool:
     return type(real).__name__ not in _ONLY_MOVE_VALUES
 
 
-def _describe(real: RealNode, gradient: Tensor, arrived: bool) -> Source:
+def _describe(real: RealNode, gradient: Tensor, given: Gradients, arrived: bool) -> Source:
     entry = real.metadata.get(ENTRY) or real.metadata.get(BELOW)
     if entry and not arrived and (source := forward.sources.get(entry.call)):
         return source
     family, is_nan = values.family_of(real.name()), values.has_nan(gradient)
-    if arrived or not (nodes.PEEKS_AT_SAVED or (entry and not entry.hooked)):
+    if arrived:
         return Source(None, False, family, None, is_nan, arrived)
-    saved = {slot: one for slot, one in nodes.saved_objects(real) if isinstance(one, Tensor)}
+    can_peek = nodes.PEEKS_AT_SAVED or (entry and not entry.hooked)
+    objects = nodes.saved_objects(real) if can_peek else ()
+    saved = {slot: one for slot, one in objects if isinstance(one, Tensor)}
     result = saved.pop("result", None)
     operands = [saved[slot] for slot in sorted(saved, key=lambda slot: slot != "self")]
-    earlier = next(filter(None, map(forward.source_of, operands)), None)
-    return earlier or Source(None, False, family, values.blame(family, operands, result), is_nan)
+    if earlier := next(filter(None, map(forward.source_of, operands)), None):
+        return earlier
+    if operand := values.blame(family, operands, result):
+        at_pole = operand.hazard in _SINGULAR
+    else:
+        at_pole = values.is_at_pole(family, tensors.among(given), gradient)
+    return Source(None, False, family, operand, is_nan, at_pole=at_pole)

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 from itertools import filterfalse
-from math import isinf
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from gradwatch.record.calls import followers, storages
 from gradwatch.record.calls.followers import Follower
 from gradwatch.record.nans import values
 from gradwatch.record.torch import modes, ops, tensors
-from gradwatch.record.torch.ops import Kind, Op
+from gradwatch.record.torch.ops import Op
 from gradwatch.trace.model import Call, IncidentKind
 from gradwatch.trace.nans import Family, Hazard, Source
 
@@ -36,21 +35,46 @@ def review() -> None:
         sources.clear()
 
 
+class _Output(NamedTuple):
+    tensor: Tensor
+    was_finite: bool = True
+    had_nan: bool = False
+    is_written: bool = False
+
+
+def before_write(op: Op, args: Any, kwargs: dict[str, Any]) -> list[_Output]:
+    """Afterwards there is no telling a mask's infinities from those of an overflow."""
+    if modes.dispatch_mode_count():
+        return []
+    with modes.no_function_modes(), modes.no_transforms():
+        targets = map(tensors.stored_values, ops.expected_targets(op, args, kwargs))
+        return [*map(_as_it_is, filter(_is_inexact, targets))]
+
+
+def _as_it_is(target: Tensor) -> _Output:
+    is_finite = values.is_finite(target)
+    return _Output(target, is_finite, not is_finite and values.has_nan(target), is_written=True)
+
+
 def note(
-    op: Op, call: Call, args: Any, kwargs: dict[str, Any], operands: list[Tensor], result: Any
+    call: Call, given: tuple[Any, ...], operands: list[Tensor], result: Any, targets: list[_Output]
 ) -> None:
-    if "empty" in op.name or modes.dispatch_mode_count():
+    if "empty" in call.op or modes.dispatch_mode_count():
         return
-    changed = [] if op.kind is Kind.PLAIN and not kwargs else ops.expected_targets(op, args, kwargs)
     made = [result] if isinstance(result, Tensor) else tensors.among((result,))
     with modes.no_transforms():
-        made = [*map(tensors.stored_values, made)]
-        new = [one for one in made if tensors.address(one) not in call.arguments]
-        for tensor in (*new, *map(tensors.stored_values, changed)):
-            if (tensor.is_floating_point() or tensor.is_complex()) and not values.is_finite(tensor):
-                plain = (*args, *kwargs.values())
-                is_meant = any(type(one) is float and isinf(one) for one in plain)
-                _note_spoiled(op, call, [*map(tensors.stored_values, operands)], tensor, is_meant)
+        made = [*filter(_is_inexact, map(tensors.stored_values, made))]
+        new = [_Output(one) for one in made if tensors.address(one) not in call.arguments]
+        for output in (*new, *targets):
+            if not values.is_finite(output.tensor):
+                written = {tensors.identity(one.tensor) for one in targets}
+                stored = map(tensors.stored_values, operands)
+                read = [one for one in stored if tensors.identity(one) not in written]
+                _note_spoiled(call, given, read, output)
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def finite_among(weights: list[Tensor]) -> list[Tensor]:
@@ -63,9 +87,10 @@ def note_step(step: Call, finite_before: list[Tensor]) -> None:
     for weight in filterfalse(values.is_finite, finite_before):
         grad = weight.grad
         source = source_of(weight) or (None if grad is None else source_of(grad))
-        if source is None and (grad is None or values.is_finite(grad)):
-            source = Source(step, True, Family.STEP, None, values.has_nan(weight))
-        storages.of(weight).nan_source = source and replace(source, in_update=True)
+        if source is None:
+            family = Family.STEP if grad is None or values.is_finite(grad) else Family.UNSKIPPED
+            source = Source(step, True, family, None, values.has_nan(weight))
+        storages.of(weight).nan_source = replace(source, in_update=True)
 
 
 def source_of(tensor: Tensor) -> Source | None:
@@ -74,23 +99,21 @@ def source_of(tensor: Tensor) -> Source | None:
     return source if source and not values.is_finite(tensor) else None
 
 
-def _note_spoiled(
-    op: Op, call: Call, operands: list[Tensor], result: Tensor, is_meant: bool
-) -> None:
-    others = [one for one in operands if one is not result]
-    is_nan, is_written = values.has_nan(result), len(others) < len(operands)
-    # A result may be known already, if it is written or comes from a custom Function.
-    known = [source for one in (*others, result) if (source := source_of(one))]
-    source = max(known, key=lambda one: one.is_nan, default=None)
-    unexplained = (one for one in others if not source_of(one))
+def _note_spoiled(call: Call, given: tuple[Any, ...], read: list[Tensor], output: _Output) -> None:
+    result, is_nan = output.tensor, values.has_nan(output.tensor)
+    # A result that is not written may be known already, if it comes from a custom Function.
+    earlier = read if output.is_written and output.was_finite else [*read, result]
+    source = max(filter(None, map(source_of, earlier)), key=lambda one: one.is_nan, default=None)
+    unexplained = (one for one in read if not source_of(one))
     if source is None or (is_nan and not source.is_nan and any(map(values.has_nan, unexplained))):
-        family = values.family_of_nan(op.name, others) if is_nan else values.family_of(op.name)
-        source = Source(call, True, family, values.blame(family, others), is_nan)
-        had_them = source.operand and source.operand.hazard is Hazard.INFINITE
-        may_have_had_them = is_written and family is Family.OTHER
-        if not is_nan and (is_meant or had_them or may_have_had_them):
+        if output.had_nan or not (is_nan or output.was_finite):
+            return  # the write found them there
+        family = values.family_of_nan(call.op, read) if is_nan else values.family_of(call.op)
+        operand = values.blame_number(call.op, given, values.blame(family, read))
+        if not is_nan and operand and operand.hazard is Hazard.INFINITE:
             return  # the infinities of a mask
-    if is_written and tensors.is_parameter(result):
+        source = Source(call, True, family, operand, is_nan)
+    if output.is_written and tensors.is_parameter(result):
         source = replace(source, in_update=True)
     storages.of(result).nan_source = sources[call] = source
     if len(sources) > MOST_CALLS:

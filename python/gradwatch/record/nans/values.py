@@ -1,8 +1,10 @@
 """Testing tensors for values that are not finite, and for those that lead to them."""
 
 import re
-from cmath import isfinite
+from cmath import isfinite, isnan
 from collections.abc import Callable
+from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +24,7 @@ _FAMILIES = {
     Family.SPECTRUM: "linalgsvd linalgeig linalgeigh",
     Family.CTC: "ctcloss cudnnctcloss",
 }
+_DIVIDE_THE_NUMBER = ("rtruediv", "rdiv")
 _PRODUCTS = ("mul", "rmul", "imul", "multiply")
 _AVERAGES = ("mean", "std", "stdmean", "var", "varmean", "mseloss", "l1loss", "smoothl1loss")
 _FAMILY_OF = {name: family for family, names in _FAMILIES.items() for name in names.split()}
@@ -73,7 +76,7 @@ def family_of_nan(op: str, operands: list[Tensor]) -> Family:
 
 
 def _stem(name: str) -> str:
-    return re.sub(r"_|Backward\d*$", "", name).lower()
+    return re.sub(r"_foreach_|_|Backward\d*$", "", name).lower()
 
 
 def blame(family: Family, operands: list[Tensor], result: Tensor | None = None) -> Operand | None:
@@ -104,6 +107,27 @@ def blame(family: Family, operands: list[Tensor], result: Tensor | None = None) 
         if readable and telling[0] is not result
         else None
     )
+
+
+def blame_number(op: str, given: tuple[Any, ...], tensor: Operand | None) -> Operand | None:
+    """A plain number among the arguments, or else the tensor that was blamed."""
+    if tensor and tensor.hazard is Hazard.NAN:
+        return tensor
+    divides = family_of(op) is Family.DIVISION and _stem(op) not in _DIVIDE_THE_NUMBER
+    for place, number in enumerate(given):
+        if isinstance(number, Real) and not isinstance(number, int) and not isfinite(number):
+            return Operand(Hazard.NAN if isnan(number) else Hazard.INFINITE, is_number=True)
+        if isinstance(number, Real) and divides and place == 1 and number == 0:
+            return Operand(Hazard.ZERO, is_number=True)
+    return tensor
+
+
+def is_at_pole(family: Family, given: list[Tensor], made: Tensor) -> bool:
+    """For a node whose saved tensors cannot be read: its slope is beyond any loss scale."""
+    if family not in _SINGULAR_AT or made.dtype is torch.float16:
+        return False
+    bound = torch.finfo(made.dtype).max ** 0.5
+    return all(_has_plain_values(one) and bool((one.abs() < bound).all()) for one in given)
 
 
 def _describe(hazard: Hazard, tensor: Tensor, count: int, is_result: bool) -> Operand:
