@@ -24,6 +24,7 @@ from gradwatch.diagnose.causes.cut_by_weight import CutByWeight
 from gradwatch.diagnose.causes.data_rebound import DataRebound
 from gradwatch.diagnose.causes.data_write import DataWrite
 from gradwatch.diagnose.causes.detached_in_place import DetachedInPlace
+from gradwatch.diagnose.causes.expanded_tensor_written import ExpandedTensorWritten
 from gradwatch.diagnose.causes.function_view import FunctionView
 from gradwatch.diagnose.causes.fused_optimizer import FusedOptimizer
 from gradwatch.diagnose.causes.grad_accumulated import GradAccumulated
@@ -33,6 +34,7 @@ from gradwatch.diagnose.causes.gradient_without_graph import GradientWithoutGrap
 from gradwatch.diagnose.causes.graph_carried_over import GraphCarriedOver
 from gradwatch.diagnose.causes.hooks_skip_check import HooksSkipCheck
 from gradwatch.diagnose.causes.inference_tensor import InferenceTensor
+from gradwatch.diagnose.causes.inference_tensor_written import InferenceTensorWritten
 from gradwatch.diagnose.causes.inplace_module import InplaceModule
 from gradwatch.diagnose.causes.input_not_used import InputNotUsed
 from gradwatch.diagnose.causes.inside_pytorch import InsidePytorch
@@ -45,6 +47,7 @@ from gradwatch.diagnose.causes.nan_in_update import NanInUpdate
 from gradwatch.diagnose.causes.no_grad_view import NoGradView
 from gradwatch.diagnose.causes.no_graph import NoGraph
 from gradwatch.diagnose.causes.not_a_leaf import NotALeaf
+from gradwatch.diagnose.causes.overlapping_write import OverlappingWrite
 from gradwatch.diagnose.causes.recomputed_other_values import RecomputedOtherValues
 from gradwatch.diagnose.causes.recomputed_with_other_inputs import RecomputedWithOtherInputs
 from gradwatch.diagnose.causes.running_statistics import RunningStatistics
@@ -83,6 +86,9 @@ CAUSES: list[type[Cause]] = [
     NoGraph,
     InputNotUsed,
     InferenceTensor,
+    InferenceTensorWritten,
+    ExpandedTensorWritten,
+    OverlappingWrite,
     NanInUpdate,
     NanInForward,
     NanInBackward,

@@ -8,7 +8,7 @@ from gradwatch.diagnose.causes.one_line import OneLine, Spot
 from gradwatch.diagnose.cuts.incidents import CutIncident
 from gradwatch.diagnose.evidence import schedule
 from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.fixes.fix import Fix, Rewrite, offer
+from gradwatch.diagnose.fixes.fix import Fix, Rewrite
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.names import translated
@@ -47,13 +47,6 @@ class LostGradient(OneLine):
         users = [node.call for node in story.graph if node.call and leaves & {*node.inputs}]
         first = min(users, key=lambda call: call.time, default=None)
         return Spot(1, "cut.place.used", None if story.sites.of(first) is blamed else first)
-
-    def advice(self, key: str) -> Rewrite:
-        return lambda story: self.offer(key)
-
-    def offer(self, key: str, patch: Patch | None = None) -> Fix:
-        words: dict[str, Any] = self.words
-        return offer(self.story, key, patch, **words)
 
 
 class Cut(LostGradient):

@@ -3,22 +3,21 @@
 import ast
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
 
-from gradwatch.diagnose.causes.one_line import OneLine, Spot
+from gradwatch.diagnose.causes.one_line import Spot
+from gradwatch.diagnose.causes.unfit_tensor import UnfitTensor
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.source import edits, switches
 from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
-from gradwatch.format import types as fmt
 from gradwatch.trace.model import Call, IncidentKind
-from gradwatch.wording import code, say
 
 
-class InferenceTensor(OneLine):
+class InferenceTensor(UnfitTensor):
     name = "inference_tensor"
     caption = "cut.caption_inference"
+    refusal = "cut.place.inference_used"
 
     def applies(self) -> bool:
         return self.story.kind is IncidentKind.INFERENCE
@@ -31,13 +30,6 @@ class InferenceTensor(OneLine):
     def _switch(self) -> switches.Switch | None:
         return switches.around(self.story.syntax, self._maker, ("inference_mode",))
 
-    def own_words(self) -> dict[str, str]:
-        story, refused = self.story, self.story.incident.refused
-        words = {"use": code(story.namer.expression(refused) or "?")}
-        if story.save and (name := story.namer.argument(refused, story.save.memory)):
-            words["tensor"] = code(name)
-        return words
-
     def headline_key(self) -> str:
         return "cut.inference"
 
@@ -46,14 +38,8 @@ class InferenceTensor(OneLine):
         return [
             Spot(1, "cut.place.inference_on", switch and self._maker, switch and switch.site),
             Spot(2, "cut.place.inference_made", self._maker),
-            Spot(3, "cut.place.inference_used", self.story.incident.refused),
+            Spot(3, self.refusal, self.story.incident.refused),
         ]
-
-    def captions(self, label: str) -> fmt.Captions:
-        return super().captions(label) | {
-            "tensor": say(f"{self.caption}.leaf"),
-            "writes": say("caption.makes"),
-        }
 
     def rewrites(self) -> Iterable[Rewrite]:
         return [self._use_no_grad, self._copy_at_use, advice("inference_by_hand")]
@@ -71,6 +57,5 @@ class InferenceTensor(OneLine):
         tree, _ = known(story.syntax.of(refused))
         arguments = arguments_on(story.syntax, refused, known(story.save).memory.address)
         require(arguments)
-        words: dict[str, Any] = self.words
         patch = edits.call_method(Patch(), tree, arguments, "clone")
-        return offer(story, "inference_copy", patch, keeps_result=True, **words)
+        return self.offer("inference_copy", patch, keeps_result=True)

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gradwatch.diagnose.causes.one_line import OneLine, Spot
-from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.fixes.fix import Fix, Rewrite, offer
+from gradwatch.diagnose.fixes.fix import Rewrite
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.source import names
 from gradwatch.diagnose.source.arguments import arguments_on
@@ -93,9 +92,5 @@ class NotFinite(OneLine):
         return "upstream" if hazard is Hazard.NAN else self.source.family.value
 
     def rewrites(self) -> Iterable[Rewrite]:
-        return [self._advise]
-
-    def _advise(self, story: Story) -> Fix:
         """Every remedy changes the function a little, so the choice is the user's."""
-        words: dict[str, Any] = self.words
-        return offer(story, f"nan_{self._remedy}", **words)
+        return [self.advice(f"nan_{self._remedy}")]

@@ -5,8 +5,10 @@ from math import inf
 from typing import Any, NamedTuple
 
 from gradwatch.diagnose.causes.cause import Cause
+from gradwatch.diagnose.fixes.fix import Fix, Rewrite, offer
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.source import names
+from gradwatch.diagnose.source.patch import Patch
 from gradwatch.format import types as fmt
 from gradwatch.format.types import present
 from gradwatch.trace.model import GRADIENT_OP, Call, Node
@@ -52,6 +54,13 @@ class OneLine(Cause):
         labels = (self.story.namer.label(leaf) for leaf in self._leaves_by_use())
         weights = listing([code(name) for name in dict.fromkeys(labels) if name])
         return {**self.story.words, "weights": weights or say("cut.unnamed"), **self.own_words()}
+
+    def advice(self, key: str) -> Rewrite:
+        return lambda story: self.offer(key)
+
+    def offer(self, key: str, patch: Patch | None = None, *, keeps_result: bool = False) -> Fix:
+        words: dict[str, Any] = self.words
+        return offer(self.story, key, patch, keeps_result=keeps_result, **words)
 
     def _leaves_by_use(self) -> list[Node]:
         """In the order of the forward pass, and of each call's arguments."""

@@ -24,6 +24,9 @@ RELATED = {
     IncidentKind.NO_GRAD_VIEW,
     IncidentKind.STALE_VIEW,
     IncidentKind.INFERENCE,
+    IncidentKind.INFERENCE_WRITE,
+    IncidentKind.EXPANDED,
+    IncidentKind.OVERLAP,
 }
 """The neighbours of the in-place error."""
 

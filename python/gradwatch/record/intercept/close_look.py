@@ -18,7 +18,7 @@ from gradwatch.record.intercept.keeper import Keeper
 from gradwatch.record.intercept.overwrites import Overwrites
 from gradwatch.record.intercept.saved_hooks import Packer
 from gradwatch.record.passes import shared_gradients
-from gradwatch.record.saves import alarms, attention, graph, hidden, live, refused
+from gradwatch.record.saves import alarms, attention, graph, hidden, live, refused, unwritable
 from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.torch import checkpointing, ops, tensors
 from gradwatch.record.torch.nodes import RealNode
@@ -97,7 +97,8 @@ class CloseLook:
         thread = log.here.log
         if self._op.kind is Kind.ENCLOSING and thread.explained == str(error):
             return
-        if incident := refused.explain(self._call, error, self._operands, self._targets):
+        evidence = self._call, error, self._operands, self._targets
+        if incident := refused.explain(*evidence) or unwritable.explain(*evidence):
             alarms.report(incident)
             thread.explained = incident.message
 

@@ -22,7 +22,7 @@ from gradwatch.record.cuts import following, no_gradient, starving
 from gradwatch.record.intercept import mode
 from gradwatch.record.nans import forward
 from gradwatch.record.passes import running
-from gradwatch.record.saves import alarms, graph, live, writes
+from gradwatch.record.saves import alarms, graph, live, unwritable, writes
 from gradwatch.record.torch import entrances, tensors
 from gradwatch.trace.frames import is_torch_file
 from gradwatch.trace.model import STEP_OP
@@ -85,7 +85,8 @@ class Step:
             mode.switch_off()
         _open.steps.remove(self)
 
-    def record(self, succeeded: bool) -> None:
+    def record(self, error: BaseException | None) -> None:
+        succeeded = error is None
         if self._looks_afterwards and succeeded:
             starving.at_step(self._looks_afterwards, self._call)
         if self._finite:
@@ -96,6 +97,8 @@ class Step:
             writes.record(
                 self._call, changes if succeeded else [c for c in changes if c[3] > c[2]], []
             )
+            if error and (incident := unwritable.explain(self._call, error, [], self._weights)):
+                alarms.report(incident)
         elif succeeded and watches.options.break_on_write and not self._enclosing:
             hit = (one for one in live.touched.members() if one.save.hits)
             alarms.stop_at_write(
@@ -124,14 +127,14 @@ def _are_any_given(*values: Any) -> bool:
 
 def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if not torch.compiler.is_compiling():
-        end_step(sys._getframe(1), succeeded=True)
+        end_step(sys._getframe(1), None)
 
 
-def end_step(frame: FrameType, succeeded: bool) -> None:
+def end_step(frame: FrameType, error: BaseException | None) -> None:
     """A step that raises skips the hook after it, but still leaves its profiler block."""
     if _open.steps and (step := _open.steps[-1]).frame == id(frame):
         step.close()
-        watches.safely(step.record, succeeded)
+        watches.safely(step.record, error)
 
 
 def forget_steps() -> None:

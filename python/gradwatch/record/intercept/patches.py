@@ -114,7 +114,7 @@ def _profiler_enter(original: Function) -> Function:
 def _profiler_exit(original: Function) -> Function:
     def leave(block: Any, kind: type | None, *error: Any) -> Any:
         if kind is not None:
-            optimizers.end_step(sys._getframe(2), succeeded=False)
+            optimizers.end_step(sys._getframe(2), error[0])
         if not mode.is_alone():
             return original(block, kind, *error)
         with modes.no_function_modes():

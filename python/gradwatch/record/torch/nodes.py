@@ -221,6 +221,12 @@ _RELATED_ERRORS = {
     "of tensors does not require grad and does not have a grad_fn": IncidentKind.NO_GRAPH,
     "appears to not have been used in the graph": IncidentKind.UNUSED,
 }
+_WRITE_ERRORS = {
+    "Inplace update to inference tensor": IncidentKind.INFERENCE_WRITE,
+    "more than one element of the written-to tensor": IncidentKind.EXPANDED,
+    "some elements of the input tensor and the written-to tensor": IncidentKind.OVERLAP,
+}
+"""These say nothing about any graph."""
 
 
 def runs_only_once(node: RealNode) -> bool:
@@ -238,6 +244,11 @@ def read_error(error: BaseException) -> Refusal | None:
         shape = tuple(map(int, re.findall(r"\d+", match[1].rpartition("[")[2])))
         return Refusal(IncidentKind.VERSION, shape, int(match[2]), int(match[3]))
     return next((Refusal(kind) for words, kind in _RELATED_ERRORS.items() if words in text), None)
+
+
+def read_write_error(error: BaseException) -> IncidentKind | None:
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    return next((kind for words, kind in _WRITE_ERRORS.items() if words in text), None)
 
 
 def unpacking_errors(node: RealNode) -> Iterator[tuple[str, RuntimeError]]:
