@@ -218,6 +218,19 @@ SPOILED = {
         scaler = torch.amp.GradScaler("cpu")
         train(lambda step: checkpoint(length, net(x), use_reentrant=False), scaler=scaler)
         """),
+    "labels_all_ignored": ("nan_in_forward", "A mean needs one value", "too few values", """
+        loss = F.cross_entropy(net(x), torch.full((5,), -100))  # @write
+        loss.backward()
+        """),
+    "logarithms_as_a_target": ("nan_in_forward", "`teacher` is negative", "as the target", """
+        teacher = y.log_softmax(1)
+        loss = F.kl_div(net(x).log_softmax(1), teacher, reduction="sum")  # @write
+        loss.backward()
+        """),
+    "root_within_a_call": ("nan_in_backward", "A tensor within `TorchScript` is 0", "base", """
+        length = torch.jit.trace(lambda out: (out * 0).square().sum().sqrt(), y)
+        length(net(x)).backward()  # @write
+        """),
     "custom_backward": ("nan_in_backward", "was finite", "", """
         class Root(torch.autograd.Function):
             @staticmethod
@@ -306,6 +319,23 @@ def test_a_line_that_was_given_them_is_not_said_to_have_made_them(name):
     finding = programs.check(program("nan", SPOILED[name][-1]), "--nan", plain_too=False)
     assert "was given" in finding["headline"]
     assert "[1] Received values that are not finite" in str(gradwatch.last())
+
+
+def test_an_exponent_is_not_blamed_for_the_base_that_was_overwritten():
+    body = "(net(x) * 1).pow_(torch.tensor(-0.5)).sum().backward()  # @write"
+    finding = programs.check(program("nan", body), "--nan")
+    assert "is negative" not in " ".join(finding["explanation"])
+
+
+def test_every_spoiled_weight_is_listed_when_the_values_come_in_at_several_nodes():
+    body = """
+        attention, hidden = nn.MultiheadAttention(2, 1), net(x)
+        padding = torch.ones(5, dtype=torch.bool)
+        attention(hidden, hidden, hidden, key_padding_mask=padding)[0].sum().backward()  # @write
+        """
+    finding = programs.check(program("nan", body), "--nan", plain_too=False)
+    gradients = programs.gradients(programs.run(program("nan", body), watched=False)).values()
+    assert len(finding["leaves"]) == sum(bool(one.isnan().any()) for one in gradients) > 1
 
 
 def test_values_made_outside_the_graph_are_marked_where_they_enter_it():

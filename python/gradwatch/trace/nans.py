@@ -18,6 +18,7 @@ class Family(StrEnum):
     SPREAD = auto()
     SOFTMAX = auto()
     SPECTRUM = auto()
+    DIVERGENCE = auto()
     CTC = auto()
     ZERO_TIMES_INFINITY = auto()
     TOO_FEW = auto()

@@ -46,7 +46,8 @@ class NotFinite(OneLine):
         if operand.is_result:
             if not (call and (self.source.family, operand.hazard) == (Family.ROOT, Hazard.ZERO)):
                 return say("nan.its_result")
-            address, memory = call.arguments[0], None  # a root is 0 just where its input is
+            if names.op_name(call.op).strip("_") in ("sqrt", "pow"):
+                address, memory = call.arguments[0], None  # a root is 0 just where its input is
         owned = story.namer.owned(memory) if memory else None
         found = story.syntax.of(call)
         given = arguments_on(story.syntax, call, address) if call else []
@@ -64,7 +65,7 @@ class NotFinite(OneLine):
         if operand.is_number:
             return [sentence(f"nan.number.{operand.hazard.name.lower()}", op=self.words["op"])]
         numbers = {"count": operand.count, "size": operand.size}
-        ends = {"low": f"{operand.low:.4g}", "high": f"{operand.high:.4g}"}
+        ends = {"low": f"{operand.low:z.4g}", "high": f"{operand.high:z.4g}"}
         key = f"nan.holds.{operand.hazard.name.lower()}"
         return [sentence(key, **numbers, **ends, input=self.words["input"])]
 

@@ -38,8 +38,8 @@ class _Origin(NamedTuple):
 class Found(NamedTuple):
     real: RealNode
     source: Source
-    leaves: list[RealNode]
-    ends_as_nan: bool
+    spoiled: dict[RealNode, Tensor]
+    """Each leaf's gradient, or else the loss under None."""
 
 
 class NanCheck:
@@ -80,20 +80,22 @@ class NanCheck:
                 if not _is_hooked(below):
                     pending += [source for source, _ in below.next_functions]
 
-    def find(self, arguments: dict[str, Any], results: Any) -> Found | None:
-        """The first origin that spoiled a gradient which the pass hands out, or else the loss."""
-        spoiled = self._spoiled(arguments, results)
-        guilty = {origin for real in spoiled for origin in self._reached[real]}
-        for origin in (one for one in self._origins if one in guilty):
-            if not self._is_expected(origin.source):
-                own = {real: got for real, got in spoiled.items() if origin in self._reached[real]}
-                return Found(
-                    origin.real, origin.source, [*own], any(map(values.has_nan, own.values()))
-                )
+    def find(self, arguments: dict[str, Any], results: Any) -> list[Found]:
+        """The origins that spoiled a gradient which the pass hands out, or else the loss."""
+        spoiled: dict[_Origin, dict[RealNode, Tensor]] = {origin: {} for origin in self._origins}
+        for real, gradient in self._spoiled(arguments, results).items():
+            for origin in self._reached[real]:
+                spoiled[origin][real] = gradient
+        if found := [
+            Found(*origin, own)
+            for origin, own in spoiled.items()
+            if own and not self._is_expected(origin.source)
+        ]:
+            return found
         for loss in () if self._outer else tensors.among(arguments["outputs"]):
             if source := forward.source_of(loss):
-                return Found(None, source, [], values.has_nan(loss))
-        return None
+                return [Found(None, source, {None: loss})]
+        return []
 
     def _spoiled(self, arguments: dict[str, Any], results: Any) -> dict[RealNode, Tensor]:
         leaves = [real for real in self._reached if type(real) is nodes.AccumulateGrad]
@@ -132,26 +134,34 @@ def is_by_scaler(call: Call) -> bool:
     return any(code.co_filename.endswith("grad_scaler.py") for code, _ in call.frames)
 
 
-def incident(found: Found, backward: RecordedPass) -> NanIncident:
-    """Call it once the pass's graph has been recorded."""
-    source, node = found.source, graph.record_of(found.real)
-    if node and node.call and not (source.in_forward or source.arrived):
-        source = forward.sources.get(node.call, source)  # only a call's last node names it
+def incident(found: list[Found], backward: RecordedPass) -> NanIncident:
+    """For the first origin. Call it once the pass's graph has been recorded."""
+    source, node = _source_of(found[0]), graph.record_of(found[0].real)
+    # One forward call's values may come into the pass at several nodes.
+    alike = (one.spoiled for one in found if _source_of(one) is source)
+    spoiled = {real: tensor for one in alike for real, tensor in one.items()}
     pass_number = max(recording.passes for recording in watches.audience())
     if source.in_forward:
         node = _where_they_enter(source, graphs.reachable(backward.roots), node)
     elif node:
         source.call = node.call
-    leaves = [leaf for real in found.leaves if (leaf := graph.record_of(real))]
+    leaves = [leaf for real in spoiled if (leaf := graph.record_of(real))]
     return NanIncident(
         IncidentKind.NAN,
         node,
         backward=backward,
         source=source,
         leaves=leaves,
-        ends_as_nan=found.ends_as_nan,
+        ends_as_nan=any(map(values.has_nan, spoiled.values())),
         pass_number=pass_number,
     )
+
+
+def _source_of(found: Found) -> Source:
+    source, node = found.source, graph.record_of(found.real)
+    if node and node.call and not (source.in_forward or source.arrived):
+        return forward.sources.get(node.call, source)  # only a call's last node names it
+    return source
 
 
 def _where_they_enter(source: Source, graph: list[Node], met: Node | None) -> Node | None:

@@ -109,7 +109,10 @@ def _note_spoiled(call: Call, given: tuple[Any, ...], read: list[Tensor], output
         if output.had_nan or not (is_nan or output.was_finite):
             return  # the write found them there
         family = values.family_of_nan(call.op, read) if is_nan else values.family_of(call.op)
-        operand = values.blame_number(call.op, given, values.blame(family, read))
+        # In place, the values that did it are gone, unless they are a divisor's.
+        are_gone = output.is_written and call.op.endswith("_") and family is not Family.DIVISION
+        blamed = values.blame(Family.OTHER if are_gone else family, read)
+        operand = values.blame_number(call.op, given, blamed)
         if not is_nan and operand and operand.hazard is Hazard.INFINITE:
             return  # the infinities of a mask
         source = Source(call, True, family, operand, is_nan)

@@ -22,16 +22,21 @@ _FAMILIES = {
     Family.SPREAD: "std stdmean norm linalgvectornorm atan2 hypot",
     Family.SOFTMAX: "softmax logsoftmax logsumexp multiheadattentionforward",
     Family.SPECTRUM: "linalgsvd linalgeig linalgeigh",
+    Family.DIVERGENCE: "kldiv",
     Family.CTC: "ctcloss cudnnctcloss",
 }
 _DIVIDE_THE_NUMBER = ("rtruediv", "rdiv")
 _PRODUCTS = ("mul", "rmul", "imul", "multiply")
-_AVERAGES = ("mean", "std", "stdmean", "var", "varmean", "mseloss", "l1loss", "smoothl1loss")
+_AVERAGES = (
+    *("mean", "std", "stdmean", "var", "varmean"),
+    *("mseloss", "l1loss", "smoothl1loss", "crossentropy", "nllloss"),
+)
 _FAMILY_OF = {name: family for family, names in _FAMILIES.items() for name in names.split()}
 _SINGULAR_AT = {
     Family.ROOT: (Hazard.NEGATIVE, Hazard.ZERO),
     Family.LOG: (Hazard.NEGATIVE, Hazard.ZERO),
     Family.DIVISION: (Hazard.ZERO,),
+    Family.DIVERGENCE: (Hazard.NEGATIVE,),
     Family.ARC: (Hazard.EDGE,),
     Family.SPREAD: (Hazard.ZERO,),
 }
@@ -83,8 +88,8 @@ def blame(family: Family, operands: list[Tensor], result: Tensor | None = None) 
     """`result` is for a node that saved it, since it may have saved nothing else."""
     numbers = [one for one in operands if _has_plain_values(one)]
     readable = [one for one in numbers if not one.is_complex()]
-    # A divisor comes last. A spread is singular where it is zero itself.
-    telling = readable[-1:] if family is Family.DIVISION else readable[:1]
+    # A divisor or a target comes last. A spread is singular where it is zero itself.
+    telling = readable[-1:] if family in (Family.DIVISION, Family.DIVERGENCE) else readable[:1]
     if (
         result is not None
         and _has_plain_values(result)
