@@ -6,6 +6,7 @@ import pytest
 
 import gradwatch
 import programs
+from gradwatch.diagnose.quiz import make_quiz
 from gradwatch.format.files import validate
 from trainings import apply
 
@@ -142,3 +143,10 @@ mask = row.expand(4, 3)
 row.as_strided((4, 3), (0, 1)).add_(x)""").findings
     assert [place["role"] for place in finding["places"]] == ["write"]
     assert not finding["fixes"][0]["edits"]
+
+
+def test_a_quiz_does_not_say_that_the_expansion_saved_the_tensor():
+    (report,) = programs.run(program("column_of_an_expansion")).reports
+    *_, expansion, write = make_quiz(report, [])["lines"]
+    assert (expansion["guilty"], write["guilty"]) == (False, True)
+    assert "has a part in this" in expansion["why"]

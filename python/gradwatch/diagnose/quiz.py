@@ -110,7 +110,9 @@ def _alibis(report: Report, alarms: list[Finding]) -> dict[Line, str]:
     for finding in alarms:
         for place in finding["places"]:
             if place["site"] and place["role"] != "write":
-                reasons[_line_of(place["site"])] = say(f"quiz.line.{place['role']}")
+                # In a related error, the other places may have saved or needed nothing.
+                role = "involved" if finding["kind"] == "related" else place["role"]
+                reasons[_line_of(place["site"])] = say(f"quiz.line.{role}")
     return reasons
 
 
