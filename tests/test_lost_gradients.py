@@ -1041,3 +1041,14 @@ def test_no_cut_is_blamed_for_a_grad_that_was_cleared_or_never_due(loss):
     body = f"w = torch.ones(3, requires_grad=True)\n{loss}.backward()\nw.grad = None\nw.grad.sum()"
     outcome = programs.run(program("clean", body))
     assert (outcome.findings, outcome.reports[-1]["status"]) == ([], "incomplete")
+
+
+def test_scores_that_are_stored_as_integers_need_another_dtype():
+    body = """
+        scores = torch.full(y.shape, 0)
+        scores[:] = net(x)  # @write
+        F.mse_loss(scores.float(), y).backward()
+        """
+    finding, weights, _ = diagnosed("related", body)
+    assert (finding["cause"], weights) == ("cut_by_choice", TRUNK | HEAD)
+    assert "floating-point dtype" in finding["fixes"][0]["title"]
