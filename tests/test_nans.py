@@ -227,8 +227,10 @@ SPOILED = {
         loss = F.kl_div(net(x).log_softmax(1), teacher, reduction="sum")  # @write
         loss.backward()
         """),
-    "root_within_a_call": ("nan_in_backward", "A tensor within `TorchScript` is 0", "base", """
-        length = torch.jit.trace(lambda out: (out * 0).square().sum().sqrt(), y)
+    "root_within_a_call": ("nan_in_backward", "A tensor within `length` is 0", "base", """
+        @torch.overrides.wrap_torch_function(lambda out: (out,))
+        def length(out):
+            return (out * 0).square().sum().sqrt()
         length(net(x)).backward()  # @write
         """),
     "custom_backward": ("nan_in_backward", "was finite", "", """

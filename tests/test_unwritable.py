@@ -108,6 +108,10 @@ REFUSED = {
         queue.rows = x.clone()
         queue.push(x[3])
         """, "torch.equal(queue.rows, x.roll(1, 0))"),
+    "mask_that_narrows_itself": ("overlapping_write", """
+        alive = x[:, 0] > 0
+        alive[alive] = x[alive, 1] < 10  # @write
+        """, "alive.tolist() == [False, True, True, False]"),
     "differences": ("overlapping_write", """
         x[1:] -= x[:-1]  # @write
         """, "(x[1:] == 3).all()"),

@@ -9,7 +9,7 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, offer
 from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.arguments import arguments_on
-from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
+from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 from gradwatch.trace.model import IncidentKind
 
 
@@ -35,8 +35,8 @@ class OverlappingWrite(UnfitTensor):
         require(syntax.is_direct(call))
         if call.op == "__setitem__":
             assignment = as_kind(tree.parents[expression], ast.Assign)
-            require(call.arguments[-1] == address and len(assignment.targets) == 1)
-            read = [assignment.value]
+            given = as_kind(only(assignment.targets), ast.Subscript).slice, assignment.value
+            read = [one for one, at in zip(given, call.arguments[1:], strict=True) if at == address]
         else:
             is_first_written = call.op.endswith("_")  # or else it is `out=`
             read = arguments_on(story.syntax, call, address)[is_first_written:]
