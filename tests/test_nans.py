@@ -281,6 +281,16 @@ HEALTHY = {
         train(lambda step: checkpoint(root, net(x), use_reentrant=False), 10, scaler)
         assert scaler.get_scale() < 2.0**20
         """,
+    "overflows_for_a_temperature_in_a_checkpoint": """
+        from torch.utils.checkpoint import checkpoint
+        heat = torch.tensor(0.05, requires_grad=True)
+        opt.add_param_group({"params": [heat], "lr": 0})
+        def cooled(out):
+            return (out.half().abs() / heat).float().mean() / 100
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**18)
+        train(lambda step: checkpoint(cooled, net(x), use_reentrant=False), 10, scaler)
+        assert scaler.get_scale() < 2.0**18
+        """,
     "root_after_relu": "train(lambda step: net(x).relu().sqrt().sum())",
     "overflows_that_a_scaler_expects": """
         def loss_at(step):

@@ -97,7 +97,9 @@ class Step:
             writes.record(
                 self._call, changes if succeeded else [c for c in changes if c[3] > c[2]], []
             )
-            if error and (incident := unwritable.explain(self._call, error, [], self._weights)):
+            if error is not None and (
+                incident := unwritable.explain(self._call, error, [], self._weights)
+            ):
                 alarms.report(incident)
         elif succeeded and watches.options.break_on_write and not self._enclosing:
             hit = (one for one in live.touched.members() if one.save.hits)

@@ -129,7 +129,7 @@ def blame_number(op: str, given: tuple[Any, ...], tensor: Operand | None) -> Ope
 
 def is_at_pole(family: Family, given: list[Tensor], made: Tensor) -> bool:
     """For a node whose saved tensors cannot be read: its slope is beyond any loss scale."""
-    if family not in _SINGULAR_AT or made.dtype is torch.float16:
+    if family not in _SINGULAR_AT or any(one.dtype is torch.float16 for one in (made, *given)):
         return False
     bound = torch.finfo(made.dtype).max ** 0.5
     return all(_has_plain_values(one) and bool((one.abs() < bound).all()) for one in given)
