@@ -200,13 +200,9 @@ def _kind_of(
     """None for a call that would have kept the graph, had its operands had one."""
     if not is_grad_enabled:
         return GapKind.GRADIENTS_OFF
-    if not _is_continuous(result):
-        return GapKind.CHOICE if any(map(_is_continuous, read)) else None
+    if not tensors.is_continuous(result):
+        return GapKind.CHOICE if any(map(tensors.is_continuous, read)) else None
     return GapKind.COPY if attached or op.name.strip("_") in _WITHOUT_SLOPE else None
-
-
-def _is_continuous(tensor: Tensor) -> bool:
-    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
 def _mark(op: Op, results: list[Tensor], operands: list[Tensor], gaps: Marks) -> None:

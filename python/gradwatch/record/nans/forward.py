@@ -48,7 +48,7 @@ def before_write(op: Op, args: Any, kwargs: dict[str, Any]) -> list[_Output]:
         return []
     with modes.no_function_modes(), modes.no_transforms():
         targets = map(tensors.stored_values, ops.expected_targets(op, args, kwargs))
-        return [*map(_as_it_is, filter(_is_inexact, targets))]
+        return [*map(_as_it_is, filter(tensors.is_continuous, targets))]
 
 
 def _as_it_is(target: Tensor) -> _Output:
@@ -63,7 +63,7 @@ def note(
         return
     made = [result] if isinstance(result, Tensor) else tensors.among((result,))
     with modes.no_transforms():
-        made = [*filter(_is_inexact, map(tensors.stored_values, made))]
+        made = [*filter(tensors.is_continuous, map(tensors.stored_values, made))]
         new = [_Output(one) for one in made if tensors.address(one) not in call.arguments]
         for output in (*new, *targets):
             if not values.is_finite(output.tensor):
@@ -71,10 +71,6 @@ def note(
                 stored = map(tensors.stored_values, operands)
                 read = [one for one in stored if tensors.identity(one) not in written]
                 _note_spoiled(call, given, read, output)
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def finite_among(weights: list[Tensor]) -> list[Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from gradwatch.record.saves.refused import as_made
+from gradwatch.record.silent.copies import without_repeats
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind
@@ -12,7 +13,7 @@ from gradwatch.trace.model import Call, IncidentKind
 
 def _is_expanded(target: Tensor, operands: list[Tensor]) -> bool:
     region = tensors.region(target)
-    return any(size > 1 and not step for size, step in zip(region.shape, region.stride))  # noqa: B905
+    return without_repeats(region).shape != region.shape
 
 
 def _is_also_read(target: Tensor, operands: list[Tensor]) -> bool:

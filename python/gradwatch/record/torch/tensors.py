@@ -146,6 +146,10 @@ def is_plain(tensor: Tensor) -> bool:
     return is_dense and type(tensor) in (Tensor, torch.nn.Parameter)
 
 
+def is_continuous(tensor: Tensor) -> bool:
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
+
+
 def is_parameter(tensor: Tensor) -> bool:
     """`isinstance` alone would run Python code for each plain tensor."""
     return type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter)
