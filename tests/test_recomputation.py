@@ -821,6 +821,40 @@ def test_adjoint_solver(change, options, causes):
     assert (outcome.error, [finding["cause"] for finding in outcome.findings]) == (None, causes)
 
 
+UNSEEN_MAKERS = {
+    "grad": "torch.autograd.grad(d.sum(), z, create_graph=True)[0]",
+    "kept grad": "kept[:] = torch.autograd.grad(d.sum(), z, create_graph=True); j = kept[0]",
+    "jacobian": "torch.autograd.functional.jacobian(lambda u: net(u).sum(0), z, True).sum(0)",
+    "from_numpy": "torch.from_numpy(np.sin(z.detach().numpy()))",
+    "constructor": "torch.Tensor(z.tolist())",
+}
+
+
+@pytest.mark.parametrize("maker", UNSEEN_MAKERS)
+@pytest.mark.parametrize("change", ["", "gain = torch.from_numpy(np.zeros(3, 'f'))"])
+def test_what_a_solvers_function_makes_unseen_is_not_from_outside(maker, change):
+    pytest.importorskip("torchdiffeq")
+    made = UNSEEN_MAKERS[maker]
+    source = f"""
+        from torchdiffeq import odeint_adjoint
+        net, kept = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), []
+        gain = torch.from_numpy(np.ones(3, "f"))
+        @torch.enable_grad()
+        def field(t, y):
+            d = net(z := y.clone().requires_grad_())
+            {made if "j = " in made else f"j = {made}"}
+            return d * j.tanh() * gain
+        times, weights = torch.tensor([0.0, 1.0]), net.parameters()
+        y = odeint_adjoint(field, x, times, method="rk4", adjoint_params=weights)
+        {change}
+        y.sum().backward()
+    """
+    outcome = run(program(source))
+    headlines = [finding["headline"] for finding in outcome.findings]
+    assert outcome.error is None
+    assert ["`gain`" in headline for headline in headlines] == [True] * bool(change)
+
+
 REFUSED = {
     "another branch": (
         "ran `h.exp()` during backward",

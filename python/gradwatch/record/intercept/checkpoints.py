@@ -96,6 +96,8 @@ def attach(first: FirstRun, result: Any) -> None:
         log.deferred.discard(first)
         return
     real.metadata[TRAIL], first.start, entry.rereads = first, entry.call, ref(first.saves)
+    if not first.is_checkpoint:
+        first.claim_the_dead()
     if watches.options.deep:
         first.returned = sketched([one for one in tensors.among([result]) if one.requires_grad])
     # Only a repeat ends the deferring, so these are left for the pass to release.

@@ -174,7 +174,16 @@ class RunningPass:
             writes.tell(sums, Verdict.UNSAVED)
         if self.record.create_graph:
             self._log_new_graph(tensors.among(results or ()))
+        if results:
+            self._claim(tensors.among(results))
         self._account_for_freed()
+
+    def _claim(self, results: list[Tensor]) -> None:
+        """Or a function that takes a gradient would seem to read it from outside."""
+        given = tensors.addresses(self._arguments["grads"])
+        for storage in storages.of_all(results):
+            if storage.address not in given:
+                storage.claim(self.call)
 
     def _account_for_freed(self) -> None:
         run = self.record

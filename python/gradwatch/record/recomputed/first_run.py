@@ -112,6 +112,12 @@ class FirstRun(Trail):
                     self._extents.add(read.extent)
                     self._defer(read, tensor, one.call, _REREAD)
 
+    def claim_the_dead(self) -> None:
+        """At its end. No call shows what `from_numpy` makes, but nothing outside held these."""
+        for read in self.read:
+            if not read.born and read.storage() is None:
+                read.born = self.started
+
     def reread_among(self, addresses: Sequence[int]) -> set[int]:
         return self._addresses.intersection(addresses)
 

@@ -130,7 +130,7 @@ class Recomputation(Trail):
                 is_known = run.has_unseen_reads or any(map(new.is_same_weight, run.read))
                 if run.is_checkpoint and new.is_weight and not is_known:
                     yield None, new
-            elif self._is_argument(old):
+            elif self._is_argument(old) or old.born >= run.started:
                 continue
             # A custom backward starts from what its forward made, such as a solver's last state.
             elif run.is_checkpoint or not run.started <= new.born <= run.ended:
