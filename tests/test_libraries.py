@@ -5,6 +5,7 @@ import sys
 import sysconfig
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -52,6 +53,23 @@ class Twice(nn.Module):
         first += 1
         second -= 1
         return first + second
+
+class Neuron(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.level = 0
+    def forward(self, x, gives_level=False):
+        self.level = (self.level + x).tanh()
+        return self.level if gives_level else self.level * 2
+
+class Memory:
+    last = 0
+    def recall(self, x):
+        self.last = (self.last + x).tanh()
+        return self.last * 2
+
+def advance(x, level):
+    return (x + level).tanh()
 
 def rectified():
     return nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.ReLU(inplace=True))
@@ -196,3 +214,38 @@ def test_launchers_and_a_linked_standard_library_are_not_the_users(tmp_path, mon
     monkeypatch.setattr(installed.os, "__file__", str(tmp_path / "opt/lib/os.py"))
     assert not is_users_file(str(real))
     assert is_users_file(str(tmp_path / "Cellar/library/train.py"))
+
+
+@pytest.mark.parametrize("retain", [False, True])
+@pytest.mark.parametrize(
+    ("forward", "carrier", "is_inside"),
+    [
+        ("out = neuron(net(x))", "`neuron.level`", True),
+        ("out = neuron(net(x), gives_level=True)", "`neuron.level`", True),
+        ("out = memory.recall(net(x))", "result that `memory.recall(net(x))` kept", True),
+        ("out = tinyfit.advance(net(x), level); level = out", "`level`", False),
+        ("out = level = tinyfit.advance(net(x), level)", "`level`", False),
+    ],
+)
+def test_a_state_that_a_library_keeps_is_not_put_down_to_its_result(
+    watched, forward, carrier, is_inside, retain
+):
+    report = watched(f"""
+net, x = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), torch.ones(1, 2)
+neuron, memory, level = tinyfit.Neuron(), tinyfit.Memory(), 0
+opt = torch.optim.SGD(net.parameters(), 0.1)
+for _ in range(2):
+    {forward}
+    out.sum().backward(retain_graph={retain})
+    opt.step()
+""")
+    assert carrier in report.findings[0].headline
+    assert titles(report)[0].startswith("Clear") == is_inside
+
+
+def test_a_module_that_a_library_wrote_to_a_temporary_file_is_not_the_users(tmp_path, monkeypatch):
+    generated, module = str(tmp_path / "Conv_propagate_x1_k9qz0.py"), ModuleType("Conv_propagate")
+    module.__file__ = generated
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    assert not is_users_file(generated)
+    assert is_users_file(str(tmp_path / "Conv_propagate_baseline.py"))

@@ -1,13 +1,14 @@
 """Whose code a recorded frame is, and where in it the call stands."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 from functools import cache, lru_cache
 from pathlib import Path
-from types import CodeType, TracebackType
+from types import CodeType, ModuleType, TracebackType
 
 from gradwatch.trace.installed import installed_as, is_pythons_own
 from gradwatch.trace.model import Call, Frames, Scope
@@ -68,11 +69,18 @@ def _owner(filename: str) -> _Owner:
     if _holds_plumbing(folder := folder + separator):
         return _Owner.PLUMBING
     if (path := _installed_folder(folder)) is None:
-        return _Owner.PLUMBING if is_pythons_own(filename) else _Owner.USER
+        return _Owner.PLUMBING if is_pythons_own(filename) or _is_generated(name) else _Owner.USER
     for package in _own_packages:
         if f"{path}{name.removesuffix('.py')}.".replace(os.sep, ".").startswith(f"{package}."):
             return _Owner.USER
     return _Owner.LIBRARY
+
+
+def _is_generated(name: str) -> bool:
+    """A loaded module in a temporary file that is named after it, as PyG makes for each layer."""
+    found = re.fullmatch(r"(.+)_\w{8}\.py", name)
+    module = sys.modules.get(found[1]) if found else None
+    return type(module) is ModuleType and str(vars(module).get("__file__")).endswith(name)
 
 
 # The first watch asks about thousands of modules, which lie in far fewer folders.

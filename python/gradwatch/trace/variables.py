@@ -67,6 +67,7 @@ class Instance:
     weights: frozenset[Memory] = frozenset()
     """The parameters of a module or an optimizer that require grad."""
     has_frozen_weights: bool = False
+    is_users: bool = False
     is_read_only: bool = False
     """As a frozen dataclass is."""
     attributes: Variables = field(default_factory=dict)

@@ -3,9 +3,16 @@
 import ast
 from typing import TypeGuard
 
+from gradwatch.diagnose.evidence.keepers import keeper_of
 from gradwatch.diagnose.evidence.scene import Scene
 from gradwatch.diagnose.source.arguments import arguments_on
-from gradwatch.diagnose.source.syntax import Tree, is_reference, is_store
+from gradwatch.diagnose.source.syntax import (
+    Tree,
+    is_direct,
+    is_reference,
+    is_store,
+    is_within_torch,
+)
 from gradwatch.trace.model import Node
 
 
@@ -14,6 +21,9 @@ def _is_stored_reference(node: ast.AST) -> TypeGuard[ast.expr]:
 
 
 def carrier_name(scene: Scene, old: Node, new: Node | None) -> str | None:
+    kept_as = keeper.name if (keeper := keeper_of(scene, old)) else None
+    if new and scene.is_same_route(old.call, new.call) and is_kept_inside(scene, old, new):
+        return kept_as  # the variables on that line have no part in it
     collection = _collected_in(scene, old) if new else None
     states = _loop_states(scene, old, new)
     carried, label = states[-1] if states else [], scene.namer.label(old)
@@ -22,7 +32,17 @@ def carrier_name(scene: Scene, old: Node, new: Node | None) -> str | None:
         return named
     passed = _passed_as(scene, old, new)
     kept = _kept_in(scene, old, new) if new and passed in (None, label) else None
-    return kept or passed or label or _target_of(scene, old)
+    return kept or passed or label or _target_of(scene, old) or kept_as
+
+
+def is_kept_inside(scene: Scene, old: Node, new: Node | None) -> bool:
+    """Installed code has it from an earlier call, as a neuron's state or in a cache."""
+    if not (old.call and new and new.call) or is_direct(old.call) or is_direct(new.call):
+        return False
+    if keeper := keeper_of(scene, old):
+        return keeper.is_installed
+    is_handed_on = is_within_torch(old.call) or _loop_states(scene, old, new)
+    return not is_handed_on and bool(scene.activations) and scene.is_same_route(old.call, new.call)
 
 
 def _kept_in(scene: Scene, old: Node, new: Node) -> str | None:

@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from gradwatch.diagnose.evidence import libraries
-from gradwatch.diagnose.evidence.carriers import carrier_name
+from gradwatch.diagnose.evidence.carriers import carrier_name, is_kept_inside
 from gradwatch.diagnose.evidence.scene import Handover, Scene
 from gradwatch.diagnose.evidence.training import Training
 from gradwatch.diagnose.source import names
@@ -130,6 +130,15 @@ class Story(Scene):
     def carrier_names(self) -> list[str]:
         return self.names_of(self.handovers)
 
+    @cached_property
+    def is_carried_inside(self) -> bool:
+        """Installed code hands the old results on, and none passes through the user's."""
+        return self.is_repeated and {is_kept_inside(self, *one) for one in self.handovers} == {True}
+
+    def _nameless_carrier(self) -> str:
+        call = self.namer.expression(self.handovers[0][0].call) if self.is_carried_inside else None
+        return say("words.kept_result", call=code(call)) if call else say("words.old_result")
+
     def names_of(self, handovers: list[Handover]) -> list[str]:
         found = (carrier_name(self, old, new) for old, new in handovers)
         return list(dict.fromkeys(filter(None, found)))
@@ -158,6 +167,7 @@ class Story(Scene):
         if self.node and (op is None or op in ("backward", "grad")):
             op = names.forward_name(self.node)
         writer = namer.writer(self.write) if self.write else say("words.unseen_writer")
+        carriers = [*map(code, self.carrier_names)] or [self._nameless_carrier()]
         return {
             "tensor": self.tensor.prose,
             "base": self.base.prose,
@@ -168,8 +178,8 @@ class Story(Scene):
             "backward": code(
                 backward if backward and not backward.startswith("(…)") else "backward"
             ),
-            "carrier": next(map(code, self.carrier_names), say("words.old_result")),
-            "carriers": listing(list(map(code, self.carrier_names))) or say("words.old_result"),
+            "carrier": carriers[0],
+            "carriers": listing(carriers),
             "saved_line": self.line_words(self.sites.of(self.saving_call)),
             "write_line": self.line_words(self.site_of_write(self.write)),
         }

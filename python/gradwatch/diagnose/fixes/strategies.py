@@ -68,6 +68,7 @@ OLD_GRAPH_ADVICE: list[Rewrite] = [
     first_of(
         when(references.is_reference, _for_all_carriers("reference_by_hand")),
         when(references.is_importance, _for_all_carriers("importance_by_hand")),
+        when(lambda story: story.is_carried_inside, advice("reset_inside")),
         carried_state.restart_by_hand,
         when(carried_state.is_carried_state, advice("detach_by_hand")),
         carried_state.empty_list_by_hand,

@@ -41,7 +41,7 @@ _ROLES: dict[type, Role] = {
     torch.amp.GradScaler: Role.SCALER,
 }
 _CLASS_ROLES = {nn.Module: Role.MODULE_CLASS, Optimizer: Role.OPTIMIZER_CLASS}
-_OPEN_BOOKS = (nn.Module, SimpleNamespace, torch.distributions.Distribution)
+_OPEN_BOOKS = (nn.Module, torch.distributions.Distribution)
 """The library classes whose attributes hold the user's tensors."""
 _MODULE_PLUMBING = frozenset(vars(nn.Module()))
 
@@ -139,6 +139,7 @@ class _Describer:
         if kind is ModuleType:
             module = Instance(Role.OTHER, str(vars(value).get("__name__")))
             if is_users_file(vars(value).get("__file__") or "<built-in>"):
+                module.is_users = True
                 module.attributes = self.module_variables(vars(value))
             return module
         if issubclass(kind, type):
@@ -155,8 +156,10 @@ class _Describer:
             if _users_function(member)
         }
         # A class from a cell or a dataclass may have no method of the user's.
-        is_users = bool(methods) or kind.__module__ == "__main__"
-        if is_users or issubclass(kind, _OPEN_BOOKS):
+        instance.is_users = (
+            bool(methods) or kind.__module__ == "__main__" or kind is SimpleNamespace
+        )
+        if instance.is_users or issubclass(kind, _OPEN_BOOKS):
             self._pending.append((instance.attributes, (methods | _attributes(value)).items()))
         return instance
 
