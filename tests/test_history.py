@@ -241,3 +241,34 @@ def test_a_custom_function_saves_after_the_writes_within_it():
     (write,), (node,) = report["writes"], (one for one in report["nodes"] if one.get("saved"))
     assert node["saved"][0]["version"] == write["after"] == 1
     assert node["step"] > write["step"]
+
+
+@pytest.mark.parametrize(
+    ("use", "name"),
+    [
+        ("actor.forward(x)", "actor.layers.0.weight"),
+        ("actor.sample(x)", "actor.layers.0.weight"),
+        ("Agent(actor).act(x)", "policy.layers.0.weight"),
+        ("[actor][0].sample(x)", "Actor.layers.0.weight"),
+    ],
+)
+def test_a_layer_is_named_for_the_module_whose_method_called_it(use, name):
+    report = report_of(f"""
+        class Actor(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = nn.ModuleList([nn.Linear(2, 2)])
+            def forward(self, x):
+                return sum([layer(x) for layer in self.layers])
+            def sample(self, x):
+                return self.forward(x)
+        class Agent:
+            def __init__(self, policy):
+                self.policy = policy
+            def act(self, x):
+                return self.policy.sample(x)
+        def main(actor, x):
+            {use}.sum().backward()
+        main(Actor(), torch.ones(1, 2, requires_grad=True))
+    """)
+    assert name in [tensor["name"] for tensor in report["tensors"]]

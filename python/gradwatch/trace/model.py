@@ -50,6 +50,8 @@ class Module:
     attribute: str = ""
     variable: str | None = None
     first_caller: Frames | None = None
+    first_method: str | None = None
+    """If its first caller wrote `module.forward(x)` or the like, and not `module(x)`."""
     calls: int = 0
     weights: int = 0
     """How many parameters it has, with those of its children."""

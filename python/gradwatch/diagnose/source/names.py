@@ -98,6 +98,10 @@ def _as_parameter(tree: Tree, value: ast.AST) -> ast.AST:
     return value
 
 
+def _module_reference(tree: Tree, callee: ast.expr) -> str | None:
+    return tree.text(callee).removeprefix("self.") if syntax.is_reference(callee) else None
+
+
 def _flattened(target: ast.expr) -> list[ast.expr]:
     """`out, (h, c)` as `out, h, c`."""
     if isinstance(target, ast.Tuple):
@@ -128,8 +132,10 @@ class Namer:
         frame = module.first_caller[0] if module.first_caller else None
         if frame and is_users_file(frame[0].co_filename):
             match self.syntax.at(self.sites.at(*frame)):
-                case tree, ast.Call(func=callee) if syntax.is_reference(callee):
-                    return tree.text(callee).removeprefix("self.")
+                case tree, ast.Call(ast.Attribute(callee, name)) if name == module.first_method:
+                    return _module_reference(tree, callee)
+                case tree, ast.Call(callee) if not module.first_method:
+                    return _module_reference(tree, callee)
         return None
 
     def within(self, call: Call | None) -> str | None:

@@ -1,11 +1,14 @@
 """One record for each `nn.Module` that has been called or named."""
 
 import weakref
+from types import CodeType, FrameType
+from typing import Any
 
 from torch import Tensor, nn
 
 from gradwatch.record import watches
 from gradwatch.record.calls import storages
+from gradwatch.record.calls.local_variables import locals_of
 from gradwatch.record.torch import entrances, modes, tensors
 from gradwatch.record.weak import forgetting
 from gradwatch.trace.model import Module
@@ -19,6 +22,36 @@ def of(real: nn.Module) -> Module:
     except KeyError:
         with watches.lock, modes.no_function_modes():
             return describe(real)
+
+
+def find_owners(real: nn.Module, frame: FrameType | None) -> None:
+    """Those whose methods are running, as in `actor.sample(x)`, which opens no module call."""
+    while frame and frame.f_code is not entrances.MODULE_CALL_BODY:
+        code, caller = frame.f_code, frame.f_back
+        if not code.co_name.startswith("<"):  # a comprehension
+            owner: Any = locals_of(frame).get(code.co_varnames[0]) if _is_method(code) else None
+            if not (issubclass(type(owner), nn.Module) and _holds(owner, real)):
+                return
+            record, real = describe(owner), owner
+            if caller and not record.calls:
+                record.first_caller = ((caller.f_code, caller.f_lasti),)
+                record.first_method = code.co_name
+        frame = caller
+
+
+def _is_method(code: CodeType) -> bool:
+    """Not `__init__`, whose caller has no name for the module yet."""
+    in_class = code.co_qualname.rpartition(".")[0].rpartition(".")[2].isidentifier()
+    return in_class and code.co_argcount > 0 and not code.co_name.startswith("__")
+
+
+def _holds(owner: nn.Module, real: nn.Module) -> bool:
+    pending, seen = [owner], {id(owner)}
+    for module in pending:
+        children = entrances.module_members(module)[0].values()
+        pending += [child for child in children if child is not None and id(child) not in seen]
+        seen.update(map(id, children))
+    return id(real) in seen
 
 
 def alive() -> list[nn.Module]:

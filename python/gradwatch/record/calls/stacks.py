@@ -5,6 +5,7 @@ from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from types import CodeType, FrameType
 from typing import Any
 
+from gradwatch.record import watches
 from gradwatch.record.calls import log, modules
 from gradwatch.record.torch import tensors
 from gradwatch.record.torch.entrances import MODULE_CALL, MODULE_CALL_BODY
@@ -121,6 +122,8 @@ def _open(frame: FrameType, variables: Any) -> Scope:
     scope.number = module.calls = module.calls + 1
     if module.first_caller is None:
         module.first_caller = scope.frames
+        if module.weights and not (module.parent or module.variable):
+            watches.safely(modules.find_owners, variables["self"], frame.f_back)
     scope.arguments = tensors.addresses(variables["args"])
     variables[_SCOPE_KEY] = scope
     return scope

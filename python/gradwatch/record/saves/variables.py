@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwatch.record.calls import log, storages
+from gradwatch.record.calls.local_variables import locals_of
 from gradwatch.record.saves import graph
 from gradwatch.record.silent import fingerprints
 from gradwatch.record.torch import entrances, nodes, tensors
@@ -52,7 +53,7 @@ def describe_stack(start: FrameType, refused: Save | None = None) -> list[FrameV
     for frame in _joined_stack(start):
         code = frame.f_code
         if is_users_file(code.co_filename):
-            own = describer.variables(_locals_of(frame)) if code.co_flags & CO_OPTIMIZED else {}
+            own = describer.variables(locals_of(frame)) if code.co_flags & CO_OPTIMIZED else {}
             found.append(FrameVariables(code, own, describer.module_variables(frame.f_globals)))
             if code.co_qualname == "<module>":
                 break
@@ -67,18 +68,6 @@ def _joined_stack(start: FrameType) -> Iterator[FrameType]:
         while frame is not None:
             yield frame
             frame = frame.f_back
-
-
-def _locals_of(frame: FrameType) -> dict[str, Any]:
-    """Before Python 3.13, asking leaves a copy on the frame that would keep its tensors alive."""
-    mirror = frame.f_locals
-    found = dict(mirror)
-    # A debugger writes the copy back to the frame, and `locals()` hands out the very same dict.
-    if type(mirror) is dict and not frame.f_trace and sys.getrefcount(mirror) <= 3:
-        code = frame.f_code
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            mirror.pop(name, None)
-    return found
 
 
 class _Describer:
