@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Access, Path
-from gradwatch.diagnose.source.syntax import Syntax, Tree
+from gradwatch.diagnose.source.syntax import Syntax, Tree, is_store
 from gradwatch.trace.model import Memory, Node
 from gradwatch.trace.variables import (
     Constant,
@@ -75,7 +75,8 @@ class Callee(NamedTuple):
     tree: Tree
     definition: ast.FunctionDef
     bindings: "Bindings"
-    receiver: ast.expr | None
+    passed: dict[str, ast.expr]
+    """The caller's expression for each parameter, a method's own object included."""
 
 
 class Bindings:
@@ -86,6 +87,8 @@ class Bindings:
         self.own = dict(own)
         self.outer = outer
         self.depth = depth
+        self.covered: frozenset[Value] = frozenset()
+        """The layers whose access a caller already counts."""
 
     def copy(self) -> "Bindings":
         return Bindings(self.syntax, self.own, self.outer, self.depth)
@@ -179,9 +182,10 @@ class Bindings:
         ]
         passed = dict(zip(names, filter(None, (receiver, *call.args)), strict=False))
         passed.update((given.arg, given.value) for given in call.keywords if given.arg)
-        if not any(isinstance(argument, ast.Starred) for argument in call.args):
-            bindings.own.update((name, self.evaluate(value)) for name, value in passed.items())
-        return Callee(tree, definition, bindings, receiver)
+        if any(isinstance(argument, ast.Starred) for argument in call.args):
+            passed = {name: value for name, value in passed.items() if value is receiver}
+        bindings.own.update((name, self.evaluate(value)) for name, value in passed.items())
+        return Callee(tree, definition, bindings, passed)
 
     def _enter(self, function: Value | None) -> "tuple[Tree, ast.FunctionDef, Bindings] | None":
         if not isinstance(function, Function) or self.depth >= MOST_CALL_DEPTH:
@@ -189,34 +193,46 @@ class Bindings:
         found = self.syntax.definition(function.code)
         own = dict.fromkeys((*function.code.co_varnames, *function.code.co_cellvars))
         outer: Values = function.module_variables | function.enclosing
-        return found and (*found, Bindings(self.syntax, own, outer, self.depth + 1))
+        inner = Bindings(self.syntax, own, outer, self.depth + 1)
+        inner.covered = self.covered
+        return found and (*found, inner)
 
     def access(self, *nodes: ast.AST) -> Access:
         """What the nodes read and change, the attributes that their methods use included."""
         return flow.access(nodes, self._within_call)
 
     def _within_call(self, call: ast.Call) -> Access | None:
-        called, found = self.evaluate(call.func), Access()
-        if has_role(called, Role.MODULE):
-            # Whichever of its layers run, they may keep state.
-            for path, layer in descendants([(flow.holder_of(call.func) or (), called)]):
-                forward = layer.attributes.get("forward") if isinstance(layer, Instance) else None
-                if entered := self._enter(forward):
-                    found.then(_seen_from(path, *entered[1:]), is_certain=layer is called)
-            return found
-        if callee := self.callee(call):
-            receiver = flow.holder_of(callee.receiver) if callee.receiver else None
-            return _seen_from(receiver, callee.definition, callee.bindings)
-        return None
+        called, caller = self.evaluate(call.func), self.copy()
+        is_model = has_role(called, Role.MODULE) and called not in self.covered
+        layers = [*descendants([(flow.holder_of(call.func) or (), called)])] if is_model else []
+        caller.covered = self.covered | {layer for _, layer in layers}
+        found = Access()
+        if callee := caller.callee(call):
+            given = {name: flow.holder_of(value) for name, value in callee.passed.items()}
+            found = _seen_from(given, callee.definition, callee.bindings)
+        for path, layer in layers:  # whichever of them run, they may keep state
+            found.then(caller._within_forward(path, layer), is_certain=False)
+        return found if callee or layers else None
+
+    def _within_forward(self, path: Path, layer: Value) -> Access:
+        forward = layer.attributes.get("forward") if isinstance(layer, Instance) else None
+        match self._enter(forward):
+            case _, ast.FunctionDef(args=ast.arguments(args=[own, *_])) as definition, inner:
+                inner.own[own.arg] = layer
+                return _seen_from({own.arg: path}, definition, inner)
+        return Access()
 
 
-def _seen_from(receiver: Path | None, definition: ast.FunctionDef, inner: Bindings) -> Access:
-    """A function's access in its caller's terms: to its receiver, and to outer variables."""
-    first = definition.args.args[0].arg if receiver and definition.args.args else None
+def _seen_from(
+    given: Mapping[str, Path | None], definition: ast.FunctionDef, inner: Bindings
+) -> Access:
+    """A function's access in its caller's terms: to what it was given, and to outer variables."""
+    rebound = {n.id for n in ast.walk(definition) if isinstance(n, ast.Name) and is_store(n)}
+    kept = {name: path for name, path in given.items() if path and name not in rebound}
 
     def outward(paths: set[Path]) -> set[Path]:
-        attributes = {(*receiver, *p[1:]) for p in paths if receiver and p[1:] and p[0] == first}
-        return attributes | {path for path in paths if path and path[0] not in inner.own}
+        within = {(*kept[path[0]], *path[1:]) for path in paths if path and path[0] in kept}
+        return within | {path for path in paths if path and path[0] not in inner.own}
 
     found = inner.access(*definition.body)
     return Access(outward(found.reads), outward(found.binds), outward(found.changes))

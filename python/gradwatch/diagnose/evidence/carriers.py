@@ -1,11 +1,13 @@
 """The variable through which an old graph reaches a new one."""
 
 import ast
-from typing import TypeGuard
 
 from gradwatch.diagnose.evidence.keepers import keeper_of
-from gradwatch.diagnose.evidence.scene import Scene
+from gradwatch.diagnose.evidence.rounds import lasting_names
+from gradwatch.diagnose.evidence.scene import Handover, Scene
+from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.arguments import arguments_on
+from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.syntax import (
     Tree,
     is_direct,
@@ -16,23 +18,33 @@ from gradwatch.diagnose.source.syntax import (
 from gradwatch.trace.model import Node
 
 
-def _is_stored_reference(node: ast.AST) -> TypeGuard[ast.expr]:
-    return is_reference(node) and is_store(node)
+def carrier_names(scene: Scene, handovers: list[Handover]) -> list[str]:
+    lasting = lasting_names(scene, [*dict.fromkeys(old for old, _ in handovers)])
+    found = (_checked(_name_nearby(scene, old, new), lasting[old]) for old, new in handovers)
+    return list(dict.fromkeys(filter(None, found)))
 
 
-def carrier_name(scene: Scene, old: Node, new: Node | None) -> str | None:
+def _checked(nearby: str | None, lasting: list[Path]) -> str | None:
+    """Only what outlives a turn can carry a graph. `self.state` may be `model.cell.state`."""
+    last_name = (nearby or "").partition("[")[0].rpartition(".")[2]
+    if not lasting or last_name in map(flow.name_of, lasting):
+        return nearby
+    return "".join(lasting[0])
+
+
+def _name_nearby(scene: Scene, old: Node, new: Node | None) -> str | None:
+    """By the code that made the old result, or used it."""
     kept_as = keeper.name if (keeper := keeper_of(scene, old)) else None
     if new and scene.is_same_route(old.call, new.call) and is_kept_inside(scene, old, new):
         return kept_as  # the variables on that line have no part in it
     collection = _collected_in(scene, old) if new else None
-    states = _loop_states(scene, old, new)
-    carried, label = states[-1] if states else [], scene.namer.label(old)
-    state = label if label in carried else ", ".join(carried)
-    if named := collection or old.variable or state:
+    if named := collection or old.variable:
         return named
+    label = scene.namer.label(old)
     passed = _passed_as(scene, old, new)
     kept = _kept_in(scene, old, new) if new and passed in (None, label) else None
-    return kept or passed or label or _target_of(scene, old) or kept_as
+    named = kept or passed or label or _loop_state(scene, old, new)
+    return named or _target_of(scene, old) or kept_as
 
 
 def is_kept_inside(scene: Scene, old: Node, new: Node | None) -> bool:
@@ -41,7 +53,7 @@ def is_kept_inside(scene: Scene, old: Node, new: Node | None) -> bool:
         return False
     if keeper := keeper_of(scene, old):
         return keeper.is_installed
-    is_handed_on = is_within_torch(old.call) or _loop_states(scene, old, new)
+    is_handed_on = is_within_torch(old.call) or _loop_state(scene, old, new)
     return not is_handed_on and bool(scene.activations) and scene.is_same_route(old.call, new.call)
 
 
@@ -95,22 +107,13 @@ def _collected_in(scene: Scene, node: Node) -> str | None:
     return None
 
 
-def _loop_states(scene: Scene, old: Node, new: Node | None) -> list[list[str]]:
-    """The names in statements like `h = step(x, h)` that made and used `old`, innermost first."""
-    if not (old.call and new and new.call):
-        return []
-    found = []
-    # In `x, h = rnn(x, h)`, only one of the two is this result.
-    siblings = set(old.call.results) - {old.result_address} if old.result_address else set()
-    others = {scene.namer.assigned(old.call, address) for address in siblings}
-    again = {(site.source, site.span) for site in scene.sites.user_stack(new.call)}
-    for site in scene.sites.user_stack(old.call):
-        located = scene.syntax.at(site) if (site.source, site.span) in again else None
-        statement = located[0].statement(located[1]) if located else None
-        if located and isinstance(statement, ast.Assign):
-            tree = located[0]
-            used = {tree.text(n) for n in ast.walk(statement.value) if is_reference(n)} - others
-            stored = (n for n in ast.walk(statement.targets[0]) if _is_stored_reference(n))
-            if carried := [tree.text(n) for n in stored if tree.text(n) in used]:
-                found.append(carried)
-    return found
+def _loop_state(scene: Scene, old: Node, new: Node | None) -> str | None:
+    """`state`, if a statement like `out, state = step(x, state)` both made and used `old`."""
+    is_same = new and scene.is_same_route(old.call, new.call)
+    found = scene.syntax.of(old.call) if is_same else None
+    if not (found and (target := found[0].assigned(found[1]))):
+        return None
+    tree, expression = found
+    used = {tree.text(n) for n in ast.walk(expression) if is_reference(n)}
+    stored = (tree.text(n) for n in ast.walk(target) if is_reference(n) and is_store(n))
+    return ", ".join(name for name in stored if name in used) or None

@@ -3,8 +3,8 @@
 from functools import cached_property
 
 from gradwatch.diagnose.evidence import libraries
-from gradwatch.diagnose.evidence.carriers import carrier_name, is_kept_inside
-from gradwatch.diagnose.evidence.scene import Handover, Scene
+from gradwatch.diagnose.evidence.carriers import carrier_names, is_kept_inside
+from gradwatch.diagnose.evidence.scene import Scene
 from gradwatch.diagnose.evidence.training import Training
 from gradwatch.diagnose.source import names
 from gradwatch.diagnose.source.names import Name
@@ -128,7 +128,7 @@ class Story(Scene):
 
     @cached_property
     def carrier_names(self) -> list[str]:
-        return self.names_of(self.handovers)
+        return carrier_names(self, self.handovers)
 
     @cached_property
     def is_carried_inside(self) -> bool:
@@ -138,10 +138,6 @@ class Story(Scene):
     def _nameless_carrier(self) -> str:
         call = self.namer.expression(self.handovers[0][0].call) if self.is_carried_inside else None
         return say("words.kept_result", call=code(call)) if call else say("words.old_result")
-
-    def names_of(self, handovers: list[Handover]) -> list[str]:
-        found = (carrier_name(self, old, new) for old, new in handovers)
-        return list(dict.fromkeys(filter(None, found)))
 
     def line_words(self, site: Site | None) -> str:
         if site is None:

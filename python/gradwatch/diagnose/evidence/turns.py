@@ -1,23 +1,23 @@
-"""The variables by which one turn of a loop hands a graph to the next."""
+"""How one turn of a loop hands a graph to the next, and where that could end."""
 
 import ast
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 
 from gradwatch.diagnose.evidence import schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import has_role, nodes_in, weights_of
+from gradwatch.diagnose.evidence.rounds import Holder, Round
 from gradwatch.diagnose.evidence.schedule import Act, Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import flow, names
 from gradwatch.diagnose.source.flow import Path
-from gradwatch.diagnose.source.patch import known, require
+from gradwatch.diagnose.source.patch import require
 from gradwatch.diagnose.source.syntax import called_name, last_name
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Call, Memory, Node
-from gradwatch.trace.variables import Container, Role, TensorValue, Value
+from gradwatch.trace.variables import Role, TensorValue
 
 _SUMMING = {"Add", "Sub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", "Cat", "Unsqueeze", "View"}
 
@@ -26,51 +26,19 @@ def are_only_summed(nodes: Iterable[Node]) -> bool:
     return all(names.stem(node) in _SUMMING for node in nodes)
 
 
-@dataclass
-class Holder:
-    """A variable or an attribute that lives from one turn to the next, with a graph in it."""
-
-    path: Path
-    value: Value
-    carriers: list[Node]
-
-    @property
-    def text(self) -> str:
-        return "".join(self.path)
-
-
-class Turn:
-    """One turn of the training loop: a loop's body, or a function that is called for each step."""
+class Turn(Round):
+    """One turn of the training loop, with what a fix needs to know of it."""
 
     def __init__(self, story: Story, activation: Activation) -> None:
-        require(story.is_repeated)
-        self.story, self.activation = story, activation
-        self.turning = known(activation.statement_of(story.turning_call))
-        require(self.turning.tree is activation.tree)
-        self.loop = next((loop for loop in activation.loops if self.turning.is_inside(loop)), None)
-        require(self.loop or activation.home is not activation.tree.root)
+        super().__init__(story, activation)
+        self.story = story
         self.statements = activation.inside(self.loop)[1:] if self.loop else activation.statements
-        body = self.loop.body if self.loop else getattr(activation.home, "body", [])
-        self.access = activation.bindings.access(*body)
 
     @cached_property
     def holders(self) -> list[Holder]:
         """Between them they hold every old result that the failing loss uses."""
-        story, carriers, own = (
-            self.story,
-            self.story.training.carriers,
-            self.activation.bindings.own,
-        )
-        found = [
-            Holder(
-                path, value, [old for old in carriers if any(story.is_alike(old, n) for n in held)]
-            )
-            for path, value in self.activation.bindings.everything()
-            if (self.loop or len(path) > 1 or path[0] not in own)
-            and not path[-1].startswith("[")
-            and self._is_handed_on(path)
-            and (held := nodes_in(value))
-        ]
+        carriers = self.story.training.carriers
+        found = self.lasting(carriers)
         # An old result may also have gone into a holder by way of other ops, as into an average.
         others = [old for old in carriers if not any(old in holder.carriers for holder in found)]
         for holder in found if others else ():
@@ -78,10 +46,6 @@ class Turn:
             holder.carriers += [old for old in others if old in behind]
         require({old for holder in found for old in holder.carriers} == set(carriers))
         return [holder for holder in found if holder.carriers]
-
-    def _is_handed_on(self, path: Path) -> bool:
-        is_read = any(flow.is_within(read, [path]) for read in self.access.reads)
-        return is_read and bool(flow.overlap([path], self.access.changes))
 
     def changing(self, path: Path) -> list[Statement]:
         return [s for s in self.statements if flow.overlap([path], s.access.changes)]
@@ -125,12 +89,6 @@ class Turn:
         has_new = any(not story.is_old(node) for node in nodes_in(holder.value))
         is_list = self.is_grown(holder.path) and not is_picked_from(story, self.activation, holder)
         return has_new and (is_list or self._is_added_to(holder))
-
-    def is_grown(self, path: Path) -> bool:
-        """It is a list that is only ever added to."""
-        value = self.activation.bindings.at(path)
-        is_list = isinstance(value, Container) and value.kind is list
-        return is_list and path in self.access.changes and path not in self.access.binds
 
     def _is_added_to(self, holder: Holder) -> bool:
         nodes = nodes_in(holder.value)

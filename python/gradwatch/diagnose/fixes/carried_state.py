@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import nodes_in
+from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.schedule import Weights
 from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.evidence.turns import Holder, Turn, is_picked_from
+from gradwatch.diagnose.evidence.turns import Turn, is_picked_from
 from gradwatch.diagnose.fixes import detaching, retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function

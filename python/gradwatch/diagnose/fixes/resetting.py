@@ -3,7 +3,8 @@
 import ast
 
 from gradwatch.diagnose.evidence.bindings import has_role, nodes_in, weights_of
-from gradwatch.diagnose.evidence.turns import Holder, Turn
+from gradwatch.diagnose.evidence.rounds import Holder
+from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.patch import indentation_step, known
 from gradwatch.trace import graphs

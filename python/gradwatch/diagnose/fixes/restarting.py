@@ -4,7 +4,8 @@ import ast
 
 from gradwatch.diagnose.evidence.activations import Statement
 from gradwatch.diagnose.evidence.companions import companions
-from gradwatch.diagnose.evidence.turns import Holder, Turn
+from gradwatch.diagnose.evidence.rounds import Holder
+from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import Patch, known, require

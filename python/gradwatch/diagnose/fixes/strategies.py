@@ -1,6 +1,7 @@
 """The rankings that several causes share. The first rewrites that apply are the ones offered."""
 
 from gradwatch.diagnose.evidence import aliasing, references
+from gradwatch.diagnose.evidence.carriers import carrier_names
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import (
     carried_state,
@@ -32,7 +33,7 @@ def _for_all_carriers(key: str) -> Rewrite:
     """Also those that backward had not come to when it raised."""
 
     def rewrite(story: Story) -> Fix:
-        names = story.names_of([*story.handovers, *story.training.handovers])
+        names = carrier_names(story, [*story.handovers, *story.training.handovers])
         return offer(story, key, carriers=listing([*map(code, names)]) or story.words["carriers"])
 
     return rewrite

@@ -92,7 +92,9 @@ def access(
                 found.then(apart(value, target))
             case ast.AugAssign(target, _, value):
                 changed = {holder_of(target) or ()}
-                found.then(Access(changed | apart(value, target).reads, set(), changed))
+                found.then(Access(changed | apart(target).reads))
+                visit(value)
+                found.then(Access(changes=changed))
             case ast.For(target, items, body, orelse):
                 visit(items)
                 found.then(apart(target, *body, *orelse), is_certain=False)

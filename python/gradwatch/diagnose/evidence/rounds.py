@@ -1,0 +1,74 @@
+"""The variables that live from one turn of a loop to the next."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from gradwatch.diagnose.evidence.activations import Activation
+from gradwatch.diagnose.evidence.bindings import nodes_in
+from gradwatch.diagnose.evidence.scene import Scene
+from gradwatch.diagnose.source import flow
+from gradwatch.diagnose.source.flow import Path
+from gradwatch.diagnose.source.patch import UnsureError, known, require
+from gradwatch.trace.model import Node
+from gradwatch.trace.variables import Container, Value
+
+
+@dataclass
+class Holder:
+    """A variable or an attribute that lives from one turn to the next, with a graph in it."""
+
+    path: Path
+    value: Value
+    carriers: list[Node]
+
+    @property
+    def text(self) -> str:
+        return "".join(self.path)
+
+
+class Round:
+    """What a training loop repeats: its body, or a function that is called for each step."""
+
+    def __init__(self, scene: Scene, activation: Activation) -> None:
+        require(scene.is_repeated)
+        self.scene, self.activation = scene, activation
+        self.turning = known(activation.statement_of(scene.turning_call))
+        require(self.turning.tree is activation.tree)
+        self.loop = next((loop for loop in activation.loops if self.turning.is_inside(loop)), None)
+        require(self.loop or activation.home is not activation.tree.root)
+        body = self.loop.body if self.loop else getattr(activation.home, "body", [])
+        self.access = activation.bindings.access(*body)
+
+    def lasting(self, carriers: list[Node]) -> list[Holder]:
+        """Each with those of the old results that it holds, or holds the successors of."""
+        is_alike, bindings = self.scene.is_alike, self.activation.bindings
+        return [
+            Holder(path, value, [old for old in carriers if any(is_alike(old, n) for n in held)])
+            for path, value in bindings.everything()
+            if (self.loop or len(path) > 1 or path[0] not in bindings.own)
+            and not path[-1].startswith("[")
+            and (held := nodes_in(value))
+            and self._is_handed_on(path)
+        ]
+
+    def _is_handed_on(self, path: Path) -> bool:
+        is_read = any(flow.is_within(read, [path]) for read in self.access.reads)
+        return is_read and bool(flow.overlap([path], self.access.changes))
+
+    def is_grown(self, path: Path) -> bool:
+        """It is a list that is only ever added to."""
+        value = self.activation.bindings.at(path)
+        is_list = isinstance(value, Container) and value.kind is list
+        return is_list and path in self.access.changes and path not in self.access.binds
+
+
+def lasting_names(scene: Scene, carriers: list[Node]) -> dict[Node, list[Path]]:
+    """What hands each of them on. A list comes last, since it may only be a log."""
+    found: dict[Node, list[Path]] = {old: [] for old in carriers}
+    for activation in scene.activations:
+        with suppress(UnsureError):
+            one = Round(scene, activation)
+            for holder in sorted(one.lasting(carriers), key=lambda each: one.is_grown(each.path)):
+                for old in holder.carriers:
+                    found[old].append(holder.path)
+    return found

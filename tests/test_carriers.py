@@ -1,0 +1,90 @@
+"""The name that a report gives to whatever carries a graph from one step to the next."""
+
+import re
+import textwrap
+
+import pytest
+
+from programs import parse, run
+from trainings import repaired, train
+
+PROGRAM = """
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.cell, self.log = nn.Linear(4, 4), nn.LSTMCell(4, 4), []
+        self.state, self.pair = torch.zeros(4), None
+    def get(self):
+        return self.state
+    def put(self, h):
+        self.state = h
+    def forward(self, x, cache):
+        global shared
+{layer}
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.out = Layer(), nn.Linear(4, 4)
+    def forward(self, x, cache):
+        x = self.layer(x, cache)
+        return self.out(x)
+net, cache, shared = Net(), dict(h=torch.zeros(4)), torch.zeros(4)
+opt = torch.optim.SGD(net.parameters(), lr=0.1)
+for _ in range(3):
+    xs, loss = torch.randn(3, 2, 4), 0
+    y = xs[0]
+    for x in xs:
+        {term}
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+"""
+KEEPERS = {
+    "attribute": (
+        "before = self.state\nself.state = h = (self.fc(x) + before).tanh()\nreturn h",
+        "net.layer.state",
+        "net.layer.state = net.layer.state.detach()",
+    ),
+    "methods": (
+        "h = (self.fc(x) + self.get()).tanh()\nself.put(h)\nreturn h * 2",
+        "net.layer.state",
+        "net.layer.put(net.layer.get().detach())",
+    ),
+    "beside a log": (
+        "h = (self.fc(x) + self.state).tanh()\nself.log.append(h)\nself.state = h\nreturn h",
+        "net.layer.state",
+        "net.layer.state = net.layer.state.detach()",
+    ),
+    "pair": (
+        "h, c = self.cell(x, self.pair)\nself.pair = h, c\nreturn h",
+        "net.layer.pair",
+        "net.layer.pair = [one.detach() for one in net.layer.pair]",
+    ),
+    "argument": (
+        "cache['h'] = (self.fc(x) + cache['h']).tanh()\nreturn cache['h'] * 2",
+        "cache",
+        "cache['h'] = cache['h'].detach()",
+    ),
+    "global": (
+        "shared = (self.fc(x) + shared).tanh()\nreturn shared * 2",
+        "shared",
+        "shared = shared.detach()",
+    ),
+}
+TERMS = [
+    "loss = loss + net(x, cache).square().mean()",
+    "loss += net(x, cache).square().mean()",
+    "y = net(y, cache); loss = y.square().mean()",
+]
+
+
+@pytest.mark.parametrize("term", TERMS)
+@pytest.mark.parametrize("keeper", KEEPERS)
+def test_a_layers_state_is_named_and_detached_and_not_what_takes_its_result(keeper, term):
+    layer, name, repair = KEEPERS[keeper]
+    source = PROGRAM.format(layer=textwrap.indent(layer, " " * 8), term=term)
+    program = parse(source)
+    outcome = run(program)
+    said = re.search(r"the graph of `([\w.]+)", outcome.alarms[0]["headline"])[1]
+    assert said.replace("self", "net.layer") == name
+    assert train(repaired(program, outcome)).is_like(train(parse(f"{source}    {repair}")))
