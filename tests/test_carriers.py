@@ -25,8 +25,10 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.layer, self.out = Layer(), nn.Linear(4, 4)
+        self.layers = nn.ModuleList([self.layer])
     def forward(self, x, cache):
-        x = self.layer(x, cache)
+        for layer in self.layers:
+            x = layer(x, cache)
         return self.out(x)
 net, cache, shared = Net(), dict(h=torch.zeros(4)), torch.zeros(4)
 opt = torch.optim.SGD(net.parameters(), lr=0.1)
@@ -88,3 +90,55 @@ def test_a_layers_state_is_named_and_detached_and_not_what_takes_its_result(keep
     said = re.search(r"the graph of `([\w.]+)", outcome.alarms[0]["headline"])[1]
     assert said.replace("self", "net.layer") == name
     assert train(repaired(program, outcome)).is_like(train(parse(f"{source}    {repair}")))
+
+
+STATEFUL = """
+class Leaky(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.level = nn.Linear(2, 2), 0
+    def forward(self, x):
+        self.level = (self.fc(x) + self.level).tanh()
+        return self.level * 2
+net, x = Leaky(), torch.ones(2)
+opt = torch.optim.SGD(net.parameters(), lr=0.1)
+"""
+
+
+def test_a_trainer_detaches_the_state_of_a_model_that_has_a_global_name_too():
+    source = f"""{STATEFUL}
+class Trainer:
+    def __init__(self, model):
+        self.model = model
+    def fit(self):
+        for _ in range(3):
+            self.model(x).sum().backward()
+            opt.step()
+            # detach
+Trainer(net).fit()"""
+    expert = source.replace("# detach", "net.level = net.level.detach()")
+    assert train(repaired(parse(source))).is_like(train(parse(expert)))
+
+
+def test_a_state_is_not_taken_for_a_target_when_its_cell_runs_again():
+    outcome = run(STATEFUL + "# %%\nnet(x).sum().backward()\nopt.step()\n" * 2)
+    assert outcome.alarms[0]["fixes"][0]["title"].startswith(
+        "After each step, replace every tensor in `self.level`"
+    )
+
+
+def test_a_dict_of_states_stays_the_one_that_the_caller_holds():
+    source = f"""{STATEFUL}
+def advance(states):
+    states["h"] = (net.fc(x) + states["h"]).tanh()
+    return states["h"].sum()
+def fit(states):
+    for _ in range(3):
+        advance(states).backward()
+        opt.step()
+kept = dict(h=0)
+fit(kept)"""
+    program = parse(source)
+    last = run(repaired(program)).namespace["kept"]["h"]
+    expert = source.replace("opt.step()", "opt.step(); states['h'] = states['h'].detach()")
+    assert last.equal(run(expert).namespace["kept"]["h"])

@@ -2,7 +2,7 @@
 
 import ast
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from gradwatch.diagnose.source import flow
@@ -93,9 +93,11 @@ class Bindings:
     def copy(self) -> "Bindings":
         return Bindings(self.syntax, self.own, self.outer, self.depth)
 
-    def everything(self) -> Iterator[tuple[Path, Value]]:
+    def everything(self, only: Collection[str] | None = None) -> Iterator[tuple[Path, Value]]:
         names = {**self.own, **{k: v for k, v in self.outer.items() if k not in self.own}}
-        return descendants([((name,), value) for name, value in names.items()])
+        return descendants(
+            [((n,), value) for n, value in names.items() if only is None or n in only]
+        )
 
     def at(self, path: Path) -> Value | None:
         return self.evaluate(ast.parse("".join(path), mode="eval").body)
@@ -153,6 +155,9 @@ class Bindings:
         if isinstance(value, Container) and value.length <= MOST_UNROLLED:
             keys = value.items if value.kind is dict else range(value.length)
             return [value.items.get(key) for key in keys]
+        if isinstance(value, Instance) and value.name in ("ModuleList", "Sequential"):
+            layers = [layer for _, layer in members(value) if has_role(layer, Role.MODULE)]
+            return [*layers] if len(layers) <= MOST_UNROLLED else None
         return None
 
     def bind(self, target: ast.AST, value: Value | None) -> None:
@@ -227,6 +232,8 @@ def _seen_from(
     given: Mapping[str, Path | None], definition: ast.FunctionDef, inner: Bindings
 ) -> Access:
     """A function's access in its caller's terms: to what it was given, and to outer variables."""
+    for loop in (node for node in ast.walk(definition) if isinstance(node, ast.For)):
+        inner.bind(loop.target, next(iter(inner.elements(loop.iter) or ()), None))
     rebound = {n.id for n in ast.walk(definition) if isinstance(n, ast.Name) and is_store(n)}
     kept = {name: path for name, path in given.items() if path and name not in rebound}
 

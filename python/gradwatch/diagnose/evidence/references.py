@@ -100,6 +100,8 @@ def _tensor_count(call: Call) -> int:
 
 def _are_made_once(story: Story, nodes: list[Node]) -> bool:
     """They were made before the loop that runs this backward."""
+    if any(map(story.has_successor, nodes)):
+        return False
     activation = next((one for one in story.activations if one.loops), None)
     made = (activation.statement_of(node.call) for node in nodes) if activation else ()
     return not any(s and activation and s.is_inside(activation.loops[0]) for s in made)

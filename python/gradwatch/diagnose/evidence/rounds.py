@@ -42,9 +42,11 @@ class Round:
     def lasting(self, carriers: list[Node]) -> list[Holder]:
         """Each with those of the old results that it holds, or holds the successors of."""
         is_alike, bindings = self.scene.is_alike, self.activation.bindings
+        # A model may have several names, and it is the one that the loop uses which counts.
+        changed = {name for path in self.access.changes for name in path[:1]}
         return [
             Holder(path, value, [old for old in carriers if any(is_alike(old, n) for n in held)])
-            for path, value in bindings.everything()
+            for path, value in bindings.everything(changed)
             if (self.loop or len(path) > 1 or path[0] not in bindings.own)
             and not path[-1].startswith("[")
             and (held := nodes_in(value))

@@ -96,9 +96,16 @@ class Scene:
         if not (self.saving_call and self.backward_call):
             return False
         before = (run.call for run in self.passes_since_save if run.call.time <= self.turning_point)
-        here = self.sites.user_stack(self.backward_call)
-        stacks = (one for one in map(self.sites.user_stack, before) if len(one) == len(here) > 0)
-        return any(all(map(_is_same_line, here, stack)) for stack in stacks)
+        return any(self._is_run_again(call, self.backward_call) for call in before)
+
+    def _is_run_again(self, earlier: Call | None, later: Call | None) -> bool:
+        one, other = (self.sites.user_stack(call) if call else [] for call in (earlier, later))
+        return len(one) == len(other) > 0 and all(map(_is_same_line, one, other))
+
+    def has_successor(self, old: Node) -> bool:
+        """The same lines have computed a new result from it, as with a recurrent state."""
+        new = (node for node in self.leading_to([old]) if not self.is_old(node))
+        return any(n.name == old.name and self._is_run_again(old.call, n.call) for n in new)
 
     @property
     def is_freed_by_inner_pass(self) -> bool:

@@ -8,7 +8,7 @@ from gradwatch.diagnose.evidence.bindings import nodes_in
 from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.schedule import Weights
 from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.evidence.turns import Turn, is_picked_from
+from gradwatch.diagnose.evidence.turns import Turn, are_only_summed, is_picked_from
 from gradwatch.diagnose.fixes import detaching, retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
@@ -23,9 +23,10 @@ from gradwatch.diagnose.source.patch import (
     only,
     require,
 )
-from gradwatch.trace.model import Node
 from gradwatch.trace.variables import Container, Instance, TensorValue
 from gradwatch.wording import code, listing
+
+_REFILLING: dict[type | None, str] = {list: "{}[:] = {}", dict: "{}.update({})"}
 
 
 def _cut_off(story: Story) -> Weights:
@@ -78,10 +79,11 @@ def _detach(turn: Turn, state: Holder) -> list[str]:
     require(not (isinstance(owner, Instance) and owner.is_read_only))
     if isinstance(value, TensorValue) and _is_differentiated_for(turn, state):
         return [f"{text} = {text}.detach().requires_grad_()"]
-    is_list = isinstance(value, Container) and value.kind is list
+    # What the loop only writes into may have other names, so it stays the same object.
+    kind = value.kind if isinstance(value, Container) else None
+    form = None if state.path in turn.access.binds else _REFILLING.get(kind)
     try:
-        target = f"{text}[:]" if is_list and state.path not in turn.access.binds else text
-        return [f"{target} = {detaching.detached(text, value)}"]
+        return [(form or "{} = {}").format(text, detaching.detached(text, value))]
     except UnsureError:  # its items are of several kinds
         mixed = as_kind(value, Container)
         has_fixed_keys = state.path not in turn.access.changes - turn.access.binds
@@ -122,13 +124,10 @@ def reset_sequence_state(story: Story, activation: Activation) -> Fix:
 
 def is_carried_state(story: Story) -> bool:
     """Each old result has a successor in this loss that was computed from it."""
-    training = story.training
-
-    def has_successor(old: Node) -> bool:
-        return any(not story.is_old(n) and story.is_alike(n, old) for n in story.leading_to([old]))
-
+    carriers = story.training.carriers
     is_safe = story.is_repeated and not _cut_off(story)
-    return is_safe and story.feeds_another_model and all(map(has_successor, training.carriers))
+    is_sum = are_only_summed(story.leading_to(carriers) - set(carriers))
+    return is_safe and not is_sum and all(map(story.has_successor, carriers))
 
 
 @in_some_function
