@@ -142,3 +142,38 @@ fit(kept)"""
     last = run(repaired(program)).namespace["kept"]["h"]
     expert = source.replace("opt.step()", "opt.step(); states['h'] = states['h'].detach()")
     assert last.equal(run(expert).namespace["kept"]["h"])
+
+
+@pytest.mark.parametrize("loss", ["term / mean", "(term - mean) * net.fc(x).sum()"])
+@pytest.mark.parametrize(
+    ("collect", "repair"),
+    [
+        ("seen.append(term); mean = sum(seen) / len(seen)", "seen[-1] = term.detach()"),
+        ("total += term; mean = total / (step + 1)", "total = total.detach()"),
+    ],
+)
+def test_a_running_mean_that_the_loss_is_set_against_is_kept(collect, repair, loss):
+    source = f"""{STATEFUL}
+seen, total = [], 0
+for step in range(3):
+    term = net.fc(x * step).square().sum()
+    {collect}
+    ({loss}).backward()
+    opt.step()
+"""
+    assert train(repaired(parse(source))).is_like(train(parse(f"{source}    {repair}")))
+
+
+def test_a_list_in_the_body_of_a_class_is_emptied():
+    source = f"""{STATEFUL}
+class Episode:
+    terms = []
+    def act(self):
+        self.terms.append(net.fc(x).square().sum())
+episode = Episode()
+for _ in range(3):
+    episode.act()
+    sum(episode.terms).backward()
+    opt.step()
+"""
+    assert train(repaired(parse(source))).is_like(train(parse(f"{source}    Episode.terms = []")))

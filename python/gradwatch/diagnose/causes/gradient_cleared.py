@@ -7,6 +7,7 @@ from gradwatch.diagnose.causes.one_line import Spot
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite
 from gradwatch.diagnose.source.patch import Patch, known, only, require
+from gradwatch.diagnose.source.syntax import is_after
 from gradwatch.trace.model import IncidentKind
 from gradwatch.wording import code
 
@@ -41,7 +42,7 @@ class GradientCleared(LostGradient):
         tree = only({tree for tree, _ in found})
         backward, clearing, step = statements = [tree.statement(node) for _, node in found]
         require(all(one in tree.block(backward) for one in statements))
-        require(backward.lineno < clearing.lineno < step.lineno)
+        require(is_after(clearing, backward) and is_after(step, clearing))
         lines = Patch().take_lines(tree, clearing)
         patch = Patch().insert_before(tree, backward, lines).remove(tree, [clearing])
         return self.offer(self.name, patch)

@@ -13,6 +13,7 @@ from gradwatch.diagnose.fixes.ranking import when
 from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
+from gradwatch.diagnose.source.syntax import is_after
 from gradwatch.trace.model import IncidentKind
 from gradwatch.wording import code, say
 
@@ -98,6 +99,6 @@ def _copy_the_leaf(story: Story) -> Fix:
         if isinstance(n, ast.Assign) and tree.text(n.targets[0]) == name.id
     ]
     value = only(bound).value
-    require(isinstance(value, ast.Call) and bound[0].lineno < statement.lineno)
+    require(isinstance(value, ast.Call) and is_after(statement, bound[0]))
     patch = edits.call_method(Patch(), tree, [value], "clone")
     return offer(story, "copy_leaf", patch, name=code(name.id))

@@ -57,7 +57,7 @@ def _bind_loop_variables(story: Story) -> Fix:
     parameters = function.args
     require(not (parameters.kwarg or parameters.kwonlyargs or parameters.defaults))
     last = known(parameters.vararg or (parameters.args[-1] if parameters.args else None))
-    end = known(last.end_lineno), known(last.end_col_offset)
+    end = syntax.end_of(last)
     patch = Patch().splice(tree, end, end, "".join(f", {name}={name}" for name in late))
     names = listing([code(name) for name in late])
     return offer(story, "bind_loop_variables", patch, keeps_result=True, names=names)

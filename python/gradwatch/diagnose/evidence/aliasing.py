@@ -5,7 +5,7 @@ import ast
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.escapes import is_borrowed, name_escapes
-from gradwatch.diagnose.source.syntax import Located, Tree, is_torch_alone, names_in
+from gradwatch.diagnose.source.syntax import Located, Tree, is_after, is_torch_alone, names_in
 from gradwatch.trace.frames import all_frames
 from gradwatch.trace.model import Call, Memory, Write
 
@@ -183,7 +183,7 @@ def is_used_later(tree: Tree, call: Located, name: ast.Name) -> bool:
     reads = [use for use in uses if isinstance(use.ctx, ast.Load)]
     if scope is statement:
         return bool(reads)
-    return bool(tree.loops(call)) or any(use.lineno >= statement.lineno for use in reads)
+    return bool(tree.loops(call)) or any(not is_after(statement, use) for use in reads)
 
 
 def only_result_is_used(tree: Tree, call: Located, target: ast.expr) -> bool:
@@ -213,7 +213,7 @@ def _is_read_after_backward(story: Story) -> bool:
     stack = story.sites.user_stack(story.backward_call) if story.backward_call else []
     for tree, call in filter(None, map(story.syntax.at, stack)):
         names = (node for node in ast.walk(tree.function(call)) if isinstance(node, ast.Name))
-        if any(name.id == story.base.plain and name.lineno > call.lineno for name in names):
+        if any(name.id == story.base.plain and is_after(name, call) for name in names):
             return True
     return False
 

@@ -13,6 +13,7 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import flow, syntax
 from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.flow import Access, Path
+from gradwatch.diagnose.source.syntax import is_after
 
 _NO_VALUES = syntax.TELL_NO_VALUES | {"grad"}
 
@@ -50,10 +51,9 @@ def _read_later(here: Activation, replaced: set[Path]) -> set[Path]:
 
 def _to_the_right(here: Activation) -> Iterator[ast.expr]:
     """What the running statement has yet to evaluate."""
-    end = here.current.end_lineno, here.current.end_col_offset
     for holder in here.tree.ancestors(here.current):
         parts = (part for part in ast.iter_child_nodes(holder) if isinstance(part, ast.expr))
-        yield from (part for part in parts if (part.lineno, part.col_offset) >= end)
+        yield from (part for part in parts if is_after(part, here.current))
         if isinstance(holder, ast.stmt):
             break
 

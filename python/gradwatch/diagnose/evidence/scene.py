@@ -131,7 +131,7 @@ class Scene:
         """Then the write came in a later call of their function, or a later turn of a loop."""
         site = self.site_of_write(self.write)
         saved = self.syntax.beside(self.saving_call, site)
-        return bool(site and saved and site.span[1] < saved.span[0])
+        return bool(site and saved and site.span[1::2] <= saved.span[::2])
 
     @cached_property
     def activations(self) -> list[Activation]:
@@ -169,4 +169,5 @@ class Scene:
 def _is_same_line(one: Site, other: Site) -> bool:
     """A cell that is run again is another source, and its lines may have moved."""
     is_elsewhere = one.source is other.source and one.line != other.line
-    return bool(one.code) and one.code == other.code and not is_elsewhere
+    is_same_text = bool(one.code) and (one.code, one.span[2]) == (other.code, other.span[2])
+    return is_same_text and not is_elsewhere

@@ -14,7 +14,7 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import flow, names
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import require
-from gradwatch.diagnose.source.syntax import called_name, last_name
+from gradwatch.diagnose.source.syntax import called_name, last_name, start_of
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Call, Memory, Node
 from gradwatch.trace.variables import Role, TensorValue
@@ -71,7 +71,7 @@ class Turn(Round):
     def may_be_none(self, holder: Holder) -> bool:
         """Something sets it to None between its renewal and the end of the turn."""
         end = self.end([holder])
-        inner = (s for s in self.changing(holder.path)[1:] if s.node.lineno <= end.lineno)
+        inner = (s for s in self.changing(holder.path)[1:] if start_of(s.node) <= start_of(end))
         constants = (n for s in inner for n in s.walk() if isinstance(n, ast.Constant))
         return any(constant.value is None for constant in constants)
 
@@ -84,11 +84,26 @@ class Turn(Round):
         """Terms of the loss pile up in it: the old ones reach the loss by arithmetic alone."""
         story = self.story
         above = story.leading_to(holder.carriers) - set(graphs.reachable(holder.carriers))
-        if not are_only_summed(above):
+        if not are_only_summed(above) or self._is_a_yardstick(holder, above):
             return False
         has_new = any(not story.is_old(node) for node in nodes_in(holder.value))
         is_list = self.is_grown(holder.path) and not is_picked_from(story, self.activation, holder)
         return has_new and (is_list or self._is_added_to(holder))
+
+    def _is_a_yardstick(self, holder: Holder, above: set[Node]) -> bool:
+        """The loss sets it against its own newest term, as in `loss / running_mean`.
+
+        Started afresh it would equal that term, and the gradient would be nothing.
+        """
+        story, within = self.story, set(graphs.reachable(nodes_in(holder.value)))
+        terms = {node for node in within - above if not (node.leaf or story.is_old(node))}
+        return any(
+            names.stem(node) in ("Sub", "Mul", "Div")
+            and not terms.isdisjoint(node.inputs)
+            # A loop that takes each term in turn runs one expression many times.
+            and not any(story.is_same_route(node.call, other.call) for other in above - {node})
+            for node in above - within
+        )
 
     def _is_added_to(self, holder: Holder) -> bool:
         nodes = nodes_in(holder.value)

@@ -54,7 +54,9 @@ def _owns_its_input(tree: Tree, call: ast.Call, fresh: set[ast.AST]) -> bool:
     if not isinstance(name, ast.Name):
         return True
     stores = (n for n in ast.walk(home) if isinstance(n, ast.Name) and syntax.is_store(n))
-    is_made_here = any(store.id == name.id and store.lineno < call.lineno for store in stores)
+    is_made_here = any(
+        store.id == name.id and syntax.is_after(tree.statement(call), store) for store in stores
+    )
     return is_made_here and not name_escapes(tree, home, name, fresh)
 
 

@@ -12,7 +12,7 @@ from gradwatch.diagnose.fixes.moving import stretch_to_backward
 from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
-from gradwatch.diagnose.source.syntax import names_in
+from gradwatch.diagnose.source.syntax import names_in, start_of
 from gradwatch.trace.model import IncidentKind
 
 
@@ -61,7 +61,7 @@ def step_once(story: Story, activation: Activation) -> Fix:
         not any(
             s.may_leave
             for s in activation.statements[activation.running.index :]
-            if s.node.lineno < again[0].node.lineno
+            if start_of(s.node) < start_of(again[0].node)
         )
     )
     dropped = [s for s in (stretch.first, *stretch.between) if s.events]

@@ -174,7 +174,7 @@ def _is_left_unread(tree: Tree, write: Located, target: ast.expr) -> bool:
     is_loop_variable = _is_loop_variable(tree, statement, target)
     if not is_loop_variable and (home is tree.root or tree.loops(statement)):
         return False
-    return not any(name.lineno > (statement.end_lineno or 0) for name in names)
+    return not any(syntax.is_after(name, statement) for name in names)
 
 
 def _is_bound_here(tree: Tree, variable: ast.expr) -> bool:

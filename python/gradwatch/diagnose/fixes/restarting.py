@@ -9,6 +9,7 @@ from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import Patch, known, require
+from gradwatch.diagnose.source.syntax import start_of
 from gradwatch.trace.variables import Constant, TensorValue
 
 
@@ -61,7 +62,7 @@ def restart(patch: Patch, turn: Turn, pile: Holder) -> None:
             lines.append(f"{''.join(path)} = 0")
     if start:
         firsts = filter(None, (_start(turn, path) for path in paths))
-        patch.insert_before(tree, min(firsts, key=lambda node: node.lineno), lines)
+        patch.insert_before(tree, min(firsts, key=start_of), lines)
     else:
         patch.insert_after(tree, _last_of_block(turn), lines)
 

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable
 
 from gradwatch.diagnose.source.patch import Patch, as_kind, indentation_step, known, only, require
-from gradwatch.diagnose.source.syntax import Located, Tree, called_name
+from gradwatch.diagnose.source.syntax import Located, Tree, called_name, end_of, start_of
 
 _OPERATORS = {
     ast.Add: "+",
@@ -75,7 +75,7 @@ def is_true(given: ast.keyword | None) -> bool:
 
 
 def _arguments(call: ast.Call) -> list[ast.expr | ast.keyword]:
-    return sorted([*call.args, *call.keywords], key=lambda one: (one.lineno, one.col_offset))
+    return sorted([*call.args, *call.keywords], key=start_of)
 
 
 def set_keyword(patch: Patch, tree: Tree, call: ast.Call, name: str, value: str) -> Patch:
@@ -85,8 +85,7 @@ def set_keyword(patch: Patch, tree: Tree, call: ast.Call, name: str, value: str)
         is_set = tree.text(given.value) == value
         return patch if is_set else patch.replace(tree, given.value, value)
     if call.keywords:
-        last = call.keywords[-1]
-        end = known(last.end_lineno), known(last.end_col_offset)
+        end = end_of(call.keywords[-1])
         return patch.splice(tree, end, end, f", {name}={value}")
     inner = tree.text(call)[:-1].rstrip()
     require("#" not in inner.rpartition("\n")[2])
@@ -98,10 +97,9 @@ def set_keyword(patch: Patch, tree: Tree, call: ast.Call, name: str, value: str)
 
 def drop_keyword(patch: Patch, tree: Tree, call: ast.Call, name: str) -> Patch:
     given, arguments = known(keyword(call, name)), _arguments(call)
-    start = given.lineno, given.col_offset
-    end = known(given.end_lineno), known(given.end_col_offset)
+    start, end = start_of(given), end_of(given)
     if following := arguments[arguments.index(given) + 1 :]:
-        return patch.splice(tree, start, (following[0].lineno, following[0].col_offset), "")
+        return patch.splice(tree, start, start_of(following[0]), "")
     # The comma goes too. It may stand on the line before, and after a closing bracket.
     rows = [tree.source.text_at(line).encode() for line in range(call.lineno, given.lineno + 1)]
     before = b"\n".join([*rows[:-1], rows[-1][: given.col_offset]]).rstrip()

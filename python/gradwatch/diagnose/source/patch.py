@@ -1,19 +1,20 @@
 """Changes to the user's source, gathered and then given as edits of whole lines."""
 
 import ast
+import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
-from gradwatch.diagnose.source.syntax import Located, Tree
+from gradwatch.diagnose.source.syntax import Located, Position, Tree, end_of, start_of
 from gradwatch.trace.frames import is_users_file
 from gradwatch.trace.sources import Source
 
 MOST_LINES_BRIDGED = 3
 _T = TypeVar("_T")
-Position = tuple[int, int]
-"""A line and a byte column."""
+_REMOVED = "\0"
+"""Stands where a statement was, until its line is known to be empty. No source can hold it."""
 
 
 class UnsureError(Exception):
@@ -55,29 +56,35 @@ class Splice(NamedTuple):
     text: str
     lines: range
     """The lines that it belongs to."""
-
-
-def _start(node: Located) -> Position:
-    return node.lineno, node.col_offset
-
-
-def _end(node: Located) -> Position:
-    return known(node.end_lineno), known(node.end_col_offset)
+    is_between_statements: bool = False
 
 
 def _lines(node: Located) -> range:
-    return range(node.lineno, _end(node)[0] + 1)
+    return range(node.lineno, end_of(node)[0] + 1)
+
+
+def _neighbours(tree: Tree, statement: ast.stmt) -> tuple[ast.stmt | None, ast.stmt | None]:
+    """The statements that a semicolon joins to it, on its left and on its right."""
+    joined = [(a, b) for a, b in pairwise(tree.block(statement)) if a.end_lineno == b.lineno]
+    left = next((a for a, b in joined if b is statement), None)
+    return left, next((b for a, b in joined if a is statement), None)
 
 
 def _indentation(tree: Tree, statement: ast.stmt) -> str:
-    """That of a statement which has its lines to itself."""
-    last, end = _end(statement)
+    """That of a statement which shares its lines with none but its neighbours."""
+    left, right = _neighbours(tree, statement)
+    last, end = end_of(statement)
+    require(right or tree.source.text_at(last).encode()[end:].strip(b"; \t")[:1] in (b"", b"#"))
+    if left:
+        return _indentation(tree, left)
     before = tree.source.text_at(statement.lineno).encode()[: statement.col_offset].decode()
-    after = tree.source.text_at(last).encode()[end:].strip()
-    require(not before.strip() and after[:1] in (b"", b"#"))
-    require(not tree.text(statement).startswith("elif"))
+    require(not before.strip() and not tree.text(statement).startswith("elif"))
     require(not getattr(statement, "decorator_list", None))
     return before
+
+
+def _indented(rows: Iterable[str], indent: str) -> str:
+    return "".join(f"{indent}{row}\n" if row else "\n" for row in rows)
 
 
 def indentation_step(tree: Tree) -> str:
@@ -116,28 +123,34 @@ class Patch:
         return self._add(tree, Splice(start, end, text, range(start[0], end[0] + 1)))
 
     def replace(self, tree: Tree, node: Located, text: str) -> "Patch":
-        return self.splice(tree, _start(node), _end(node), text)
+        return self.splice(tree, start_of(node), end_of(node), text)
 
     def surround(self, tree: Tree, node: Located, before: str, after: str) -> "Patch":
         if before:
-            self.splice(tree, _start(node), _start(node), before)
-        return self.splice(tree, _end(node), _end(node), after)
+            self.splice(tree, start_of(node), start_of(node), before)
+        return self.splice(tree, end_of(node), end_of(node), after)
 
     def insert_before(self, tree: Tree, statement: ast.stmt, new: Iterable[str]) -> "Patch":
-        at = statement.lineno
-        return self._insert(tree, statement, new, at, range(at, at + 1))
+        indent, (left, _) = _indentation(tree, statement), _neighbours(tree, statement)
+        text, at = _indented(new, indent), (statement.lineno, 0)
+        if left:
+            self._part(tree, left, statement)
+            text, at = (text + indent).removeprefix(indent), start_of(statement)
+        return self._add(tree, Splice(at, at, text, _lines(statement)[:1], True))
 
     def insert_after(self, tree: Tree, statement: ast.stmt, new: Iterable[str]) -> "Patch":
         require(not isinstance(statement, ast.Return | ast.Raise))
-        last = _end(statement)[0]
-        return self._insert(tree, statement, new, last + 1, range(last, last + 1))
+        indent, (_, right) = _indentation(tree, statement), _neighbours(tree, statement)
+        text, at = _indented(new, indent), (_lines(statement).stop, 0)
+        if right:
+            self._part(tree, statement, right)
+            text, at = f"\n{text}"[:-1], end_of(statement)
+        return self._add(tree, Splice(at, at, text, _lines(statement)[-1:], True))
 
-    def _insert(
-        self, tree: Tree, beside: ast.stmt, new: Iterable[str], line: int, owner: range
-    ) -> "Patch":
-        indent = _indentation(tree, beside)
-        text = "".join(f"{indent}{row}\n" if row else "\n" for row in new)
-        return self._add(tree, Splice((line, 0), (line, 0), text, owner))
+    def _part(self, tree: Tree, left: ast.stmt, right: ast.stmt) -> None:
+        """A new line takes the semicolon's place."""
+        text = "\n" + _indentation(tree, left)
+        self._add(tree, Splice(end_of(left), start_of(right), text, _lines(right)[:1], True))
 
     def remove(self, tree: Tree, statements: list[ast.stmt]) -> "Patch":
         """A `with` block that would be left empty goes too."""
@@ -148,8 +161,15 @@ class Patch:
                 return self.remove(tree, [*others, parent])
         for statement in statements:
             _indentation(tree, statement)
-            lines = _lines(statement)
-            self._add(tree, Splice((lines.start, 0), (lines.stop, 0), "", lines))
+            lines, (left, right) = _lines(statement), _neighbours(tree, statement)
+            for pair in ((left, statement), (statement, right)):
+                if pair[0] and pair[1]:
+                    self._part(tree, pair[0], pair[1])
+            if left or right:
+                end, text = (end_of(statement), "") if right else ((lines.stop, 0), "\n")
+                self._add(tree, Splice(start_of(statement), end, _REMOVED + text, lines))
+            else:
+                self._add(tree, Splice((lines.start, 0), (lines.stop, 0), "", lines))
         return self
 
     def take_lines(self, tree: Tree, statement: ast.stmt) -> list[str]:
@@ -159,10 +179,16 @@ class Patch:
         require(all(len(_lines(string)) == 1 for string in strings))
         require(all(map(tree.source.shows_as_compiled, lines)))
         splices = self._splices.pop(tree, [])
-        within = [s for s in splices if s.start[0] in lines and not s.text.endswith("\n")]
+        left, right = _neighbours(tree, statement)
+        start = start_of(statement) if left else (lines.start, 0)
+        end = end_of(statement) if right else (lines.stop, 0)
+        within = [s for s in splices if start <= s.start <= s.end <= end]
+        within = [splice for splice in within if not splice.is_between_statements]
         if others := [splice for splice in splices if splice not in within]:
             self._splices[tree] = others
-        return [row.removeprefix(indent) for row in _spliced(tree, lines, within).split("\n")]
+        beside = [((lines.start, 0), start), (end, (lines.stop, 0))]
+        text = _spliced(tree, lines, [*within, *(Splice(*span, "", lines) for span in beside)])
+        return [row.removeprefix(indent) for row in text.split("\n")]
 
     def edits(self) -> list[Edit]:
         found = []
@@ -202,7 +228,8 @@ def _spliced(tree: Tree, lines: range, splices: list[Splice]) -> str:
         require(offset(splice.start) >= done)
         parts += [text[done : offset(splice.start)], splice.text.encode()]
         done = offset(splice.end)
-    return b"".join([*parts, text[done:]]).decode().removesuffix("\n")
+    new = b"".join([*parts, text[done:]]).decode()
+    return re.sub(f"[ \t]*{_REMOVED}\n", "", new).removesuffix("\n")
 
 
 def _parses(text: str) -> bool:

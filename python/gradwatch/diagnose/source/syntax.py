@@ -19,6 +19,8 @@ from gradwatch.trace.model import Call, Scope
 from gradwatch.trace.sources import Site, Sites, Source
 
 Located = ast.expr | ast.stmt
+Position = tuple[int, int]
+"""A line and a byte column."""
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Loop = ast.For | ast.AsyncFor | ast.While
 _COLLECTING = ("list", "tuple", "dict", "set", "sorted")
@@ -92,8 +94,8 @@ class Tree:
         return next(value for value in fields if isinstance(value, list) and statement in value)
 
     def below(self, statement: ast.stmt) -> list[ast.stmt]:
-        """The statements of its block that start on later lines."""
-        return [one for one in self.block(statement) if one.lineno > statement.lineno]
+        """The statements of its block that follow it."""
+        return [one for one in self.block(statement) if is_after(one, statement)]
 
     def function(self, node: ast.AST) -> ast.AST:
         """The function around a node, or else the whole module."""
@@ -252,6 +254,19 @@ def is_final(call: Call) -> bool:
     return bool(scopes) and is_called_by_user(scopes[-1])
 
 
+def start_of(node: Located | ast.keyword) -> Position:
+    return node.lineno, node.col_offset
+
+
+def end_of(node: Located | ast.keyword | ast.arg) -> Position:
+    return node.end_lineno or 0, node.end_col_offset or 0
+
+
+def is_after(node: Located, other: Located) -> bool:
+    """Lines would not tell, since several statements may share one."""
+    return start_of(node) >= end_of(other)
+
+
 def names_in(node: ast.AST) -> set[str]:
     return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
 
@@ -281,9 +296,9 @@ def is_read_after(tree: Tree, node: Located, text: str, skipping: type | None = 
 
     `skipping` is a kind of statement that does not count if the text is all that it uses.
     """
-    end = tree.statement(node).end_lineno or 0
-    for use in ast.walk(tree.function(node)):
-        if is_reference(use) and not is_store(use) and use.lineno > end and tree.text(use) == text:
+    own = tree.statement(node)
+    for use in filter(is_reference, ast.walk(tree.function(node))):
+        if not is_store(use) and is_after(use, own) and tree.text(use) == text:
             member = getattr(tree.parents[use], "attr", "")
             calls = (up for up in tree.ancestors(use) if isinstance(up, ast.Call))
             is_printed = any(tree.text(call.func) == "print" for call in calls)

@@ -138,18 +138,20 @@ class _Describer:
         instance.weights = frozenset(storages.memory_of(w) for w in weights if w.requires_grad)
         instance.has_frozen_weights = not all(weight.requires_grad for weight in weights)
         instance.is_read_only = getattr(vars(kind).get("__dataclass_params__"), "frozen", False)
-        methods = {
-            name: member
-            for base in reversed(kind.__mro__)
-            for name, member in vars(base).items()
-            if _users_function(member)
+        of_class = [member for base in reversed(kind.__mro__) for member in vars(base).items()]
+        methods = {name: member for name, member in of_class if _users_function(member)}
+        # A list in the body of a class is one that all its objects fill.
+        shared = {
+            n: member for n, member in of_class if type(member) in (list, dict) and _is_own(n)
         }
         # A class from a cell or a dataclass may have no method of the user's.
         instance.is_users = (
             bool(methods) or kind.__module__ == "__main__" or kind is SimpleNamespace
         )
         if instance.is_users or issubclass(kind, _OPEN_BOOKS):
-            self._pending.append((instance.attributes, (methods | _attributes(value)).items()))
+            self._pending.append(
+                (instance.attributes, (shared | methods | _attributes(value)).items())
+            )
         return instance
 
 

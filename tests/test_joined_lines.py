@@ -1,0 +1,68 @@
+"""Semicolons change no fix, as in `opt.zero_grad(); loss.backward(); opt.step()`."""
+
+import ast
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+
+from programs import case, case_names, parse, run
+from trainings import apply
+
+DECIDED_BY_LINES = {"numpy_observation_reused", "fusion_shares_normalised"}
+"""A write by NumPy is known only by its line, and so are the further writes of one kind."""
+
+
+def joined(program, stride):
+    """With a semicolon for every `stride`-th line break between two simple statements."""
+    cells = []
+    for lines in map(list, program.cells):
+        bodies = (getattr(node, "body", None) for node in ast.walk(ast.parse("\n".join(lines))))
+        ends = [
+            one.end_lineno
+            for body in bodies
+            if isinstance(body, list)
+            for one, other in pairwise(body)
+            if not (hasattr(one, "body") or hasattr(other, "body"))
+            and other.lineno == one.end_lineno + 1
+            and "#" not in lines[one.end_lineno - 1]
+        ]
+        for end in sorted(ends, reverse=True)[::stride]:
+            lines[end - 1 : end + 1] = [f"{lines[end - 1]}; {lines[end].strip()}"]
+        cells.append(lines)
+    return replace(program, cells=cells)
+
+
+def outcomes_of_edits(program):
+    outcome = run(program)
+    fixes = enumerate(outcome.alarms[0]["fixes"] if outcome.alarms else ())
+    edited = (apply(program, outcome, index) for index, fix in fixes if fix["edits"])
+    return [[ast.dump(ast.parse("\n".join(cell))) for cell in one.cells] for one in edited]
+
+
+@pytest.mark.parametrize("name", sorted({*case_names("*.py")} - DECIDED_BY_LINES))
+def test_a_case_with_semicolons_gets_the_same_edits(name):
+    program = case(name)
+    expected = outcomes_of_edits(program)
+    assert outcomes_of_edits(joined(program, 1)) == expected
+    assert outcomes_of_edits(joined(program, 2)) == expected
+
+
+def test_two_backward_calls_on_one_line_are_no_loop():
+    program = parse("""
+        w = torch.ones(2, requires_grad=True)
+        h = w.exp()
+        one, two = h.sum(), h.square().sum()
+        one.backward(); two.backward()""")
+    assert run(program).alarms[0]["fixes"][0]["title"] == "Add the losses, and call backward once"
+
+
+def test_a_statement_that_leaves_its_line_takes_the_comment_along():
+    program = parse("""
+        é = w = torch.ones(2, requires_grad=True)
+        é.square().sum().backward(); w -= w.grad  # learn; slowly""")
+    assert apply(program, run(program)).cells[0][1:] == [
+        "é.square().sum().backward()",
+        "with torch.no_grad():",
+        "    w -= w.grad  # learn; slowly",
+    ]
