@@ -177,3 +177,19 @@ for _ in range(3):
     opt.step()
 """
     assert train(repaired(parse(source))).is_like(train(parse(f"{source}    Episode.terms = []")))
+
+
+def test_clipping_does_not_keep_a_list_from_being_emptied():
+    source = f"""{STATEFUL}
+from torch.nn import utils
+terms = []
+def learn():
+    loss = sum(terms)
+    loss.backward()
+    utils.clip_grad_norm_(net.parameters(), 1.0)
+    opt.step()
+for _ in range(3):
+    terms.append(net.fc(x).square().sum())
+    learn()
+"""
+    assert train(repaired(parse(source))).is_like(train(parse(f"{source}    terms.clear()")))

@@ -544,7 +544,11 @@ for sequence in range(2):
 
 
 def variant(name, keep):
-    lines = (SETUP + REPAIRS[name]).split("\n")
+    return variant_of(REPAIRS[name], keep)
+
+
+def variant_of(source, keep):
+    lines = (SETUP + source).split("\n")
     kept = (line for line in lines if line[:1] not in "+-" or line[:1] in keep)
     return parse("\n".join(re.sub("^[+-]", "", line) for line in kept))
 
@@ -931,3 +935,56 @@ def test_fixes_are_the_same_once_the_model_is_gone():
     body = REPAIRS["fake that was never detached"].replace("\n+", "\n#").replace("\n-", "\n")
     inside = "def main():\n" + "".join(f"    {line}\n" for line in body.split("\n")) + "main()"
     assert [fix["title"] for fix in offers(inside)] == [fix["title"] for fix in offers(body)]
+
+
+def test_a_scaler_is_never_updated_between_a_backward_and_its_step():
+    """Its scale may change then, and the step would divide by another one than backward used."""
+    program = parse(f"""{SETUP}{GAN}
+scaler = torch.amp.GradScaler("cpu", growth_interval=1)
+fake = G(x)
+d_loss, g_loss = D(fake.detach()).mean(), -D(fake).mean()
+scaler.scale(d_loss).backward()
+scaler.step(d_opt)
+scaler.update()
+scaler.scale(g_loss).backward()
+scaler.step(g_opt)
+scaler.update()""")
+    outcome = run(program)
+    fixes = enumerate(outcome.alarms[0]["fixes"])
+    edited = ["\n".join(apply(program, outcome, at).cells[0]) for at, fix in fixes if fix["edits"]]
+    assert edited
+    assert not any(
+        "update()" in one.split("(g_loss).backward(")[1].split("step(g_opt)")[0] for one in edited
+    )
+
+
+def test_an_early_gradient_is_scaled_also_where_the_scaled_loss_has_a_name():
+    fixes = offers(f"""{GAN}
+scaler = torch.amp.GradScaler("cpu")
+g_loss = -D(G(x)).mean()
+scaler.scale(D(x).mean()).backward()
+scaler.step(d_opt)
+scaler.update()
+scaled = scaler.scale(g_loss)
+scaled.backward()""")
+    early = next(fix for fix in fixes if fix["title"].startswith("Take the gradient"))
+    assert "grad(scaler.scale(g_loss)" in early["edits"][0]["new"]
+
+
+@pytest.mark.parametrize(
+    "stepping",
+    [
+        "if schedule is not None:\n        schedule.step()",
+        "for one in schedules:\n        one.step()",
+        "for one in named.values():\n        one.step()",
+    ],
+)
+def test_a_schedule_stays_behind_the_step_that_moves(stepping):
+    def program(keep):
+        source = REPAIRS["step and schedule before the other backward"]
+        source = source.replace("schedule.step()", stepping).replace(
+            "def losses", "schedules, named = [schedule], dict(d=schedule)\ndef losses"
+        )
+        return variant_of(source, keep)
+
+    assert train(repaired(program("-"))).is_like(train(program("+")))

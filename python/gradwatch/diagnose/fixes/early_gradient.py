@@ -136,7 +136,7 @@ def _has_other_user(story: Story, activation: Activation, nodes: list[Node]) -> 
 
 
 def _scaler(story: Story, activation: Activation) -> str | None:
-    innermost = story.activations[0]
-    used = [value for _, value in innermost.running.references() if has_role(value, Role.SCALER)]
+    read = (value for s in story.activations[0].feeding_running for _, value in s.references())
+    used = [value for value in read if has_role(value, Role.SCALER)]
     names = ("".join(path) for path, value in activation.bindings.everything() if value in used)
     return known(next(names, None)) if used else None

@@ -10,8 +10,9 @@ from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, known, require
+from gradwatch.diagnose.source.syntax import called_name
 from gradwatch.trace.model import Call, KnownBy
-from gradwatch.trace.variables import Role, Value
+from gradwatch.trace.variables import Container, Role, Value
 
 
 @dataclass
@@ -83,8 +84,11 @@ class Stretch:
 
 
 def _is_bookkeeping(statement: Statement, value: Value) -> bool:
-    is_own_line = isinstance(statement.node, ast.Expr) and not statement.events
-    return is_own_line and has_role(value, Role.SCHEDULER, Role.SCALER)
+    """As a schedule's step is, which may stand under a condition or in a loop over several."""
+    steps = any(called_name(call) == "step" for _, call in statement.calls())
+    parts = value.items.values() if isinstance(value, Container) else [value]
+    is_keeper = any(has_role(part, Role.SCHEDULER, Role.SCALER) for part in parts)
+    return is_keeper and not statement.events and (steps or isinstance(statement.node, ast.Expr))
 
 
 def stretch_to_backward(story: Story, activation: Activation) -> Stretch:

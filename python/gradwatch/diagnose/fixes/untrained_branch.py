@@ -77,7 +77,8 @@ def detach_returned(story: Story, activation: Activation) -> Fix:
     callee = known(activation.bindings.callee(as_kind(call, ast.Call)))
     inner = story.sites.user_stack(known(story.turning_call))[: -len(activation.callers) - 1]
     for there, node in map(known, map(story.syntax.at, inner)):
-        require(not any(isinstance(up, ast.If) for up in there.ancestors(node)))
+        conditions = (up for up in there.ancestors(node) if isinstance(up, ast.If))
+        require(there.function(node) not in map(there.function, conditions))
     returns = [n for n in ast.walk(callee.definition) if isinstance(n, ast.Return)]
     require(inner and len(returns) == 1)
     pairs = paired(known(tree.assigned(call)), known(returns[0].value))

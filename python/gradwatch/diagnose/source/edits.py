@@ -100,10 +100,13 @@ def drop_keyword(patch: Patch, tree: Tree, call: ast.Call, name: str) -> Patch:
     start, end = start_of(given), end_of(given)
     if following := arguments[arguments.index(given) + 1 :]:
         return patch.splice(tree, start, start_of(following[0]), "")
+    if len(arguments) == 1:
+        require(tree.text(call).startswith(tree.text(call.func)))  # no brackets around it
+        return patch.splice(tree, end_of(call.func), end_of(call), "()")
     # The comma goes too. It may stand on the line before, and after a closing bracket.
     rows = [tree.source.text_at(line).encode() for line in range(call.lineno, given.lineno + 1)]
     before = b"\n".join([*rows[:-1], rows[-1][: given.col_offset]]).rstrip()
-    require(before.endswith((b",", b"(")))
+    require(before.endswith(b","))
     kept = before.removesuffix(b",").split(b"\n")
     return patch.splice(tree, (call.lineno + len(kept) - 1, len(kept[-1])), end, "")
 

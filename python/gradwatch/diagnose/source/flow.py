@@ -10,6 +10,8 @@ Path = tuple[str, ...]
 _GROWING = {"append", "extend", "insert", "appendleft", "update", "setdefault"}
 HOOKING = {"register_hook", "retain_grad"}
 _CHANGING = _GROWING | HOOKING | {"pop", "popleft", "clear", "remove", "reverse"}
+_TORCH_MODULES = {"torch", "F", "functional", "init", "utils"}
+"""Those with functions such as `clip_grad_norm_`, which change an argument and not the module."""
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -88,7 +90,7 @@ def access(
                 visit_reference(node, holder)
             case ast.Assign(targets, value):
                 found.then(apart(value, *targets))
-            case ast.AnnAssign(target, _, value) | ast.NamedExpr(target, value) if value:
+            case ast.NamedExpr(target, value):
                 found.then(apart(value, target))
             case ast.AugAssign(target, _, value):
                 changed = {holder_of(target) or ()}
@@ -140,7 +142,7 @@ def _changed_by_method(call: ast.Call) -> Access:
     """By its name, which is all there is to go by for a list's or a tensor's."""
     match call.func:
         case ast.Attribute(receiver, name) if holder := holder_of(receiver):
-            in_place = name.endswith("_") and name != "requires_grad_" and holder[0] != "torch"
-            if name in _CHANGING or (in_place and holder[-1] != ".init"):
+            in_place = name.endswith("_") and name != "requires_grad_"
+            if name in _CHANGING or (in_place and name_of(holder) not in _TORCH_MODULES):
                 return Access({holder}, set(), {holder})
     return Access()

@@ -136,7 +136,7 @@ class _Flow:
                 is_in = self.is_in(value)
                 for target in targets:
                     self._bind(target, is_in)
-            case ast.AnnAssign(target, value=ast.expr() as value) | ast.For(target, value):
+            case ast.For(target, value):
                 self._bind(target, self.is_in(value))
             case ast.AugAssign(target, value=value) if self.is_in(value):
                 self._bind(target, True)

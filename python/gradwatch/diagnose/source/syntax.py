@@ -39,6 +39,16 @@ _CALLING = (
 TELL_NO_VALUES = frozenset(("shape", "size", "ndim", "dtype", "device"))
 
 
+def _without_annotations(root: ast.Module) -> ast.Module:
+    """`h: Tensor = f(x)` does what `h = f(x)` does, so nothing else has to know both forms."""
+    blocks = (v for node in ast.walk(root) for _, v in ast.iter_fields(node) if type(v) is list)
+    for block in blocks:
+        for index, node in enumerate(block):
+            if isinstance(node, ast.AnnAssign) and node.value:
+                block[index] = ast.copy_location(ast.Assign([node.target], node.value), node)
+    return root
+
+
 class Tree:
     """One parsed source."""
 
@@ -47,7 +57,7 @@ class Tree:
         self._lines = source.compiled.encode().split(b"\n")
         try:
             with warnings.catch_warnings(action="ignore"):
-                self.root = ast.parse(source.compiled)
+                self.root = _without_annotations(ast.parse(source.compiled))
         except (SyntaxError, ValueError):
             self.root = ast.Module([], [])
 
@@ -117,8 +127,6 @@ class Tree:
         """The target that receives exactly this expression's value."""
         match self.parents.get(node):
             case ast.Assign(targets=[target], value=value) if value is node:
-                return target
-            case ast.AnnAssign(target=target, value=value) if value is node:
                 return target
             case ast.Tuple(elts=values) as together if node in values:
                 targets = self.assigned(together)

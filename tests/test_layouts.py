@@ -1,6 +1,7 @@
-"""Semicolons change no fix, as in `opt.zero_grad(); loss.backward(); opt.step()`."""
+"""Semicolons, line breaks and annotations change no fix."""
 
 import ast
+import re
 from dataclasses import replace
 from itertools import pairwise
 
@@ -33,19 +34,34 @@ def joined(program, stride):
     return replace(program, cells=cells)
 
 
+def respelled(program):
+    """With annotations, and with each backward's arguments on a line that ends in a comma."""
+    cells = []
+    for text in map("\n".join, program.cells):
+        if not re.search("global |nonlocal ", text):
+            text = re.sub(r"(?m)^( *[\w.]+) = ", r"\1: object = ", text)
+        cells.append(re.sub(r"(?m)backward\(([^()]+)\)$", r"backward(\n  \1,\n)", text).split("\n"))
+    return replace(program, cells=cells)
+
+
+def meaning(cell):
+    return ast.dump(ast.parse("\n".join(cell).replace(": object =", " =")))
+
+
 def outcomes_of_edits(program):
     outcome = run(program)
     fixes = enumerate(outcome.alarms[0]["fixes"] if outcome.alarms else ())
     edited = (apply(program, outcome, index) for index, fix in fixes if fix["edits"])
-    return [[ast.dump(ast.parse("\n".join(cell))) for cell in one.cells] for one in edited]
+    return [[*map(meaning, one.cells)] for one in edited]
 
 
 @pytest.mark.parametrize("name", sorted({*case_names("*.py")} - DECIDED_BY_LINES))
-def test_a_case_with_semicolons_gets_the_same_edits(name):
+def test_a_case_in_another_layout_gets_the_same_edits(name):
     program = case(name)
     expected = outcomes_of_edits(program)
     assert outcomes_of_edits(joined(program, 1)) == expected
     assert outcomes_of_edits(joined(program, 2)) == expected
+    assert outcomes_of_edits(respelled(program)) == expected
 
 
 def test_two_backward_calls_on_one_line_are_no_loop():
