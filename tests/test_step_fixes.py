@@ -977,14 +977,19 @@ scaled.backward()""")
         "if schedule is not None:\n        schedule.step()",
         "for one in schedules:\n        one.step()",
         "for one in named.values():\n        one.step()",
+        "for callback in callbacks:\n        callback.after_step()",
+        "groups[0]['lr'] = 0.01",
     ],
 )
 def test_a_schedule_stays_behind_the_step_that_moves(stepping):
-    def program(keep):
-        source = REPAIRS["step and schedule before the other backward"]
-        source = source.replace("schedule.step()", stepping).replace(
-            "def losses", "schedules, named = [schedule], dict(d=schedule)\ndef losses"
-        )
-        return variant_of(source, keep)
-
-    assert train(repaired(program("-"))).is_like(train(program("+")))
+    names = """
+class Callback:
+    def after_step(self):
+        self.schedule.step()
+schedules, named, groups = [schedule], dict(d=schedule), d_opt.param_groups
+callbacks = [Callback()]
+callbacks[0].schedule = schedule
+def losses"""
+    source = REPAIRS["step and schedule before the other backward"]
+    source = source.replace("schedule.step()", stepping).replace("def losses", names)
+    assert train(repaired(variant_of(source, "-"))).is_like(train(variant_of(source, "+")))

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 from gradwatch.diagnose.evidence import schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
-from gradwatch.diagnose.evidence.bindings import has_role, weights_of
+from gradwatch.diagnose.evidence.bindings import descendants, has_role, weights_of
 from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, known, require
-from gradwatch.diagnose.source.syntax import called_name
 from gradwatch.trace.model import Call, KnownBy
-from gradwatch.trace.variables import Container, Role, Value
+from gradwatch.trace.variables import Role, Value
 
 
 @dataclass
@@ -40,7 +39,7 @@ class Stretch:
         feeding = self.activation.feeding_running
         for statement in (self.first, *self.between):
             require(not (statement.may_leave or self.last.may_leave))
-            values = list(filter(None, map(statement.bindings.nearest, statement.access.reads)))
+            values = _within_reach(statement)
             changed = {path for mover in found for path in mover.access.changes}
             follows = (
                 any(weights_of(value) & written for value in values)
@@ -83,12 +82,17 @@ class Stretch:
         return patch.insert_after(tree, self.last.node, lines)
 
 
+def _within_reach(statement: Statement) -> list[Value]:
+    """What it reads or writes into, with all that those hold, as a callback holds a schedule."""
+    holders = {path[:-1] for path in statement.access.changes if path[1:] and path[-1][0] == "["}
+    roots = [(path, statement.bindings.nearest(path)) for path in statement.access.reads | holders]
+    return [value for _, value in descendants(roots)]
+
+
 def _is_bookkeeping(statement: Statement, value: Value) -> bool:
-    """As a schedule's step is, which may stand under a condition or in a loop over several."""
-    steps = any(called_name(call) == "step" for _, call in statement.calls())
-    parts = value.items.values() if isinstance(value, Container) else [value]
-    is_keeper = any(has_role(part, Role.SCHEDULER, Role.SCALER) for part in parts)
-    return is_keeper and not statement.events and (steps or isinstance(statement.node, ast.Expr))
+    """A scaler also serves the forward pass, so of its uses only a bare call counts."""
+    is_scaling = isinstance(statement.node, ast.Expr) and has_role(value, Role.SCALER)
+    return not statement.events and (is_scaling or has_role(value, Role.SCHEDULER))
 
 
 def stretch_to_backward(story: Story, activation: Activation) -> Stretch:
