@@ -193,3 +193,16 @@ for _ in range(3):
     learn()
 """
     assert train(repaired(parse(source))).is_like(train(parse(f"{source}    terms.clear()")))
+
+
+def test_a_state_with_a_learned_first_value_is_started_again():
+    source = (
+        STATEFUL
+        + """
+start = nn.Linear(2, 2)
+opt.add_param_group(dict(params=start.parameters()))
+net.level = start(x)
+"""
+    )
+    fix = run(source + "# %%\nnet(x).sum().backward()\nopt.step()\n" * 2).alarms[0]["fixes"][0]
+    assert fix["title"] == "Start `self.level` from the first value again in each step"

@@ -82,3 +82,22 @@ def test_a_statement_that_leaves_its_line_takes_the_comment_along():
         "with torch.no_grad():",
         "    w -= w.grad  # learn; slowly",
     ]
+
+
+def test_a_paragraph_that_moves_leaves_one_blank_line():
+    program = parse("""
+        net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+        opt = torch.optim.SGD(net.parameters(), lr=0.1)
+        net(torch.ones(2)).backward()
+
+        y = net(torch.ones(2))
+
+        loss = y.square()
+
+        opt.step()
+
+        loss.backward()""")
+    edited = "\n".join(apply(program, run(program)).cells[0])
+    assert edited.endswith(
+        ".backward()\n\nopt.step()\n\ny = net(torch.ones(2))\nloss = y.square()\nloss.backward()"
+    )

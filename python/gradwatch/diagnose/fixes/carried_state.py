@@ -122,12 +122,12 @@ def reset_sequence_state(story: Story, activation: Activation) -> Fix:
     return _end_graphs(turn, "reset_state", resetting_lines)
 
 
-def is_carried_state(story: Story) -> bool:
+def end_state_by_hand(story: Story) -> Fix:
     """Each old result has a successor in this loss that was computed from it."""
     carriers = story.training.carriers
-    is_safe = story.is_repeated and not _cut_off(story)
-    is_sum = are_only_summed(story.leading_to(carriers) - set(carriers))
-    return is_safe and not is_sum and all(map(story.has_successor, carriers))
+    require(story.is_repeated and all(map(story.has_successor, carriers)))
+    require(not are_only_summed(story.leading_to(carriers) - set(carriers)))
+    return offer(story, "reset_by_hand" if _cut_off(story) else "detach_by_hand")
 
 
 @in_some_function

@@ -4,7 +4,7 @@ import ast
 import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import NamedTuple, TypeVar
 
 from gradwatch.diagnose.source.syntax import Located, Position, Tree, end_of, start_of
@@ -169,7 +169,7 @@ class Patch:
                 end, text = (end_of(statement), "") if right else ((lines.stop, 0), "\n")
                 self._add(tree, Splice(start_of(statement), end, _REMOVED + text, lines))
             else:
-                self._add(tree, Splice((lines.start, 0), (lines.stop, 0), "", lines))
+                self._add(tree, _without(lines))
         return self
 
     def take_lines(self, tree: Tree, statement: ast.stmt) -> list[str]:
@@ -192,7 +192,8 @@ class Patch:
 
     def edits(self) -> list[Edit]:
         found = []
-        for tree, splices in self._splices.items():
+        for tree, own in self._splices.items():
+            splices = [*own, *_doubled_blanks(tree, own)]
             source, runs = tree.source, list(_runs(splices))
             require(is_users_file(source.filename))
             whole = source.compiled.split("\n")
@@ -204,6 +205,22 @@ class Patch:
                 found.append(Edit(source, lines.start + source.shift, old, new))
             require(_parses("\n".join(whole)))
         return sorted(found, key=lambda edit: (edit.source.filename, edit.line))
+
+
+def _without(lines: range) -> Splice:
+    return Splice((lines.start, 0), (lines.stop, 0), "", lines)
+
+
+def _doubled_blanks(tree: Tree, splices: list[Splice]) -> Iterator[Splice]:
+    """A paragraph that goes takes along one of the blank lines around it."""
+    rows = tree.source.compiled.rstrip().split("\n")
+    blank = {line for line, row in enumerate(rows, 1) if not row.strip()}
+    removed = {line for one in splices if one == _without(one.lines) for line in one.lines}
+    filled = {one.start[0] for one in splices if one.text}
+    for start in sorted(line for line in removed if line - 1 in blank):
+        end = next(line for line in count(start) if line not in removed)
+        if end in blank and filled.isdisjoint(range(start, end + 1)):
+            yield _without(range(end, end + 1))
 
 
 def _runs(splices: list[Splice]) -> Iterator[range]:
