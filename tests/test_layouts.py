@@ -101,3 +101,43 @@ def test_a_paragraph_that_moves_leaves_one_blank_line():
     assert edited.endswith(
         ".backward()\n\nopt.step()\n\ny = net(torch.ones(2))\nloss = y.square()\nloss.backward()"
     )
+
+
+def test_a_number_is_followed_along_a_line():
+    outcome = run("""
+        net = nn.Linear(2, 1)
+        opt = torch.optim.SGD(net.parameters(), lr=0.1)
+        def measure():
+            value = net(torch.ones(2)).item(); return torch.tensor(value, requires_grad=True)
+        for _ in range(3):
+            measure().backward(); opt.step()""")
+    assert [finding["cause"] for finding in outcome.findings] == ["cut_by_number"]
+
+
+def test_an_assignment_over_several_lines_goes_under_no_grad():
+    program = parse("""
+        w = torch.ones(2, requires_grad=True)
+        opt = torch.optim.SGD([w], lr=0.1)
+        for _ in range(3):
+            w.square().sum().backward()
+            opt.step()
+            w = w.clamp(
+                -0.5, 0.5
+            )""")
+    assert apply(program, run(program)).cells[0][-4:] == [
+        "    with torch.no_grad():",
+        "        w.copy_(w.clamp(",
+        "            -0.5, 0.5",
+        "        ))",
+    ]
+
+
+def test_a_call_over_several_lines_is_quoted_as_it_would_stand_on_one():
+    outcome = run("""
+        h = torch.ones(2, requires_grad=True).exp()
+        h.clamp_(
+            0,
+            1,
+        )
+        h.sum().backward()""")
+    assert outcome.alarms[0]["headline"].startswith("`h.clamp_(0, 1)` ")

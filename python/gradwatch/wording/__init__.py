@@ -13,6 +13,8 @@ from gradwatch.errors import GradwatchError
 from gradwatch.wording import languages
 
 MOST_CHARACTERS = 48
+_LAYOUT = re.compile(r"(?<=[(\[{])\s*\n\s*|,?\s*\n\s*(?=[)\]}])|\s*\n\s*(?=\.\w)")
+"""What a formatter adds to spread a call over several lines."""
 HAN = "\u3400-\u9fff"
 WIDE_PUNCTUATION = "\u3001-\u303f\uff01-\uff5e"
 # Chinese has a space between a character and a word in Latin letters, and nowhere else.
@@ -90,7 +92,7 @@ def code(text: str) -> str:
 
 
 def shorten(text: str, most: int = MOST_CHARACTERS) -> str:
-    text = re.sub(r"\s*\n\s*", " ", text.strip())
+    text = re.sub(r"\s*\n\s*", " ", _LAYOUT.sub("", text.strip()))
     return text if len(text) <= most else text[: most - 1].rstrip() + "…"
 
 

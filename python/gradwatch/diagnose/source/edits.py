@@ -47,11 +47,10 @@ def copy_into(patch: Patch, tree: Tree, statement: ast.Assign) -> Patch:
     """`w = values` as `w.copy_(values)`, under `no_grad`."""
     write = f"{tree.text(only(statement.targets))}.copy_({tree.text(statement.value)})"
     block = tree.parents[statement]
+    patch.replace(tree, statement, write)
     if any(called_name(item.context_expr) == "no_grad" for item in getattr(block, "items", ())):
-        return patch.replace(tree, statement, write)
-    require(statement.lineno == statement.end_lineno)
-    lines = ["with torch.no_grad():", indentation_step(tree) + write]
-    return patch.insert_before(tree, statement, lines).remove(tree, [statement])
+        return patch
+    return under_no_grad(patch, tree, statement)
 
 
 def spell_out(patch: Patch, tree: Tree, statement: ast.AugAssign) -> Patch:

@@ -7,7 +7,7 @@ the function that took the values out to the one that put them into a tensor aga
 import ast
 from collections.abc import Iterator
 
-from gradwatch.diagnose.source.syntax import TELL_NO_VALUES, Function, Syntax, Tree
+from gradwatch.diagnose.source.syntax import TELL_NO_VALUES, Function, Syntax, Tree, start_of
 from gradwatch.trace.model import Call
 from gradwatch.trace.sources import Site
 
@@ -66,7 +66,7 @@ class _Flow:
     def go_between(self, syntax: Syntax, start: Site, end: Site) -> None:
         steps = self._start(syntax, start)
         tree = syntax.tree(end.source)
-        last = tree.statement_on(end.span[0])
+        last = tree.statement_at(end)
         before = list(_before(tree, last)) if last else []
         if start.source is end.source and start.span[0] <= end.span[1]:
             steps = [step for step in steps if step in before]
@@ -77,7 +77,7 @@ class _Flow:
 
     def enter_function(self, syntax: Syntax, call: Site, site: Site) -> None:
         found, tree = syntax.at(call), syntax.tree(site.source)
-        last = tree.statement_on(site.span[0])
+        last = tree.statement_at(site)
         if site.function.startswith("<") or not (found and last):
             return
         home = tree.function(last)
@@ -107,7 +107,7 @@ class _Flow:
     def _start(self, syntax: Syntax, site: Site) -> list[ast.AST]:
         """Take the expression there as carrying the values, and list what runs from there on."""
         tree, found = syntax.tree(site.source), syntax.at(site)
-        first = tree.statement_on(site.span[0])
+        first = tree.statement_at(site)
         if first is None:
             return []
         if found and self._is_returned:
@@ -115,9 +115,9 @@ class _Flow:
             if self._returned_parts is not None and isinstance(target, ast.Tuple):
                 for at, part in enumerate(target.elts):
                     self._bind(part, at in self._returned_parts)
-                return [step for step in _steps(tree, first) if step.lineno > first.lineno]
+                return [step for step in _steps(tree, first) if start_of(step) > start_of(first)]
             self._values.add(found[1])
-        return [step for step in _steps(tree, first) if step.lineno >= first.lineno]
+        return [step for step in _steps(tree, first) if start_of(step) >= start_of(first)]
 
     def _given(self, call: ast.AST, function: Function) -> set[str]:
         names = [one.arg for one in (*function.args.posonlyargs, *function.args.args)]
@@ -163,8 +163,8 @@ def _steps(tree: Tree, inside: ast.stmt) -> list[ast.stmt | ast.Yield]:
     """The statements of the function that this one is in, from top to bottom."""
     home = tree.function(inside)
     own = (node for node in ast.walk(home) if isinstance(node, ast.stmt | ast.Yield))
-    return sorted((one for one in own if tree.function(one) is home), key=lambda one: one.lineno)
+    return sorted((one for one in own if tree.function(one) is home), key=start_of)
 
 
 def _before(tree: Tree, last: ast.stmt) -> Iterator[ast.AST]:
-    return (step for step in _steps(tree, last) if step.lineno < last.lineno)
+    return (step for step in _steps(tree, last) if start_of(step) < start_of(last))

@@ -95,6 +95,10 @@ class Tree:
         covering = [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
         return covering[-1] if covering else None
 
+    def statement_at(self, site: Site) -> ast.stmt | None:
+        found = self.at(site)
+        return self.statement(found) if found else self.statement_on(site.span[0])
+
     def first_on_its_line(self, statement: ast.stmt) -> ast.stmt:
         return next(one for one in self.block(statement) if one.lineno == statement.lineno)
 
