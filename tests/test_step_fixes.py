@@ -993,3 +993,11 @@ def losses"""
     source = REPAIRS["step and schedule before the other backward"]
     source = source.replace("schedule.step()", stepping).replace("def losses", names)
     assert train(repaired(variant_of(source, "-"))).is_like(train(variant_of(source, "+")))
+
+
+def test_a_function_that_calls_a_helper_twice_is_not_itself_called_twice():
+    setup, loop = REPAIRS["helper that both losses go through"].split("for _ in")
+    rows = f"for _ in{loop}".split("\n")
+    inside = [row[0] + "    " + row[1:] if row[0] in "+-" else "    " + row for row in rows]
+    source = "\n".join([setup, "def fit():", *inside, "fit()"])
+    assert train(repaired(variant_of(source, "-"))).is_like(train(variant_of(source, "+")))

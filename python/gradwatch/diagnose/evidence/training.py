@@ -116,12 +116,13 @@ class Training:
 
     def is_shared(self, activation: Activation) -> bool:
         """Whether a caller also comes through this function for another loss."""
-        activations = self.scene.activations
-        for outer in self.scene.callers_of(activation):
-            events = (event for statement in outer.statements for event in statement.events)
-            if sum(event.node is activations[0].current for event in events) > 1:
-                return True
-        return False
+        backward = self.scene.activations[0].current
+
+        def passes(one: Activation) -> int:
+            return sum(event.node is backward for s in one.statements for event in s.events)
+
+        own = max(passes(activation), 1)
+        return any(passes(outer) > own for outer in self.scene.callers_of(activation))
 
     @cached_property
     def steps(self) -> list[Event]:
