@@ -206,3 +206,45 @@ net.level = start(x)
     )
     fix = run(source + "# %%\nnet(x).sum().backward()\nopt.step()\n" * 2).alarms[0]["fixes"][0]
     assert fix["title"] == "Start `self.level` from the first value again in each step"
+
+
+ROLLOUT = f"""{STATEFUL}
+terms, rewards = [], []
+for _ in range(3):
+    for t in range(3):
+        terms.append(net.fc(torch.randn(2)).tanh()[:1])
+        rewards.append(float(t))
+    returns = torch.tensor(rewards)
+    {{loss}}
+    loss.backward()
+    opt.step()
+"""
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "loss = 0\n    for one, gain in zip(terms, rewards):\n        loss -= one * gain",
+        "loss = -(torch.stack(terms).squeeze().double() * returns).mean()",
+        "loss = -(torch.stack(terms)[:, 0].sigmoid().log() * returns).mean()",
+        "loss = (torch.cat(terms) - returns).pow(2).mean()",
+        "loss = F.smooth_l1_loss(torch.cat(terms), returns + net.fc(x)[0])",
+    ],
+)
+def test_a_rollout_starts_afresh_however_its_terms_are_scored(loss):
+    source = ROLLOUT.format(loss=loss)
+    expert = f"{source}    terms, rewards = [], []"
+    assert train(repaired(parse(source))).is_like(train(parse(expert)))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "loss = (torch.stack(terms) @ net.fc(x)[None]).logsumexp(0).sum()",
+        "loss = net.fc(torch.stack(terms).expand(-1, 2)).mean()",
+    ],
+)
+def test_a_memory_that_a_query_or_a_layer_reads_is_kept(loss):
+    source = ROLLOUT.format(loss=loss)
+    expert = f"{source}    terms = [one.detach() for one in terms]"
+    assert train(repaired(parse(source))).is_like(train(parse(expert)))

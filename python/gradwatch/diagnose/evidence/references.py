@@ -22,7 +22,7 @@ def is_reference(story: Story) -> bool:
     behind = graphs.reachable(live)
     if not live or any(node.call and node.call.op == "grad" for node in behind):
         return False
-    fresh, meetings = story.training.fresh_nodes, [_meetings(story, old) for old in live]
+    fresh, meetings = story.training.fresh_nodes, _meetings(story, live).values()
     joints = [node for found in meetings for node in found]
     is_compared = all(names.stem(node) in _COMPARING for node in joints)
     is_mere_term = any(are_only_summed(story.leading_to([node])) for node in joints)
@@ -37,7 +37,7 @@ def is_importance(story: Story) -> bool:
 
     Whatever computed them again would take the weights' new values for their old ones.
     """
-    meetings = {old: _meetings(story, old) for old in _spare_carriers(story)}
+    meetings = _meetings(story, _spare_carriers(story))
     return bool(meetings) and all(
         found and all(_scales_a_distance(node, weights_under([old])) for node in found)
         for old, found in meetings.items()
@@ -100,17 +100,20 @@ def _tensor_count(call: Call) -> int:
 
 def _are_made_once(story: Story, nodes: list[Node]) -> bool:
     """They were made before the loop that runs this backward."""
-    if any(map(story.has_successor, nodes)):
-        return False
     activation = next((one for one in story.activations if one.loops), None)
     made = (activation.statement_of(node.call) for node in nodes) if activation else ()
-    return not any(s and activation and s.is_inside(activation.loops[0]) for s in made)
+    is_in_loop = any(s and activation and s.is_inside(activation.loops[0]) for s in made)
+    return not (is_in_loop or any(map(story.has_successor, nodes)))  # or in a cell that runs again
 
 
-def _meetings(story: Story, old: Node) -> list[Node]:
-    """Where it first meets new results of the weights, past any indexing or scaling."""
+def _meetings(story: Story, carriers: list[Node]) -> dict[Node, list[Node]]:
+    """Where each first meets new results of the weights, past any indexing or scaling."""
     training = story.training
     leaves = {node for node in training.fresh_nodes if node.leaf}
     fresh = graphs.leading_to(list(training.fresh_nodes), leaves)
-    alone = story.leading_to([old]) - fresh
-    return [node for node in fresh if not alone.isdisjoint(node.inputs)]
+    found = {}
+    for old in carriers:
+        above = story.leading_to([old])
+        alone = above - fresh
+        found[old] = [node for node in above & fresh if not alone.isdisjoint(node.inputs)]
+    return found

@@ -58,8 +58,16 @@ class Scene:
 
     def leading_to(self, targets: Iterable[Node]) -> set[Node]:
         """The targets, and the nodes through which backward comes to them."""
-        found = set(targets)
-        return graphs.leading_to(self.graph, found) | found
+        pending = list(found := set(targets))
+        while pending:
+            new = self._all_users.get(pending.pop(), set()) - found
+            found |= new
+            pending += new
+        return found
+
+    @cached_property
+    def _all_users(self) -> dict[Node, set[Node]]:
+        return _users_among(self.graph)
 
     @cached_property
     def above(self) -> set[Node]:
@@ -68,11 +76,7 @@ class Scene:
     @cached_property
     def users(self) -> dict[Node, set[Node]]:
         """For each node, those on the way to the fault that used its result."""
-        found: dict[Node, set[Node]] = {}
-        for user in self.above:
-            for source in user.inputs:
-                found.setdefault(source, set()).add(user)
-        return found
+        return _users_among(self.above)
 
     def handovers_to(self, nodes: set[Node]) -> list[Handover]:
         edges: list[Handover] = [(root, None) for root in self.roots]
@@ -164,6 +168,14 @@ class Scene:
         cells = dict.fromkeys(map(self.sites.cell_of, in_order))
         trees = map(self.syntax.tree, filter(None, cells))
         return [tree for tree in trees if tree is not current]
+
+
+def _users_among(nodes: Iterable[Node]) -> dict[Node, set[Node]]:
+    found: dict[Node, set[Node]] = {}
+    for user in nodes:
+        for source in user.inputs:
+            found.setdefault(source, set()).add(user)
+    return found
 
 
 def _is_same_line(one: Site, other: Site) -> bool:

@@ -19,11 +19,17 @@ from gradwatch.trace import graphs
 from gradwatch.trace.model import Call, Memory, Node
 from gradwatch.trace.variables import Role, TensorValue
 
-_SUMMING = {"Add", "Sub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", "Cat", "Unsqueeze", "View"}
+_SUMMING = {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", "Cat"}
+_SUMMING |= {"Unsqueeze", "Squeeze", "View", "Clone", "ToCopy"}
 
 
 def are_only_summed(nodes: Iterable[Node]) -> bool:
     return all(names.stem(node) in _SUMMING for node in nodes)
+
+
+def _only_scores(node: Node) -> bool:
+    """It brings in no weight and no query, as a layer or a search in a memory would."""
+    return len(node.inputs) == 1 or names.stem(node).endswith("Loss")
 
 
 class Turn(Round):
@@ -81,14 +87,16 @@ class Turn(Round):
         return bool(steps or schedule.of_kind(statement.events, Act.BACKWARD))
 
     def is_collection(self, holder: Holder) -> bool:
-        """Terms of the loss pile up in it: the old ones reach the loss by arithmetic alone."""
+        """Terms of the loss pile up in it: no new result is computed from the old ones."""
         story = self.story
         above = story.leading_to(holder.carriers) - set(graphs.reachable(holder.carriers))
-        if not are_only_summed(above) or self._is_a_yardstick(holder, above):
-            return False
-        has_new = any(not story.is_old(node) for node in nodes_in(holder.value))
+        new = [node for node in nodes_in(holder.value) if not story.is_old(node)]
         is_list = self.is_grown(holder.path) and not is_picked_from(story, self.activation, holder)
-        return has_new and (is_list or self._is_added_to(holder))
+        is_rollout = is_list and len(new) > 1
+        mixing = [node for node in above if not (is_rollout and _only_scores(node))]
+        if not are_only_summed(mixing) or self._is_a_yardstick(holder, above):
+            return False
+        return bool(new) and (is_list or self._is_added_to(holder))
 
     def _is_a_yardstick(self, holder: Holder, above: set[Node]) -> bool:
         """The loss sets it against its own newest term, as in `loss / running_mean`.
