@@ -229,6 +229,7 @@ for _ in range(3):
         "loss = -(torch.stack(terms)[:, 0].sigmoid().log() * returns).mean()",
         "loss = (torch.cat(terms) - returns).pow(2).mean()",
         "loss = F.smooth_l1_loss(torch.cat(terms), returns + net.fc(x)[0])",
+        "all = torch.cat(terms); loss = torch.min(all * returns, all.clamp(-0.1, 0.1)).mean()",
     ],
 )
 def test_a_rollout_starts_afresh_however_its_terms_are_scored(loss):
@@ -247,4 +248,43 @@ def test_a_rollout_starts_afresh_however_its_terms_are_scored(loss):
 def test_a_memory_that_a_query_or_a_layer_reads_is_kept(loss):
     source = ROLLOUT.format(loss=loss)
     expert = f"{source}    terms = [one.detach() for one in terms]"
+    assert train(repaired(parse(source))).is_like(train(parse(expert)))
+
+
+def test_a_list_that_gets_one_batch_in_each_step_starts_afresh():
+    source = f"""{STATEFUL}
+outputs, labels = [], []
+for _ in range(3):
+    outputs.append(net.fc(torch.randn(4, 2)).tanh())
+    labels.append(torch.randint(2, (4,)))
+    F.cross_entropy(torch.cat(outputs), torch.cat(labels)).backward()
+    opt.step()
+"""
+    expert = f"{source}    outputs, labels = [], []"
+    assert train(repaired(parse(source))).is_like(train(parse(expert)))
+
+
+def test_lists_that_are_filled_side_by_side_get_one_new_start():
+    program = parse(f"""{STATEFUL}
+scores, values, rewards = [], [], []
+for _ in range(3):
+    for t in range(3):
+        score, value = net.fc(x).tanh()[0], net.fc(x).sigmoid()[1]
+        scores.append(score), values.append(value), rewards.append(float(t))
+    torch.stack(scores).dot(torch.tensor(rewards) - torch.stack(values)).backward()
+    opt.step()""")
+    edited = repaired(program).cells[0]
+    assert edited[-7:-5] == ["for _ in range(3):", "    scores, values, rewards = [], [], []"]
+
+
+def test_a_list_of_states_that_meet_no_later_weight_is_kept():
+    source = f"""{STATEFUL}
+levels = [0, 0]
+for _ in range(3):
+    for at in range(2):
+        levels[at] = (levels[at] + net.fc(x * at)).tanh()
+    torch.stack(levels).square().sum().backward()
+    opt.step()
+"""
+    expert = f"{source}    levels = [one.detach() for one in levels]"
     assert train(repaired(parse(source))).is_like(train(parse(expert)))

@@ -27,11 +27,6 @@ def are_only_summed(nodes: Iterable[Node]) -> bool:
     return all(names.stem(node) in _SUMMING for node in nodes)
 
 
-def _only_scores(node: Node) -> bool:
-    """It brings in no weight and no query, as a layer or a search in a memory would."""
-    return len(node.inputs) == 1 or names.stem(node).endswith("Loss")
-
-
 class Turn(Round):
     """One turn of the training loop, with what a fix needs to know of it."""
 
@@ -92,11 +87,25 @@ class Turn(Round):
         above = story.leading_to(holder.carriers) - set(graphs.reachable(holder.carriers))
         new = [node for node in nodes_in(holder.value) if not story.is_old(node)]
         is_list = self.is_grown(holder.path) and not is_picked_from(story, self.activation, holder)
-        is_rollout = is_list and len(new) > 1
-        mixing = [node for node in above if not (is_rollout and _only_scores(node))]
+        is_rollout = is_list and self._is_a_rollout(new, above)
+        mixing = [node for node in above if not (is_rollout and self._only_scores(node))]
         if not are_only_summed(mixing) or self._is_a_yardstick(holder, above):
             return False
         return bool(new) and (is_list or self._is_added_to(holder))
+
+    def _is_a_rollout(self, new: list[Node], above: set[Node]) -> bool:
+        """No new item comes from an old one, and a lone one is used only as the old ones are."""
+        story = self.story
+        routes = {tuple(story.route(node.call)) for node in above}
+        uses = (tuple(story.route(node.call)) for node in story.leading_to(new) - {*new})
+        return above.isdisjoint(new) and (len(new) > 1 or routes.issuperset(uses))
+
+    def _only_scores(self, node: Node) -> bool:
+        """It brings in no weight and no query, as a layer or a search in a memory would."""
+        kind = names.stem(node)
+        is_search = kind in ("Mm", "Bmm") and len(node.inputs) > 1
+        is_closed = self.story.training.doomed.issuperset(node.inputs) and not is_search
+        return is_closed or kind.endswith("Loss")
 
     def _is_a_yardstick(self, holder: Holder, above: set[Node]) -> bool:
         """The loss sets it against its own newest term, as in `loss / running_mean`.

@@ -45,8 +45,7 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
     # A sum that is also read for a log keeps its value. Without its graph it adds no gradient.
     states += [pile for pile in piles if is_read_for_a_record(turn, pile)]
     piles = [pile for pile in piles if pile not in states]
-    for pile in piles:
-        restart(patch, turn, pile)
+    restart(patch, turn, piles)
     effect = None
     if states:
         if cut_off := _cut_off(story):

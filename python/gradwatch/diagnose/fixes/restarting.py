@@ -1,6 +1,7 @@
 """Emptying a running sum, or a list of terms, for each step."""
 
 import ast
+from itertools import groupby
 
 from gradwatch.diagnose.evidence.activations import Statement
 from gradwatch.diagnose.evidence.companions import companions
@@ -43,24 +44,30 @@ def _last_of_block(turn: Turn) -> ast.stmt:
     return block[-2 if isinstance(block[-1], ast.Return | ast.Continue | ast.Break) else -1]
 
 
-def restart(patch: Patch, turn: Turn, pile: Holder) -> None:
-    tree, start = turn.activation.tree, _start(turn, pile.path)
-    paths = [pile.path, *companions(turn, pile)]
-    require(not _later_readers(turn, pile.path))
+def restart(patch: Patch, turn: Turn, piles: list[Holder]) -> None:
+    """Those that are filled side by side start afresh together, with what they share."""
+    for start, together in groupby(piles, lambda pile: bool(_start(turn, pile.path))):
+        _restart(patch, turn, [*together], is_at_start=start)
+
+
+def _restart(patch: Patch, turn: Turn, piles: list[Holder], *, is_at_start: bool) -> None:
+    tree, own_paths = turn.activation.tree, [pile.path for pile in piles]
+    paths = dict.fromkeys([*own_paths, *(p for pile in piles for p in companions(turn, pile))])
+    require(not any(_later_readers(turn, path) for path in own_paths))
     lines: list[str] = []
     for path in paths:
         original = next(turn.before(path), None)
         if original and original.access.binds <= set(paths):
             own = Patch().take_lines(original.tree, original.node)
             lines += own if own[0] not in lines else []
-            if start and _can_move(turn, original):
+            if is_at_start and _can_move(turn, original):
                 patch.remove(tree, [original.node])
         elif turn.is_grown(path):
             lines.append(f"{''.join(path)}.clear()")
         else:
-            require(path == pile.path or isinstance(turn.activation.bindings.at(path), Constant))
+            require(path in own_paths or isinstance(turn.activation.bindings.at(path), Constant))
             lines.append(f"{''.join(path)} = 0")
-    if start:
+    if is_at_start:
         firsts = filter(None, (_start(turn, path) for path in paths))
         patch.insert_before(tree, min(firsts, key=start_of), lines)
     else:
