@@ -288,3 +288,15 @@ for _ in range(3):
 """
     expert = f"{source}    levels = [one.detach() for one in levels]"
     assert train(repaired(parse(source))).is_like(train(parse(expert)))
+
+
+@pytest.mark.parametrize("name", ["F", "init", "utils"])
+def test_a_state_may_have_the_name_of_one_of_pytorchs_modules(name):
+    source = f"""{STATEFUL}
+{name} = torch.zeros(2)
+for _ in range(3):
+    {name}.add_(net.fc(x).tanh())
+    net.fc({name}.clone()).sum().backward()
+    opt.step()
+"""
+    assert train(repaired(parse(source))).is_like(train(parse(f"{source}    {name}.detach_()")))

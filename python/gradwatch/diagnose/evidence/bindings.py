@@ -207,6 +207,9 @@ class Bindings:
         return flow.access(nodes, self._within_call)
 
     def _within_call(self, call: ast.Call) -> Access | None:
+        root = self.evaluate(ast.Name((flow.holder_of(call.func) or ("",))[0]))
+        if isinstance(root, Instance) and root.name.partition(".")[0] == "torch":
+            return Access()  # `nn.utils.clip_grad_norm_` is no method that changes `nn.utils`
         called, caller = self.evaluate(call.func), self.copy()
         is_model = has_role(called, Role.MODULE) and called not in self.covered
         layers = [*descendants([(flow.holder_of(call.func) or (), called)])] if is_model else []

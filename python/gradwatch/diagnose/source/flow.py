@@ -10,8 +10,6 @@ Path = tuple[str, ...]
 _GROWING = {"append", "extend", "insert", "appendleft", "update", "setdefault"}
 HOOKING = {"register_hook", "retain_grad"}
 _CHANGING = _GROWING | HOOKING | {"pop", "popleft", "clear", "remove", "reverse"}
-_TORCH_MODULES = {"torch", "F", "functional", "init", "utils"}
-"""Those with functions such as `clip_grad_norm_`, which change an argument and not the module."""
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -142,7 +140,7 @@ def _changed_by_method(call: ast.Call) -> Access:
     """By its name, which is all there is to go by for a list's or a tensor's."""
     match call.func:
         case ast.Attribute(receiver, name) if holder := holder_of(receiver):
-            in_place = name.endswith("_") and name != "requires_grad_"
-            if name in _CHANGING or (in_place and name_of(holder) not in _TORCH_MODULES):
+            in_place = name.endswith("_") and name != "requires_grad_" and holder[0] != "torch"
+            if name in _CHANGING or (in_place and holder[-1] != ".init"):
                 return Access({holder}, set(), {holder})
     return Access()
