@@ -8,6 +8,11 @@ import pytest
 from programs import parse, run
 from trainings import repaired, train
 
+
+def is_repaired_as(source, expert):
+    return train(repaired(parse(source))).is_like(train(parse(expert)))
+
+
 PROGRAM = """
 class Layer(nn.Module):
     def __init__(self):
@@ -117,7 +122,7 @@ class Trainer:
             # detach
 Trainer(net).fit()"""
     expert = source.replace("# detach", "net.level = net.level.detach()")
-    assert train(repaired(parse(source))).is_like(train(parse(expert)))
+    assert is_repaired_as(source, expert)
 
 
 def test_a_state_is_not_taken_for_a_target_when_its_cell_runs_again():
@@ -161,7 +166,7 @@ for step in range(3):
     ({loss}).backward()
     opt.step()
 """
-    assert train(repaired(parse(source))).is_like(train(parse(f"{source}    {repair}")))
+    assert is_repaired_as(source, f"{source}    {repair}")
 
 
 def test_a_list_in_the_body_of_a_class_is_emptied():
@@ -176,7 +181,7 @@ for _ in range(3):
     sum(episode.terms).backward()
     opt.step()
 """
-    assert train(repaired(parse(source))).is_like(train(parse(f"{source}    Episode.terms = []")))
+    assert is_repaired_as(source, f"{source}    Episode.terms = []")
 
 
 def test_clipping_does_not_keep_a_list_from_being_emptied():
@@ -192,7 +197,7 @@ for _ in range(3):
     terms.append(net.fc(x).square().sum())
     learn()
 """
-    assert train(repaired(parse(source))).is_like(train(parse(f"{source}    terms.clear()")))
+    assert is_repaired_as(source, f"{source}    terms.clear()")
 
 
 def test_a_state_with_a_learned_first_value_is_started_again():
@@ -234,8 +239,7 @@ for _ in range(3):
 )
 def test_a_rollout_starts_afresh_however_its_terms_are_scored(loss):
     source = ROLLOUT.format(loss=loss)
-    expert = f"{source}    terms, rewards = [], []"
-    assert train(repaired(parse(source))).is_like(train(parse(expert)))
+    assert is_repaired_as(source, f"{source}    terms, rewards = [], []")
 
 
 @pytest.mark.parametrize(
@@ -247,8 +251,7 @@ def test_a_rollout_starts_afresh_however_its_terms_are_scored(loss):
 )
 def test_a_memory_that_a_query_or_a_layer_reads_is_kept(loss):
     source = ROLLOUT.format(loss=loss)
-    expert = f"{source}    terms = [one.detach() for one in terms]"
-    assert train(repaired(parse(source))).is_like(train(parse(expert)))
+    assert is_repaired_as(source, f"{source}    terms = [one.detach() for one in terms]")
 
 
 def test_a_list_that_gets_one_batch_in_each_step_starts_afresh():
@@ -260,8 +263,7 @@ for _ in range(3):
     F.cross_entropy(torch.cat(outputs), torch.cat(labels)).backward()
     opt.step()
 """
-    expert = f"{source}    outputs, labels = [], []"
-    assert train(repaired(parse(source))).is_like(train(parse(expert)))
+    assert is_repaired_as(source, f"{source}    outputs, labels = [], []")
 
 
 def test_lists_that_are_filled_side_by_side_get_one_new_start():
@@ -286,8 +288,7 @@ for _ in range(3):
     torch.stack(levels).square().sum().backward()
     opt.step()
 """
-    expert = f"{source}    levels = [one.detach() for one in levels]"
-    assert train(repaired(parse(source))).is_like(train(parse(expert)))
+    assert is_repaired_as(source, f"{source}    levels = [one.detach() for one in levels]")
 
 
 @pytest.mark.parametrize("name", ["F", "init", "utils"])
@@ -299,4 +300,4 @@ for _ in range(3):
     net.fc({name}.clone()).sum().backward()
     opt.step()
 """
-    assert train(repaired(parse(source))).is_like(train(parse(f"{source}    {name}.detach_()")))
+    assert is_repaired_as(source, f"{source}    {name}.detach_()")
