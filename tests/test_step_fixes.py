@@ -1001,3 +1001,43 @@ def test_a_function_that_calls_a_helper_twice_is_not_itself_called_twice():
     inside = [row[0] + "    " + row[1:] if row[0] in "+-" else "    " + row for row in rows]
     source = "\n".join([setup, "def fit():", *inside, "fit()"])
     assert train(repaired(variant_of(source, "-"))).is_like(train(variant_of(source, "+")))
+
+
+@pytest.mark.parametrize(
+    ("results", "first", "second", "can_replace"),
+    [
+        ("dict(a=a, b=b)", "got['a']", "got['b']", True),
+        ("[term for term in (a, b)]", "got[0]", "got[-1]", True),
+        ("dict(a=a, rest=[b])", "got['a']", "got['rest'][0]", True),
+        ("SimpleNamespace(a=a, b=b)", "got.a", "got.b", True),
+        ("keep(b) or a", "got", "kept.b", True),
+        ("a, b", "got[0]", "got[1]", False),
+        ("Pair(a, b)", "got.a", "got.b", False),
+    ],
+)
+def test_an_early_gradient_is_taken_of_the_term_and_not_of_what_holds_it(
+    results, first, second, can_replace
+):
+    program = parse(f"""{SETUP}{ONE}
+from collections import namedtuple
+from types import SimpleNamespace
+Pair, kept = namedtuple("Pair", "a b"), SimpleNamespace()
+def keep(term):
+    kept.b = term
+def losses():
+    a, b = net(x).mean(), net(x).square().mean()
+    return {results}
+for _ in range(2):
+    got = losses()
+    opt.zero_grad()
+    {first}.backward()
+    opt.step()
+    opt.zero_grad()
+    ({second} + net(-x).sum()).backward()
+    opt.step()""")
+    outcome = run(program)
+    fixes = outcome.alarms[0]["fixes"]
+    assert fixes[0]["title"].startswith("Take the gradient") == can_replace
+    for index, fix in enumerate(fixes):
+        training = train(repaired(program, outcome, index)) if fix["edits"] else None
+        assert not fix["keeps_result"] or training.is_like(train(program, copying=True))

@@ -36,6 +36,8 @@ class Container:
     is_subclass: bool
     length: int
     items: dict[Any, Value] = field(default_factory=dict)
+    fields: tuple[str, ...] = ()
+    """A named tuple's."""
 
 
 @dataclass(slots=True, eq=False)

@@ -179,6 +179,10 @@ class Activation:
         is_dropped = isinstance(caller.tree.parents[caller.current], ast.Expr)
         return not is_dropped or getattr(self.home, "name", None) in given
 
+    def whole(self, nodes: Iterable[ast.stmt]) -> list[Statement]:
+        """Each as one statement, with the blocks in it. They have no place in `statements`."""
+        return [Statement(self.tree, node, 0, self.bindings, False) for node in nodes]
+
     def between(self, first: Statement, last: Statement) -> list[Statement]:
         return self.statements[first.index + 1 : last.index]
 

@@ -102,6 +102,12 @@ class Bindings:
     def at(self, path: Path) -> Value | None:
         return self.evaluate(ast.parse("".join(path), mode="eval").body)
 
+    def can_assign(self, path: Path) -> bool:
+        owner = self.at(path[:-1]) if path[1:] else None
+        if isinstance(owner, Container):
+            return owner.kind is not tuple
+        return not (isinstance(owner, Instance) and owner.is_read_only)
+
     def nearest(self, path: Path) -> Value | None:
         """The value of the path, or else of what holds it."""
         return next(filter(None, (self.at(path[:end]) for end in range(len(path), 0, -1))), None)
@@ -117,7 +123,8 @@ class Bindings:
             case ast.Attribute(holder, name):
                 value = self.evaluate(holder)
                 if isinstance(value, Container):  # a model's output is a dict with attributes
-                    return value.items.get(name)
+                    key = value.fields.index(name) if name in value.fields else name
+                    return value.items.get(key)
                 return value.attributes.get(name) if isinstance(value, Instance) else None
             case ast.Subscript(holder, key):
                 return _item(self.evaluate(holder), self.evaluate(key))
@@ -210,6 +217,8 @@ class Bindings:
         root = self.evaluate(ast.Name((flow.holder_of(call.func) or ("",))[0]))
         if isinstance(root, Instance) and root.name.partition(".")[0] == "torch":
             return Access()  # `nn.utils.clip_grad_norm_` is no method that changes `nn.utils`
+        if has_role(self.evaluate(getattr(call.func, "value", None)), Role.SCALER):
+            return Access()  # its `update` is not a dict's, and leaves every loss as it is
         called, caller = self.evaluate(call.func), self.copy()
         is_model = has_role(called, Role.MODULE) and called not in self.covered
         layers = [*descendants([(flow.holder_of(call.func) or (), called)])] if is_model else []

@@ -48,13 +48,22 @@ class Round:
             Holder(path, value, [old for old in carriers if any(is_alike(old, n) for n in held)])
             for path, value in bindings.everything(changed)
             if (self.loop or len(path) > 1 or path[0] not in bindings.own)
-            and not path[-1].startswith("[")
+            and self._is_renewed_as_one(path, value)
             and (held := nodes_in(value))
             and self._is_handed_on(path)
         ]
 
+    def _is_renewed_as_one(self, path: Path, value: Value) -> bool:
+        """A collection that is only assigned to by literal keys is so many separate variables."""
+        changes = self.access.changes
+        around = (path[:end] for end in range(1, len(path)) if path[end].startswith("["))
+        if any(flow.is_within(collection, changes) for collection in around):
+            return False
+        return not isinstance(value, Container) or flow.is_within(path, changes)
+
     def _is_handed_on(self, path: Path) -> bool:
-        is_read = any(flow.is_within(read, [path]) for read in self.access.reads)
+        whole = path[:-1] if path[-1].startswith("[") else path
+        is_read = any(flow.is_within(read, [path]) or read == whole for read in self.access.reads)
         return is_read and bool(flow.overlap([path], self.access.changes))
 
     def is_grown(self, path: Path) -> bool:

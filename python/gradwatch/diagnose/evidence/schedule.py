@@ -26,6 +26,8 @@ class Act(Enum):
     """A mention of `.grad`, as in an update by hand."""
     CLEAR = auto()
     FREEZE = auto()
+    RESCALE = auto()
+    """A scaler's `update`. It must not come between a backward and the step that unscales it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +139,8 @@ def _called(tree: Tree, call: ast.Call, bindings: Bindings) -> Iterator[Event]:
         yield _on_weights(Act.STEP if name == "step" else Act.CLEAR, tree, call, receiver, bindings)
     elif callee := bindings.callee(call):
         yield from events_in(callee.tree, callee.definition.body, callee.bindings)
+    elif name == "update" and has_role(owner, Role.SCALER):
+        yield Event(Act.RESCALE, tree, call, receiver, bindings, frozenset())
     elif name in ("backward", "manual_backward"):
         by_library = isinstance(owner, Instance) or (
             receiver and tree.text(receiver) == "torch.autograd"

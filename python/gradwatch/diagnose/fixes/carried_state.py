@@ -23,7 +23,7 @@ from gradwatch.diagnose.source.patch import (
     only,
     require,
 )
-from gradwatch.trace.variables import Container, Instance, TensorValue
+from gradwatch.trace.variables import Container, TensorValue
 from gradwatch.wording import code, listing
 
 _REFILLING: dict[type | None, str] = {list: "{}[:] = {}", dict: "{}.update({})"}
@@ -74,8 +74,7 @@ def _detaching_lines(turn: Turn, states: list[Holder]) -> list[str]:
 
 def _detach(turn: Turn, state: Holder) -> list[str]:
     value, text = state.value, state.text
-    owner = turn.activation.bindings.at(state.path[:-1]) if state.path[1:] else None
-    require(not (isinstance(owner, Instance) and owner.is_read_only))
+    require(turn.activation.bindings.can_assign(state.path))
     if isinstance(value, TensorValue) and _is_differentiated_for(turn, state):
         return [f"{text} = {text}.detach().requires_grad_()"]
     # What the loop only writes into may have other names, so it stays the same object.
@@ -139,6 +138,8 @@ def score_handed_on(story: Story, activation: Activation) -> Fix:
         name = as_kind(_value_for(handing, holder.path), ast.Name)
         making = only(turn.changing((name.id,)))
         require(making.index < turn.turning.index < handing.index and not making.events)
+        outdated = story.training.outdated
+        require(all(activation.statement_of(node.call) is making for node in outdated))
         since = activation.statements[making.index : handing.index]
         require(not flow.overlap(making.access.reads, (p for s in since for p in s.access.changes)))
         patch.replace(tree, name, tree.text(_value_for(making, (name.id,))))

@@ -4,7 +4,7 @@ import ast
 
 from gradwatch.diagnose.evidence import losses, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
-from gradwatch.diagnose.evidence.bindings import has_role
+from gradwatch.diagnose.evidence.bindings import descendants, has_role
 from gradwatch.diagnose.evidence.schedule import Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
@@ -12,11 +12,11 @@ from gradwatch.diagnose.fixes import weights
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.source import flow
-from gradwatch.diagnose.source.patch import Patch, indentation_step, known, require
+from gradwatch.diagnose.source.patch import Patch, indentation_step, known, only, require
 from gradwatch.diagnose.source.syntax import names_in
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Node
-from gradwatch.trace.variables import Role, TensorValue
+from gradwatch.trace.variables import Container, Instance, Role
 from gradwatch.wording import code, say
 
 
@@ -28,8 +28,28 @@ def _oldest_term(story: Story) -> Node:
     return terms[0]
 
 
-def _variable(activation: Activation, statement: Statement, term: Node) -> str:
+def _variable(story: Story, activation: Activation, statement: Statement, term: Node) -> str:
     """The expression that holds the term just after the statement."""
+    name, bindings = _result_of(activation, statement, term), activation.bindings
+    held = bindings.at((name,)) if name else None
+    results = descendants([(path, bindings.at(path)) for path in sorted(statement.access.changes)])
+    places = [path for path, value in results if getattr(value, "node", None) is term]
+    # The variable may have moved on to another tensor, as in a loop that makes many terms.
+    has_moved_on = len(story.training.carriers) > 1 or not places
+    is_tensor = not isinstance(held, Container | Instance)
+    if name and is_tensor and (has_moved_on or getattr(held, "node", None) is term):
+        return name
+    # It is one of several results, as in a dict of losses, or an attribute that a method sets.
+    path = only(
+        flow.overlap(places, (p for s in activation.feeding_running for p in s.access.reads))
+    )
+    require(bindings.can_assign(path) and all(map(statement.is_inside, activation.loops)))
+    require(not (has_moved_on and path[1:]))
+    return "".join(path)
+
+
+def _result_of(activation: Activation, statement: Statement, term: Node) -> str | None:
+    """Where the statement puts the result of the expression during which the term was made."""
     tree, made = known(activation.place_of(term.call))
     match statement.node:
         case ast.AugAssign(target) if made is statement.node:
@@ -38,12 +58,7 @@ def _variable(activation: Activation, statement: Statement, term: Node) -> str:
             return tree.text(target)
         case ast.Expr(ast.Call(ast.Attribute(holder, "append"), [value])) if value is made:
             return f"{tree.text(holder)}[-1]"
-        case ast.Assign([ast.Tuple(targets)]):
-            for target in targets:
-                held = activation.bindings.evaluate(target)
-                if isinstance(held, TensorValue) and held.node is term:
-                    return tree.text(target)
-    return known(None)
+    return None
 
 
 def _unused(name: str, activation: Activation) -> str:
@@ -62,7 +77,7 @@ def gradient_first(story: Story, activation: Activation) -> Fix:
     statement = known(activation.statement_of(term.call))
     require(statement.tree is tree and statement is not activation.running)
     require(statement is not activation.statement_of(story.turning_call))
-    name, behind = _variable(activation, statement, term), graphs.reachable([term])
+    name, behind = _variable(story, activation, statement, term), graphs.reachable([term])
     hits = (hit for node in behind for save in node.saves for hit in save.hits)
     is_running_sum = name in map("".join, statement.access.reads)
     require(is_running_sum or all(hit.write.call.time > known(term.call).time for hit in hits))

@@ -1,7 +1,9 @@
 """The statements from a write to the backward, and which of them must move with that write."""
 
 import ast
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import takewhile
 
 from gradwatch.diagnose.evidence import schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
@@ -23,6 +25,7 @@ class Stretch:
     first: Statement
     between: list[Statement]
     last: Statement
+    preparations: list[Statement] = field(default_factory=list)
 
     @property
     def steps(self) -> list[Event]:
@@ -32,54 +35,101 @@ class Stretch:
     def stepped(self) -> Weights:
         return known(schedule.weights_in(self.steps))
 
+    @property
+    def statements(self) -> list[Statement]:
+        """All that come before the backward."""
+        return [*self.preparations, self.first, *self.between]
+
     def moving(self) -> list[Statement]:
-        """The write, with whatever follows from it: a clearing, a schedule, a moving average."""
-        story, found = self.story, [self.first]
-        written = self.stepped | {write.memory for write in story.training.spoiling_writes}
-        feeding = self.activation.feeding_running
-        for statement in (self.first, *self.between):
-            require(not (statement.may_leave or self.last.may_leave))
-            values = _within_reach(statement)
-            changed = {path for mover in found for path in mover.access.changes}
-            follows = (
-                any(weights_of(value) & written for value in values)
-                or any(event.weights and event.weights & written for event in statement.events)
-                or any(self._share_gradients(mover, statement) for mover in found)
-                or flow.overlap(statement.access.reads, changed)
-                or any(_is_bookkeeping(statement, value) for value in values)
-            )
-            if statement is self.first or follows:
-                require(not any(part.is_inside(statement.node) for part in feeding))
-                found += [] if statement is self.first else [statement]
-            else:
-                read = {path for mover in found for path in mover.access.reads}
-                require(not flow.overlap(statement.access.changes, read))
+        require(not any(statement.may_leave for statement in (*self.statements, self.last)))
+        written = self.stepped | {write.memory for write in self.story.training.spoiling_writes}
+        found = belonging_to(self.story, self.first, self.statements, written)
+        require(not any(map(self.feeds_the_loss, found)))
         return found
 
-    def _share_gradients(self, one: Statement, other: Statement) -> bool:
-        """They fill, clear or step with the same `.grad`, so their order counts."""
-        these, those = ([*map(self.story.training.grads_of, s.events)] for s in (one, other))
-        return any(a is None or b is None or a & b for a in these for b in those)
+    def feeds_the_loss(self, statement: Statement) -> bool:
+        return any(part.is_inside(statement.node) for part in self.activation.feeding_running)
+
+    def take_in_preparations(self) -> None:
+        """Extend it upwards, over what prepares the gradients for the step, such as clipping."""
+        block = self.activation.whole(self.first.tree.block(self.first.node))
+        above = takewhile(lambda statement: statement.node is not self.first.node, block)
+        nearest_first = takewhile(lambda s: not self.feeds_the_loss(s), reversed([*above]))
+        self.preparations = self._gradient_work(nearest_first)[::-1]
 
     def take_in_gradient_work(self) -> None:
-        """Extend it over what prepares the gradients for a step, such as clipping."""
-        tree, block = self.last.tree, self.last.tree.block(self.last.node)
-        for node in block[block.index(self.last.node) + 1 :]:
-            statement = Statement(tree, node, 0, self.activation.bindings, False)
+        """Extend it over the same kind of work below the backward."""
+        block = self.last.tree.block(self.last.node)
+        below = self.activation.whole(block[block.index(self.last.node) + 1 :])
+        self.last = [self.last, *self._gradient_work(below)][-1]
+
+    def _gradient_work(self, statements: Iterable[Statement]) -> list[Statement]:
+        """From the first of them to the last that works on the gradients, and nothing else."""
+        passed, end = [], 0
+        for statement in statements:
             called = (statement.bindings.evaluate(call.func) for _, call in statement.calls())
             if any(has_role(value, Role.MODULE) for value in called) or statement.may_leave:
-                return
+                break
             if any(event.act is not Act.USE_GRADS for event in statement.events):
-                return
+                break
+            passed.append(statement)
             values = map(statement.bindings.nearest, statement.access.reads)
             if statement.events or any(weights_of(value) & self.stepped for value in values):
-                self.last = statement
+                end = len(passed)
+        return passed[:end]
 
     def move(self, patch: Patch, statements: list[Statement]) -> Patch:
         tree = self.last.tree
-        lines = edits.copied_lines(patch, ((tree, s.node) for s in statements), self.last.node)
+        kept = ((tree, s.node) for s in statements if not self._is_left_to_a_later_one(s))
+        lines = edits.copied_lines(patch, kept, self.last.node)
         patch.remove(tree, [statement.node for statement in statements])
         return patch.insert_after(tree, self.last.node, lines)
+
+    def _is_left_to_a_later_one(self, statement: Statement) -> bool:
+        """A scaler's update, where a step below has yet to unscale what the backward gives."""
+        if not schedule.of_kind(statement.events, Act.RESCALE):
+            return False
+        ahead, moved = self.story.training.after(self.activation, self.last), self.steps
+        before_update = takewhile(lambda event: event.act is not Act.RESCALE, ahead)
+        waiting = (event for event in before_update if event.act is Act.STEP)
+        others = [step for step in waiting if all(step.node is not own.node for own in moved)]
+        is_stepped_with = self.story.training.reached <= self.stepped or any(
+            event.is_step for event in self.last.events
+        )
+        if is_stepped_with and not others:
+            return False
+        require(any(not update.is_next_turn for update in schedule.of_kind(ahead, Act.RESCALE)))
+        require(len(statement.events) == 1 and not any(s.may_touch(self.stepped) for s in others))
+        return True
+
+
+def belonging_to(
+    story: Story, write: Statement, statements: Iterable[Statement], written: Weights
+) -> list[Statement]:
+    """The write, with what goes with it: clipping, a clearing, a schedule, a moving average."""
+    found: list[Statement] = []
+    for statement in statements:
+        values = _within_reach(statement)
+        changed = {path for mover in found for path in mover.access.changes}
+        if (
+            statement is write
+            or any(weights_of(value) & written for value in values)
+            or any(event.weights and event.weights & written for event in statement.events)
+            or any(_share_gradients(story, mover, statement) for mover in found)
+            or flow.overlap(statement.access.reads, changed)
+            or _is_bookkeeping(statement, values)
+        ):
+            found.append(statement)
+        else:
+            read = {path for mover in found for path in mover.access.reads}
+            require(not flow.overlap(statement.access.changes, read))
+    return found
+
+
+def _share_gradients(story: Story, one: Statement, other: Statement) -> bool:
+    """They fill, clear or step with the same `.grad`, so their order counts."""
+    these, those = ([*map(story.training.grads_of, s.events)] for s in (one, other))
+    return any(a is None or b is None or a & b for a in these for b in those)
 
 
 def _within_reach(statement: Statement) -> list[Value]:
@@ -89,10 +139,9 @@ def _within_reach(statement: Statement) -> list[Value]:
     return [value for _, value in descendants(roots)]
 
 
-def _is_bookkeeping(statement: Statement, value: Value) -> bool:
-    """A scaler also serves the forward pass, so of its uses only a bare call counts."""
-    is_scaling = isinstance(statement.node, ast.Expr) and has_role(value, Role.SCALER)
-    return not statement.events and (is_scaling or has_role(value, Role.SCHEDULER))
+def _is_bookkeeping(statement: Statement, values: list[Value]) -> bool:
+    is_schedule = any(has_role(value, Role.SCHEDULER) for value in values)
+    return all(e.act is Act.RESCALE for e in statement.events) if statement.events else is_schedule
 
 
 def stretch_to_backward(story: Story, activation: Activation) -> Stretch:
@@ -109,7 +158,7 @@ def stretch_to_backward(story: Story, activation: Activation) -> Stretch:
             and not story.write.call.in_backward
         )
     block = _common_block(turning, running)
-    whole = [Statement(tree, node, 0, activation.bindings, False) for node in block]
+    whole = activation.whole(block)
     start, end = (
         next(i for i, node in enumerate(block) if s.is_inside(node)) for s in (turning, running)
     )

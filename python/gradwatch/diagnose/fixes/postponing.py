@@ -40,6 +40,7 @@ def _steps_before_backward(stretch: Stretch) -> bool:
 def step_after_backward(story: Story, activation: Activation) -> Fix:
     stretch = stretch_to_backward(story, activation)
     require(_steps_before_backward(stretch))
+    stretch.take_in_preparations()
     moving = stretch.moving()
     check_nothing_reads_the_write(stretch, moving)
     stretch.take_in_gradient_work()

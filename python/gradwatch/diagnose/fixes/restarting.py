@@ -32,9 +32,11 @@ def _later_readers(turn: Turn, path: Path) -> list[Statement]:
 
 
 def _start(turn: Turn, path: Path) -> ast.stmt | None:
-    """If each turn takes a step: the first statement of the turn that adds to it."""
-    first = turn.changing(path)[0]
-    if turn.loop and turn.turning.node in turn.loop.body and first.index < turn.turning.index:
+    """If each turn takes a step: the first statement of the turn that works out its new value."""
+    adding = turn.changing(path)[0]
+    readers = (s for s in turn.activation.feeding(adding) if flow.overlap([path], s.access.reads))
+    first = next((statement for statement in readers if statement in turn.statements), adding)
+    if turn.loop and turn.turning.node in turn.loop.body and adding.index < turn.turning.index:
         return next(node for node in turn.loop.body if first.is_inside(node))
     return None
 
@@ -55,28 +57,29 @@ def _restart(patch: Patch, turn: Turn, piles: list[Holder], *, is_at_start: bool
     paths = dict.fromkeys([*own_paths, *(p for pile in piles for p in companions(turn, pile))])
     require(not any(_later_readers(turn, path) for path in own_paths))
     lines: list[str] = []
+    firsts = filter(None, (_start(turn, path) for path in paths))
+    start = min(firsts, key=start_of) if is_at_start else None
     for path in paths:
         original = next(turn.before(path), None)
         if original and original.access.binds <= set(paths):
             own = Patch().take_lines(original.tree, original.node)
             lines += own if own[0] not in lines else []
-            if is_at_start and _can_move(turn, original):
+            if start and _can_move(turn, original, start):
                 patch.remove(tree, [original.node])
         elif turn.is_grown(path):
             lines.append(f"{''.join(path)}.clear()")
         else:
             require(path in own_paths or isinstance(turn.activation.bindings.at(path), Constant))
             lines.append(f"{''.join(path)} = 0")
-    if is_at_start:
-        firsts = filter(None, (_start(turn, path) for path in paths))
-        patch.insert_before(tree, min(firsts, key=start_of), lines)
+    if start:
+        patch.insert_before(tree, start, lines)
     else:
         patch.insert_after(tree, _last_of_block(turn), lines)
 
 
-def _can_move(turn: Turn, original: Statement) -> bool:
+def _can_move(turn: Turn, original: Statement, start: ast.stmt) -> bool:
     tree = turn.activation.tree
-    between = turn.activation.between(original, turn.statements[0])
+    between = turn.activation.between(original, turn.activation.statement_at(tree, start))
     is_beside = original.tree is tree and original.node in tree.block(known(turn.loop))
     return is_beside and not any(
         flow.overlap(original.access.binds, s.access.reads) for s in between

@@ -4,7 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from inspect import CO_OPTIMIZED
+from inspect import CO_OPTIMIZED, getattr_static
 from itertools import chain, islice
 from types import FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -107,6 +107,8 @@ class _Describer:
         for base in (list, tuple, deque, dict):
             if issubclass(kind, base):
                 container = Container(base, kind is not base, base.__len__(value))
+                if base is tuple and kind is not tuple:
+                    container.fields = getattr_static(kind, "_fields", ())
                 self._pending.append((container.items, _items(base, value)))
                 return container
         if function := _users_function(value):
