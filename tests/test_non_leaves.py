@@ -98,6 +98,16 @@ MENDED = {
         WHOLE + BY_HAND,
     ),
     "clamped": ("related", WHOLE + WITH_SGD + "    w = w.clamp(-0.5, 0.5)  # @write", CLAMPED),
+    "clamped_under_another_name": (
+        "related",
+        WHOLE + WITH_SGD + "    bounded = w.clamp(-0.5, 0.5)  # @write\n    w = bounded",
+        CLAMPED,
+    ),
+    "clamped_in_two_steps": (
+        "related",
+        WHOLE + WITH_SGD + "    low = w.clamp_min(-0.5)\n    w = low.clamp_max(0.5)  # @write",
+        CLAMPED,
+    ),
     "clamped_with_the_graph_retained": (
         "error",
         WHOLE + WITH_SGD.replace("ward()", "ward(retain_graph=True)")

@@ -6,6 +6,7 @@ from gradwatch.diagnose.causes.cut import LostGradient
 from gradwatch.diagnose.causes.one_line import Spot
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite
+from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.patch import Patch, known, only, require
 from gradwatch.diagnose.source.syntax import is_after
 from gradwatch.trace.model import IncidentKind
@@ -43,6 +44,8 @@ class GradientCleared(LostGradient):
         backward, clearing, step = statements = [tree.statement(node) for _, node in found]
         require(all(one in tree.block(backward) for one in statements))
         require(is_after(clearing, backward) and is_after(step, clearing))
+        changed = flow.access(s for s in tree.below(backward) if is_after(clearing, s)).changes
+        require(not flow.overlap(flow.access([clearing]).reads, changed))
         lines = Patch().take_lines(tree, clearing)
         patch = Patch().insert_before(tree, backward, lines).remove(tree, [clearing])
         return self.offer(self.name, patch)

@@ -38,9 +38,9 @@ class WeightReplaced(Cut):
             differentiated = set().union(*map(self._mentioned, self.incident.gradients))
             variables = self._mentioned(cut) & differentiated
         for tree, node in self.expressions_around(cut):
-            statement = tree.statement(node)
-            if isinstance(statement, ast.Assign) and tree.stored_by(statement) & variables:
-                return tree, statement
+            for statement in map(tree.statement, (node, *tree.renamings(tree.statement(node)))):
+                if isinstance(statement, ast.Assign) and tree.stored_by(statement) & variables:
+                    return tree, statement
         return None
 
     def _is_in_an_optimizer(self, step: Crossing) -> bool:

@@ -34,6 +34,8 @@ class StandIn(NamedTuple):
     """The expression that made it."""
     given: ast.expr
     """The expression that was the leaf: the call that made it, or its variable."""
+    is_reassigned: bool
+    """It is the first to take over the leaf's variable, as in `w = w - rate * w.grad`."""
 
     @property
     def targets(self) -> set[str]:
@@ -42,11 +44,6 @@ class StandIn(NamedTuple):
     @property
     def is_in_one_statement(self) -> bool:
         return self.given in ast.walk(self.value)
-
-    @property
-    def is_reassigned(self) -> bool:
-        """As in `w = w - rate * w.grad`."""
-        return self.is_in_one_statement and self.tree.text(self.given) in self.targets
 
 
 def _as_stand_in(source: Syntax, node: Node) -> StandIn:
@@ -57,17 +54,22 @@ def _as_stand_in(source: Syntax, node: Node) -> StandIn:
     leaf = only([one for one in behind if one.leaf])
     require(not (memory := known(leaf.leaf)).owners)
     calls = sorted({known(one.call) for one in behind if not one.leaf}, key=lambda call: call.time)
-    tree, value = known(source.value_of(node.call))
-    stored, target = tree.stored_by(tree.statement(value)), tree.assigned(value)
-    replaced = {tree.text(target)} if target else stored
+    tree, made = known(source.value_of(node.call))
     first, _ = known(source.of(calls[0]))
     passed = possible_arguments_on(source, calls[0], memory.address)
-    fitting = (one for one in passed if first.text(one) in replaced or _makes(source, one, memory))
-    given = known(next(fitting, None))
-    for there, made in map(known, map(source.of, calls)):
-        is_same = there is tree and tree.statement(made) is tree.statement(value)
-        require(is_same or (stored and there.stored_by(there.statement(made)) == stored))
-    return StandIn(node, leaf, tree, as_kind(value, ast.expr), given)
+    places = map(known, map(source.of, calls))
+    earlier = [(t, t.statement(n)) for t, n in places if t.statement(n) is not tree.statement(made)]
+    for value in (as_kind(made, ast.expr), *tree.renamings(tree.statement(made))):
+        stored, target = tree.stored_by(tree.statement(value)), tree.assigned(value)
+        replaced = {tree.text(target)} if target else stored
+        variable = next((one for one in passed if first.text(one) in replaced), None)
+        is_beside = all(t.function(s) is tree.function(value) for t, s in earlier)
+        if variable and is_beside and all(replaced.isdisjoint(t.stored_by(s)) for t, s in earlier):
+            return StandIn(node, leaf, tree, value, variable, is_reassigned=True)
+        given = variable or next((one for one in passed if _makes(source, one, memory)), None)
+        if given and all(stored and t.stored_by(s) == stored for t, s in earlier):
+            return StandIn(node, leaf, tree, value, given, is_reassigned=False)
+    raise UnsureError
 
 
 def _makes(source: Syntax, given: ast.expr, leaf: Memory) -> bool:

@@ -133,7 +133,8 @@ class Turn(Round):
         new = [node for node in nodes_in(holder.value) if not self.story.is_old(node)]
         if not set(graphs.reachable(new)).isdisjoint(self.story.training.carriers):
             return True
-        return not any(_runs_a_model(statement) for statement in self.before(holder.path))
+        starts = map(self.activation.feeding, self.before(holder.path))
+        return not any(_runs_a_model(statement) for start in starts for statement in start)
 
     def first_weights(self, states: list[Holder]) -> Weights:
         """Those that only start a sequence off, as a learned first state or an encoder does."""

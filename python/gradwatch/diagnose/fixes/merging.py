@@ -32,6 +32,8 @@ def one_backward_for_total(story: Story, activation: Activation) -> Fix:
         getattr(earlier.node, "value", None) is first
         and stretch.last.node is activation.running.node
     )
+    passed = activation.between(earlier, activation.running)
+    require(not any(flow.overlap(earlier.access.reads, s.access.changes) for s in passed))
     block = tree.block(stretch.first.node)
     require(earlier.node in block and training.wanted and not stretch.stepped & training.wanted)
     # What stands between the first backward and its step, such as clipping, goes with the step.

@@ -1,12 +1,14 @@
 """Putting a layer's state back to its first value."""
 
 import ast
+from itertools import chain
 
 from gradwatch.diagnose.evidence.bindings import has_role, nodes_in, weights_of
 from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.patch import indentation_step, known
+from gradwatch.diagnose.source.syntax import paired
 from gradwatch.trace import graphs
 from gradwatch.trace.variables import Function, Instance, Role
 
@@ -30,11 +32,9 @@ def resetting(turn: Turn, state: Holder) -> tuple[Instance, str]:
         if name != "__init__" and is_bare and resets and _only_sets_state(owner, definition):
             return owner, f".{name}()"
         if name == "__init__":
-            for node in ast.walk(definition):
-                match node:
-                    case ast.Assign([target], ast.Constant() as value) if (
-                        flow.path_of(target) == own
-                    ):
+            for node in (one for one in ast.walk(definition) if isinstance(one, ast.Assign)):
+                for target, value in chain(*(paired(one, node.value) for one in node.targets)):
+                    if flow.path_of(target) == own and isinstance(value, ast.Constant):
                         first_value = f"{attribute} = {tree.text(value)}"
     return owner, known(first_value)
 

@@ -86,6 +86,10 @@ def access(
                 pass
             case ast.Name() | ast.Attribute() | ast.Subscript() if holder := holder_of(node):
                 visit_reference(node, holder)
+            case ast.Assign([ast.Name() | ast.Attribute() | ast.Subscript() as target], value) if (
+                _is_extended(target, value)
+            ):
+                visit(ast.AugAssign(target, ast.Add(), value))
             case ast.Assign(targets, value):
                 found.then(apart(value, *targets))
             case ast.NamedExpr(target, value):
@@ -134,6 +138,14 @@ def access(
     for node in nodes:
         visit(node)
     return found
+
+
+def _is_extended(target: ast.expr, value: ast.expr) -> bool:
+    """`terms = terms + [x]` and `terms = [*terms, x]` grow a list just as `+=` does."""
+    match value:
+        case ast.BinOp(old, ast.Add(), ast.List()) | ast.List([ast.Starred(old), *_]):
+            return path_of(old) is not None and path_of(old) == path_of(target)
+    return False
 
 
 def _changed_by_method(call: ast.Call) -> Access:

@@ -138,6 +138,13 @@ class Tree:
                     return targets.elts[values.index(node)]
         return None
 
+    def renamings(self, statement: ast.stmt) -> list[ast.Name]:
+        """Where what it assigns is given another name further down, as `new` is in `w = new`."""
+        own = self.stored_by(statement)
+        home = next(iter(self.loops(statement)), None) or self.function(statement)
+        names = (node for node in ast.walk(home) if isinstance(node, ast.Name) and node.id in own)
+        return [name for name in names if is_after(name, statement) and self.assigned(name)]
+
     def stored_by(self, node: ast.AST) -> set[str]:
         """The text of all that is assigned to within it."""
         parts = (part for part in ast.walk(node) if isinstance(part, ast.expr))
@@ -288,6 +295,9 @@ def called_name(call: ast.AST) -> str:
 
 
 def last_name(node: ast.AST | None) -> str:
+    """Of a variable or an attribute. A literal key is spelled as in a path."""
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        return f"[{node.slice.value!r}]"
     return str(getattr(node, "attr", None) or getattr(node, "id", ""))
 
 
