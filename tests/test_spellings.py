@@ -77,6 +77,76 @@ for _ in range(3):
 +    net.charge = 0"""
         for start in ("self.charge = self.spikes = 0", "self.spikes, self.charge = None, 0")
     },
+    "a state in a step function that steps every other time": """
+class Trainer:
+    def __init__(self):
+        self.cell, self.h, self.seen = nn.GRUCell(2, 2), None, 0
+        self.opt = sgd(self.cell)
+    def fit(self, batch):
+        self.h = self.cell(batch, self.h)
+        self.h.sum().backward(retain_graph=True)
+        self.seen += 1
+        if self.seen % 2 == 0:
+            self.opt.step()
+            self.opt.zero_grad()
++            self.h = self.h.detach()
+trainer = Trainer()
+for _ in range(6):
+    trainer.fit(x)""",
+    "a state that passes through a step function with a flag": """
+cell = nn.GRUCell(2, 2)
+opt, h = sgd(cell), None
+def fit(h, is_training):
+    for row in x:
+        h = cell(row, h)
+    if is_training:
+        h.sum().backward()
+        opt.step()
+    return h
+for _ in range(3):
+    h = fit(h, True)
++    h = h.detach()""",
+    "a fake that is a view of what an in-place layer returned": GAN
+    + """
+for _ in range(2):
+    fake = G(x).relu_().view(-1, 2)
+    d_opt.zero_grad()
+-    D(fake).mean().backward()
++    D(fake.detach()).mean().backward()
+    d_opt.step()
+    g_opt.zero_grad()
+    (-D(fake).mean()).backward()
+    g_opt.step()""",
+    "a global sum in a step function": ONE
+    + """
+total = 0
+def fit(row):
+    global total
++    total = 0
+    total = total + net(row).sum()
+    total.backward()
+    opt.step()
+for row in x:
+    fit(row)""",
+    **{
+        f"a sum and a state in {holder}": f"""
+{definition}
+cell = nn.GRUCell(2, 2)
+opt, kept.h, kept.total = sgd(cell), None, 0
+for _ in range(3):
+    for _ in range(2):
+        kept.h = cell(x, kept.h)
+        kept.total += kept.h.sum()
+    kept.total.backward()
+    opt.step()
++    kept.h, kept.total = kept.h.detach(), 0"""
+        for holder, definition in {
+            "slots": "class Kept:\n    __slots__ = 'h', 'total', 'unset'\nkept = Kept()",
+            "a class": "class kept:\n    pass",
+            "a dict with attributes": "class Kept(dict):\n    __getattr__ = dict.__getitem__"
+            "\n    __setattr__ = dict.__setitem__\nkept = Kept()",
+        }.items()
+    },
     "two losses that take turns under one name": GAN
     + """
 batches = iter(torch.randn(2, 4, 2))
@@ -147,3 +217,39 @@ for _ in range(3):
     assert outcome.alarms[0]["cause"] == "weight_replaced"
     fixed = run(apply(parse(program), outcome))
     assert fixed.namespace["w"].tolist() == pytest.approx([0.8**3] * 3)
+
+
+NO_EDIT_IS_SURE = {
+    "a state that a step function runs backward through every other time": """
+def fit(h, step):
+    h = net(x) + h.tanh()
+    if step % 2:
+        h.sum().backward()
+        opt.step()
+    return h
+h = x
+for step in range(6):
+    h = fit(h, step)""",
+    "sums whose dict is filled before the loop": """
+totals = {}
+for name in "ab":
+    totals[name] = 0
+for row in x:
+    for name in totals:
+        totals[name] += net(row).sum()
+    sum(totals.values()).backward()
+    opt.step()""",
+    "a global window in a step function": """
+from collections import deque
+frames = deque(maxlen=3)
+def fit(row):
+    frames.append(net(row))
+    net(torch.stack([*frames]).mean(0)).sum().backward()
+    opt.step()
+list(map(fit, x))""",
+}
+
+
+@pytest.mark.parametrize("name", NO_EDIT_IS_SURE)
+def test_an_edit_that_would_fail_or_end_the_graph_too_soon_gives_way_to_advice(name):
+    assert run(SETUP + ONE + NO_EDIT_IS_SURE[name]).alarms[0]["fixes"][0]["edits"] == []

@@ -113,6 +113,8 @@ class Alias(NamedTuple):
     tensor: int
     parent: int
     call: Call
+    version: int
+    """The one that it began with."""
 
 
 @dataclass(eq=False)

@@ -3,6 +3,7 @@
 import ast
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
+from keyword import iskeyword
 from typing import NamedTuple
 
 from gradwatch.diagnose.source import flow
@@ -42,6 +43,15 @@ def members(value: Value | None) -> Iterator[tuple[str, Value]]:
     """Each item or attribute, with the text that selects it."""
     if isinstance(value, Container):
         yield from ((f"[{key!r}]", item) for key, item in value.items.items())
+        # A named tuple, a model's output and a dict of settings also give them as attributes.
+        named = (
+            zip(value.fields, value.items.values(), strict=False)
+            if value.fields
+            else value.items.items()
+        )
+        for name, item in named if value.is_subclass else ():
+            if isinstance(name, str) and name.isidentifier() and not iskeyword(name):
+                yield f".{name}", item
     elif isinstance(value, Instance):
         for name, item in value.attributes.items():
             if isinstance(name, str) and not isinstance(item, Function | Constant):

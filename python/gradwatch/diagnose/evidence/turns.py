@@ -4,6 +4,7 @@ import ast
 import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from types import UnionType
 
 from gradwatch.diagnose.evidence import schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
@@ -21,6 +22,7 @@ from gradwatch.trace.variables import Role, TensorValue
 
 _SUMMING = {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", "Cat"}
 _SUMMING |= {"Unsqueeze", "Squeeze", "View", "Clone", "ToCopy"}
+_REPEATING = ast.For | ast.While | ast.ListComp | ast.GeneratorExp
 
 
 def are_only_summed(nodes: Iterable[Node]) -> bool:
@@ -47,6 +49,22 @@ class Turn(Round):
             holder.carriers += [old for old in others if old in behind]
         require({old for holder in found for old in holder.carriers} == set(carriers))
         return [holder for holder in found if holder.carriers]
+
+    def shares_a_backward(self, holder: Holder) -> bool:
+        """The function that it calls runs backward only now and then, for several turns at once."""
+        story = self.story
+        if not self._is_within(story.backward_call, ast.If):
+            return False
+        new = [node for node in story.graph if not story.is_old(node)]
+        once_a_turn = (old for old in holder.carriers if not self._is_within(old.call, _REPEATING))
+        calls = ({node.call for node in new if story.is_alike(old, node)} for old in once_a_turn)
+        return any(len(alike) > 1 for alike in calls)
+
+    def _is_within(self, call: Call | None, kind: type | UnionType) -> bool:
+        """Whether such a block stands around it, in the functions that this one calls."""
+        sites = self.story.sites.user_stack(call) if call else []
+        places = filter(None, map(self.story.syntax.at, sites[: -len(self.activation.callers) - 1]))
+        return any(isinstance(up, kind) for tree, node in places for up in tree.ancestors(node))
 
     def changing(self, path: Path) -> list[Statement]:
         return [s for s in self.statements if flow.overlap([path], s.access.changes)]

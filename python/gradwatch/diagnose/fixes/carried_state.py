@@ -39,6 +39,7 @@ def _cut_off(story: Story) -> Weights:
 
 def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], list[str]]) -> Fix:
     story, patch = turn.story, Patch()
+    require(not any(map(turn.shares_a_backward, turn.holders)))
     piles = [holder for holder in turn.holders if turn.is_collection(holder)]
     states = [holder for holder in turn.holders if holder not in piles]
     require(all(map(turn.is_recurrent, states)))
@@ -80,6 +81,7 @@ def _detach(turn: Turn, state: Holder) -> list[str]:
     # What the loop only writes into may have other names, so it stays the same object.
     kind = value.kind if isinstance(value, Container) else None
     form = None if state.path in turn.access.binds else _REFILLING.get(kind)
+    require(form or state.path[1:] or state.path in turn.access.binds or _is_at_home(turn, state))
     try:
         return [(form or "{} = {}").format(text, detaching.detached(text, value))]
     except UnsureError:  # its items are of several kinds
@@ -88,6 +90,13 @@ def _detach(turn: Turn, state: Holder) -> list[str]:
         require(has_fixed_keys and mixed.kind is not tuple and len(mixed.items) == mixed.length)
         items = ((f"{text}[{key!r}]", item) for key, item in mixed.items.items() if nodes_in(item))
         return [f"{item} = {detaching.detached(item, held)}" for item, held in items]
+
+
+def _is_at_home(turn: Turn, state: Holder) -> bool:
+    """A new object under this name would replace the old one, and not merely hide it."""
+    here = turn.activation
+    is_local = turn.loop is not None and state.text in here.bindings.own
+    return is_local or here.home is here.tree.root or isinstance(state.value, TensorValue)
 
 
 def _is_differentiated_for(turn: Turn, state: Holder) -> bool:

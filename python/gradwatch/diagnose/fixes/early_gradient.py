@@ -16,7 +16,7 @@ from gradwatch.diagnose.source.patch import Patch, indentation_step, known, only
 from gradwatch.diagnose.source.syntax import names_in
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Node
-from gradwatch.trace.variables import Container, Instance, Role
+from gradwatch.trace.variables import Role, TensorValue
 from gradwatch.wording import code, say
 
 
@@ -36,7 +36,8 @@ def _variable(story: Story, activation: Activation, statement: Statement, term: 
     places = [path for path, value in results if getattr(value, "node", None) is term]
     # The variable may have moved on to another tensor, as in a loop that makes many terms.
     has_moved_on = len(story.training.carriers) > 1 or not places
-    is_tensor = not isinstance(held, Container | Instance)
+    is_made_here = story.syntax.of(term.call) == activation.place_of(term.call)
+    is_tensor = is_made_here or isinstance(held, TensorValue)
     if name and is_tensor and (has_moved_on or getattr(held, "node", None) is term):
         return name
     # It is one of several results, as in a dict of losses, or an attribute that a method sets.

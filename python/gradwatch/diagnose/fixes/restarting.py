@@ -13,11 +13,14 @@ from gradwatch.diagnose.source.patch import Patch, known, require
 from gradwatch.diagnose.source.syntax import start_of
 from gradwatch.trace.variables import Constant, TensorValue
 
+_DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
+
 
 def is_read_for_a_record(turn: Turn, pile: Holder) -> bool:
     """Code that would meet the emptied sum reads it, other than to add to it."""
     callers = turn.story.callers_of(turn.activation)
-    outside = (v for one in callers for s in one.statements for _, v in s.references())
+    running = (s for one in callers for s in one.statements if not isinstance(s.node, _DEFINITIONS))
+    outside = (value for statement in running for _, value in statement.references())
     is_read = _later_readers(turn, pile.path) or any(value is pile.value for value in outside)
     return isinstance(pile.value, TensorValue) and bool(is_read)
 
@@ -62,6 +65,8 @@ def _restart(patch: Patch, turn: Turn, piles: list[Holder], *, is_at_start: bool
     for path in paths:
         original = next(turn.before(path), None)
         if original and original.access.binds <= set(paths):
+            filling = turn.activation.between(original, turn.statements[0])
+            require(not any(flow.overlap([path], s.access.changes) for s in filling))
             own = Patch().take_lines(original.tree, original.node)
             lines += own if own[0] not in lines else []
             if start and _can_move(turn, original, start):

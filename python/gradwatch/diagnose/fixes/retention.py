@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from gradwatch.diagnose.evidence import schedule
-from gradwatch.diagnose.evidence.activations import Statement
+from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import edits, syntax
@@ -65,15 +65,22 @@ def _reuses_a_graph(story: Story) -> bool:
     activation = next((one for one in story.activations if one.loops), None)
     if activation is None:
         return False
-    loop, running = activation.loops[0], activation.running
-    turning = activation.statement_of(story.turning_call)
-    if story.is_repeated and not (turning and _are_beside(turning, running)):
+    loop, turning = activation.loops[0], activation.statement_of(story.turning_call)
+    if story.is_repeated and not (turning and _are_beside(turning, activation.running)):
         return turning is not None and turning.is_inside(loop)  # several passes precede a step
-    if turning and any(s.may_leave for s in activation.between(running, turning)):
-        return True  # so too if the step can be skipped
+    within = story.activations[: story.activations.index(activation) + 1]
+    if any(_may_skip_the_step(story, here) for here in within):
+        return True
     left = (node for node in story.training.fresh_nodes if node.saves)
     made = (activation.statement_of(node.call) for node in left)
     return any(statement is None or not statement.is_inside(loop) for statement in made)
+
+
+def _may_skip_the_step(story: Story, here: Activation) -> bool:
+    if (turning := here.statement_of(story.turning_call)) is None:
+        return False
+    is_apart = story.is_repeated and not _are_beside(turning, here.running)
+    return is_apart or any(s.may_leave for s in here.between(here.running, turning))
 
 
 def _are_beside(one: Statement, other: Statement) -> bool:

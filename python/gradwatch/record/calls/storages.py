@@ -114,7 +114,10 @@ class Storage(weakref.ref[Any]):
             self.describe(parent)  # a detached part of it no longer knows the whole
         if self.aliases is None:
             self.aliases = []
-        self.aliases.append(Alias(tensors.identity(tensor), tensors.identity(parent), call))
+        version = tensors.version(tensor)
+        self.aliases.append(
+            Alias(tensors.identity(tensor), tensors.identity(parent), call, version)
+        )
         del self.aliases[:-MOST_ALIASES]
 
     def has_own_counter(self, tensor: Tensor, time: int) -> bool:
@@ -160,6 +163,13 @@ def track(tensor: Tensor, address: int, origin: Call | None = None) -> Storage:
         storage.used = storage.tracked_at
     known[address] = storage
     return storage
+
+
+def node_of(tensor: Tensor) -> nodes.RealNode:
+    """Its own, unless it is a view that has been written since it was made."""
+    storage, identity = known.get(tensors.address(tensor)), tensors.identity(tensor)
+    aliases = reversed(storage.aliases or ()) if storage else ()
+    return nodes.as_it_stands(tensor, next((a.version for a in aliases if a.tensor == identity), 0))
 
 
 def nowhere() -> Storage:

@@ -182,7 +182,7 @@ def _note_exit(kind: GapKind, call: Call, attached: list[Tensor], carried: Marks
 
 
 def _is_from_before_last_pass(tensor: Tensor) -> bool:
-    real = nodes.as_it_stands(tensor)
+    real = storages.node_of(tensor)
     entry = None if real is None else real.metadata.get(ENTRY)
     return entry is not None and entry.call.time < log.here.log.last_pass_at
 

@@ -61,7 +61,7 @@ def feed(real: RealNode, gaps: Marks) -> None:
 
 def of(tensor: Tensor) -> Node:
     """The sketch for a tensor that requires grad."""
-    real = nodes.as_it_stands(tensor)
+    real = storages.node_of(tensor)
     if real is not None:
         return of_node(real)
     base = tensors.base(tensor)

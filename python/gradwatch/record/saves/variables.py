@@ -6,7 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from inspect import CO_OPTIMIZED, getattr_static
 from itertools import chain, islice
-from types import FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import torch
@@ -17,7 +24,7 @@ from gradwatch.record.calls import log, storages
 from gradwatch.record.calls.local_variables import locals_of
 from gradwatch.record.saves import graph
 from gradwatch.record.silent import fingerprints
-from gradwatch.record.torch import entrances, nodes, tensors
+from gradwatch.record.torch import entrances, tensors
 from gradwatch.trace.frames import is_users_file
 from gradwatch.trace.model import Save
 from gradwatch.trace.variables import (
@@ -44,6 +51,7 @@ _ROLES: dict[type, Role] = {
 _CLASS_ROLES = {nn.Module: Role.MODULE_CLASS, Optimizer: Role.OPTIMIZER_CLASS}
 _OPEN_BOOKS = (nn.Module, torch.distributions.Distribution)
 """The library classes whose attributes hold the user's tensors."""
+_PLAIN_DATA = (list, dict, tuple, Tensor, int, float)
 _MODULE_PLUMBING = frozenset(vars(nn.Module()))
 
 
@@ -134,7 +142,9 @@ class _Describer:
                 module.attributes = self.module_variables(vars(value))
             return module
         if issubclass(kind, type):
-            return Instance(_role(value, _CLASS_ROLES), value.__name__)
+            instance = Instance(_role(value, _CLASS_ROLES), value.__name__)
+            self._pending.append((instance.attributes, _class_state(vars(value).items()).items()))
+            return instance
         instance = Instance(_role(kind, _ROLES), kind.__name__)
         weights = list(_weights(value))
         instance.weights = frozenset(storages.memory_of(w) for w in weights if w.requires_grad)
@@ -142,19 +152,28 @@ class _Describer:
         instance.is_read_only = getattr(vars(kind).get("__dataclass_params__"), "frozen", False)
         of_class = [member for base in reversed(kind.__mro__) for member in vars(base).items()]
         methods = {name: member for name, member in of_class if _users_function(member)}
-        # A list in the body of a class is one that all its objects fill.
-        shared = {
-            n: member for n, member in of_class if type(member) in (list, dict) and _is_own(n)
-        }
         # A class from a cell or a dataclass may have no method of the user's.
         instance.is_users = (
             bool(methods) or kind.__module__ == "__main__" or kind is SimpleNamespace
         )
         if instance.is_users or issubclass(kind, _OPEN_BOOKS):
-            self._pending.append(
-                (instance.attributes, (shared | methods | _attributes(value)).items())
-            )
+            found = _class_state(of_class) | methods | _slots(value, of_class) | _attributes(value)
+            self._pending.append((instance.attributes, found.items()))
         return instance
+
+
+def _class_state(members: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """What all the objects of a class share, such as a list in its body that they fill."""
+    return {name: one for name, one in members if type(one) in _PLAIN_DATA and _is_own(name)}
+
+
+def _slots(value: Any, of_class: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = {}
+    for name, member in of_class:
+        if type(member) is MemberDescriptorType:
+            with suppress(AttributeError):  # not yet set
+                found[name] = member.__get__(value)
+    return found
 
 
 def _is_own(name: object) -> bool:
@@ -167,7 +186,7 @@ def _role(kind: type, roles: Mapping[type, Role]) -> Role:
 
 
 def _describe_tensor(tensor: Tensor, refused: Save | None) -> TensorValue:
-    real = nodes.as_it_stands(tensor)
+    real = storages.node_of(tensor)
     leaf = storages.memory_of(tensor) if real is None and tensor.requires_grad else None
     # A graph that no watched call made is of no concern, and would count as a hole in the record.
     node = graph.record([real])[0] if real is not None and graph.is_logged(real) else None

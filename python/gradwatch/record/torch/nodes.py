@@ -56,7 +56,7 @@ def are_tangents_made() -> bool:
     return forward_ad._current_level >= 0
 
 
-def as_it_stands(tensor: Tensor, fresh_version: int = 0) -> RealNode:
+def as_it_stands(tensor: Tensor, fresh_version: int) -> RealNode:
     """The node of a view that has been written would be rebuilt by asking, so take its base's."""
     return of(tensor if tensors.version(tensor) == fresh_version else tensors.base(tensor))
 
