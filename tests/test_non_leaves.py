@@ -103,6 +103,12 @@ MENDED = {
         WHOLE + WITH_SGD + "    bounded = w.clamp(-0.5, 0.5)  # @write\n    w = bounded",
         CLAMPED,
     ),
+    "clamped_by_a_helper": (
+        "related",
+        "def project(v):\n    return v.clamp(-0.5, 0.5)  # @write\n"
+        + WHOLE + WITH_SGD + "    w = project(w)",
+        CLAMPED,
+    ),
     "clamped_in_two_steps": (
         "related",
         WHOLE + WITH_SGD + "    low = w.clamp_min(-0.5)\n    w = low.clamp_max(0.5)  # @write",

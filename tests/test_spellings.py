@@ -253,3 +253,12 @@ list(map(fit, x))""",
 @pytest.mark.parametrize("name", NO_EDIT_IS_SURE)
 def test_an_edit_that_would_fail_or_end_the_graph_too_soon_gives_way_to_advice(name):
     assert run(SETUP + ONE + NO_EDIT_IS_SURE[name]).alarms[0]["fixes"][0]["edits"] == []
+
+
+def test_an_attribute_that_takes_the_result_of_its_own_write_gets_a_new_tensor():
+    program = parse(f"""{SETUP}{ONE}
+net.hidden = net(x).sigmoid()
+net.hidden = F.leaky_relu(net.hidden, inplace=True)
+net.hidden.sum().backward()
+opt.step()""")
+    assert train(apply(program, run(program))).is_like(train(program, copying=True))

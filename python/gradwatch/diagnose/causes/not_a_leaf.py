@@ -52,6 +52,8 @@ class NotALeaf(OneLine):
     def own_words(self) -> dict[str, str]:
         namer = self.story.namer
         name, maker = namer.label(self._node), namer.expression(self._node.call)
+        if not name and self._stand_ins and self._stand_ins[0].is_reassigned:
+            name = self._stand_ins[0].tree.text(self._stand_ins[0].given)
         return {
             "name": code(name) if name else say("not_leaf.unnamed"),
             "maker": code(maker) if maker else say("not_leaf.unwatched"),

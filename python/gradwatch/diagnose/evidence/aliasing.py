@@ -5,7 +5,14 @@ import ast
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.escapes import is_borrowed, name_escapes
-from gradwatch.diagnose.source.syntax import Located, Tree, is_after, is_torch_alone, names_in
+from gradwatch.diagnose.source.syntax import (
+    Located,
+    Tree,
+    is_after,
+    is_reference,
+    is_torch_alone,
+    names_in,
+)
 from gradwatch.trace.frames import all_frames
 from gradwatch.trace.model import Call, Memory, Write
 
@@ -191,6 +198,8 @@ def only_result_is_used(tree: Tree, call: Located, target: ast.expr) -> bool:
         return False
     if isinstance(target, ast.Name):
         return not is_used_later(tree, call, target)
+    if (replaced := tree.assigned(call)) and tree.text(replaced) == tree.text(target):
+        return is_reference(target)
     return isinstance(target, ast.Call | ast.BinOp)
 
 

@@ -18,7 +18,7 @@ from gradwatch.diagnose.source.syntax import Syntax, Tree
 from gradwatch.trace import graphs
 from gradwatch.trace.frames import instruction_key
 from gradwatch.trace.incident import Incident
-from gradwatch.trace.model import STEP_OP, IncidentKind, Memory, Node
+from gradwatch.trace.model import STEP_OP, Call, IncidentKind, Memory, Node
 from gradwatch.trace.recording import Recording
 from gradwatch.trace.variables import Function, Role, TensorValue, Value
 
@@ -69,6 +69,18 @@ def _as_stand_in(source: Syntax, node: Node) -> StandIn:
         given = variable or next((one for one in passed if _makes(source, one, memory)), None)
         if given and all(stored and t.stored_by(s) == stored for t, s in earlier):
             return StandIn(node, leaf, tree, value, given, is_reassigned=False)
+    return _returned_by_a_helper(source, node, leaf, calls)
+
+
+def _returned_by_a_helper(source: Syntax, node: Node, leaf: Node, calls: list[Call]) -> StandIn:
+    """As in `w = project(w)`, where all that lies between the two was computed in that call."""
+    callers = [[*map(source.at, source.sites.user_stack(call)[1:])] for call in calls]
+    for tree, call in filter(None, callers[-1]):
+        target = tree.assigned(call)
+        if isinstance(call, ast.Call) and target and all((tree, call) in one for one in callers):
+            passed = (*call.args, *(given.value for given in call.keywords))
+            variable = only([one for one in passed if tree.text(one) == tree.text(target)])
+            return StandIn(node, leaf, tree, call, variable, is_reassigned=True)
     raise UnsureError
 
 

@@ -46,12 +46,7 @@ def _is_method(code: CodeType) -> bool:
 
 
 def _holds(owner: nn.Module, real: nn.Module) -> bool:
-    pending, seen = [owner], {id(owner)}
-    for module in pending:
-        children = entrances.module_members(module)[0].values()
-        pending += [child for child in children if child is not None and id(child) not in seen]
-        seen.update(map(id, children))
-    return id(real) in seen
+    return any(one is real for one in entrances.modules_within(owner))
 
 
 def alive() -> list[nn.Module]:

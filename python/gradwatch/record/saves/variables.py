@@ -248,11 +248,6 @@ def _weights(value: Any) -> Iterator[Tensor]:
             if issubclass(type(inner), Optimizer):
                 for group in own_attributes(inner).get("param_groups", ()):
                     yield from group["params"]
-    modules = [value] if issubclass(type(value), nn.Module) else []
-    seen = set(map(id, modules))
-    for module in modules:
-        if own_attributes(module).keys() >= _MODULE_PLUMBING:
-            children, parameters, _ = entrances.module_members(module)
-            yield from (weight for weight in parameters.values() if weight is not None)
-            modules += [c for c in children.values() if c is not None and id(c) not in seen]
-            seen.update(map(id, children.values()))
+    for module in entrances.modules_within(value) if issubclass(type(value), nn.Module) else ():
+        parameters = entrances.module_members(module)[1]
+        yield from (weight for weight in parameters.values() if weight is not None)

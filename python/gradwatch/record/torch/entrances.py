@@ -99,3 +99,13 @@ def module_members(
     """Children, parameters and buffers, without running any method that a user may override."""
     state = vars(module)
     return state.get("_modules", {}), state.get("_parameters", {}), state.get("_buffers", {})
+
+
+def modules_within(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """Itself and all below it, again without a method that a user may override."""
+    found, seen = [module], {id(module), id(None)}
+    for one in found:
+        children = {id(child): child for child in module_members(one)[0].values()}
+        found += [child for key, child in children.items() if key not in seen]
+        seen.update(children)
+    return found
