@@ -36,6 +36,15 @@ for _ in range(3):
     carry["hx"].sum().backward()
     opt.step()
 +    carry["hx"] = carry["hx"].detach()""",
+    "a state in a named tuple that is read by its fields": """
+from collections import namedtuple
+State, cell = namedtuple("State", "h c"), nn.LSTMCell(2, 2)
+opt, state = sgd(cell), State(x, x)
+for _ in range(3):
+    state = State(*cell(x, (state.h, state.c)))
+    state.h.sum().backward()
+    opt.step()
++    state = State(state.h.detach(), state.c.detach())""",
     "a sum that is worked out under another name": ONE
     + """
 total = 0

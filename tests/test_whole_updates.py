@@ -2,7 +2,7 @@
 
 import pytest
 
-from programs import run
+from programs import parse, run
 from test_step_fixes import GAN, ONE, SETUP, variant_of
 from trainings import apply, train
 
@@ -196,3 +196,67 @@ scaler.update()"""
     once = [fix for fix in run(source).alarms[0]["fixes"] if fix["title"].startswith("Step once")]
     assert bool(once) == unscales_again
     assert all("scaler.unscale_(opt)" in fix["edits"][0]["old"] for fix in once)
+
+
+PLAYERS = f"""{SETUP}{GAN}
+opts, models = [d_opt, g_opt], [D, G]
+named = dict(d=d_opt, g=g_opt)
+schedules = [torch.optim.lr_scheduler.ExponentialLR(opt, 0.5) for opt in opts]
+log = []
+for _ in range(3):
+    score = D(G(x))
+    losses = [score.mean() - D(x).mean(), -score.square().mean()]
+    by_name = dict(zip(named, losses))
+"""
+TURN = "opt.zero_grad(); loss.backward(retain_graph=True); opt.step()"
+
+
+def taking_turns(head, body):
+    return parse(PLAYERS + "\n        ".join([f"    for {head}:", *body.split("; ")]))
+
+
+@pytest.mark.parametrize(
+    ("head", "body"),
+    [
+        ("loss, opt in zip(losses, opts)", TURN),
+        ("name, loss in by_name.items()", TURN.replace("opt.", "named[name].")),
+        ("name in named", f"opt, loss = named[name], by_name[name]; {TURN}"),
+        ("at, opt in enumerate(opts)", f"loss = losses[at]; {TURN}; log.append(loss.item())"),
+        ("at in range(len(opts))", f"opt = opts[at]; loss = losses[at]; {TURN}"),
+        ("loss, opt, plan in zip(losses, opts, schedules)", f"{TURN}; plan.step()"),
+        (
+            "loss, opt, model in zip(losses, opts, models)",
+            TURN.replace(
+                "; opt.step", "; nn.utils.clip_grad_norm_(model.parameters(), 0.1); opt.step"
+            ),
+        ),
+    ],
+)
+def test_optimizers_that_take_turns_each_get_the_gradient_of_the_old_weights(head, body):
+    program = taking_turns(head, body)
+    outcome = run(program)
+    index = ["second loop" in fix["title"] for fix in outcome.alarms[0]["fixes"]].index(True)
+    assert train(apply(program, outcome, index)).is_like(train(program, copying=True))
+
+
+@pytest.mark.parametrize(
+    ("head", "body"),
+    [
+        ("loss, opt in zip(losses, iter(opts))", TURN),
+        ("loss, opt in zip(losses, [d_opt, both])", TURN),
+        ("loss, opt in zip([*losses, losses[0]], [d_opt, g_opt, d_opt])", TURN),
+        ("loss, opt in zip(losses, opts)", TURN.partition("; ")[2] + "; opt.zero_grad()"),
+        ("loss, opt in zip(losses, opts)", f"if loss > 9:;     continue; {TURN}"),
+    ],
+)
+def test_no_second_loop_where_it_would_step_otherwise(head, body):
+    program = taking_turns(head, body)
+    program.cells[0].insert(program.cells[0].index("log = []"), "both = sgd(G, D)")
+    titles = [fix["title"] for fix in run(program).alarms[0]["fixes"]]
+    assert not any("second loop" in title for title in titles)
+
+
+def test_a_bare_backward_in_such_a_loop_gets_both_of_its_keywords():
+    program = taking_turns("loss, opt in zip(losses, opts)", TURN.replace("retain_graph=True", ""))
+    expert = taking_turns("loss, opt in zip(losses, opts)", TURN)
+    assert train(apply(program, run(program))).is_like(train(expert, copying=True))

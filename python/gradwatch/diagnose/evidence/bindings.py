@@ -156,26 +156,32 @@ class Bindings:
             case ast.Call(ast.Attribute(holder, "parameters")):
                 return [self.evaluate(holder)]
             case ast.Call(ast.Attribute(holder, "values")):
-                return self.elements(holder)
-            case ast.Call(ast.Attribute(holder, "items")) | ast.Call(
-                ast.Name("enumerate"), [holder]
-            ):
-                values = self.elements(holder)
-                return values and [_sequence([None, value]) for value in values]
+                return [value for _, value in self._entries(holder)] or None
+            case ast.Call(ast.Attribute(holder, "items")):
+                return [_sequence([Constant(k), v]) for k, v in self._entries(holder)] or None
+            case ast.Call(ast.Name("enumerate"), [holder], keywords):
+                values = enumerate(self.elements(holder) or ())
+                return [
+                    _sequence([None if keywords else Constant(k), v]) for k, v in values
+                ] or None
             case ast.Call(ast.Name("zip"), columns):
                 found = [self.elements(column) or [] for column in columns]
                 rows = range(max(map(len, found), default=0))
                 return [
                     _sequence([c[i] if i < len(c) else None for c in found]) for i in rows
                 ] or None
-        value = self.evaluate(node)
+        is_dict = getattr(self.evaluate(node), "kind", None) is dict
+        return [Constant(key) if is_dict else value for key, value in self._entries(node)] or None
+
+    def _entries(self, node: ast.expr) -> list[tuple[int | str, Value | None]]:
+        """Those of a short collection, or of a list of layers."""
+        value, found = self.evaluate(node), list[tuple[int | str, Value | None]]()
         if isinstance(value, Container) and value.length <= MOST_UNROLLED:
             keys = value.items if value.kind is dict else range(value.length)
-            return [value.items.get(key) for key in keys]
-        if isinstance(value, Instance) and value.name in ("ModuleList", "Sequential"):
-            layers = [layer for _, layer in members(value) if has_role(layer, Role.MODULE)]
-            return [*layers] if len(layers) <= MOST_UNROLLED else None
-        return None
+            found += ((key, value.items.get(key)) for key in keys)
+        elif isinstance(value, Instance) and value.name in ("ModuleList", "Sequential"):
+            found += enumerate(one for _, one in members(value) if has_role(one, Role.MODULE))
+        return found if len(found) <= MOST_UNROLLED else []
 
     def bind(self, target: ast.AST, value: Value | None) -> None:
         if isinstance(target, ast.Name):

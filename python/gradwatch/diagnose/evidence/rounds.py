@@ -56,8 +56,11 @@ class Round:
     def _is_renewed_as_one(self, path: Path, value: Value) -> bool:
         """A collection that is only assigned to by literal keys is so many separate variables."""
         changes = self.access.changes
-        around = (path[:end] for end in range(1, len(path)) if path[end].startswith("["))
-        if any(flow.is_within(collection, changes) for collection in around):
+        around = (path[:end] for end in range(1, len(path)))
+        collections = (
+            one for one in around if isinstance(self.activation.bindings.at(one), Container)
+        )
+        if any(flow.is_within(collection, changes) for collection in collections):
             return False
         return not isinstance(value, Container) or flow.is_within(path, changes)
 

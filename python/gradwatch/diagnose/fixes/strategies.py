@@ -11,6 +11,7 @@ from gradwatch.diagnose.fixes import (
     merging,
     out_of_place,
     postponing,
+    taking_turns,
     untrained_branch,
 )
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
@@ -61,7 +62,7 @@ FOR_AN_OLD_GRAPH: list[Rewrite] = [
     first_of(
         postponing.backward_first, postponing.write_after_backward, early_gradient.gradient_first
     ),
-    first_of(merging.step_once, merging.step_after_loop),
+    first_of(merging.step_once, merging.step_after_loop, taking_turns.steps_in_second_loop),
 ]
 """A step came between forward and backward, or a graph was used again."""
 

@@ -91,7 +91,9 @@ def set_keyword(patch: Patch, tree: Tree, call: ast.Call, name: str, value: str)
     comma = "" if not call.args else " " if inner.endswith(",") else ", "
     rows = inner.encode().split(b"\n")
     end = call.lineno + len(rows) - 1, len(rows[-1]) + (call.col_offset if len(rows) == 1 else 0)
-    return patch.splice(tree, end, end, f"{comma}{name}={value}")
+    text, added = f"{name}={value}", patch.inserted_at(tree, end)
+    is_added = any(one.endswith(text) for one in added)
+    return patch if is_added else patch.splice(tree, end, end, (", " if added else comma) + text)
 
 
 def drop_keyword(patch: Patch, tree: Tree, call: ast.Call, name: str) -> Patch:

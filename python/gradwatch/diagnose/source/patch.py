@@ -106,6 +106,9 @@ class Patch:
     def touches(self, tree: Tree) -> bool:
         return tree in self._splices
 
+    def inserted_at(self, tree: Tree, at: Position) -> list[str]:
+        return [one.text for one in self._splices.get(tree, ()) if one.start == one.end == at]
+
     def merged(self, other: "Patch") -> "Patch":
         both = Patch()
         for patch in (self, other):
