@@ -260,3 +260,22 @@ def test_a_bare_backward_in_such_a_loop_gets_both_of_its_keywords():
     program = taking_turns("loss, opt in zip(losses, opts)", TURN.replace("retain_graph=True", ""))
     expert = taking_turns("loss, opt in zip(losses, opts)", TURN)
     assert train(apply(program, run(program))).is_like(train(expert, copying=True))
+
+
+def test_agents_that_update_themselves_each_get_the_gradient_of_their_own_weights():
+    program = parse(f"""{SETUP}
+class Agent:
+    def __init__(self):
+        self.policy = mlp()
+        self.opt = sgd(self.policy)
+    def update(self, loss):
+        self.opt.zero_grad()
+        loss.backward(retain_graph=True)
+        self.opt.step()
+agents = [Agent() for _ in range(3)]
+for _ in range(2):
+    moves = torch.stack([agent.policy(x).softmax(1) for agent in agents])
+    payoffs = [(move * moves.mean(0)).sum() for move in moves]
+    for agent, payoff in zip(agents, payoffs):
+        agent.update(-payoff)""")
+    assert train(apply(program, run(program))).is_like(train(program, copying=True))

@@ -60,6 +60,8 @@ def owned_by(training: Training) -> str:
         known(training.wanted),
     )
     tree, bindings, varying = activation.tree, activation.bindings, _varying_names(activation)
+    if training.is_shared(activation):  # a method's own object may differ from call to call too
+        varying |= bindings.own.keys()
     here = (step.subject for step in steps if step.tree is tree)
     local = [subject for subject in here if subject and tree.function(subject) is activation.home]
     if not any(names_in(subject) & varying for subject in local):
