@@ -271,3 +271,16 @@ net.hidden = F.leaky_relu(net.hidden, inplace=True)
 net.hidden.sum().backward()
 opt.step()""")
     assert train(apply(program, run(program))).is_like(train(program, copying=True))
+
+
+def test_of_a_helpers_results_only_the_one_with_the_old_graph_is_named():
+    (finding,) = run(f"""{SETUP}{GAN}
+def forward():
+    return dict(d=D(x).mean(), g=-D(G(x)).mean()), dict(seen=len(x))
+def learn():
+    losses, info = forward()
+    for name, opt in dict(d=d_opt, g=g_opt).items():
+        losses[name].backward()
+        opt.step()
+learn()""").alarms
+    assert finding["headline"].startswith("`losses` still carries an old graph")

@@ -1,7 +1,9 @@
 """The variable through which an old graph reaches a new one."""
 
 import ast
+from itertools import product
 
+from gradwatch.diagnose.evidence.bindings import nodes_in
 from gradwatch.diagnose.evidence.keepers import keeper_of
 from gradwatch.diagnose.evidence.rounds import lasting_names
 from gradwatch.diagnose.evidence.scene import Handover, Scene
@@ -91,7 +93,10 @@ def _target_of(scene: Scene, node: Node) -> str | None:
         case tree, ast.Assign([ast.Subscript(value=holder)]) if is_reference(holder):
             return tree.text(holder)
         case tree, ast.Assign([target]):
-            return tree.text(target)
+            here = (one.bindings for one in scene.activations if one.home is tree.function(target))
+            parts = product(here, getattr(target, "elts", ()))
+            holding = (part for one, part in parts if node in nodes_in(one.evaluate(part)))
+            return tree.text(next(holding, target))
     return None
 
 
