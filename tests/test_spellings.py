@@ -284,3 +284,24 @@ def learn():
         opt.step()
 learn()""").alarms
     assert finding["headline"].startswith("`losses` still carries an old graph")
+
+
+@pytest.mark.parametrize(
+    ("holder", "target"),
+    [
+        ("OrderedDict(target=teacher(x))", "dict(kept)['target']"),
+        ("namedtuple('Kept', 'target')(teacher(x))", "kept.target"),
+        ("teacher(x).max(1, keepdim=True)", "kept.values"),
+    ],
+)
+def test_no_fix_assigns_to_an_attribute_that_is_not_there_to_take_it(holder, target):
+    program = parse(f"""{SETUP}{ONE}
+from collections import OrderedDict, namedtuple
+teacher = mlp()
+kept = {holder}
+for _ in range(2):
+    (net(x) - {target}).square().sum().backward()
+    opt.step()""")
+    outcome = run(program)
+    edits = [at for at, fix in enumerate(outcome.alarms[0]["fixes"]) if fix["edits"]]
+    assert {run(apply(program, outcome, at)).error for at in edits} == {None}

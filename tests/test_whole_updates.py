@@ -279,3 +279,16 @@ for _ in range(2):
     for agent, payoff in zip(agents, payoffs):
         agent.update(-payoff)""")
     assert train(apply(program, run(program))).is_like(train(program, copying=True))
+
+
+def test_a_step_does_not_move_away_from_its_unscaling():
+    fixes = run(f"""{SETUP}{SCALER}{ONE}
+for _ in range(2):
+    opt.zero_grad()
+    scaler.scale(net(x).sum()).backward()
+    scaler.unscale_(opt)
+    second = net(-x).square().sum()
+    scaler.step(opt)
+    scaler.update()
+    scaler.scale(second).backward()""").alarms[0]["fixes"]
+    assert not any(fix["title"].endswith("after backward") for fix in fixes)

@@ -36,8 +36,8 @@ class Container:
     is_subclass: bool
     length: int
     items: dict[Any, Value] = field(default_factory=dict)
-    fields: tuple[str, ...] = ()
-    """A named tuple's."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """The key of each item that is also an attribute, as in a named tuple or a model's output."""
 
 
 @dataclass(slots=True, eq=False)

@@ -3,7 +3,6 @@
 import ast
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
-from keyword import iskeyword
 from typing import NamedTuple
 
 from gradwatch.diagnose.source import flow
@@ -43,15 +42,8 @@ def members(value: Value | None) -> Iterator[tuple[str, Value]]:
     """Each item or attribute, with the text that selects it."""
     if isinstance(value, Container):
         yield from ((f"[{key!r}]", item) for key, item in value.items.items())
-        # A named tuple, a model's output and a dict of settings also give them as attributes.
-        named = (
-            zip(value.fields, value.items.values(), strict=False)
-            if value.fields
-            else value.items.items()
-        )
-        for name, item in named if value.is_subclass else ():
-            if isinstance(name, str) and name.isidentifier() and not iskeyword(name):
-                yield f".{name}", item
+        fields = ((name, value.items.get(key)) for name, key in value.fields.items())
+        yield from ((f".{name}", item) for name, item in fields if item)
     elif isinstance(value, Instance):
         for name, item in value.attributes.items():
             if isinstance(name, str) and not isinstance(item, Function | Constant):
@@ -132,9 +124,8 @@ class Bindings:
                 return Constant(-number)
             case ast.Attribute(holder, name):
                 value = self.evaluate(holder)
-                if isinstance(value, Container):  # a model's output is a dict with attributes
-                    key = value.fields.index(name) if name in value.fields else name
-                    return value.items.get(key)
+                if isinstance(value, Container):
+                    return value.items.get(value.fields.get(name))
                 return value.attributes.get(name) if isinstance(value, Instance) else None
             case ast.Subscript(holder, key):
                 return _item(self.evaluate(holder), self.evaluate(key))

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence import losses, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import descendants, has_role, weights_of
 from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, known, require
+from gradwatch.diagnose.source.syntax import called_name
 from gradwatch.trace.model import Call, KnownBy
 from gradwatch.trace.variables import Role, Value
 
@@ -53,9 +54,12 @@ class Stretch:
     def take_in_preparations(self) -> None:
         """Extend it upwards, over what prepares the gradients for the step, such as clipping."""
         block = self.activation.whole(self.first.tree.block(self.first.node))
-        above = takewhile(lambda statement: statement.node is not self.first.node, block)
-        nearest_first = takewhile(lambda s: not self.feeds_the_loss(s), reversed([*above]))
-        self.preparations = self._gradient_work(nearest_first)[::-1]
+        above = [*takewhile(lambda statement: statement.node is not self.first.node, block)][::-1]
+        nearest = takewhile(lambda statement: not self.feeds_the_loss(statement), above)
+        self.preparations = self._gradient_work(nearest)[::-1]
+        # If it stayed, the next backward would add scaled gradients to unscaled ones.
+        left = takewhile(lambda s: not losses.passes_in(s), above[len(self.preparations) :])
+        require(all(called_name(call) != "unscale_" for s in left for _, call in s.calls()))
 
     def take_in_gradient_work(self) -> None:
         """Extend it over the same kind of work below the backward."""

@@ -9,6 +9,7 @@ from gradwatch.diagnose.fixes import (
     early_gradient,
     forward_again,
     merging,
+    one_step,
     out_of_place,
     postponing,
     taking_turns,
@@ -62,7 +63,7 @@ FOR_AN_OLD_GRAPH: list[Rewrite] = [
     first_of(
         postponing.backward_first, postponing.write_after_backward, early_gradient.gradient_first
     ),
-    first_of(merging.step_once, merging.step_after_loop, taking_turns.steps_in_second_loop),
+    first_of(one_step.step_once, one_step.step_after_loop, taking_turns.steps_in_second_loop),
 ]
 """A step came between forward and backward, or a graph was used again."""
 

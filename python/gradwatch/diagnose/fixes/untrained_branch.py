@@ -121,6 +121,7 @@ def _detach_for_good(story: Story, activation: Activation) -> tuple[Patch, list[
                 top = loops[-1] if loops else _top_level(first)
                 start = activation.statement_at(running.tree, top).index
                 require(not any(s in shared for s in readers if s.index >= start))
+                require(activation.bindings.can_assign(path))
                 patch.insert_before(running.tree, top, [f"{name} = {name}.detach()"])
     return patch, names
 

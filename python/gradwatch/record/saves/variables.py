@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from inspect import CO_OPTIMIZED, getattr_static
 from itertools import chain, islice
+from keyword import iskeyword
 from types import (
     FrameType,
     FunctionType,
@@ -115,9 +116,9 @@ class _Describer:
         for base in (list, tuple, deque, dict):
             if issubclass(kind, base):
                 container = Container(base, kind is not base, base.__len__(value))
-                if base is tuple and kind is not tuple:
-                    container.fields = getattr_static(kind, "_fields", ())
-                self._pending.append((container.items, _items(base, value)))
+                self._pending.append((container.items, items := _items(base, value)))
+                if container.is_subclass:
+                    container.fields = _fields(value, [key for key, _ in items])
                 return container
         if function := _users_function(value):
             return self._describe_function(function)
@@ -170,7 +171,7 @@ def _class_state(members: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 def _slots(value: Any, of_class: list[tuple[str, Any]]) -> dict[str, Any]:
     found = {}
     for name, member in of_class:
-        if type(member) is MemberDescriptorType:
+        if type(member) is MemberDescriptorType and not name.startswith("__"):
             with suppress(AttributeError):  # not yet set
                 found[name] = member.__get__(value)
     return found
@@ -207,6 +208,15 @@ def _items(base: Any, container: Any) -> list[tuple[Any, Any]]:
         return list(enumerate(base.__iter__(container)))
     ends = chain(range(ITEMS_PER_END), range(length - ITEMS_PER_END, length))
     return [(index, base.__getitem__(container, index)) for index in ends]
+
+
+def _fields(container: Any, keys: list[Any]) -> dict[str, Any]:
+    kind = type(container)
+    if type(names := getattr_static(kind, "_fields", None)) is tuple:
+        return dict(zip(names, keys, strict=False))
+    given = keys if getattr_static(kind, "__getattr__", None) else own_attributes(container)
+    named = (key for key in keys if type(key) is str and key.isidentifier() and not iskeyword(key))
+    return {key: key for key in named if key in given}
 
 
 def _users_function(value: Any) -> FunctionType | None:
