@@ -292,3 +292,20 @@ for _ in range(2):
     scaler.update()
     scaler.scale(second).backward()""").alarms[0]["fixes"]
     assert not any(fix["title"].endswith("after backward") for fix in fixes)
+
+
+@pytest.mark.parametrize("order", ["d_opt, g_opt", "g_opt, d_opt"])
+@pytest.mark.parametrize("first", ["score", "score.detach() + trunk(x)"])
+def test_a_trunk_that_steps_after_the_loop_keeps_the_gradients_of_its_heads(order, first):
+    program = parse(f"""{SETUP}{GAN}
+trunk = mlp()
+trunk_opt = sgd(trunk)
+for _ in range(2):
+    trunk_opt.zero_grad()
+    score = D(G({"trunk(x)" if first == "score" else "x"}))
+    losses = [(({first}) * D(G(x))).mean(), -score.square().mean()]
+    for loss, opt in zip(losses, ({order})):
+        {TURN}
+    trunk_opt.step()""")
+    edits = [edit["new"] for fix in run(program).alarms[0]["fixes"] for edit in fix["edits"]]
+    assert not any("inputs=" in edit for edit in edits)

@@ -6,8 +6,9 @@ these fixes leaves the gradients of the optimizer that steps next exactly as the
 
 import ast
 
-from gradwatch.diagnose.evidence import losses, references
+from gradwatch.diagnose.evidence import losses, references, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
+from gradwatch.diagnose.evidence.bindings import nodes_in
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.fixes import detaching, retention, weights
@@ -201,8 +202,19 @@ def limit_inputs(story: Story, patch: Patch) -> Patch:
     return edits.set_keyword(patch, tree, call, "inputs", inputs)
 
 
+def starves_a_later_step(story: Story) -> bool:
+    """With `inputs=`, as a trunk's that comes after a loop over the losses of its heads."""
+    training, feeding = story.training, story.activations[0].feeding_running
+    held = (nodes_in(value) for statement in feeding for _, value in statement.references())
+    # The same line also runs backward for the other losses of the loop.
+    reached = training.reached.union(*map(weights_under, held if story.is_repeated else ()))
+    this_turn = [event for event in training.ahead if not event.is_next_turn]
+    return bool(schedule.steps_that_use(this_turn, reached - known(training.wanted)))
+
+
 def own_weights_only(story: Story) -> Fix:
     _branch(story)
+    require(not starves_a_later_step(story))
     # In a helper that several losses share, the others must not need more than their own weights.
     require(not story.training.leaks or not story.is_repeated)
     patch = limit_inputs(story, Patch())
