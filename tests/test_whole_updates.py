@@ -309,3 +309,19 @@ for _ in range(2):
     trunk_opt.step()""")
     edits = [edit["new"] for fix in run(program).alarms[0]["fixes"] for edit in fix["edits"]]
     assert not any("inputs=" in edit for edit in edits)
+
+
+def test_an_encoder_that_steps_last_keeps_the_gradients_of_both_losses():
+    program = parse(f"""{SETUP}{GAN}
+for _ in range(2):
+    g_opt.zero_grad()
+    d_opt.zero_grad()
+    code = G(x)
+    code.square().mean().backward()
+    loss = D(code).mean()
+    loss.backward()
+    d_opt.step()
+    G(-x).mean().backward()
+    g_opt.step()""")
+    expert = "\n".join(program.cells[0]).replace("backward()", "backward(retain_graph=True)")
+    assert train(apply(program, run(program))).is_like(train(expert))

@@ -124,6 +124,7 @@ def _retain(story: Story) -> Fix:
     training = story.training
     require(not (training.outdated or story.is_repeated))
     patch = retention.retain_freed(story, Patch(), training.running)
-    if any(leak.backward.node is story.activations[0].current for leak in training.leaks):
+    own = (leak for leak in training.leaks if leak.backward.node is story.activations[0].current)
+    if any(leak.step.is_next_turn for leak in own):  # a step of this turn may be meant to use it
         untrained_branch.limit_inputs(story, patch)
     return offer(story, "retain_first", patch)

@@ -12,7 +12,7 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.moving import belonging_to
-from gradwatch.diagnose.fixes.untrained_branch import limit_inputs, starves_a_later_step
+from gradwatch.diagnose.fixes.untrained_branch import limit_inputs
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, as_kind, indentation_step, known, only, require
 from gradwatch.trace.variables import Constant, Value
@@ -28,7 +28,6 @@ def steps_in_second_loop(story: Story) -> Fix:
     require(not any(training.is_updated(w, story.turning_point) for w in training.fresh_weights))
     stepped = [*_stepped_in_each_turn(activation, loop)]
     require(len(stepped) > 1 and all(a.isdisjoint(b) for a, b in combinations(stepped, 2)))
-    require(not starves_a_later_step(story))
 
     body = activation.whole(loop.body)
     require(not any(statement.may_leave for statement in body))

@@ -198,11 +198,12 @@ def limit_inputs(story: Story, patch: Patch) -> Patch:
     """Give the failing backward `inputs=`, so that it fills only its own optimizer's `.grad`."""
     training, (tree, call) = story.training, retention.engine_call(story, story.backward_call)
     require(training.steps and story.activations[0].current is call)
+    require(not _starves_a_later_step(story))
     inputs = weights.owned_by(training)
     return edits.set_keyword(patch, tree, call, "inputs", inputs)
 
 
-def starves_a_later_step(story: Story) -> bool:
+def _starves_a_later_step(story: Story) -> bool:
     """With `inputs=`, as a trunk's that comes after a loop over the losses of its heads."""
     training, feeding = story.training, story.activations[0].feeding_running
     held = (nodes_in(value) for statement in feeding for _, value in statement.references())
@@ -214,7 +215,6 @@ def starves_a_later_step(story: Story) -> bool:
 
 def own_weights_only(story: Story) -> Fix:
     _branch(story)
-    require(not starves_a_later_step(story))
     # In a helper that several losses share, the others must not need more than their own weights.
     require(not story.training.leaks or not story.is_repeated)
     patch = limit_inputs(story, Patch())
