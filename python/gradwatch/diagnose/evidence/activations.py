@@ -117,6 +117,11 @@ class Activation:
         homes = [up for up in found[0].ancestors(found[1]) if isinstance(up, ast.FunctionDef)]
         return found if homes[:1] == ([] if self.home is self.tree.root else [self.home]) else None
 
+    def sites_below(self, call: Call | None) -> list[Site]:
+        """The call's way through the user's functions that this one calls, innermost first."""
+        stack = self.bindings.syntax.sites.user_stack(call) if call else []
+        return stack[: -len(self.callers) - 1]
+
     @cached_property
     def statements(self) -> list[Statement]:
         """In the order of the source. Blocks around the write or the backward come in parts."""

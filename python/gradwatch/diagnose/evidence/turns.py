@@ -62,8 +62,7 @@ class Turn(Round):
 
     def _is_within(self, call: Call | None, kind: type | UnionType) -> bool:
         """Whether such a block stands around it, in the functions that this one calls."""
-        sites = self.story.sites.user_stack(call) if call else []
-        places = filter(None, map(self.story.syntax.at, sites[: -len(self.activation.callers) - 1]))
+        places = filter(None, map(self.story.syntax.at, self.activation.sites_below(call)))
         return any(isinstance(up, kind) for tree, node in places for up in tree.ancestors(node))
 
     def changing(self, path: Path) -> list[Statement]:

@@ -11,7 +11,7 @@ from gradwatch.diagnose.evidence.bindings import descendants, has_role, weights_
 from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import edits, flow
-from gradwatch.diagnose.source.patch import Patch, known, require
+from gradwatch.diagnose.source.patch import Patch, known, only, require
 from gradwatch.diagnose.source.syntax import called_name
 from gradwatch.trace.model import Call, KnownBy
 from gradwatch.trace.variables import Role, Value
@@ -105,6 +105,18 @@ class Stretch:
         require(any(not update.is_next_turn for update in schedule.of_kind(ahead, Act.RESCALE)))
         require(len(statement.events) == 1 and not any(s.may_touch(self.stepped) for s in others))
         return True
+
+
+class LoopBody:
+    """The statements of a loop that runs the failing backward, and one step below it."""
+
+    def __init__(self, activation: Activation, loop: ast.For) -> None:
+        self.statements = body = activation.whole(loop.body)
+        self.running = only([s for s in body if activation.running.is_inside(s.node)])
+        at = body.index(self.running)
+        self.above, self.below = body[:at], body[at + 1 :]
+        self.step = only([s for s in self.below if schedule.of_kind(s.events, Act.STEP)])
+        self.from_step = self.below[self.below.index(self.step) :]
 
 
 def belonging_to(

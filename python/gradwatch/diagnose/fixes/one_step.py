@@ -8,7 +8,7 @@ from gradwatch.diagnose.evidence.schedule import Act, Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
-from gradwatch.diagnose.fixes.moving import Stretch, belonging_to, stretch_to_backward
+from gradwatch.diagnose.fixes.moving import LoopBody, Stretch, belonging_to, stretch_to_backward
 from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
@@ -96,17 +96,16 @@ def _update_in(
     story: Story, activation: Activation, loop: ast.For
 ) -> tuple[list[Statement], list[Statement]]:
     """What clears the gradients above the backward, and the step below it with all its parts."""
-    body = activation.whole(loop.body)
-    running = only([s for s in body if activation.running.is_inside(s.node)])
-    above, below = body[: body.index(running)], body[body.index(running) + 1 :]
-    step = only([s for s in below if schedule.of_kind(s.events, Act.STEP)])
+    body = LoopBody(activation, loop)
+    below, step = body.below, body.step
     stepped = known(only(schedule.of_kind(step.events, Act.STEP)).weights)
-    require(len(running.events) == 1 and not any(s.may_leave for s in below[: below.index(step)]))
-    clearing = [statement for statement in above if statement.events]
+    require(len(body.running.events) == 1)
+    require(not any(s.may_leave for s in below if s not in body.from_step))
+    clearing = [statement for statement in body.above if statement.events]
     require(all(event.act is Act.CLEAR for s in clearing for event in s.events))
 
     update = belonging_to(story, step, below, stepped)
-    staying = [statement for statement in body if statement not in update]
+    staying = [statement for statement in body.statements if statement not in update]
     varying = activation.bindings.access(loop.target, *(s.node for s in staying)).changes
     # A line that logs this turn's loss beside the rate can stay where it is.
     logging = [s for s in update if flow.overlap(s.access.reads, varying)]

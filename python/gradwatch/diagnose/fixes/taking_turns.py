@@ -11,10 +11,10 @@ from gradwatch.diagnose.evidence.schedule import Act, Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
-from gradwatch.diagnose.fixes.moving import belonging_to
+from gradwatch.diagnose.fixes.moving import LoopBody, belonging_to
 from gradwatch.diagnose.fixes.untrained_branch import limit_inputs
 from gradwatch.diagnose.source import edits, flow
-from gradwatch.diagnose.source.patch import Patch, as_kind, indentation_step, known, only, require
+from gradwatch.diagnose.source.patch import Patch, as_kind, indentation_step, known, require
 from gradwatch.trace.variables import Constant, Value
 
 
@@ -29,16 +29,11 @@ def steps_in_second_loop(story: Story) -> Fix:
     stepped = [*_stepped_in_each_turn(activation, loop)]
     require(len(stepped) > 1 and all(a.isdisjoint(b) for a, b in combinations(stepped, 2)))
 
-    body = activation.whole(loop.body)
-    require(not any(statement.may_leave for statement in body))
-    running = only(
-        [statement for statement in body if activation.running.is_inside(statement.node)]
-    )
-    above, below = body[: body.index(running)], body[body.index(running) + 1 :]
-    step = only([statement for statement in below if schedule.of_kind(statement.events, Act.STEP)])
-    update = belonging_to(story, step, below[below.index(step) :], known(training.wanted))
-    naming = _naming(above, update)
-    staying = (statement.node for statement in body if statement not in (*naming, *update))
+    body = LoopBody(activation, loop)
+    require(not any(statement.may_leave for statement in body.statements))
+    update = belonging_to(story, body.step, body.from_step, known(training.wanted))
+    naming = _naming(body.above, update)
+    staying = (s.node for s in body.statements if s not in (*naming, *update))
     read = activation.bindings.access(loop.iter, *(s.node for s in (*naming, *update))).reads
     require(not flow.overlap(read, activation.bindings.access(*staying).changes))
 

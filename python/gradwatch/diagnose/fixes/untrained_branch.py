@@ -76,7 +76,7 @@ def detach_returned(story: Story, activation: Activation) -> Fix:
     """The function that made the tensor also spoiled its graph, so it is of use to no caller."""
     tree, call = known(activation.place_of(story.turning_call))
     callee = known(activation.bindings.callee(as_kind(call, ast.Call)))
-    inner = story.sites.user_stack(known(story.turning_call))[: -len(activation.callers) - 1]
+    inner = activation.sites_below(story.turning_call)
     for there, node in map(known, map(story.syntax.at, inner)):
         conditions = (up for up in there.ancestors(node) if isinstance(up, ast.If))
         require(there.function(node) not in map(there.function, conditions))
