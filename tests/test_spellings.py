@@ -36,6 +36,41 @@ for _ in range(3):
     carry["hx"].sum().backward()
     opt.step()
 +    carry["hx"] = carry["hx"].detach()""",
+    "a state behind a property": """
+class Cell(nn.GRUCell):
+    _state = None
+    @property
+    def state(self):
+        return self._state
+    @state.setter
+    def state(self, value):
+        self._state = value
+    def forward(self, batch):
+        self.state = super().forward(batch, self.state)
+        return self.state
+cell = Cell(2, 2)
+opt = sgd(cell)
+for _ in range(3):
+    cell(x).sum().backward()
+    opt.step()
++    cell.state = cell.state.detach()""",
+    "a state that a property makes on first use": """
+class Cell(nn.GRUCell):
+    _state = None
+    @property
+    def state(self):
+        if self._state is None:
+            self._state = torch.zeros(4, 2)
+        return self._state
+    def forward(self, batch):
+        self._state = super().forward(batch, self.state)
+        return self._state
+cell = Cell(2, 2)
+opt = sgd(cell)
+for _ in range(3):
+    cell(x).sum().backward()
+    opt.step()
++    cell._state = cell._state.detach()""",
     "a state in a named tuple that is read by its fields": """
 from collections import namedtuple
 State, cell = namedtuple("State", "h c"), nn.LSTMCell(2, 2)

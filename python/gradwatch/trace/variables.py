@@ -47,6 +47,7 @@ class Function:
     code: CodeType
     enclosing: Variables = field(default_factory=dict)
     module_variables: Variables = field(default_factory=dict)
+    is_property: bool = False
 
 
 class Role(Enum):

@@ -206,17 +206,14 @@ class Activation:
         return found[::-1]
 
     def events_after(self, node: ast.AST) -> list[Event]:
-        """What the rest of this function does after a statement, going once round each loop."""
-        tree, bindings, found = self.tree, self.bindings.copy(), list[Event]()
-        for inner in (node, *tree.ancestors(node)):
-            if inner is self.home:
-                break
-            if isinstance(inner, ast.stmt):
-                block = tree.block(inner)
-                found += schedule.events_in(tree, block[block.index(inner) + 1 :], bindings)
-                if isinstance(loop := tree.parents[inner], Loop) and block is loop.body:
-                    found += schedule.next_turn(tree, loop, bindings)
-        return found
+        return schedule.events_after(self.tree, node, self.bindings)
+
+    @cached_property
+    def unfinished(self) -> list[ast.stmt]:
+        """The statements of the function's body that are running, or are still to run."""
+        body = (s.node for s in self.statements if self.tree.parents.get(s.node) is self.home)
+        top = next(node for node in body if self.running.is_inside(node))
+        return [top, *self.tree.below(top)]
 
 
 def is_same_place(one: Site, other: Site) -> bool:

@@ -80,6 +80,12 @@ class Callee(NamedTuple):
     passed: dict[str, ast.expr]
     """The caller's expression for each parameter, a method's own object included."""
 
+    @property
+    def result(self) -> ast.expr | None:
+        """What it returns, if it does so in one place only."""
+        found = [node for node in ast.walk(self.definition) if isinstance(node, ast.Return)]
+        return found[0].value if len(found) == 1 else None
+
 
 class Bindings:
     """The variables that one function sees."""
@@ -126,12 +132,41 @@ class Bindings:
                 value = self.evaluate(holder)
                 if isinstance(value, Container):
                     return value.items.get(value.fields.get(name))
+                if getter := self._getter(value, name):
+                    return getter.bindings.evaluate(getter.result)
                 return value.attributes.get(name) if isinstance(value, Instance) else None
+            case ast.Call() if callee := self.callee(node):
+                is_bare = isinstance(next(iter(_code_of(callee.definition)), None), ast.Return)
+                return callee.bindings.evaluate(callee.result) if is_bare else None
             case ast.Subscript(holder, key):
                 return _item(self.evaluate(holder), self.evaluate(key))
             case ast.Tuple(parts) | ast.List(parts):
                 return _sequence([self.evaluate(part) for part in parts])
         return None
+
+    def _getter(self, owner: Value | None, name: str) -> Callee | None:
+        """If that attribute is a property."""
+        member = owner.attributes.get(name) if isinstance(owner, Instance) else None
+        is_property = isinstance(member, Function) and member.is_property
+        return self._method(owner, member) if is_property else None
+
+    def _method(self, owner: Value | None, function: Value | None) -> Callee | None:
+        match self._enter(function):
+            case tree, ast.FunctionDef(args=ast.arguments(args=[own, *_])) as definition, inner:
+                inner.own[own.arg] = owner
+                return Callee(tree, definition, inner, {})
+        return None
+
+    def _behind_property(self, path: Path) -> Path:
+        """`cell._state[0]` for `cell.state[0]`, if the property `state` returns `self._state`."""
+        value = self.evaluate(ast.Name(path[0])) if path else None
+        for at, part in enumerate(path[1:], 1):
+            if getter := self._getter(value, part[1:]):
+                own, *inner = (getter.result and flow.path_of(getter.result)) or ("",)
+                is_own = own == getter.definition.args.args[0].arg
+                return (*path[:at], *inner, *path[at + 1 :]) if is_own else path
+            value = self.at(path[: at + 1]) if value else None
+        return path
 
     def within(self, node: ast.AST) -> Iterator[Value]:
         """The values of the outermost references in an expression."""
@@ -146,6 +181,8 @@ class Bindings:
         match node:
             case ast.Call(ast.Attribute(holder, "parameters")):
                 return [self.evaluate(holder)]
+            case ast.Call(ast.Attribute(holder, "named_parameters")):
+                return [_sequence([None, self.evaluate(holder)])]
             case ast.Call(ast.Attribute(holder, "values")):
                 return [value for _, value in self._entries(holder)] or None
             case ast.Call(ast.Attribute(holder, "items")):
@@ -218,7 +255,10 @@ class Bindings:
 
     def access(self, *nodes: ast.AST) -> Access:
         """What the nodes read and change, the attributes that their methods use included."""
-        return flow.access(nodes, self._within_call)
+        found = flow.access(nodes, self._within_call)
+        for paths in (found.reads, found.binds, found.changes):
+            paths |= {*map(self._behind_property, paths)}
+        return found
 
     def _within_call(self, call: ast.Call) -> Access | None:
         root = self.evaluate(ast.Name((flow.holder_of(call.func) or ("",))[0]))
@@ -240,11 +280,10 @@ class Bindings:
 
     def _within_forward(self, path: Path, layer: Value) -> Access:
         forward = layer.attributes.get("forward") if isinstance(layer, Instance) else None
-        match self._enter(forward):
-            case _, ast.FunctionDef(args=ast.arguments(args=[own, *_])) as definition, inner:
-                inner.own[own.arg] = layer
-                return _seen_from({own.arg: path}, definition, inner)
-        return Access()
+        if (method := self._method(layer, forward)) is None:
+            return Access()
+        own = method.definition.args.args[0].arg
+        return _seen_from({own: path}, method.definition, method.bindings)
 
 
 def _seen_from(
@@ -262,6 +301,10 @@ def _seen_from(
 
     found = inner.access(*definition.body)
     return Access(outward(found.reads), outward(found.binds), outward(found.changes))
+
+
+def _code_of(definition: ast.FunctionDef) -> list[ast.stmt]:
+    return definition.body[bool(ast.get_docstring(definition)) :]
 
 
 def _sequence(items: list[Value | None]) -> Container:

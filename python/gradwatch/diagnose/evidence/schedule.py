@@ -8,9 +8,11 @@ import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from itertools import takewhile
 
 from gradwatch.diagnose.evidence.bindings import Bindings, has_role, weights_of
-from gradwatch.diagnose.source.syntax import Tree, called_name
+from gradwatch.diagnose.source import flow
+from gradwatch.diagnose.source.syntax import Loop, Tree, called_name
 from gradwatch.trace.model import Memory
 from gradwatch.trace.variables import Constant, Container, Function, Instance, Role, TensorValue
 
@@ -72,6 +74,12 @@ def events_in(tree: Tree, nodes: Iterable[ast.AST], bindings: Bindings) -> Itera
                 pass
             case ast.For(target, items, body):
                 yield from _unrolled(tree, target, items, body, bindings)
+            case ast.With(items, body):
+                entering = [*events_in(tree, items, bindings)]
+                leaving = [*_on_leaving(tree, items, bindings)]
+                yield from entering[: len(entering) - len(leaving)]
+                yield from events_in(tree, body, bindings)
+                yield from leaving
             case ast.ListComp(result, [ast.comprehension(target, items)]):
                 yield from _unrolled(tree, target, items, [result], bindings)
             case ast.Assign([ast.Attribute(_, "requires_grad")], flag) if _is_off(flag, bindings):
@@ -80,7 +88,9 @@ def events_in(tree: Tree, nodes: Iterable[ast.AST], bindings: Bindings) -> Itera
                 yield from (_on_weights(Act.CLEAR, tree, node, one, bindings) for one in holders)
             case ast.Assign([target], value):
                 yield from events_in(tree, [value, target], bindings)
-                if found := bindings.evaluate(value):
+                # A computed value counts as the one at the alarm. A picked one may be another.
+                is_picked = flow.holder_of(value) and not flow.path_of(value)
+                if (found := bindings.evaluate(value)) or is_picked:
                     bindings.bind(target, found)
             case ast.Attribute(holder, "grad") if not tree.text(holder).endswith("autograd"):
                 yield _on_weights(Act.USE_GRADS, tree, node, holder, bindings)
@@ -107,7 +117,55 @@ def _cleared_by(node: ast.AST) -> list[ast.expr]:
     return [one.value for one in targets if isinstance(one, ast.Attribute) and one.attr == "grad"]
 
 
-def next_turn(tree: Tree, loop: ast.For | ast.While | ast.AsyncFor, now: Bindings) -> list[Event]:
+def events_after(tree: Tree, node: ast.AST, now: Bindings) -> list[Event]:
+    """What the rest of its function does after a node, going once round each loop."""
+    home, bindings, found = tree.function(node), now.copy(), list[Event]()
+    for inner in takewhile(lambda up: up is not home, (node, *tree.ancestors(node))):
+        parent = tree.parents[inner]
+        if isinstance(inner, ast.stmt):
+            found += events_in(tree, tree.below(inner), bindings)
+        if isinstance(inner, ast.stmt | ast.ExceptHandler | ast.match_case):
+            found += _after_block(tree, parent, tree.block(inner), bindings)
+        else:
+            parts = [*ast.iter_child_nodes(parent)]
+            found += events_in(tree, parts[parts.index(inner) + 1 :], bindings)
+            found += _called(tree, parent, bindings) if isinstance(parent, ast.Call) else ()
+    return found
+
+
+def _after_block(
+    tree: Tree, owner: ast.AST, block: list[ast.stmt], bindings: Bindings
+) -> Iterator[Event]:
+    """What a compound statement still does, once one of its blocks has run."""
+    match owner:
+        case ast.For() | ast.AsyncFor() | ast.While() if block is owner.body:
+            if not isinstance(owner, ast.While):
+                yield from _on_resuming(owner.iter, bindings)
+            yield from _next_turn(tree, owner, bindings)
+            yield from events_in(tree, owner.orelse, bindings)
+        case ast.Try(body, _, orelse, finalbody) if block is not finalbody:
+            yield from events_in(tree, orelse + finalbody if block is body else finalbody, bindings)
+        case ast.With(items):
+            yield from _on_leaving(tree, items, bindings)
+
+
+def _on_leaving(tree: Tree, items: list[ast.withitem], bindings: Bindings) -> Iterator[Event]:
+    for manager in (item.context_expr for item in reversed(items)):
+        yield from _on_resuming(manager, bindings)
+        # One that is handed an optimizer, and cannot be read, has the block to step for.
+        yield from (e for e in events_in(tree, [manager], bindings) if e.node is manager)
+
+
+def _on_resuming(call: ast.expr, bindings: Bindings) -> list[Event]:
+    """What a generator or a context manager of the user's does after its `yield`."""
+    callee = bindings.callee(call) if isinstance(call, ast.Call) else None
+    match [n for n in ast.walk(callee.definition) if isinstance(n, ast.Yield)] if callee else []:
+        case [pause] if callee:
+            return events_after(callee.tree, pause, callee.bindings)
+    return []
+
+
+def _next_turn(tree: Tree, loop: Loop, now: Bindings) -> list[Event]:
     bindings = now.copy()
     if not isinstance(loop, ast.While):
         bindings.bind(loop.target, None)
@@ -173,15 +231,18 @@ def next_steps(events: list[Event]) -> list[Event]:
     return of_kind(found, Act.STEP) or found
 
 
-def steps_that_use(events: list[Event], filled: Weights) -> list[Event]:
-    """The steps that are sure to use gradients which these weights hold now."""
-    found = []
+def with_grads_left(events: Iterable[Event], filled: Weights) -> Iterator[tuple[Event, Weights]]:
+    """Each event, with those of the weights whose gradients were not seen to be cleared by then."""
     for event in events:
         if event.act is Act.CLEAR:
-            filled = filled - event.weights if event.weights is not None else frozenset()
-        elif event.act is Act.STEP and event.weights and event.weights & filled:
-            found.append(event)
-    return found
+            filled = filled.difference(event.weights or ())
+        yield event, filled
+
+
+def steps_that_use(events: Iterable[Event], filled: Weights) -> list[Event]:
+    """The steps that use gradients which these weights hold now."""
+    found = with_grads_left(events, filled)
+    return [e for e, left in found if e.act is Act.STEP and not left.isdisjoint(e.weights or ())]
 
 
 def weights_in(events: Iterable[Event]) -> Weights | None:

@@ -1,12 +1,13 @@
 """Which weights a loss is meant to train, and which part of its graph can no longer run."""
 
+import ast
 import math
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import chain
+from itertools import chain, takewhile
 from typing import NamedTuple
 
-from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence import reach, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import has_role, nodes_in, weights_of
 from gradwatch.diagnose.evidence.scene import Handover, Scene
@@ -112,7 +113,7 @@ class Training:
     def after(self, activation: Activation, statement: Statement) -> list[Event]:
         outer = self.scene.callers_of(activation)
         own = activation.events_after(statement.node) if statement.tree is activation.tree else []
-        return [*own, *chain.from_iterable(one.events_after(one.running.node) for one in outer)]
+        return [*own, *chain.from_iterable(one.events_after(one.current) for one in outer)]
 
     def is_shared(self, activation: Activation) -> bool:
         """Whether a caller also comes through this function for another loss."""
@@ -136,6 +137,8 @@ class Training:
         if not (call and call.op == "backward" and self.scene.incident.frames):
             return None
         if known(self.scene.incident.backward).run.outer:  # it serves a loss that is out of sight
+            return None
+        if self.stepped_unseen & self.reached:
             return None
         found = schedule.weights_in(self.steps) if self.steps else self._all_but_a_finished_stage()
         return found if found and found & self.reached else None
@@ -162,6 +165,31 @@ class Training:
         found = (v for one in self.scene.activations for _, v in one.bindings.everything())
         return {weights_of(value) for value in found if has_role(value, Role.OPTIMIZER)}
 
+    @cached_property
+    def stepped_unseen(self) -> Weights:
+        """The code ahead gets at their optimizer, by a way that does not show when it steps."""
+        held, seen = set[Memory](), set[Memory]()
+        for one in self.scene.activations:
+            held |= self._optimized_by(one, one.unfinished)
+            for loop in one.whole(one.loops):
+                steps = schedule.of_kind(loop.events, Act.STEP)
+                seen.update(*(step.weights or () for step in steps))
+            if self._takes_turns(one):
+                seen |= self._optimized_by(one, one.loops[:1])
+        seen.update(*(step.weights or () for step in schedule.of_kind(self.ahead, Act.STEP)))
+        return frozenset(held - seen)
+
+    def _optimized_by(self, activation: Activation, nodes: Iterable[ast.AST]) -> set[Memory]:
+        running = {frame.code for frame in self.scene.incident.frames}
+        values = reach.values_used(nodes, activation.bindings, apart_from=running)
+        return {w for value in values if has_role(value, Role.OPTIMIZER) for w in weights_of(value)}
+
+    def _takes_turns(self, activation: Activation) -> bool:
+        """Its innermost loop comes to this loss's step with another optimizer each time."""
+        own = {step.node for step in self.steps if step.weights}
+        events = (e for loop in activation.whole(activation.loops[:1]) for e in loop.events)
+        return any(event.node in own and event.weights is None for event in events)
+
     def is_in_an_optimizer(self, weight: Memory | None) -> bool:
         return any(weight in owned for owned in self.optimizers)
 
@@ -173,13 +201,23 @@ class Training:
 
     def is_missed(self, weights: Weights) -> bool:
         """Whether these weights would miss the gradient that this backward gives them."""
-        steps = schedule.steps_that_use(self.ahead, weights)
-        readers = (e for e in schedule.of_kind(self.ahead, Act.USE_GRADS) if not e.is_next_turn)
         # What is left for the next turn of a loop counts only if a step has already used it.
-        is_stepped_with = any(self.scene.is_repeated or not step.is_next_turn for step in steps)
-        return is_stepped_with or any(
-            event.weights and event.weights & weights for event in readers
-        )
+        events = self.ahead if self.scene.is_repeated else self.in_this_turn
+        return self.uses_grads(events, weights)
+
+    @property
+    def in_this_turn(self) -> list[Event]:
+        return [event for event in self.ahead if not event.is_next_turn]
+
+    def uses_grads(self, events: list[Event], weights: Weights) -> bool:
+        """Whether a step, or an update by hand, may take the gradients that they hold now."""
+        for event, left in schedule.with_grads_left(events, weights):
+            if event.act is Act.USE_GRADS and not event.is_next_turn:
+                # A `.grad` of an unknown tensor may be that of any weight which no optimizer has.
+                unknown = left.difference(*self.optimizers)
+                if unknown if event.weights is None else left & event.weights:
+                    return True
+        return bool(weights & self.stepped_unseen or schedule.steps_that_use(events, weights))
 
     def graph_of(self, backward: Event) -> list[Node]:
         """What another backward runs through, as far as the variables in its loss still show."""
@@ -219,5 +257,6 @@ class Training:
             filled = self.reached
         else:
             filled = frozenset() if event.has_inputs else weights_under(self.graph_of(event))
-        steps = schedule.steps_that_use(later, filled - own) if own else []
+        sure = takewhile(lambda one: one.act is not Act.CLEAR or one.weights is not None, later)
+        steps = schedule.steps_that_use(sure, filled - own) if own else []
         return Leak(event, steps[0]) if steps else None

@@ -2,7 +2,7 @@
 
 import ast
 
-from gradwatch.diagnose.evidence import losses, schedule
+from gradwatch.diagnose.evidence import losses
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import descendants, has_role
 from gradwatch.diagnose.evidence.schedule import Weights
@@ -114,7 +114,7 @@ def _weights(story: Story, activation: Activation, statement: Statement, term: N
     if not (training.steps and training.wanted and behind & training.wanted):
         return behind
     is_own = statement not in losses.feeding_others(story, activation)
-    is_rest_used = schedule.steps_that_use(training.ahead, behind - training.wanted)
+    is_rest_used = training.uses_grads(training.ahead, behind - training.wanted)
     return training.wanted if is_own and not is_rest_used else training.wanted | behind
 
 

@@ -86,7 +86,7 @@ def _spare(
             later = training.events_after(activation, statement, backward)
             trained = schedule.weights_in(schedule.next_steps(later))
             require(backward.act is Act.BACKWARD and trained and trained.isdisjoint(behind))
-            require(not schedule.steps_that_use(later, behind))
+            require(not training.uses_grads(later, behind))
         for part in activation.feeding(statement):
             if part not in own:
                 require(part is statement or not losses.passes_in(part))

@@ -29,7 +29,7 @@ def _steps_before_backward(stretch: Stretch) -> bool:
         return bool(stretch.stepped & training.reached) and not comes_again
     # One gradient may come in two parts, of which the second is cleared before any step uses it.
     is_cleared = schedule.of_kind(training.ahead, Act.CLEAR)
-    is_wasted = is_cleared and not schedule.steps_that_use(training.ahead, training.reached)
+    is_wasted = is_cleared and not training.uses_grads(training.ahead, training.reached)
     stays = not any(
         schedule.of_kind(s.events, Act.CLEAR) for s in (stretch.first, *stretch.between)
     )

@@ -6,7 +6,7 @@ these fixes leaves the gradients of the optimizer that steps next exactly as the
 
 import ast
 
-from gradwatch.diagnose.evidence import losses, references, schedule
+from gradwatch.diagnose.evidence import losses, references
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import nodes_in
 from gradwatch.diagnose.evidence.story import Story
@@ -209,8 +209,7 @@ def _starves_a_later_step(story: Story) -> bool:
     held = (nodes_in(value) for statement in feeding for _, value in statement.references())
     # The same line also runs backward for the other losses of the loop.
     reached = training.reached.union(*map(weights_under, held if story.is_repeated else ()))
-    this_turn = [event for event in training.ahead if not event.is_next_turn]
-    return bool(schedule.steps_that_use(this_turn, reached - known(training.wanted)))
+    return training.uses_grads(training.in_this_turn, reached - known(training.wanted))
 
 
 def own_weights_only(story: Story) -> Fix:

@@ -4,6 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from inspect import CO_OPTIMIZED, getattr_static
 from itertools import chain, islice
 from keyword import iskeyword
@@ -121,10 +122,10 @@ class _Describer:
                     container.fields = _fields(value, [key for key, _ in items])
                 return container
         if function := _users_function(value):
-            return self._describe_function(function)
+            return self._describe_function(function, is_property=kind is property)
         return self._describe_instance(value)
 
-    def _describe_function(self, function: FunctionType) -> Function:
+    def _describe_function(self, function: FunctionType, *, is_property: bool) -> Function:
         enclosing = {}
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
@@ -132,7 +133,7 @@ class _Describer:
             with suppress(ValueError):  # not yet bound
                 enclosing[name] = cell.cell_contents
         outer = self.module_variables(function.__globals__)
-        return Function(function.__code__, self.variables(enclosing), outer)
+        return Function(function.__code__, self.variables(enclosing), outer, is_property)
 
     def _describe_instance(self, value: Any) -> Instance:
         kind = type(value)
@@ -142,6 +143,10 @@ class _Describer:
                 module.is_users = True
                 module.attributes = self.module_variables(vars(value))
             return module
+        if kind in (MethodType, partial):
+            stored = Instance(Role.OTHER, kind.__name__)
+            self._pending.append((stored.attributes, [("__self__", _bound_to(value))]))
+            return stored
         if issubclass(kind, type):
             instance = Instance(_role(value, _CLASS_ROLES), value.__name__)
             self._pending.append((instance.attributes, _class_state(vars(value).items()).items()))
@@ -161,6 +166,11 @@ class _Describer:
             found = _class_state(of_class) | methods | _slots(value, of_class) | _attributes(value)
             self._pending.append((instance.attributes, found.items()))
         return instance
+
+
+def _bound_to(stored: Any) -> Any:
+    """The objects that a method such as `optimizer.step` was stored with."""
+    return [stored.func, *stored.args] if type(stored) is partial else stored.__self__
 
 
 def _class_state(members: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -224,6 +234,8 @@ def _users_function(value: Any) -> FunctionType | None:
     for _ in range(8):
         if type(value) in (staticmethod, MethodType):
             value = value.__func__
+        elif type(value) is property:
+            value = value.fget
         elif type(value) is FunctionType and "__wrapped__" in vars(value):
             value = vars(value)["__wrapped__"]
         else:
