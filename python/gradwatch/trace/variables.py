@@ -57,6 +57,7 @@ class Role(Enum):
     SCALER = auto()
     MODULE_CLASS = auto()
     OPTIMIZER_CLASS = auto()
+    CLASS = auto()
     OTHER = auto()
 
 
@@ -74,6 +75,8 @@ class Instance:
     is_read_only: bool = False
     """As a frozen dataclass is."""
     attributes: Variables = field(default_factory=dict)
+    lineage: list[tuple[str, Variables]] = field(default_factory=list)
+    """The name and the methods of each of the user's classes that it is of, nearest first."""
 
 
 Value = TensorValue | Constant | Container | Function | Instance

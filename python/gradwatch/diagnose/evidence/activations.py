@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence import accesses, schedule
 from gradwatch.diagnose.evidence.bindings import Bindings
 from gradwatch.diagnose.evidence.schedule import Event
 from gradwatch.diagnose.source import flow
@@ -42,7 +42,7 @@ class Statement:
 
     @cached_property
     def access(self) -> Access:
-        return self.bindings.access(*self.parts)
+        return accesses.of(self.bindings, *self.parts)
 
     @cached_property
     def events(self) -> list[Event]:

@@ -1,76 +1,27 @@
 """What the user's expressions stood for when the alarm was raised."""
 
 import ast
-from collections import deque
 from collections.abc import Collection, Iterator, Mapping
+from itertools import dropwhile
 from typing import NamedTuple
 
-from gradwatch.diagnose.source import flow
-from gradwatch.diagnose.source.flow import Access, Path
-from gradwatch.diagnose.source.syntax import Syntax, Tree, is_store
-from gradwatch.trace.model import Memory, Node
+from gradwatch.diagnose.evidence.values import descendants, has_role, members
+from gradwatch.diagnose.source.flow import Path
+from gradwatch.diagnose.source.syntax import Syntax, Tree
 from gradwatch.trace.variables import (
     Constant,
     Container,
     Function,
     Instance,
     Role,
-    TensorValue,
     Value,
 )
 
 MOST_CALL_DEPTH = 4
 MOST_UNROLLED = 16
+_CLASSES = Role.CLASS, Role.MODULE_CLASS, Role.OPTIMIZER_CLASS
 Values = Mapping[str, Value | None]
 """A name that maps to None has a value that is not known."""
-
-
-def has_role(value: Value | None, *roles: Role) -> bool:
-    return isinstance(value, Instance) and value.role in roles
-
-
-def weights_of(value: Value | None) -> frozenset[Memory]:
-    if isinstance(value, TensorValue):
-        return frozenset([value.leaf] if value.leaf else [])
-    if isinstance(value, Container):
-        parts = (item for item in value.items.values() if not isinstance(item, Container))
-        return frozenset().union(*map(weights_of, parts))
-    return value.weights if isinstance(value, Instance) else frozenset()
-
-
-def members(value: Value | None) -> Iterator[tuple[str, Value]]:
-    """Each item or attribute, with the text that selects it."""
-    if isinstance(value, Container):
-        yield from ((f"[{key!r}]", item) for key, item in value.items.items())
-        fields = ((name, value.items.get(key)) for name, key in value.fields.items())
-        yield from ((f".{name}", item) for name, item in fields if item)
-    elif isinstance(value, Instance):
-        for name, item in value.attributes.items():
-            if isinstance(name, str) and not isinstance(item, Function | Constant):
-                key = name if name.isdigit() else repr(name)
-                yield f".{name}" if name.isidentifier() else f"[{key}]", item
-
-
-def descendants(roots: list[tuple[Path, Value | None]]) -> Iterator[tuple[Path, Value]]:
-    """Everything within the roots, nearest first. An object is entered by one path only."""
-    pending, entered = deque(roots), set()
-    while pending:
-        path, value = pending.popleft()
-        if value is not None:
-            yield path, value
-            if value not in entered:
-                entered.add(value)
-                pending += (((*path, part), item) for part, item in members(value))
-
-
-def tensors_in(value: Value | None) -> list[TensorValue]:
-    """A tensor, or those of a collection."""
-    parts = descendants([((), value)]) if isinstance(value, TensorValue | Container) else ()
-    return [part for _, part in parts if isinstance(part, TensorValue)]
-
-
-def nodes_in(value: Value | None) -> set[Node]:
-    return {tensor.node for tensor in tensors_in(value) if tensor.node}
 
 
 class Callee(NamedTuple):
@@ -132,7 +83,7 @@ class Bindings:
                 value = self.evaluate(holder)
                 if isinstance(value, Container):
                     return value.items.get(value.fields.get(name))
-                if getter := self._getter(value, name):
+                if getter := self.getter(value, name):
                     return getter.bindings.evaluate(getter.result)
                 return value.attributes.get(name) if isinstance(value, Instance) else None
             case ast.Call() if callee := self.callee(node):
@@ -144,29 +95,18 @@ class Bindings:
                 return _sequence([self.evaluate(part) for part in parts])
         return None
 
-    def _getter(self, owner: Value | None, name: str) -> Callee | None:
+    def getter(self, owner: Value | None, name: str) -> Callee | None:
         """If that attribute is a property."""
         member = owner.attributes.get(name) if isinstance(owner, Instance) else None
         is_property = isinstance(member, Function) and member.is_property
-        return self._method(owner, member) if is_property else None
+        return self.method(owner, member) if is_property else None
 
-    def _method(self, owner: Value | None, function: Value | None) -> Callee | None:
+    def method(self, owner: Value | None, function: Value | None) -> Callee | None:
         match self._enter(function):
             case tree, ast.FunctionDef(args=ast.arguments(args=[own, *_])) as definition, inner:
                 inner.own[own.arg] = owner
                 return Callee(tree, definition, inner, {})
         return None
-
-    def _behind_property(self, path: Path) -> Path:
-        """`cell._state[0]` for `cell.state[0]`, if the property `state` returns `self._state`."""
-        value = self.evaluate(ast.Name(path[0])) if path else None
-        for at, part in enumerate(path[1:], 1):
-            if getter := self._getter(value, part[1:]):
-                own, *inner = (getter.result and flow.path_of(getter.result)) or ("",)
-                is_own = own == getter.definition.args.args[0].arg
-                return (*path[:at], *inner, *path[at + 1 :]) if is_own else path
-            value = self.at(path[: at + 1]) if value else None
-        return path
 
     def within(self, node: ast.AST) -> Iterator[Value]:
         """The values of the outermost references in an expression."""
@@ -221,7 +161,10 @@ class Bindings:
     def callee(self, call: ast.Call) -> Callee | None:
         """The user's function that the call runs, with its arguments in place."""
         function, receiver = self.evaluate(call.func), None
-        if isinstance(function, Instance):
+        arguments = call.args
+        if inherited := self._inherited(call):
+            function, (receiver, *arguments) = inherited
+        elif isinstance(function, Instance):
             attributes, receiver = function.attributes, call.func
             function = attributes.get("__call__") or attributes.get("forward")
         elif isinstance(call.func, ast.Attribute):
@@ -236,12 +179,29 @@ class Bindings:
         names = [
             parameter.arg for parameter in (*definition.args.posonlyargs, *definition.args.args)
         ]
-        passed = dict(zip(names, filter(None, (receiver, *call.args)), strict=False))
+        passed = dict(zip(names, filter(None, (receiver, *arguments)), strict=False))
         passed.update((given.arg, given.value) for given in call.keywords if given.arg)
         if any(isinstance(argument, ast.Starred) for argument in call.args):
             passed = {name: value for name, value in passed.items() if value is receiver}
         bindings.own.update((name, self.evaluate(value)) for name, value in passed.items())
         return Callee(tree, definition, bindings, passed)
+
+    def _inherited(self, call: ast.Call) -> tuple[Value, list[ast.expr]] | None:
+        """The method of `super().step(x)` or `Base.step(self, x)`, and all its arguments."""
+        match call:
+            case ast.Call(ast.Attribute(ast.Call(ast.Name("super"), given), name), arguments):
+                implied = ast.Name("__class__"), ast.Name(next(iter(self.own), ""))
+                (start, own), skipped = given if len(given) == 2 else implied, 1
+            case ast.Call(ast.Attribute(ast.Name() as start, name), [own, *arguments]):
+                skipped = 0
+            case _:
+                return None
+        kind, owner = self.evaluate(start), self.evaluate(own)
+        if not (has_role(kind, *_CLASSES) and isinstance(owner, Instance)):
+            return None
+        bases = dropwhile(lambda base: base[0] != getattr(kind, "name", None), owner.lineage)
+        found = (methods[name] for _, methods in [*bases][skipped:] if name in methods)
+        return next(((method, [own, *arguments]) for method in found), None)
 
     def _enter(self, function: Value | None) -> "tuple[Tree, ast.FunctionDef, Bindings] | None":
         if not isinstance(function, Function) or self.depth >= MOST_CALL_DEPTH:
@@ -252,55 +212,6 @@ class Bindings:
         inner = Bindings(self.syntax, own, outer, self.depth + 1)
         inner.covered = self.covered
         return found and (*found, inner)
-
-    def access(self, *nodes: ast.AST) -> Access:
-        """What the nodes read and change, the attributes that their methods use included."""
-        found = flow.access(nodes, self._within_call)
-        for paths in (found.reads, found.binds, found.changes):
-            paths |= {*map(self._behind_property, paths)}
-        return found
-
-    def _within_call(self, call: ast.Call) -> Access | None:
-        root = self.evaluate(ast.Name((flow.holder_of(call.func) or ("",))[0]))
-        if isinstance(root, Instance) and root.name.partition(".")[0] == "torch":
-            return Access()  # `nn.utils.clip_grad_norm_` is no method that changes `nn.utils`
-        if has_role(self.evaluate(getattr(call.func, "value", None)), Role.SCALER):
-            return Access()  # its `update` is not a dict's, and leaves every loss as it is
-        called, caller = self.evaluate(call.func), self.copy()
-        is_model = has_role(called, Role.MODULE) and called not in self.covered
-        layers = [*descendants([(flow.holder_of(call.func) or (), called)])] if is_model else []
-        caller.covered = self.covered | {layer for _, layer in layers}
-        found = Access()
-        if callee := caller.callee(call):
-            given = {name: flow.holder_of(value) for name, value in callee.passed.items()}
-            found = _seen_from(given, callee.definition, callee.bindings)
-        for path, layer in layers:  # whichever of them run, they may keep state
-            found.then(caller._within_forward(path, layer), is_certain=False)
-        return found if callee or layers else None
-
-    def _within_forward(self, path: Path, layer: Value) -> Access:
-        forward = layer.attributes.get("forward") if isinstance(layer, Instance) else None
-        if (method := self._method(layer, forward)) is None:
-            return Access()
-        own = method.definition.args.args[0].arg
-        return _seen_from({own: path}, method.definition, method.bindings)
-
-
-def _seen_from(
-    given: Mapping[str, Path | None], definition: ast.FunctionDef, inner: Bindings
-) -> Access:
-    """A function's access in its caller's terms: to what it was given, and to outer variables."""
-    for loop in (node for node in ast.walk(definition) if isinstance(node, ast.For)):
-        inner.bind(loop.target, next(iter(inner.elements(loop.iter) or ()), None))
-    rebound = {n.id for n in ast.walk(definition) if isinstance(n, ast.Name) and is_store(n)}
-    kept = {name: path for name, path in given.items() if path and name not in rebound}
-
-    def outward(paths: set[Path]) -> set[Path]:
-        within = {(*kept[path[0]], *path[1:]) for path in paths if path and path[0] in kept}
-        return within | {path for path in paths if path and path[0] not in inner.own}
-
-    found = inner.access(*definition.body)
-    return Access(outward(found.reads), outward(found.binds), outward(found.changes))
 
 
 def _code_of(definition: ast.FunctionDef) -> list[ast.stmt]:

@@ -3,10 +3,10 @@
 import ast
 from itertools import product
 
-from gradwatch.diagnose.evidence.bindings import nodes_in
 from gradwatch.diagnose.evidence.keepers import keeper_of
 from gradwatch.diagnose.evidence.rounds import lasting_names
 from gradwatch.diagnose.evidence.scene import Handover, Scene
+from gradwatch.diagnose.evidence.values import nodes_in
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.flow import Path

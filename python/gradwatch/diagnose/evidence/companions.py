@@ -2,9 +2,9 @@
 
 import ast
 
-from gradwatch.diagnose.evidence.bindings import descendants, weights_of
 from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.turns import Turn
+from gradwatch.diagnose.evidence.values import descendants, weights_of
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import require

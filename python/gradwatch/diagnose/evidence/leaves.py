@@ -4,8 +4,8 @@ import ast
 
 from gradwatch.diagnose.evidence.activations import Statement
 from gradwatch.diagnose.evidence.aliasing import written_name
-from gradwatch.diagnose.evidence.bindings import has_role, weights_of
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.evidence.values import has_role, weights_of
 from gradwatch.diagnose.source import syntax
 from gradwatch.diagnose.source.patch import known
 from gradwatch.trace.variables import Role

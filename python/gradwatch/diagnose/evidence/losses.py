@@ -4,11 +4,11 @@ import ast
 from collections.abc import Iterator
 from itertools import pairwise
 
-from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence import accesses, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
-from gradwatch.diagnose.evidence.bindings import nodes_in
 from gradwatch.diagnose.evidence.scene import Scene
 from gradwatch.diagnose.evidence.schedule import Act
+from gradwatch.diagnose.evidence.values import nodes_in
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.syntax import paired
@@ -28,9 +28,24 @@ def feeding_others(
 
 
 def _feeding_here(activation: Activation, apart_from: Statement | None = None) -> set[Statement]:
-    counted = (s for s in activation.statements if s is not apart_from)
-    others = (s for s in counted if passes_in(s) > (s is activation.running))
+    seen = (s for s in activation.statements if passes_in(s) > (s is activation.running))
+    others = {*seen, *_hiding_a_pass(activation)} - {apart_from}
     return {statement for other in others for statement in activation.feeding(other)}
+
+
+def _hiding_a_pass(activation: Activation) -> Iterator[Statement]:
+    """A step with no backward in sight since the gradients were cleared has one among these."""
+    for step in activation.statements:
+        stepped = schedule.weights_in(schedule.of_kind(step.events, Act.STEP))
+        since: list[Statement] = []
+        for statement in reversed(activation.statements[: step.index + 1]) if stepped else ():
+            if passes_in(statement) or statement is activation.running:
+                break
+            since.append(statement)
+            clears = schedule.of_kind(statement.events, Act.CLEAR)
+            if statement is not step and any(one.may_touch(stepped or ()) for one in clears):
+                yield from since
+                break
 
 
 def feeding_callers(scene: Scene, activation: Activation) -> set[Statement]:
@@ -43,7 +58,7 @@ def feeding_callers(scene: Scene, activation: Activation) -> set[Statement]:
         used.update(graphs.reachable(held))
         found = set(filter(None, (inner.statement_of(node.call) for node in used)))
         for statement, part in _returned(inner, caller, reads) if caller.running in feeding else ():
-            found.update(inner.feeding(statement, inner.bindings.access(part).reads))
+            found.update(inner.feeding(statement, accesses.of(inner.bindings, part).reads))
     return found
 
 

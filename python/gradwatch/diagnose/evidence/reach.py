@@ -24,7 +24,7 @@ _USED_BY_PYTHON = (
 
 
 def values_used(
-    nodes: Iterable[ast.AST], bindings: Bindings, apart_from: Collection[CodeType]
+    nodes: Iterable[ast.AST], bindings: Bindings, apart_from: Collection[CodeType] = ()
 ) -> set[Value]:
     found, names, opened = set[Value](), set[str](), set[int]()
     unnamed = defaultdict[str, list[Value | None]](list)
@@ -50,7 +50,7 @@ def values_used(
         if isinstance(value, Container):
             pending += value.items.values()
         elif isinstance(value, Instance):
-            open_up(value.attributes)
+            open_up(value.attributes, *(methods for _, methods in value.lineage))
         elif isinstance(value, Function) and value.code not in apart_from:
             mention(_names_in_code(value.code))
             open_up(value.enclosing, value.module_variables)

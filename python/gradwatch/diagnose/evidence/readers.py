@@ -7,9 +7,10 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gradwatch.diagnose.evidence import accesses
 from gradwatch.diagnose.evidence.activations import Activation
-from gradwatch.diagnose.evidence.bindings import tensors_in
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.evidence.values import tensors_in
 from gradwatch.diagnose.source import flow, syntax
 from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.flow import Access, Path
@@ -41,7 +42,7 @@ def of(story: Story) -> list[Reader]:
 def _read_later(here: Activation, replaced: set[Path]) -> set[Path]:
     running = here.running
     found = Access(binds=replaced)
-    found.then(here.bindings.access(*_to_the_right(here)))
+    found.then(accesses.of(here.bindings, *_to_the_right(here)))
     found.binds |= running.access.binds
     for statement in here.statements[running.index + 1 :]:
         if not _only_prints(statement.node):

@@ -3,9 +3,10 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
+from gradwatch.diagnose.evidence import accesses
 from gradwatch.diagnose.evidence.activations import Activation
-from gradwatch.diagnose.evidence.bindings import nodes_in
 from gradwatch.diagnose.evidence.scene import Scene
+from gradwatch.diagnose.evidence.values import nodes_in
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import UnsureError, known, require
@@ -37,7 +38,7 @@ class Round:
         self.loop = next((loop for loop in activation.loops if self.turning.is_inside(loop)), None)
         require(self.loop or activation.home is not activation.tree.root)
         body = self.loop.body if self.loop else getattr(activation.home, "body", [])
-        self.access = activation.bindings.access(*body)
+        self.access = accesses.of(activation.bindings, *body)
 
     def lasting(self, carriers: list[Node]) -> list[Holder]:
         """Each with those of the old results that it holds, or holds the successors of."""

@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import takewhile
 
-from gradwatch.diagnose.evidence.bindings import Bindings, has_role, weights_of
+from gradwatch.diagnose.evidence.bindings import Bindings
+from gradwatch.diagnose.evidence.values import has_role, weights_of
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.syntax import Loop, Tree, called_name
 from gradwatch.trace.model import Memory

@@ -9,8 +9,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from gradwatch.diagnose.evidence.bindings import descendants, has_role, weights_of
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.evidence.values import descendants, has_role, weights_of
 from gradwatch.diagnose.source import syntax
 from gradwatch.diagnose.source.arguments import possible_arguments_on
 from gradwatch.diagnose.source.patch import UnsureError, as_kind, known, only, require

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from gradwatch.diagnose.evidence import reach, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
-from gradwatch.diagnose.evidence.bindings import has_role, nodes_in, weights_of
 from gradwatch.diagnose.evidence.scene import Handover, Scene
 from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
+from gradwatch.diagnose.evidence.values import has_role, nodes_in, weights_of
 from gradwatch.diagnose.source.patch import known
 from gradwatch.trace import graphs
 from gradwatch.trace.model import IncidentKind, Memory, Node, Write

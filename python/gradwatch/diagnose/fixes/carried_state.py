@@ -4,11 +4,11 @@ import ast
 from collections.abc import Callable
 
 from gradwatch.diagnose.evidence.activations import Activation, Statement
-from gradwatch.diagnose.evidence.bindings import nodes_in
 from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.schedule import Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.turns import Turn, are_only_summed, is_picked_from
+from gradwatch.diagnose.evidence.values import nodes_in
 from gradwatch.diagnose.fixes import detaching, retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function

@@ -4,10 +4,10 @@ import ast
 
 from gradwatch.diagnose.evidence import losses
 from gradwatch.diagnose.evidence.activations import Activation, Statement
-from gradwatch.diagnose.evidence.bindings import descendants, has_role
 from gradwatch.diagnose.evidence.schedule import Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
+from gradwatch.diagnose.evidence.values import descendants, has_role
 from gradwatch.diagnose.fixes import weights
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from gradwatch.diagnose.evidence import losses, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
-from gradwatch.diagnose.evidence.bindings import nodes_in
 from gradwatch.diagnose.evidence.schedule import Act, Event
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
+from gradwatch.diagnose.evidence.values import nodes_in
 from gradwatch.diagnose.fixes import detaching, retention
 from gradwatch.diagnose.fixes.fix import Fix, label, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function

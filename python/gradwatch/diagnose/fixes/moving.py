@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from gradwatch.diagnose.evidence import losses, schedule
+from gradwatch.diagnose.evidence import losses, reach, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
-from gradwatch.diagnose.evidence.bindings import descendants, has_role, weights_of
 from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.evidence.values import descendants, has_role, weights_of
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, known, only, require
 from gradwatch.diagnose.source.syntax import called_name
@@ -152,7 +152,12 @@ def _within_reach(statement: Statement) -> list[Value]:
     """What it reads or writes into, with all that those hold, as a callback holds a schedule."""
     holders = {path[:-1] for path in statement.access.changes if path[1:] and path[-1][0] == "["}
     roots = [(path, statement.bindings.nearest(path)) for path in statement.access.reads | holders]
-    return [value for _, value in descendants(roots)]
+    found = [value for _, value in descendants(roots)]
+    if statement.events:
+        return found
+    # What it calls may be a lambda, or be looked up by name.
+    on_the_way = {statement.bindings.at(p[:end]) for p, _ in roots for end in range(1, len(p))}
+    return [*found, *reach.values_used(statement.parts, statement.bindings) - on_the_way]
 
 
 def _is_bookkeeping(statement: Statement, values: list[Value]) -> bool:

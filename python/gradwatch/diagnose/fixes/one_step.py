@@ -2,7 +2,7 @@
 
 import ast
 
-from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence import accesses, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.schedule import Act, Weights
 from gradwatch.diagnose.evidence.story import Story
@@ -106,7 +106,7 @@ def _update_in(
 
     update = belonging_to(story, step, below, stepped)
     staying = [statement for statement in body.statements if statement not in update]
-    varying = activation.bindings.access(loop.target, *(s.node for s in staying)).changes
+    varying = accesses.of(activation.bindings, loop.target, *(s.node for s in staying)).changes
     # A line that logs this turn's loss beside the rate can stay where it is.
     logging = [s for s in update if flow.overlap(s.access.reads, varying)]
     update = [statement for statement in update if statement not in logging]

@@ -3,9 +3,9 @@
 import ast
 from itertools import chain
 
-from gradwatch.diagnose.evidence.bindings import has_role, nodes_in, weights_of
 from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.turns import Turn
+from gradwatch.diagnose.evidence.values import has_role, nodes_in, weights_of
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.patch import indentation_step, known
 from gradwatch.diagnose.source.syntax import paired

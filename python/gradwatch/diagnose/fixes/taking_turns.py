@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 from itertools import combinations
 
-from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence import accesses, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import MOST_UNROLLED, Bindings
 from gradwatch.diagnose.evidence.schedule import Act, Weights
@@ -34,8 +34,8 @@ def steps_in_second_loop(story: Story) -> Fix:
     update = belonging_to(story, body.step, body.from_step, known(training.wanted))
     naming = _naming(body.above, update)
     staying = (s.node for s in body.statements if s not in (*naming, *update))
-    read = activation.bindings.access(loop.iter, *(s.node for s in (*naming, *update))).reads
-    require(not flow.overlap(read, activation.bindings.access(*staying).changes))
+    read = accesses.of(activation.bindings, loop.iter, *(s.node for s in (*naming, *update))).reads
+    require(not flow.overlap(read, accesses.of(activation.bindings, *staying).changes))
 
     copied = ((tree, statement.node) for statement in (*naming, *update))
     lines = [indentation_step(tree) + line for line in edits.copied_lines(Patch(), copied, loop)]

@@ -6,11 +6,11 @@ these fixes leaves the gradients of the optimizer that steps next exactly as the
 
 import ast
 
-from gradwatch.diagnose.evidence import losses, references
+from gradwatch.diagnose.evidence import losses, reach, references
 from gradwatch.diagnose.evidence.activations import Activation, Statement
-from gradwatch.diagnose.evidence.bindings import nodes_in
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
+from gradwatch.diagnose.evidence.values import nodes_in
 from gradwatch.diagnose.fixes import detaching, retention, weights
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
@@ -111,6 +111,7 @@ def _detach_for_good(story: Story, activation: Activation) -> tuple[Patch, list[
         later = activation.statements[made.index + 1 :]
         readers = [s for s in later if flow.overlap(s.access.reads, [path])]
         first = next(s for s in (*readers, running) if s.tree is running.tree)
+        require(not _may_serve_its_own_weights(story, activation, node, later))
         match made.node:
             case ast.Assign([target], value) if (
                 made.tree is running.tree
@@ -125,6 +126,19 @@ def _detach_for_good(story: Story, activation: Activation) -> tuple[Patch, list[
                 require(activation.bindings.can_assign(path))
                 patch.insert_before(running.tree, top, [f"{name} = {name}.detach()"])
     return patch, names
+
+
+def _may_serve_its_own_weights(
+    story: Story, activation: Activation, node: Node, later: list[Statement]
+) -> bool:
+    """They go on learning, and other code than this loss can get at the result."""
+    training, behind = story.training, weights_under([node])
+    updates = (event for event in training.ahead if event.is_step and event.weights)
+    if behind.isdisjoint(training.stepped_unseen) and not any(e.may_touch(behind) for e in updates):
+        return False
+    others = (part for s in later if s not in activation.feeding_running for part in s.parts)
+    values = reach.values_used(others, activation.bindings)
+    return any(isinstance(value, TensorValue) and value.node is node for value in values)
 
 
 def _top_level(statement: Statement) -> ast.stmt:

@@ -3,11 +3,11 @@
 import ast
 from collections.abc import Iterable
 
-from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence import accesses, schedule
 from gradwatch.diagnose.evidence.activations import Activation
-from gradwatch.diagnose.evidence.bindings import has_role, weights_of
 from gradwatch.diagnose.evidence.schedule import Act, Weights
 from gradwatch.diagnose.evidence.training import Training
+from gradwatch.diagnose.evidence.values import has_role, weights_of
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import known, only, require
 from gradwatch.diagnose.source.syntax import names_in
@@ -41,7 +41,7 @@ def list_of(activation: Activation, weights: Weights, roots: set[str] | None = N
 
 def _varying_names(activation: Activation) -> set[str]:
     """The variables that may mean another object at each call, or in each turn of a loop."""
-    changed = activation.bindings.access(*activation.loops).changes
+    changed = accesses.of(activation.bindings, *activation.loops).changes
     return activation.parameters | {path[0] for path in changed if len(path) == 1}
 
 

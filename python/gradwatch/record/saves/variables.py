@@ -50,7 +50,7 @@ _ROLES: dict[type, Role] = {
     torch.optim.lr_scheduler.LRScheduler: Role.SCHEDULER,
     torch.amp.GradScaler: Role.SCALER,
 }
-_CLASS_ROLES = {nn.Module: Role.MODULE_CLASS, Optimizer: Role.OPTIMIZER_CLASS}
+_CLASS_ROLES = {nn.Module: Role.MODULE_CLASS, Optimizer: Role.OPTIMIZER_CLASS, object: Role.CLASS}
 _OPEN_BOOKS = (nn.Module, torch.distributions.Distribution)
 """The library classes whose attributes hold the user's tensors."""
 _PLAIN_DATA = (list, dict, tuple, Tensor, int, float)
@@ -157,7 +157,9 @@ class _Describer:
         instance.has_frozen_weights = not all(weight.requires_grad for weight in weights)
         instance.is_read_only = getattr(vars(kind).get("__dataclass_params__"), "frozen", False)
         of_class = [member for base in reversed(kind.__mro__) for member in vars(base).items()]
-        methods = {name: member for name, member in of_class if _users_function(member)}
+        lineage = [(base.__name__, own) for base in kind.__mro__ if (own := _methods(base))]
+        instance.lineage = [(name, self.variables(own)) for name, own in lineage]
+        methods = {name: method for _, own in lineage[::-1] for name, method in own.items()}
         # A class from a cell or a dataclass may have no method of the user's.
         instance.is_users = (
             bool(methods) or kind.__module__ == "__main__" or kind is SimpleNamespace
@@ -171,6 +173,10 @@ class _Describer:
 def _bound_to(stored: Any) -> Any:
     """The objects that a method such as `optimizer.step` was stored with."""
     return [stored.func, *stored.args] if type(stored) is partial else stored.__self__
+
+
+def _methods(kind: type) -> dict[str, Any]:
+    return {name: member for name, member in vars(kind).items() if _users_function(member)}
 
 
 def _class_state(members: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -232,7 +238,7 @@ def _fields(container: Any, keys: list[Any]) -> dict[str, Any]:
 def _users_function(value: Any) -> FunctionType | None:
     """The function behind any decorators."""
     for _ in range(8):
-        if type(value) in (staticmethod, MethodType):
+        if type(value) in (staticmethod, classmethod, MethodType):
             value = value.__func__
         elif type(value) is property:
             value = value.fget
