@@ -36,6 +36,66 @@ for _ in range(3):
     carry["hx"].sum().backward()
     opt.step()
 +    carry["hx"] = carry["hx"].detach()""",
+    "outputs and targets that grow by `cat`": ONE
+    + """
+outputs, targets = torch.empty(0, 2), torch.empty(0, 2)
+for _ in range(3):
++    outputs, targets = torch.empty(0, 2), torch.empty(0, 2)
+    for rows in x.split(2):
+        outputs = torch.cat([outputs, net(rows)])
+        targets = torch.cat([targets, rows])
+    F.mse_loss(outputs, targets).backward()
+    opt.step()""",
+    "an attribute that grows by `cat`": ONE
+    + """
+class Policy:
+    def __init__(self):
+        self.history = torch.Tensor()
+    def act(self, seen):
+        self.history = torch.cat([self.history, net(seen).log_softmax(0)[:1]])
+policy = Policy()
+for _ in range(3):
+    for row in x:
+        policy.act(row)
+    policy.history.mean().backward()
+    opt.step()
++    policy.history = torch.Tensor()""",
+    "a memory that grows by `cat`, and is searched": ONE
+    + """
+memory = torch.empty(0, 2)
+for _ in range(3):
+    query = net(x)
+    memory = torch.cat([memory, query])
+    (query @ memory.T).logsumexp(1).mean().backward()
+    opt.step()
++    memory = memory.detach()""",
+    "a window on a tensor that grows by `cat`": ONE
+    + """
+recent = torch.empty(0, 2)
+for _ in range(3):
+    recent = torch.cat([recent, net(x)])
+    recent[-6:].var().backward()
+    opt.step()
++    recent = recent.detach()""",
+    "a state for each agent, blank until its first turn": """
+cells = {name: nn.LSTMCell(2, 2) for name in "ab"}
+opts, states = {name: sgd(cell) for name, cell in cells.items()}, dict.fromkeys(cells)
+for _ in range(3):
+    for name in cells:
+        states[name] = cells[name](x, states[name])
+        states[name][0].sum().backward()
+        opts[name].step()
++        states[name] = tuple(part.detach() for part in states[name])""",
+    "a baseline for each agent, a number until its first turn": """
+nets, means = [mlp(), mlp()], [0.0, 0.0]
+opts = [sgd(net) for net in nets]
+for _ in range(3):
+    for at in range(2):
+        out = nets[at](x)
+        (out - means[at]).square().mean().backward()
+        opts[at].step()
+-        means[at] = 0.9 * means[at] + 0.1 * out.mean()
++        means[at] = 0.9 * means[at] + 0.1 * out.mean().detach()""",
     "a state behind a property": """
 class Cell(nn.GRUCell):
     _state = None
@@ -340,3 +400,21 @@ for _ in range(2):
     outcome = run(program)
     edits = [at for at, fix in enumerate(outcome.alarms[0]["fixes"]) if fix["edits"]]
     assert {run(apply(program, outcome, at)).error for at in edits} == {None}
+
+
+@pytest.mark.parametrize(
+    ("forward", "after"),
+    [
+        ("batch = states[0] = net(batch + states[0])", "pass"),
+        ("batch = net(batch) + states[0]", "mean = batch.mean(); states[0] = 0.5 * mean"),
+    ],
+)
+def test_the_carrier_is_what_outlives_the_turn(forward, after):
+    (finding,) = run(f"""{SETUP}{ONE}
+states = [0]
+for batch in torch.randn(2, 4, 2):
+    {forward}
+    batch.square().sum().backward()
+    {after}""").alarms
+    assert "the graph of `states" in finding["headline"]
+    assert "batch" not in finding["fixes"][0]["title"]

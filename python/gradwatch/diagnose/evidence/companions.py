@@ -2,6 +2,7 @@
 
 import ast
 
+from gradwatch.diagnose.evidence.piles import joints_of
 from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.evidence.values import descendants, weights_of
@@ -10,8 +11,9 @@ from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import require
 from gradwatch.diagnose.source.syntax import called_name, last_name
 from gradwatch.trace import graphs
-from gradwatch.trace.variables import Constant, Container, TensorValue
+from gradwatch.trace.variables import Constant, Container, TensorValue, Value
 
+_JOINING = ("cat", "concat", "concatenate")
 _REDUCING = ("sum", "mean", "std", "median", "max", "min")
 
 
@@ -19,7 +21,8 @@ def companions(turn: Turn, pile: Holder) -> list[Path]:
     """Rewards beside a list, or a count beside a sum. A schedule or a model is neither."""
     held = {holder.path for holder in turn.holders}
     kept = (p for p in sorted(turn.access.changes - held) if _outlives_turn(turn, p))
-    is_beside = _grows_with if isinstance(pile.value, Container) else _counts
+    has_items = isinstance(pile.value, Container) or joints_of(turn, pile)
+    is_beside = _grows_with if has_items else _counts
     return [path for path in kept if is_beside(turn, pile, path)]
 
 
@@ -28,13 +31,15 @@ def _outlives_turn(turn: Turn, path: Path) -> bool:
 
 
 def _grows_with(turn: Turn, pile: Holder, path: Path) -> bool:
-    value, length = turn.activation.bindings.at(path), getattr(pile.value, "length", 0)
+    value, length = turn.activation.bindings.at(path), _length(pile.value) or 0
     feeding = turn.activation.feeding_running
     readers = [s for s in feeding if any(flow.is_within(r, [path]) for r in s.access.reads)]
     has_weights = any(weights_of(part) for _, part in descendants([(path, value)]))
-    if has_weights or not readers or isinstance(value, Constant | TensorValue):
+    if has_weights or not readers or isinstance(value, Constant):
         return False
-    if getattr(value, "length", length) != length:
+    if isinstance(value, TensorValue) and not is_joined(turn, path):
+        return False
+    if _length(value) not in (None, length):
         return False
     # With one item from each of the two steps, it may as well be a history for a baseline.
     calls = (call for statement in readers for _, call in statement.calls())
@@ -43,6 +48,20 @@ def _grows_with(turn: Turn, pile: Holder, path: Path) -> bool:
         length > 2 or flow.name_of(path) not in {last_name(call.args[0]) for call in reductions}
     )
     return True
+
+
+def _length(value: Value | None) -> int | None:
+    if isinstance(value, TensorValue):
+        return next(iter(value.shape), 0)
+    return value.length if isinstance(value, Container) else None
+
+
+def is_joined(turn: Turn, path: Path) -> bool:
+    """It is a tensor that the turn makes longer with `cat`."""
+    calls = (call for statement in turn.changing(path) for _, call in statement.calls())
+    joined = (part for call in calls if called_name(call) in _JOINING for part in ast.walk(call))
+    is_tensor = isinstance(turn.activation.bindings.at(path), TensorValue)
+    return is_tensor and flow.name_of(path) in map(last_name, joined)
 
 
 def _counts(turn: Turn, pile: Holder, path: Path) -> bool:

@@ -2,10 +2,10 @@
 
 from collections.abc import Hashable, Iterable
 
+from gradwatch.diagnose.evidence.piles import are_only_summed
 from gradwatch.diagnose.evidence.schedule import Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
-from gradwatch.diagnose.evidence.turns import are_only_summed
 from gradwatch.diagnose.source import names
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Call, Module, Node

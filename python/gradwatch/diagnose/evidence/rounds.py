@@ -1,5 +1,6 @@
 """The variables that live from one turn of a loop to the next."""
 
+import ast
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from gradwatch.diagnose.evidence.values import nodes_in
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import UnsureError, known, require
+from gradwatch.trace import graphs
 from gradwatch.trace.model import Node
 from gradwatch.trace.variables import Container, Value
 
@@ -38,7 +40,8 @@ class Round:
         self.loop = next((loop for loop in activation.loops if self.turning.is_inside(loop)), None)
         require(self.loop or activation.home is not activation.tree.root)
         body = self.loop.body if self.loop else getattr(activation.home, "body", [])
-        self.access = accesses.of(activation.bindings, *body)
+        drawn = [self.loop.target] if isinstance(self.loop, ast.For) else []
+        self.access = accesses.of(activation.bindings, *drawn, *body)
 
     def lasting(self, carriers: list[Node]) -> list[Holder]:
         """Each with those of the old results that it holds, or holds the successors of."""
@@ -84,6 +87,8 @@ def lasting_names(scene: Scene, carriers: list[Node]) -> dict[Node, list[Path]]:
         with suppress(UnsureError):
             one = Round(scene, activation)
             for holder in sorted(one.lasting(carriers), key=lambda each: one.is_grown(each.path)):
-                for old in holder.carriers:
+                # It may hold what was made from them after the step, as a moving average does.
+                behind = graphs.reachable(nodes_in(holder.value) & scene.above)
+                for old in holder.carriers or found.keys() & behind:
                     found[old].append(holder.path)
     return found

@@ -12,21 +12,15 @@ from gradwatch.diagnose.evidence.rounds import Holder, Round
 from gradwatch.diagnose.evidence.schedule import Act, Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.values import has_role, nodes_in, weights_of
-from gradwatch.diagnose.source import flow, names
+from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import require
-from gradwatch.diagnose.source.syntax import called_name, last_name, start_of
+from gradwatch.diagnose.source.syntax import last_name, start_of
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Call, Memory, Node
-from gradwatch.trace.variables import Role, TensorValue
+from gradwatch.trace.model import Call, Memory
+from gradwatch.trace.variables import Constant, Container, Role, TensorValue
 
-_SUMMING = {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", "Cat"}
-_SUMMING |= {"Unsqueeze", "Squeeze", "View", "Clone", "ToCopy"}
 _REPEATING = ast.For | ast.While | ast.ListComp | ast.GeneratorExp
-
-
-def are_only_summed(nodes: Iterable[Node]) -> bool:
-    return all(names.stem(node) in _SUMMING for node in nodes)
 
 
 class Turn(Round):
@@ -93,57 +87,23 @@ class Turn(Round):
         constants = (n for s in inner for n in s.walk() if isinstance(n, ast.Constant))
         return any(constant.value is None for constant in constants)
 
+    def is_filled_in_turns(self, holder: Holder) -> bool:
+        """A turn renews only some of its items, so others may be blank when the first turn ends."""
+        value, passes = holder.value, self.story.passes_since_save
+        if not isinstance(value, Container) or holder.path in self.access.binds:
+            return False
+        last_turn = max((run.call.time for run in passes), default=0)
+        made = (node.call.time for node in nodes_in(value) if node.call)
+        is_blank = any(isinstance(item, Constant) for item in value.items.values())
+        calls = (call for statement in self.changing(holder.path) for _, call in statement.calls())
+        grown = map(last_name, filter(None, map(flow.grown_by, calls)))
+        is_left = any(time < last_turn for time in made)
+        return is_blank or (is_left and flow.name_of(holder.path) not in grown)
+
     def _is_part_of_update(self, statement: Statement) -> bool:
         is_beside = statement.node in statement.tree.block(self.turning.node)
         steps = is_beside and schedule.of_kind(statement.events, Act.STEP)
         return bool(steps or schedule.of_kind(statement.events, Act.BACKWARD))
-
-    def is_collection(self, holder: Holder) -> bool:
-        """Terms of the loss pile up in it: no new result is computed from the old ones."""
-        story = self.story
-        above = story.leading_to(holder.carriers) - set(graphs.reachable(holder.carriers))
-        new = [node for node in nodes_in(holder.value) if not story.is_old(node)]
-        is_list = self.is_grown(holder.path) and not is_picked_from(story, self.activation, holder)
-        is_rollout = is_list and self._is_a_rollout(new, above)
-        mixing = [node for node in above if not (is_rollout and self._only_scores(node))]
-        if not are_only_summed(mixing) or self._is_a_yardstick(holder, above):
-            return False
-        return bool(new) and (is_list or self._is_added_to(holder))
-
-    def _is_a_rollout(self, new: list[Node], above: set[Node]) -> bool:
-        """No new item comes from an old one, and a lone one is used only as the old ones are."""
-        story = self.story
-        routes = {tuple(story.route(node.call)) for node in above}
-        uses = (tuple(story.route(node.call)) for node in story.leading_to(new) - {*new})
-        return above.isdisjoint(new) and (len(new) > 1 or routes.issuperset(uses))
-
-    def _only_scores(self, node: Node) -> bool:
-        """It brings in no weight and no query, as a layer or a search in a memory would."""
-        kind = names.stem(node)
-        is_search = kind in ("Mm", "Bmm") and len(node.inputs) > 1
-        is_closed = self.story.training.doomed.issuperset(node.inputs) and not is_search
-        return is_closed or kind.endswith("Loss")
-
-    def _is_a_yardstick(self, holder: Holder, above: set[Node]) -> bool:
-        """The loss sets it against its own newest term, as in `loss / running_mean`.
-
-        Started afresh it would equal that term, and the gradient would be nothing.
-        """
-        story, within = self.story, set(graphs.reachable(nodes_in(holder.value)))
-        terms = {node for node in within - above if not (node.leaf or story.is_old(node))}
-        return any(
-            names.stem(node) in ("Sub", "Mul", "Div")
-            and not terms.isdisjoint(node.inputs)
-            # A loop that takes each term in turn runs one expression many times.
-            and not any(story.is_same_route(node.call, other.call) for other in above - {node})
-            for node in above - within
-        )
-
-    def _is_added_to(self, holder: Holder) -> bool:
-        nodes = nodes_in(holder.value)
-        sums = (node for node in graphs.reachable(nodes) if names.stem(node) in ("Add", "Sub"))
-        is_direct = any(old in node.inputs for node in sums for old in holder.carriers)
-        return is_direct and all(node.shape in ((), (1,)) for node in nodes)
 
     def is_recurrent(self, holder: Holder) -> bool:
         """Its new value was computed from its old one, or no forward pass gave it its first."""
@@ -181,16 +141,6 @@ class Turn(Round):
         earlier = reversed(self.activation.statements[: self.statements[0].index])
         if found := next((s for s in earlier if flow.is_within(path, s.access.binds)), None):
             yield found
-
-
-def is_picked_from(story: Story, activation: Activation, holder: Holder) -> bool:
-    """The loss takes only some of its items, or may, as from a replay buffer."""
-    held = nodes_in(holder.value)
-    terms = {one for one in held if any(story.is_alike(one, old) for old in holder.carriers)}
-    calls = (call for one in activation.feeding_running for _, call in one.calls())
-    draws = (call for call in calls if called_name(call).startswith(("rand", "sample", "choice")))
-    drawn_from = {last_name(part) for call in draws for part in ast.walk(call)}
-    return not terms <= story.training.running or flow.name_of(holder.path) in drawn_from
 
 
 def _runs_a_model(statement: Statement) -> bool:

@@ -4,10 +4,11 @@ import ast
 from collections.abc import Callable
 
 from gradwatch.diagnose.evidence.activations import Activation, Statement
+from gradwatch.diagnose.evidence.piles import are_only_summed, is_collection, is_picked_from
 from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.schedule import Weights
 from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.evidence.turns import Turn, are_only_summed, is_picked_from
+from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.evidence.values import nodes_in
 from gradwatch.diagnose.fixes import detaching, retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
@@ -40,7 +41,7 @@ def _cut_off(story: Story) -> Weights:
 def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], list[str]]) -> Fix:
     story, patch = turn.story, Patch()
     require(not any(map(turn.shares_a_backward, turn.holders)))
-    piles = [holder for holder in turn.holders if turn.is_collection(holder)]
+    piles = [holder for holder in turn.holders if is_collection(turn, holder)]
     states = [holder for holder in turn.holders if holder not in piles]
     require(all(map(turn.is_recurrent, states)))
     # A sum that is also read for a log keeps its value. Without its graph it adds no gradient.
@@ -52,7 +53,8 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
         if cut_off := _cut_off(story):
             require(key == "detach_state" and cut_off <= turn.first_weights(states))
             effect = "first_value_once"
-        key = "detach_sum" if all(map(turn.is_collection, states)) and not piles else key
+        are_sums = all(is_collection(turn, state) for state in states)
+        key = "detach_sum" if are_sums and not piles else key
         patch.insert_after(turn.activation.tree, turn.end(states), lines_for(turn, states))
     key = f"{key}_and_restart" if piles and states else "start_afresh" if piles else key
     patch = retention.drop_needless(story, patch)
@@ -83,7 +85,11 @@ def _detach(turn: Turn, state: Holder) -> list[str]:
     form = None if state.path in turn.access.binds else _REFILLING.get(kind)
     require(form or state.path[1:] or state.path in turn.access.binds or _is_at_home(turn, state))
     try:
-        return [(form or "{} = {}").format(text, detaching.detached(text, value))]
+        has_gaps = turn.is_filled_in_turns(state)
+        require(not has_gaps or turn.activation.bindings.at(("torch",)))
+        return [
+            (form or "{} = {}").format(text, detaching.detached(text, value, has_gaps=has_gaps))
+        ]
     except UnsureError:  # its items are of several kinds
         mixed = as_kind(value, Container)
         has_fixed_keys = state.path not in turn.access.changes - turn.access.binds
@@ -179,5 +185,5 @@ def empty_list_by_hand(story: Story, activation: Activation) -> Fix:
 @in_some_function
 def restart_by_hand(story: Story, activation: Activation) -> Fix:
     turn = Turn(story, activation)
-    require(all(map(turn.is_collection, turn.holders)))
+    require(all(is_collection(turn, holder) for holder in turn.holders))
     return offer(story, "start_afresh_by_hand", carriers=_names(turn.holders))

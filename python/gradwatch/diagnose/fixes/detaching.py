@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Iterator
 
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.source import edits, flow
-from gradwatch.diagnose.source.patch import Patch, known, require
+from gradwatch.diagnose.source.patch import Patch, known, only, require
 from gradwatch.trace.model import Node
-from gradwatch.trace.variables import Container, TensorValue, Value
+from gradwatch.trace.variables import Constant, Container, TensorValue, Value
 
 _NO_GRAPH = {"shape", "size", "dim", "device", "dtype", "detach", "item", "data", "tolist"}
 
@@ -36,18 +36,24 @@ def holder(activation: Activation, node: Node) -> str:
     return "".join(known(next((path for path in found if flow.overlap(reads, [path])), None)))
 
 
-def detached(text: str, value: Value | None, depth: int = 0) -> str:
-    """An expression for a tensor, or a collection of them, without their graphs."""
+def detached(text: str, value: Value | None, depth: int = 0, *, has_gaps: bool = False) -> str:
+    """An expression for a tensor, or a collection of them, without their graphs.
+
+    With `has_gaps`, some items may still be None or a number.
+    """
     if isinstance(value, TensorValue):
         return f"{text}.detach()"
     if not isinstance(value, Container) or depth > 1:
         return known(None)
     item = ("part", "t")[depth]
-    forms = {detached(item, inner, depth + 1) for inner in value.items.values()}
-    require(len(forms) == 1)
+    filled = [one for one in value.items.values() if not (has_gaps and isinstance(one, Constant))]
+    form = only([*{detached(item, inner, depth + 1) for inner in filled}])
+    if has_gaps:
+        test = "torch.is_tensor({})" if isinstance(filled[0], TensorValue) else "{}"
+        form = f"{form} if {test.format(item)} else {item}"
     if value.kind is dict and not value.is_subclass:
-        return f"{{key: {forms.pop()} for key, {item} in {text}.items()}}"
-    parts = f"{forms.pop()} for {item} in {text}"
+        return f"{{key: {form} for key, {item} in {text}.items()}}"
+    parts = f"{form} for {item} in {text}"
     if value.kind is tuple:
         return f"type({text})(*({parts}))" if value.is_subclass else f"tuple({parts})"
     require(not value.is_subclass)

@@ -4,7 +4,7 @@ import ast
 from itertools import groupby
 
 from gradwatch.diagnose.evidence.activations import Statement
-from gradwatch.diagnose.evidence.companions import companions
+from gradwatch.diagnose.evidence.companions import companions, is_joined
 from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.source import flow
@@ -73,6 +73,8 @@ def _restart(patch: Patch, turn: Turn, piles: list[Holder], *, is_at_start: bool
                 patch.remove(tree, [original.node])
         elif turn.is_grown(path):
             lines.append(f"{''.join(path)}.clear()")
+        elif is_joined(turn, path):
+            lines.append("{0} = {0}.new_empty(0)".format("".join(path)))
         else:
             require(path in own_paths or isinstance(turn.activation.bindings.at(path), Constant))
             lines.append(f"{''.join(path)} = 0")
