@@ -2,8 +2,8 @@
 
 import pytest
 
-from programs import run
-from test_step_fixes import GAN, variant_of
+from programs import parse, run
+from test_step_fixes import GAN, SETUP, variant_of
 from trainings import apply, train
 
 HELPERS = """
@@ -152,3 +152,39 @@ class Trainer(Base):
 +        self.update(D(fake.detach()).mean() - D(x).mean(), d_opt)
 for _ in range(2):
     Trainer().fit()""")
+
+
+@pytest.mark.parametrize(
+    "logging",
+    ["(lambda: g_loss.item())()", "[hook() for hook in hooks]", "'{g_loss}'.format(**locals())"],
+)
+def test_a_forward_pass_stays_for_a_line_that_reads_it_indirectly(logging):
+    program = parse(f"""{SETUP}{GAN}
+def log():
+    return g_loss.item()
+hooks = [log]
+g_loss = -D(G(x)).mean()
+{logging}
+D(x).mean().backward()
+d_opt.step()
+g_loss.backward()
+g_opt.step()""")
+    outcome = run(program)
+    assert "forward pass again" in outcome.alarms[0]["fixes"][0]["title"]
+    assert run(apply(program, outcome)).error is None
+
+
+@pytest.mark.parametrize(
+    "backward",
+    ["finish({})", "run_backward({})", "getattr(job, 'finish')({})", "Pending({}).finish()"],
+)
+def test_retain_graph_stays_for_a_backward_that_is_reached_indirectly(backward):
+    assert is_repaired_as_marked(f"""{HELPERS}
+cell, state, finish = nn.GRUCell(2, 2), None, lambda loss: loss.backward()
+opt = sgd(cell)
+for _ in range(3):
+    state = cell(x, state)
+    state.square().mean().backward(retain_graph=True)
+    {backward.format("state.sum()")}
+    opt.step()
++    state = state.detach()""")

@@ -58,6 +58,7 @@ class Role(Enum):
     MODULE_CLASS = auto()
     OPTIMIZER_CLASS = auto()
     CLASS = auto()
+    LIBRARY_FUNCTION = auto()
     OTHER = auto()
 
 
@@ -67,7 +68,7 @@ class Instance:
 
     role: Role
     name: str
-    """That of its class, or its own if it is a class or a Python module."""
+    """That of its class, or its own if it is a class, a function or a Python module."""
     weights: frozenset[Memory] = frozenset()
     """The parameters of a module or an optimizer that require grad."""
     has_frozen_weights: bool = False

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from gradwatch.diagnose.evidence import accesses, schedule
+from gradwatch.diagnose.evidence import accesses, reach, schedule
 from gradwatch.diagnose.evidence.bindings import Bindings
+from gradwatch.diagnose.evidence.reach import Reach
 from gradwatch.diagnose.evidence.schedule import Event
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Access, Path
@@ -47,6 +48,10 @@ class Statement:
     @cached_property
     def events(self) -> list[Event]:
         return list(schedule.events_in(self.tree, self.parts, self.bindings.copy()))
+
+    @cached_property
+    def reach(self) -> Reach:
+        return reach.of(self.parts, self.bindings)
 
     def walk(self) -> Iterator[ast.AST]:
         return (node for part in self.parts for node in ast.walk(part))

@@ -174,7 +174,7 @@ class Bindings:
             return None
         tree, definition, bindings = found
         decorators = {tree.text(decorator) for decorator in definition.decorator_list}
-        in_class = isinstance(tree.parents[definition], ast.ClassDef)
+        in_class = isinstance(tree.parents.get(definition), ast.ClassDef)
         receiver = receiver if in_class and "staticmethod" not in decorators else None
         names = [
             parameter.arg for parameter in (*definition.args.posonlyargs, *definition.args.args)

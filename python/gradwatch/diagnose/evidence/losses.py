@@ -29,11 +29,21 @@ def feeding_others(
 
 def _feeding_here(activation: Activation, apart_from: Statement | None = None) -> set[Statement]:
     seen = (s for s in activation.statements if passes_in(s) > (s is activation.running))
-    others = {*seen, *_hiding_a_pass(activation)} - {apart_from}
+    others = {*seen, *hiding_a_pass(activation)} - {apart_from}
     return {statement for other in others for statement in activation.feeding(other)}
 
 
-def _hiding_a_pass(activation: Activation) -> Iterator[Statement]:
+def hiding_a_pass(activation: Activation) -> Iterator[Statement]:
+    """Those that may run backward, by a way that cannot be followed."""
+    for statement in (s for top in activation.unfinished for s in activation.inside(top)):
+        is_seen = statement is activation.running or passes_in(statement)
+        is_run = not isinstance(statement.node, ast.FunctionDef | ast.ClassDef)
+        if is_run and not is_seen and "backward" in statement.reach.names:
+            yield statement
+    yield from _above_a_lone_step(activation)
+
+
+def _above_a_lone_step(activation: Activation) -> Iterator[Statement]:
     """A step with no backward in sight since the gradients were cleared has one among these."""
     for step in activation.statements:
         stepped = schedule.weights_in(schedule.of_kind(step.events, Act.STEP))

@@ -8,6 +8,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from types import CodeType
+from typing import NamedTuple
 
 from gradwatch.diagnose.evidence.bindings import Bindings, Values
 from gradwatch.trace.variables import Container, Function, Instance, Value
@@ -21,11 +22,20 @@ _USED_BY_PYTHON = (
     "__next__",
     "__getitem__",
 )
+_READING_ALL = ("locals", "globals", "vars")
 
 
-def values_used(
+class Reach(NamedTuple):
+    values: set[Value]
+    names: set[str]
+
+    def may_read(self, name: str) -> bool:
+        return name in self.names or not self.names.isdisjoint(_READING_ALL)
+
+
+def of(
     nodes: Iterable[ast.AST], bindings: Bindings, apart_from: Collection[CodeType] = ()
-) -> set[Value]:
+) -> Reach:
     found, names, opened = set[Value](), set[str](), set[int]()
     unnamed = defaultdict[str, list[Value | None]](list)
     pending: list[Value | None] = []
@@ -54,7 +64,7 @@ def values_used(
         elif isinstance(value, Function) and value.code not in apart_from:
             mention(_names_in_code(value.code))
             open_up(value.enclosing, value.module_variables)
-    return found
+    return Reach(found, names)
 
 
 def _names_in_source(nodes: Iterable[ast.AST]) -> Iterator[str]:

@@ -192,7 +192,10 @@ def _on_weights(
 
 def _called(tree: Tree, call: ast.Call, bindings: Bindings) -> Iterator[Event]:
     receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
+    called = bindings.evaluate(call.func)
     name = called_name(call)
+    if isinstance(called, Instance) and called.role is Role.LIBRARY_FUNCTION:
+        name = called.name  # it may have been imported under another
     owner, first = bindings.evaluate(receiver), next(iter(call.args), None)
     if receiver and name in ("step", "zero_grad") and has_role(owner, Role.OPTIMIZER):
         yield _on_weights(Act.STEP if name == "step" else Act.CLEAR, tree, call, receiver, bindings)
@@ -201,11 +204,11 @@ def _called(tree: Tree, call: ast.Call, bindings: Bindings) -> Iterator[Event]:
     elif name == "update" and has_role(owner, Role.SCALER):
         yield Event(Act.RESCALE, tree, call, receiver, bindings, frozenset())
     elif name in ("backward", "manual_backward"):
-        by_library = isinstance(owner, Instance) or (
-            receiver and tree.text(receiver) == "torch.autograd"
+        by_library = (
+            isinstance(owner, Instance) or not receiver or tree.text(receiver) == "torch.autograd"
         )
         yield Event(Act.BACKWARD, tree, call, first if by_library else receiver, bindings)
-    elif name == "grad" and not isinstance(bindings.evaluate(call.func), Function):
+    elif name == "grad" and not isinstance(called, Function):
         yield Event(Act.GRAD, tree, call, first, bindings)
     elif name == "requires_grad_" and _is_off(first, bindings):
         yield Event(Act.FREEZE, tree, call, None, bindings)

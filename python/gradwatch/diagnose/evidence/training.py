@@ -181,7 +181,7 @@ class Training:
 
     def _optimized_by(self, activation: Activation, nodes: Iterable[ast.AST]) -> set[Memory]:
         running = {frame.code for frame in self.scene.incident.frames}
-        values = reach.values_used(nodes, activation.bindings, apart_from=running)
+        values = reach.of(nodes, activation.bindings, apart_from=running).values
         return {w for value in values if has_role(value, Role.OPTIMIZER) for w in weights_of(value)}
 
     def _takes_turns(self, activation: Activation) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from gradwatch.diagnose.evidence import losses, reach, schedule
+from gradwatch.diagnose.evidence import losses, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
 from gradwatch.diagnose.evidence.story import Story
@@ -157,7 +157,7 @@ def _within_reach(statement: Statement) -> list[Value]:
         return found
     # What it calls may be a lambda, or be looked up by name.
     on_the_way = {statement.bindings.at(p[:end]) for p, _ in roots for end in range(1, len(p))}
-    return [*found, *reach.values_used(statement.parts, statement.bindings) - on_the_way]
+    return [*found, *statement.reach.values - on_the_way]
 
 
 def _is_bookkeeping(statement: Statement, values: list[Value]) -> bool:

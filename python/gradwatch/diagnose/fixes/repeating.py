@@ -39,8 +39,8 @@ class Repetition:
         found: list[Statement] = []
         for statement in reversed(self.statements):
             later = self.activation.statements[statement.index + 1 :]
-            readers = (s for s in later if flow.overlap(s.access.reads, statement.access.changes))
-            is_served = all(reader in found or self.is_before(reader) for reader in readers)
+            others = (s for s in later if not (s in found or self.is_before(s)))
+            is_served = not any(_may_read(other, statement.access.changes) for other in others)
             is_beside = statement.tree is self.destination.tree
             if is_served and is_beside and statement.is_sure_before(self.destination):
                 found.append(statement)
@@ -85,6 +85,13 @@ class Repetition:
         for statement in self.activation.between(last, self.destination):
             if isinstance(statement.node, ast.Expr) and ast.dump(statement.node.value) == value:
                 yield statement
+
+
+def _may_read(statement: Statement, paths: set[Path]) -> bool:
+    """Also by a way that only the names show, as a hook or a format string does."""
+    hidden = (path for path in paths - statement.access.binds if path)
+    is_named = any(statement.reach.may_read(flow.name_of(path)) for path in hidden)
+    return is_named or bool(flow.overlap(statement.access.reads, paths))
 
 
 def statements_of(activation: Activation, nodes: Iterable[Node]) -> set[Statement]:

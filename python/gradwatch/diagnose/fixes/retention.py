@@ -4,7 +4,7 @@ import ast
 from collections.abc import Collection
 from contextlib import suppress
 
-from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence import losses, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
@@ -46,6 +46,7 @@ def drop_needless(story: Story, patch: Patch, shared: Collection[Node] = ()) -> 
     others = schedule.of_kind(story.training.ahead, Act.BACKWARD, Act.GRAD)
     unexplained = (e for e in others if not e.is_next_turn or (e.tree, e.node) not in places)
     is_shared = any(node.saves for node in shared) or _reuses_a_graph(story)
+    is_shared = is_shared or any(any(losses.hiding_a_pass(one)) for one in story.activations)
     if is_shared or any(e.act is Act.BACKWARD or not e.is_next_turn for e in unexplained):
         return patch
     here = story.syntax.of(story.backward_call)

@@ -137,7 +137,7 @@ def _may_serve_its_own_weights(
     if behind.isdisjoint(training.stepped_unseen) and not any(e.may_touch(behind) for e in updates):
         return False
     others = (part for s in later if s not in activation.feeding_running for part in s.parts)
-    values = reach.values_used(others, activation.bindings)
+    values = reach.of(others, activation.bindings).values
     return any(isinstance(value, TensorValue) and value.node is node for value in values)
 
 

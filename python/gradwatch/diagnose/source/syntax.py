@@ -49,6 +49,14 @@ def _without_annotations(root: ast.Module) -> ast.Module:
     return root
 
 
+def _as_definition(node: ast.AST) -> ast.FunctionDef | None:
+    """A lambda is a function whose body returns its expression."""
+    if not isinstance(node, ast.Lambda):
+        return node if isinstance(node, ast.FunctionDef) else None
+    body: list[ast.stmt] = [ast.copy_location(ast.Return(node.body), node.body)]
+    return ast.copy_location(ast.FunctionDef("<lambda>", node.args, body, []), node)
+
+
 class Tree:
     """One parsed source."""
 
@@ -178,14 +186,13 @@ class Syntax:
         if key not in self._definitions:
             source, first_line = self.sites.start(code)
             tree = self.tree(source)
-            named = (n for n in tree.parents if isinstance(n, ast.FunctionDef))
-            fitting = (
+            fitting = [
                 (tree, node)
-                for node in named
+                for node in filter(None, map(_as_definition, tree.parents))
                 if node.name == code.co_name
                 and min([node.lineno, *(d.lineno for d in node.decorator_list)]) == first_line
-            )
-            self._definitions[key] = next(fitting, None)
+            ]
+            self._definitions[key] = fitting[0] if len(fitting) == 1 else None
         return self._definitions[key]
 
     def is_beside(self, one: Site, other: Site) -> bool:

@@ -143,6 +143,8 @@ class _Describer:
                 module.is_users = True
                 module.attributes = self.module_variables(vars(value))
             return module
+        if kind is FunctionType:
+            return Instance(Role.LIBRARY_FUNCTION, value.__name__)
         if kind in (MethodType, partial):
             stored = Instance(Role.OTHER, kind.__name__)
             self._pending.append((stored.attributes, [("__self__", _bound_to(value))]))
@@ -150,6 +152,7 @@ class _Describer:
         if issubclass(kind, type):
             instance = Instance(_role(value, _CLASS_ROLES), value.__name__)
             self._pending.append((instance.attributes, _class_state(vars(value).items()).items()))
+            instance.lineage = self._lineage(value)
             return instance
         instance = Instance(_role(kind, _ROLES), kind.__name__)
         weights = list(_weights(value))
@@ -157,9 +160,8 @@ class _Describer:
         instance.has_frozen_weights = not all(weight.requires_grad for weight in weights)
         instance.is_read_only = getattr(vars(kind).get("__dataclass_params__"), "frozen", False)
         of_class = [member for base in reversed(kind.__mro__) for member in vars(base).items()]
-        lineage = [(base.__name__, own) for base in kind.__mro__ if (own := _methods(base))]
-        instance.lineage = [(name, self.variables(own)) for name, own in lineage]
-        methods = {name: method for _, own in lineage[::-1] for name, method in own.items()}
+        methods = {name: member for name, member in of_class if _users_function(member)}
+        instance.lineage = self._lineage(kind) if methods else []
         # A class from a cell or a dataclass may have no method of the user's.
         instance.is_users = (
             bool(methods) or kind.__module__ == "__main__" or kind is SimpleNamespace
@@ -168,6 +170,10 @@ class _Describer:
             found = _class_state(of_class) | methods | _slots(value, of_class) | _attributes(value)
             self._pending.append((instance.attributes, found.items()))
         return instance
+
+    def _lineage(self, kind: type) -> list[tuple[str, Variables]]:
+        classes = ((base.__name__, _methods(base)) for base in kind.__mro__)
+        return [(name, self.variables(methods)) for name, methods in classes if methods]
 
 
 def _bound_to(stored: Any) -> Any:
