@@ -172,3 +172,29 @@ for _ in range(2):
 +        (D(fake.detach()).mean() - D(x).mean()).backward()"""
     program = variant_of(source, "-")
     assert train(apply(program, run(program))).is_like(train(variant_of(source, "+")))
+
+
+def test_a_target_network_with_an_optimizer_that_nothing_steps_is_still_detached():
+    source = """
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp()
+        self.optimizer = sgd(self)
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
+    def forward(self, batch):
+        return self.layers(batch)
+class Agent:
+    def __init__(self):
+        self.online, self.target = Network(), Network()
+    def learn(self):
+-        wanted = self.target(x)
++        wanted = self.target(x).detach()
+        for _ in range(2):
+            self.online.optimizer.zero_grad()
+            F.mse_loss(self.online(x), wanted).backward()
+            self.online.optimizer.step()
+            self.online.schedule.step()
+Agent().learn()"""
+    program = variant_of(source, "-")
+    assert apply(program, run(program)).cells == variant_of(source, "+").cells

@@ -38,7 +38,7 @@ def hiding_a_pass(activation: Activation) -> Iterator[Statement]:
     for statement in (s for top in activation.unfinished for s in activation.inside(top)):
         is_seen = statement is activation.running or passes_in(statement)
         is_run = not isinstance(statement.node, ast.FunctionDef | ast.ClassDef)
-        if is_run and not is_seen and "backward" in statement.reach.names:
+        if is_run and not is_seen and "backward" in statement.reach.by_name:
             yield statement
     yield from _above_a_lone_step(activation)
 

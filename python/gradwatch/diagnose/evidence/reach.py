@@ -27,29 +27,32 @@ _READING_ALL = ("locals", "globals", "vars")
 
 class Reach(NamedTuple):
     values: set[Value]
-    names: set[str]
+    by_name: dict[str, list[Value | None]]
+    """Each name that is mentioned, with the variables and attributes that have it."""
 
     def may_read(self, name: str) -> bool:
-        return name in self.names or not self.names.isdisjoint(_READING_ALL)
+        return not self.by_name.keys().isdisjoint((name, *_READING_ALL))
 
 
 def of(
     nodes: Iterable[ast.AST], bindings: Bindings, apart_from: Collection[CodeType] = ()
 ) -> Reach:
     found, names, opened = set[Value](), set[str](), set[int]()
-    unnamed = defaultdict[str, list[Value | None]](list)
+    by_name = defaultdict[str, list[Value | None]](list)
     pending: list[Value | None] = []
 
     def mention(more: Iterable[str]) -> None:
-        for name in more:
+        for name in {*more} - names:
             names.add(name)
-            pending.extend(unnamed.pop(name, ()))
+            pending.extend(by_name[name])
 
     def open_up(*namespaces: Values) -> None:
         for namespace in (one for one in namespaces if id(one) not in opened):
             opened.add(id(namespace))
             for name, value in namespace.items():
-                (pending if name in names else unnamed[name]).append(value)
+                by_name[name].append(value)
+                if name in names:
+                    pending.append(value)
 
     mention((*_USED_BY_PYTHON, *_names_in_source(nodes)))
     open_up(bindings.own, bindings.outer)
@@ -64,7 +67,7 @@ def of(
         elif isinstance(value, Function) and value.code not in apart_from:
             mention(_names_in_code(value.code))
             open_up(value.enclosing, value.module_variables)
-    return Reach(found, names)
+    return Reach(found, {name: by_name[name] for name in names})
 
 
 def _names_in_source(nodes: Iterable[ast.AST]) -> Iterator[str]:

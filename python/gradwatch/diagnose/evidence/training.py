@@ -1,13 +1,12 @@
 """Which weights a loss is meant to train, and which part of its graph can no longer run."""
 
-import ast
 import math
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain, takewhile
 from typing import NamedTuple
 
-from gradwatch.diagnose.evidence import reach, schedule
+from gradwatch.diagnose.evidence import hidden_steps, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.scene import Handover, Scene
 from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
@@ -168,27 +167,7 @@ class Training:
     @cached_property
     def stepped_unseen(self) -> Weights:
         """The code ahead gets at their optimizer, by a way that does not show when it steps."""
-        held, seen = set[Memory](), set[Memory]()
-        for one in self.scene.activations:
-            held |= self._optimized_by(one, one.unfinished)
-            for loop in one.whole(one.loops):
-                steps = schedule.of_kind(loop.events, Act.STEP)
-                seen.update(*(step.weights or () for step in steps))
-            if self._takes_turns(one):
-                seen |= self._optimized_by(one, one.loops[:1])
-        seen.update(*(step.weights or () for step in schedule.of_kind(self.ahead, Act.STEP)))
-        return frozenset(held - seen)
-
-    def _optimized_by(self, activation: Activation, nodes: Iterable[ast.AST]) -> set[Memory]:
-        running = {frame.code for frame in self.scene.incident.frames}
-        values = reach.of(nodes, activation.bindings, apart_from=running).values
-        return {w for value in values if has_role(value, Role.OPTIMIZER) for w in weights_of(value)}
-
-    def _takes_turns(self, activation: Activation) -> bool:
-        """Its innermost loop comes to this loss's step with another optimizer each time."""
-        own = {step.node for step in self.steps if step.weights}
-        events = (e for loop in activation.whole(activation.loops[:1]) for e in loop.events)
-        return any(event.node in own and event.weights is None for event in events)
+        return hidden_steps.stepped_weights(self.scene, self.ahead)
 
     def is_in_an_optimizer(self, weight: Memory | None) -> bool:
         return any(weight in owned for owned in self.optimizers)

@@ -147,7 +147,7 @@ class _Describer:
             return Instance(Role.LIBRARY_FUNCTION, value.__name__)
         if kind in (MethodType, partial):
             stored = Instance(Role.OTHER, kind.__name__)
-            self._pending.append((stored.attributes, [("__self__", _bound_to(value))]))
+            self._pending.append((stored.attributes, [("__self__", _parts(value))]))
             return stored
         if issubclass(kind, type):
             instance = Instance(_role(value, _CLASS_ROLES), value.__name__)
@@ -176,9 +176,10 @@ class _Describer:
         return [(name, self.variables(methods)) for name, methods in classes if methods]
 
 
-def _bound_to(stored: Any) -> Any:
-    """The objects that a method such as `optimizer.step` was stored with."""
-    return [stored.func, *stored.args] if type(stored) is partial else stored.__self__
+def _parts(stored: Any) -> list[Any]:
+    """The function of a stored method such as `optimizer.step`, and the objects that it gets."""
+    is_partial = type(stored) is partial
+    return [stored.func, *stored.args] if is_partial else [stored.__func__, stored.__self__]
 
 
 def _methods(kind: type) -> dict[str, Any]:
