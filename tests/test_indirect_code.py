@@ -3,7 +3,7 @@
 import pytest
 
 from programs import parse, run
-from test_step_fixes import GAN, SETUP, variant_of
+from test_step_fixes import GAN, ONE, SETUP, variant_of
 from trainings import apply, train
 
 HELPERS = """
@@ -188,3 +188,24 @@ for _ in range(3):
     {backward.format("state.sum()")}
     opt.step()
 +    state = state.detach()""")
+
+
+def test_a_step_that_is_called_by_name_is_not_moved_like_any_other_write():
+    (finding,) = run(f"""{SETUP}{GAN}
+d_loss, g_loss = D(x).mean(), -D(G(x)).mean()
+d_loss.backward()
+getattr(d_opt, "step")()
+g_loss.backward()
+g_opt.step()""").alarms
+    titles = [fix["title"] for fix in finding["fixes"]]
+    assert "forward pass" in titles[0]
+    assert not any(title.startswith("Move `") for title in titles)
+
+
+def test_no_step_leaves_a_loop_in_which_a_clearing_is_called_by_name():
+    (finding,) = run(f"""{SETUP}{ONE}
+for term in [net(row).sum() for row in x]:
+    getattr(opt, "zero_grad")()
+    term.backward()
+    opt.step()""").alarms
+    assert [fix["edits"] for fix in finding["fixes"]] == [[]]

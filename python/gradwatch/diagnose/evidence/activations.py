@@ -12,7 +12,7 @@ from functools import cache, cached_property
 from gradwatch.diagnose.evidence import accesses, reach, schedule
 from gradwatch.diagnose.evidence.bindings import Bindings
 from gradwatch.diagnose.evidence.reach import Reach
-from gradwatch.diagnose.evidence.schedule import Event
+from gradwatch.diagnose.evidence.schedule import Act, Event
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Access, Path
 from gradwatch.diagnose.source.syntax import Located, Loop, Tree, last_name
@@ -21,6 +21,7 @@ from gradwatch.trace.sources import Site
 from gradwatch.trace.variables import Value
 
 _LEAVING = (ast.Return, ast.Break, ast.Continue, ast.Yield, ast.YieldFrom)
+_METHODS = {Act.BACKWARD: "backward", Act.CLEAR: "zero_grad"}
 _OPENED = (ast.For, ast.While, ast.If, ast.With, ast.Try)
 
 
@@ -52,6 +53,12 @@ class Statement:
     @cached_property
     def reach(self) -> Reach:
         return reach.of(self.parts, self.bindings)
+
+    def may_hide(self, act: Act) -> bool:
+        """Code that it gets at makes that call, by a way which its events do not show."""
+        is_run = not isinstance(self.node, ast.FunctionDef | ast.ClassDef)
+        is_unseen = is_run and not schedule.of_kind(self.events, act)
+        return is_unseen and _METHODS[act] in self.reach.by_name
 
     def walk(self) -> Iterator[ast.AST]:
         return (node for part in self.parts for node in ast.walk(part))

@@ -35,11 +35,8 @@ def _feeding_here(activation: Activation, apart_from: Statement | None = None) -
 
 def hiding_a_pass(activation: Activation) -> Iterator[Statement]:
     """Those that may run backward, by a way that cannot be followed."""
-    for statement in (s for top in activation.unfinished for s in activation.inside(top)):
-        is_seen = statement is activation.running or passes_in(statement)
-        is_run = not isinstance(statement.node, ast.FunctionDef | ast.ClassDef)
-        if is_run and not is_seen and "backward" in statement.reach.by_name:
-            yield statement
+    others = (s for s in activation.statements if s is not activation.running)
+    yield from (statement for statement in others if statement.may_hide(Act.BACKWARD))
     yield from _above_a_lone_step(activation)
 
 

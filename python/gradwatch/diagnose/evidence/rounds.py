@@ -82,13 +82,15 @@ class Round:
 
 def lasting_names(scene: Scene, carriers: list[Node]) -> dict[Node, list[Path]]:
     """What hands each of them on. A list comes last, since it may only be a log."""
-    found: dict[Node, list[Path]] = {old: [] for old in carriers}
+    holders: list[Holder] = []
     for activation in scene.activations:
         with suppress(UnsureError):
             one = Round(scene, activation)
-            for holder in sorted(one.lasting(carriers), key=lambda each: one.is_grown(each.path)):
-                # It may hold what was made from them after the step, as a moving average does.
-                behind = graphs.reachable(nodes_in(holder.value) & scene.above)
-                for old in holder.carriers or found.keys() & behind:
-                    found[old].append(holder.path)
-    return found
+            holders += sorted(one.lasting(carriers), key=lambda each: one.is_grown(each.path))
+    # One may also hold only what was made from a result after the step, as a moving average does.
+    behind = [(one.path, {*graphs.reachable(nodes_in(one.value) & scene.above)}) for one in holders]
+    return {
+        old: [holder.path for holder in holders if old in holder.carriers]
+        or [path for path, nodes in behind if old in nodes]
+        for old in carriers
+    }

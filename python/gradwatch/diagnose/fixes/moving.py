@@ -112,6 +112,7 @@ class LoopBody:
 
     def __init__(self, activation: Activation, loop: ast.For) -> None:
         self.statements = body = activation.whole(loop.body)
+        _check_order_is_known(body)
         self.running = only([s for s in body if activation.running.is_inside(s.node)])
         at = body.index(self.running)
         self.above, self.below = body[:at], body[at + 1 :]
@@ -185,7 +186,12 @@ def stretch_to_backward(story: Story, activation: Activation) -> Stretch:
     )
     saving = activation.statement_of(story.saving_call)
     require(start < end and not (saving and saving.is_inside(block[start])))
+    _check_order_is_known(whole[start:end])
     return Stretch(story, activation, whole[start], whole[start + 1 : end], whole[end])
+
+
+def _check_order_is_known(statements: list[Statement]) -> None:
+    require(not any(s.may_hide(act) for s in statements for act in (Act.BACKWARD, Act.CLEAR)))
 
 
 def _common_block(first: Statement, last: Statement) -> list[ast.stmt]:

@@ -91,6 +91,7 @@ def _fill_own_grads_only(story: Story, patch: Patch, own: Weights) -> None:
 @in_some_function
 def write_after_backward(story: Story, activation: Activation) -> Fix:
     stretch, write = stretch_to_backward(story, activation), known(story.write)
+    require(not any(one.call.step for one in story.training.spoiling_writes))
     # Clipping after a backward would also reach the gradients that it adds.
     fills_grads = known(story.backward_call).op == "backward"
     require(
