@@ -96,6 +96,15 @@ for _ in range(3):
         opts[at].step()
 -        means[at] = 0.9 * means[at] + 0.1 * out.mean()
 +        means[at] = 0.9 * means[at] + 0.1 * out.mean().detach()""",
+    "a state for each user, in a defaultdict": """
+from collections import defaultdict
+cell = nn.GRUCell(2, 2)
+opt, states = sgd(cell), defaultdict(lambda: None)
+for user in "abab":
+    states[user] = cell(x, states[user])
+    states[user].sum().backward()
+    opt.step()
++    states[user] = states[user].detach()""",
     "a state behind a property": """
 class Cell(nn.GRUCell):
     _state = None

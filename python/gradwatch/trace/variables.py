@@ -38,6 +38,8 @@ class Container:
     items: dict[Any, Value] = field(default_factory=dict)
     fields: dict[str, Any] = field(default_factory=dict)
     """The key of each item that is also an attribute, as in a named tuple or a model's output."""
+    is_bounded: bool = False
+    """It is a deque with a `maxlen`."""
 
 
 @dataclass(slots=True, eq=False)

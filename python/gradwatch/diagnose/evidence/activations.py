@@ -15,7 +15,7 @@ from gradwatch.diagnose.evidence.reach import Reach
 from gradwatch.diagnose.evidence.schedule import Act, Event
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Access, Path
-from gradwatch.diagnose.source.syntax import Located, Loop, Tree, last_name
+from gradwatch.diagnose.source.syntax import Located, Loop, Tree, last_name, names_in
 from gradwatch.trace.model import Call
 from gradwatch.trace.sources import Site
 from gradwatch.trace.variables import Value
@@ -189,6 +189,15 @@ class Activation:
         listed = getattr(getattr(self.home, "args", None), "args", [])
         is_method = isinstance(self.tree.parents.get(self.home), ast.ClassDef)
         return {parameter.arg for parameter in listed[is_method:]}
+
+    @property
+    def has_torch(self) -> bool:
+        """An edit here can use that name."""
+        return getattr(self.bindings.at(("torch",)), "name", None) == "torch"
+
+    def unused_name(self, name: str) -> str:
+        taken = names_in(self.home) | self.bindings.outer.keys()
+        return name if name not in taken else self.unused_name(f"old_{name}")
 
     def is_called_for_result(self, caller: "Activation") -> bool:
         """So is a function that is handed to another, as to `jacobian`."""

@@ -2,7 +2,7 @@
 
 import ast
 
-from gradwatch.diagnose.evidence.piles import joints_of
+from gradwatch.diagnose.evidence.piles import has_items
 from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.evidence.values import descendants, weights_of
@@ -21,8 +21,7 @@ def companions(turn: Turn, pile: Holder) -> list[Path]:
     """Rewards beside a list, or a count beside a sum. A schedule or a model is neither."""
     held = {holder.path for holder in turn.holders}
     kept = (p for p in sorted(turn.access.changes - held) if _outlives_turn(turn, p))
-    has_items = isinstance(pile.value, Container) or joints_of(turn, pile)
-    is_beside = _grows_with if has_items else _counts
+    is_beside = _grows_with if has_items(turn, pile) else _counts
     return [path for path in kept if is_beside(turn, pile, path)]
 
 
@@ -65,11 +64,13 @@ def is_joined(turn: Turn, path: Path) -> bool:
 
 
 def _counts(turn: Turn, pile: Holder, path: Path) -> bool:
-    """The sum is divided by this number."""
+    """The sum is divided by this number, or by one of these."""
     value = turn.activation.bindings.at(path)
-    if not (isinstance(value, Constant) and flow.name_of(path) in _divisors(turn, pile)):
+    items = [*value.items.values()] if isinstance(value, Container) else [value]
+    numbers = [item.value for item in items if isinstance(item, Constant)]
+    if not (len(numbers) == len(items) > 0 and flow.name_of(path) in _divisors(turn, pile)):
         return False
-    require(isinstance(value.value, int | float) and value.value % 1 == 0)  # not a temperature
+    require(all(isinstance(n, int | float) and n % 1 == 0 for n in numbers))  # not a temperature
     return True
 
 

@@ -13,7 +13,7 @@ from gradwatch.diagnose.source import flow, names
 from gradwatch.diagnose.source.syntax import called_name, last_name
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Node
-from gradwatch.trace.variables import TensorValue
+from gradwatch.trace.variables import Container, TensorValue
 
 _SUMMING = {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", "Cat"}
 _SUMMING |= {"Unsqueeze", "Squeeze", "View", "Clone", "ToCopy"}
@@ -42,6 +42,14 @@ def is_collection(turn: Turn, holder: Holder) -> bool:
     if not are_only_summed(mixing) or _is_a_yardstick(turn, holder, above):
         return False
     return bool(new) and (is_list or _is_added_to(turn, holder))
+
+
+def has_items(turn: Turn, pile: Holder) -> bool:
+    """It keeps each term by itself, where a sum or a dict of sums does not."""
+    is_list = isinstance(pile.value, Container) and not nodes_in(pile.value).isdisjoint(
+        pile.carriers
+    )
+    return is_list or bool(turn.appended_to(pile.path) or joints_of(turn, pile))
 
 
 def joints_of(turn: Turn, holder: Holder) -> set[Node]:

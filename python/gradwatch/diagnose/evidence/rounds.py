@@ -1,6 +1,7 @@
 """The variables that live from one turn of a loop to the next."""
 
 import ast
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -74,10 +75,15 @@ class Round:
         return is_read and bool(flow.overlap([path], self.access.changes))
 
     def is_grown(self, path: Path) -> bool:
-        """It is a list that is only ever added to."""
+        """It is a list that is only ever added to, or a dict of such lists."""
         value = self.activation.bindings.at(path)
-        is_list = isinstance(value, Container) and value.kind is list
-        return is_list and path in self.access.changes and path not in self.access.binds
+        is_dict = isinstance(value, Container) and value.kind is dict and value.items
+        lists = getattr(value, "items", {}).values() if is_dict else [value]
+        return all(map(_is_list, lists)) and path in self.access.changes - self.access.binds
+
+
+def _is_list(value: Value | None) -> bool:
+    return isinstance(value, Container) and value.kind in (list, deque) and not value.is_bounded
 
 
 def lasting_names(scene: Scene, carriers: list[Node]) -> dict[Node, list[Path]]:

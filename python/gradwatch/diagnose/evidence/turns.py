@@ -15,7 +15,7 @@ from gradwatch.diagnose.evidence.values import has_role, nodes_in, weights_of
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import require
-from gradwatch.diagnose.source.syntax import last_name, start_of
+from gradwatch.diagnose.source.syntax import start_of
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Call, Memory
 from gradwatch.trace.variables import Constant, Container, Role, TensorValue
@@ -95,10 +95,16 @@ class Turn(Round):
         last_turn = max((run.call.time for run in passes), default=0)
         made = (node.call.time for node in nodes_in(value) if node.call)
         is_blank = any(isinstance(item, Constant) for item in value.items.values())
-        calls = (call for statement in self.changing(holder.path) for _, call in statement.calls())
-        grown = map(last_name, filter(None, map(flow.grown_by, calls)))
         is_left = any(time < last_turn for time in made)
-        return is_blank or (is_left and flow.name_of(holder.path) not in grown)
+        return is_blank or (is_left and not self.appended_to(holder.path))
+
+    def appended_to(self, path: Path) -> list[ast.expr]:
+        """The collection, or its items, wherever the turn calls `append` or the like on them."""
+        calls = (call for statement in self.changing(path) for _, call in statement.calls())
+        grown = filter(None, map(flow.grown_by, calls))
+        return [
+            one for one in grown if flow.name_of(flow.holder_of(one) or ("",)) == flow.name_of(path)
+        ]
 
     def _is_part_of_update(self, statement: Statement) -> bool:
         is_beside = statement.node in statement.tree.block(self.turning.node)

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable
+from dataclasses import replace
 
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.piles import are_only_summed, is_collection, is_picked_from
@@ -84,9 +85,11 @@ def _detach(turn: Turn, state: Holder) -> list[str]:
     kind = value.kind if isinstance(value, Container) else None
     form = None if state.path in turn.access.binds else _REFILLING.get(kind)
     require(form or state.path[1:] or state.path in turn.access.binds or _is_at_home(turn, state))
+    if form and isinstance(value, Container):  # a plain one will do to refill it
+        value = replace(value, is_subclass=False)
     try:
         has_gaps = turn.is_filled_in_turns(state)
-        require(not has_gaps or turn.activation.bindings.at(("torch",)))
+        require(not has_gaps or turn.activation.has_torch)
         return [
             (form or "{} = {}").format(text, detaching.detached(text, value, has_gaps=has_gaps))
         ]

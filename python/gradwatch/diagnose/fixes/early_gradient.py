@@ -13,7 +13,6 @@ from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.patch import Patch, indentation_step, known, only, require
-from gradwatch.diagnose.source.syntax import names_in
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Node
 from gradwatch.trace.variables import Role, TensorValue
@@ -62,11 +61,6 @@ def _result_of(activation: Activation, statement: Statement, term: Node) -> str 
     return None
 
 
-def _unused(name: str, activation: Activation) -> str:
-    taken = names_in(activation.home) | activation.bindings.outer.keys()
-    return name if name not in taken else _unused(f"old_{name}", activation)
-
-
 @in_some_function
 def gradient_first(story: Story, activation: Activation) -> Fix:
     """The term is swapped for one with the same value and gradient, whose graph saves no weight."""
@@ -74,7 +68,7 @@ def gradient_first(story: Story, activation: Activation) -> Fix:
     require(
         story.write and not (story.is_repeated or known(story.incident.backward).run.create_graph)
     )
-    require(getattr(activation.bindings.evaluate(ast.Name("torch")), "name", None) == "torch")
+    require(activation.has_torch)
     statement = known(activation.statement_of(term.call))
     require(statement.tree is tree and statement is not activation.running)
     require(statement is not activation.statement_of(story.turning_call))
@@ -83,7 +77,7 @@ def gradient_first(story: Story, activation: Activation) -> Fix:
     is_running_sum = name in map("".join, statement.access.reads)
     require(is_running_sum or all(hit.write.call.time > known(term.call).time for hit in hits))
 
-    listed, grads, slope = (_unused(word, activation) for word in ("weights", "grads", "slope"))
+    listed, grads, slope = map(activation.unused_name, ("weights", "grads", "slope"))
     is_shared = _has_other_user(story, activation, [node for node in behind if node.saves])
     retain = ", retain_graph=True" if is_shared else ""
     scaled, unscale = name, ""

@@ -1,17 +1,20 @@
 """Emptying a running sum, or a list of terms, for each step."""
 
 import ast
+from collections.abc import Callable
 from itertools import groupby
 
 from gradwatch.diagnose.evidence.activations import Statement
 from gradwatch.diagnose.evidence.companions import companions, is_joined
+from gradwatch.diagnose.evidence.piles import has_items
 from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.turns import Turn
+from gradwatch.diagnose.evidence.values import nodes_in
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
-from gradwatch.diagnose.source.patch import Patch, known, require
+from gradwatch.diagnose.source.patch import Patch, indentation_step, known, require
 from gradwatch.diagnose.source.syntax import start_of
-from gradwatch.trace.variables import Constant, TensorValue
+from gradwatch.trace.variables import Constant, Container, TensorValue
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 
@@ -60,6 +63,7 @@ def _restart(patch: Patch, turn: Turn, piles: list[Holder], *, is_at_start: bool
     paths = dict.fromkeys([*own_paths, *(p for pile in piles for p in companions(turn, pile))])
     require(not any(_later_readers(turn, path) for path in own_paths))
     lines: list[str] = []
+    lists = [pile for pile in piles if has_items(turn, pile)]
     firsts = filter(None, (_start(turn, path) for path in paths))
     start = min(firsts, key=start_of) if is_at_start else None
     for path in paths:
@@ -71,17 +75,44 @@ def _restart(patch: Patch, turn: Turn, piles: list[Holder], *, is_at_start: bool
             lines += own if own[0] not in lines else []
             if start and _can_move(turn, original, start):
                 patch.remove(tree, [original.node])
-        elif turn.is_grown(path):
-            lines.append(f"{''.join(path)}.clear()")
-        elif is_joined(turn, path):
-            lines.append("{0} = {0}.new_empty(0)".format("".join(path)))
+        elif any(path in (pile.path, *companions(turn, pile)) for pile in lists):
+            lines += _emptying(turn, path)
         else:
-            require(path in own_paths or isinstance(turn.activation.bindings.at(path), Constant))
-            lines.append(f"{''.join(path)} = 0")
+            lines += _zeroing(turn, path)
     if start:
         patch.insert_before(tree, start, lines)
     else:
         patch.insert_after(tree, _last_of_block(turn), lines)
+
+
+def _emptying(turn: Turn, path: Path) -> list[str]:
+    text, bindings = "".join(path), turn.activation.bindings
+    if is_joined(turn, path):
+        return [f"{text} = {text}.new_empty(0)"]
+    require(turn.is_grown(path))
+    is_dict = getattr(bindings.at(path), "kind", None) is dict
+    if not is_dict and all(map(flow.path_of, turn.appended_to(path))):
+        return [f"{text}.clear()"]
+    lists = f"{text}.values()" if is_dict else text
+    return _for_each(turn, "collected", lists, lambda inner: f"{inner}.clear()")
+
+
+def _zeroing(turn: Turn, path: Path) -> list[str]:
+    text, value = "".join(path), turn.activation.bindings.at(path)
+    if not isinstance(value, Container):
+        return [f"{text} = 0"]
+    others = [item for item in value.items.values() if not nodes_in(item)]
+    are_counts = len(others) == len(value.items)
+    require(are_counts or all(isinstance(item, Constant) and item.value == 0 for item in others))
+    if value.kind is list:
+        return [f"{text}[:] = [0] * len({text})"]
+    require(value.kind is dict)
+    return _for_each(turn, "key", text, lambda key: f"{text}[{key}] = 0")
+
+
+def _for_each(turn: Turn, word: str, items: str, line: Callable[[str], str]) -> list[str]:
+    name = turn.activation.unused_name(word)
+    return [f"for {name} in {items}:", indentation_step(turn.activation.tree) + line(name)]
 
 
 def _can_move(turn: Turn, original: Statement, start: ast.stmt) -> bool:

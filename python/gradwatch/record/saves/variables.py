@@ -118,6 +118,7 @@ class _Describer:
             if issubclass(kind, base):
                 container = Container(base, kind is not base, base.__len__(value))
                 self._pending.append((container.items, items := _items(base, value)))
+                container.is_bounded = base is deque and deque.maxlen.__get__(value) is not None
                 if container.is_subclass:
                     container.fields = _fields(value, [key for key, _ in items])
                 return container
