@@ -1,22 +1,65 @@
 """What code reads and changes, with all that the user's functions and layers in it do."""
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 from gradwatch.diagnose.evidence.bindings import Bindings
-from gradwatch.diagnose.evidence.values import descendants, has_role
+from gradwatch.diagnose.evidence.values import descendants, has_role, members
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Access, Path
 from gradwatch.diagnose.source.syntax import is_store
 from gradwatch.trace.variables import Instance, Role, Value
 
 
-def of(bindings: Bindings, *nodes: ast.AST) -> Access:
-    found = flow.access(nodes, partial(_within_call, bindings))
+def of(bindings: Bindings, *nodes: ast.AST, around: Iterable[ast.AST] = ()) -> Access:
+    """`around` are the loops that the nodes stand in."""
+    bindings = _in_a_turn(bindings, nodes)
+    found = flow.access(nodes, partial(_within_call, bindings), partial(_on_items, bindings))
+    for loop in (loop for loop in around if isinstance(loop, ast.For)):
+        found.then(_on_items(bindings, loop.target, loop.iter, found))
     for paths in (found.reads, found.binds, found.changes):
         paths |= {_behind_property(bindings, path) for path in paths}
     return found
+
+
+def _in_a_turn(bindings: Bindings, nodes: Iterable[ast.AST]) -> Bindings:
+    """The variable of each loop stands for its first item."""
+    inner = bindings.copy()
+    inner.covered = bindings.covered
+    for loop in (part for node in nodes for part in ast.walk(node)):
+        if isinstance(loop, ast.For | ast.comprehension) and (items := inner.elements(loop.iter)):
+            inner.bind(loop.target, items[0])
+    return inner
+
+
+def _on_items(bindings: Bindings, target: ast.expr, items: ast.expr, body: Access) -> Access:
+    """`agents[0].state` and `agents[1].state`, for `agent.state` in a loop over `agents`."""
+    found = Access()
+    for name, collection in _drawn_from(target, items):
+        objects = members(bindings.at(collection))
+        for key in (key for key, item in objects if isinstance(item, Instance) and item.is_users):
+            for paths, own in ((found.reads, body.reads), (found.changes, body.changes)):
+                paths.update((*collection, key, *p[1:]) for p in own if p[1:] and p[0] == name)
+    return found
+
+
+def _drawn_from(target: ast.expr, items: ast.expr) -> Iterator[tuple[str, Path]]:
+    """Each variable of a loop, with the collection that its values are items of."""
+    match target, items:
+        case (_, ast.Call(ast.Attribute(collection, "values"))):
+            yield from _drawn_from(target, collection)
+        case (
+            ast.Tuple([_, item]),
+            ast.Call(ast.Attribute(collection, "items"))
+            | ast.Call(ast.Name("enumerate"), [collection]),
+        ):
+            yield from _drawn_from(item, collection)
+        case ast.Tuple(parts), ast.Call(ast.Name("zip"), columns):
+            for pair in zip(parts, columns, strict=False):
+                yield from _drawn_from(*pair)
+        case ast.Name(name), _ if path := flow.path_of(items):
+            yield name, path
 
 
 def _within_call(bindings: Bindings, call: ast.Call) -> Access | None:
@@ -62,8 +105,6 @@ def _seen_from(
     given: Mapping[str, Path | None], definition: ast.FunctionDef, inner: Bindings
 ) -> Access:
     """A function's access in its caller's terms: to what it was given, and to outer variables."""
-    for loop in (node for node in ast.walk(definition) if isinstance(node, ast.For)):
-        inner.bind(loop.target, next(iter(inner.elements(loop.iter) or ()), None))
     rebound = {n.id for n in ast.walk(definition) if isinstance(n, ast.Name) and is_store(n)}
     kept = {name: path for name, path in given.items() if path and name not in rebound}
 

@@ -44,7 +44,7 @@ class Statement:
 
     @cached_property
     def access(self) -> Access:
-        return accesses.of(self.bindings, *self.parts)
+        return accesses.of(self.bindings, *self.parts, around=self.tree.loops(self.node))
 
     @cached_property
     def events(self) -> list[Event]:

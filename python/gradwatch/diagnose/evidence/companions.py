@@ -26,7 +26,8 @@ def companions(turn: Turn, pile: Holder) -> list[Path]:
 
 
 def _outlives_turn(turn: Turn, path: Path) -> bool:
-    return path in turn.access.reads or turn.is_grown(path)
+    is_kept = path in turn.access.reads or turn.is_grown(path)
+    return is_kept and not turn.is_one_of_several(path[0])
 
 
 def _grows_with(turn: Turn, pile: Holder, path: Path) -> bool:

@@ -8,7 +8,7 @@ from gradwatch.diagnose.evidence.activations import Activation
 from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.turns import Turn
-from gradwatch.diagnose.evidence.values import nodes_in
+from gradwatch.diagnose.evidence.values import members, nodes_in
 from gradwatch.diagnose.source import flow, names
 from gradwatch.diagnose.source.syntax import called_name, last_name
 from gradwatch.trace import graphs
@@ -104,7 +104,14 @@ def _is_added_to(turn: Turn, holder: Holder) -> bool:
 
 def is_picked_from(story: Story, activation: Activation, holder: Holder) -> bool:
     """The loss takes only some of its items, or may, as from a replay buffer."""
-    held = nodes_in(holder.value)
+    # Of several lists that grow side by side, this loss may have one to itself.
+    inner = (nodes_in(item) for _, item in members(holder.value) if isinstance(item, Container))
+    own = [
+        nodes
+        for nodes in inner
+        if len({*map(story.is_old, nodes)}) == 2 and nodes & {*holder.carriers}
+    ]
+    held = set[Node]().union(*own) or nodes_in(holder.value)
     terms = {one for one in held if any(story.is_alike(one, old) for old in holder.carriers)}
     calls = (call for one in activation.feeding_running for _, call in one.calls())
     draws = (call for call in calls if called_name(call).startswith(("rand", "sample", "choice")))

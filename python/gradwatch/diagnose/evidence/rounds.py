@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from gradwatch.diagnose.evidence import accesses
 from gradwatch.diagnose.evidence.activations import Activation
 from gradwatch.diagnose.evidence.scene import Scene
-from gradwatch.diagnose.evidence.values import nodes_in
+from gradwatch.diagnose.evidence.values import members, nodes_in
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import UnsureError, known, require
+from gradwatch.diagnose.source.syntax import Loop, names_in
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Node
-from gradwatch.trace.variables import Container, Value
+from gradwatch.trace.variables import Container, Instance, Value
 
 
 @dataclass
@@ -38,17 +39,30 @@ class Round:
         self.scene, self.activation = scene, activation
         self.turning = known(activation.statement_of(scene.turning_call))
         require(self.turning.tree is activation.tree)
-        self.loop = next((loop for loop in activation.loops if self.turning.is_inside(loop)), None)
+        self.loop = self._choose_loop()
         require(self.loop or activation.home is not activation.tree.root)
         body = self.loop.body if self.loop else getattr(activation.home, "body", [])
-        drawn = [self.loop.target] if isinstance(self.loop, ast.For) else []
-        self.access = accesses.of(activation.bindings, *drawn, *body)
+        self.access = accesses.of(activation.bindings, *body)
+        drawn = flow.access([self.loop.target] if isinstance(self.loop, ast.For) else []).binds
+        self.access.reads -= drawn
+
+    def _choose_loop(self) -> Loop | None:
+        """The innermost that makes the old results anew. One within it may only share out steps."""
+        scene = self.scene
+        loops = [loop for loop in self.activation.loops if self.turning.is_inside(loop)]
+        kinds = {(old.name, *scene.route(old.call)) for old, _ in scene.handovers}
+        new = (node for node in scene.graph if not scene.is_old(node))
+        calls = {node.call for node in new if (node.name, *scene.route(node.call)) in kinds}
+        making = [*filter(None, map(self.activation.statement_of, calls))]
+        renewing = (loop for loop in loops if all(s.is_inside(loop) for s in making))
+        return next(renewing, loops[0] if loops else None)
 
     def lasting(self, carriers: list[Node]) -> list[Holder]:
         """Each with those of the old results that it holds, or holds the successors of."""
         is_alike, bindings = self.scene.is_alike, self.activation.bindings
         # A model may have several names, and it is the one that the loop uses which counts.
         changed = {name for path in self.access.changes for name in path[:1]}
+        changed -= {name for name in changed if self.is_one_of_several(name)}
         return [
             Holder(path, value, [old for old in carriers if any(is_alike(old, n) for n in held)])
             for path, value in bindings.everything(changed)
@@ -57,6 +71,29 @@ class Round:
             and (held := nodes_in(value))
             and self._is_handed_on(path)
         ]
+
+    def is_one_of_several(self, name: str) -> bool:
+        """A loop within the turn gives this name to each object of a collection."""
+        body = self.loop.body if self.loop else getattr(self.activation.home, "body", [])
+        loops = (n for s in body for n in ast.walk(s) if isinstance(n, ast.For))
+        is_object = isinstance(self.activation.bindings.at((name,)), Instance)
+        return is_object and any(name in names_in(loop.target) for loop in loops)
+
+    def member_in(self, path: Path) -> Path | None:
+        """`agents[0]` for `agents[0].state`, if the turn changes the like in each of `agents`."""
+        at = next((at for at, part in enumerate(path[:-1]) if part.startswith("[")), 0)
+        bindings = self.activation.bindings
+        items = dict(members(bindings.at(path[:at]))) if at else {}
+        objects = [item for item in items.values() if isinstance(item, Instance)]
+        if (
+            len(objects) != len(items)
+            or len({item.name for item in objects}) != 1
+            or len(items) < 2
+        ):
+            return None
+        others = {(*path[:at], key, *path[at + 1 :]) for key in items}
+        kinds = {type(bindings.at(other)) for other in others}
+        return path[: at + 1] if others <= self.access.changes and len(kinds) == 1 else None
 
     def _is_renewed_as_one(self, path: Path, value: Value) -> bool:
         """A collection that is only assigned to by literal keys is so many separate variables."""

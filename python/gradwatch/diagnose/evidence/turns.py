@@ -42,7 +42,18 @@ class Turn(Round):
             behind = set(graphs.reachable(nodes_in(holder.value)))
             holder.carriers += [old for old in others if old in behind]
         require({old for holder in found for old in holder.carriers} == set(carriers))
-        return [holder for holder in found if holder.carriers]
+        found = [holder for holder in found if holder.carriers]
+        # Other agents have losses of their own, and the edit for this one is made for them too.
+        in_graph = [one for one in found if not nodes_in(one.value).isdisjoint(self.story.graph)]
+        covered = {self.general_text(one.path) for one in in_graph}
+        return [
+            one for one in found if one in in_graph or self.general_text(one.path) not in covered
+        ]
+
+    def general_text(self, path: Path) -> str:
+        """`agents[…].state`, where it stands for that of each agent."""
+        member = self.member_in(path)
+        return "".join((*member[:-1], "[…]", *path[len(member) :]) if member else path)
 
     def shares_a_backward(self, holder: Holder) -> bool:
         """The function that it calls runs backward only now and then, for several turns at once."""

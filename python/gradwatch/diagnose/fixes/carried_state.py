@@ -12,6 +12,7 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.evidence.values import nodes_in
 from gradwatch.diagnose.fixes import detaching, retention
+from gradwatch.diagnose.fixes.each_member import for_all_members
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.fixes.resetting import has_reset, is_unrolled, resetting, resetting_lines
@@ -59,21 +60,21 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
         patch.insert_after(turn.activation.tree, turn.end(states), lines_for(turn, states))
     key = f"{key}_and_restart" if piles and states else "start_afresh" if piles else key
     patch = retention.drop_needless(story, patch)
-    carriers = _names(states or piles)
-    return offer(story, key, patch, effect=effect, carriers=carriers, sums=_names(piles))
+    carriers = _names(turn, states or piles)
+    return offer(story, key, patch, effect=effect, carriers=carriers, sums=_names(turn, piles))
 
 
-def _names(holders: list[Holder]) -> str:
-    return listing([code(holder.text) for holder in holders])
+def _names(turn: Turn, holders: list[Holder]) -> str:
+    return listing([*dict.fromkeys(code(turn.general_text(one.path)) for one in holders)])
 
 
 def _detaching_lines(turn: Turn, states: list[Holder]) -> list[str]:
-    lines, step = [], indentation_step(turn.activation.tree)
+    by_path, step = {}, indentation_step(turn.activation.tree)
     for state in states:
         own = _detach(turn, state)
         guarded = [f"if {state.text} is not None:", *(step + line for line in own)]
-        lines += guarded if turn.may_be_none(state) else own
-    return lines
+        by_path[state.path] = guarded if turn.may_be_none(state) else own
+    return for_all_members(turn, by_path.items())
 
 
 def _detach(turn: Turn, state: Holder) -> list[str]:
@@ -162,7 +163,7 @@ def score_handed_on(story: Story, activation: Activation) -> Fix:
         require(not flow.overlap(making.access.reads, (p for s in since for p in s.access.changes)))
         patch.replace(tree, name, tree.text(_value_for(making, (name.id,))))
     patch = retention.drop_needless(story, patch)
-    return offer(story, "score_handed_on", patch, carriers=_names(turn.holders))
+    return offer(story, "score_handed_on", patch, carriers=_names(turn, turn.holders))
 
 
 def _value_for(statement: Statement, path: flow.Path) -> ast.expr:
@@ -189,4 +190,4 @@ def empty_list_by_hand(story: Story, activation: Activation) -> Fix:
 def restart_by_hand(story: Story, activation: Activation) -> Fix:
     turn = Turn(story, activation)
     require(all(is_collection(turn, holder) for holder in turn.holders))
-    return offer(story, "start_afresh_by_hand", carriers=_names(turn.holders))
+    return offer(story, "start_afresh_by_hand", carriers=_names(turn, turn.holders))

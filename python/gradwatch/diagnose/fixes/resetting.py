@@ -6,6 +6,7 @@ from itertools import chain
 from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.evidence.values import has_role, nodes_in, weights_of
+from gradwatch.diagnose.fixes.each_member import for_all_members
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.patch import indentation_step, known
 from gradwatch.diagnose.source.syntax import paired
@@ -65,7 +66,7 @@ def resetting_lines(turn: Turn, states: list[Holder]) -> list[str]:
             actions = dict.fromkeys(resetting(turn, state)[1] for state in states)
             head = [f"for {layer} in {root}.modules():", f"{step}if isinstance({layer}, {kind}):"]
             return head + [f"{step * 2}{layer}{action}" for action in actions]
-    return list(resets)
+    return for_all_members(turn, ((state.path, [line]) for line, state in resets.items()))
 
 
 def _outermost_module(turn: Turn, state: Holder) -> str | None:

@@ -1,7 +1,6 @@
 """Emptying a running sum, or a list of terms, for each step."""
 
 import ast
-from collections.abc import Callable
 from itertools import groupby
 
 from gradwatch.diagnose.evidence.activations import Statement
@@ -10,9 +9,10 @@ from gradwatch.diagnose.evidence.piles import has_items
 from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.evidence.values import nodes_in
+from gradwatch.diagnose.fixes.each_member import for_all_members, for_each
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
-from gradwatch.diagnose.source.patch import Patch, indentation_step, known, require
+from gradwatch.diagnose.source.patch import Patch, known, require
 from gradwatch.diagnose.source.syntax import start_of
 from gradwatch.trace.variables import Constant, Container, TensorValue
 
@@ -62,7 +62,7 @@ def _restart(patch: Patch, turn: Turn, piles: list[Holder], *, is_at_start: bool
     tree, own_paths = turn.activation.tree, [pile.path for pile in piles]
     paths = dict.fromkeys([*own_paths, *(p for pile in piles for p in companions(turn, pile))])
     require(not any(_later_readers(turn, path) for path in own_paths))
-    lines: list[str] = []
+    by_path: dict[Path, list[str]] = {}
     lists = [pile for pile in piles if has_items(turn, pile)]
     firsts = filter(None, (_start(turn, path) for path in paths))
     start = min(firsts, key=start_of) if is_at_start else None
@@ -72,13 +72,14 @@ def _restart(patch: Patch, turn: Turn, piles: list[Holder], *, is_at_start: bool
             filling = turn.activation.between(original, turn.statements[0])
             require(not any(flow.overlap([path], s.access.changes) for s in filling))
             own = Patch().take_lines(original.tree, original.node)
-            lines += own if own[0] not in lines else []
+            by_path[path] = [] if own in by_path.values() else own
             if start and _can_move(turn, original, start):
                 patch.remove(tree, [original.node])
         elif any(path in (pile.path, *companions(turn, pile)) for pile in lists):
-            lines += _emptying(turn, path)
+            by_path[path] = _emptying(turn, path)
         else:
-            lines += _zeroing(turn, path)
+            by_path[path] = _zeroing(turn, path)
+    lines = for_all_members(turn, by_path.items())
     if start:
         patch.insert_before(tree, start, lines)
     else:
@@ -94,7 +95,7 @@ def _emptying(turn: Turn, path: Path) -> list[str]:
     if not is_dict and all(map(flow.path_of, turn.appended_to(path))):
         return [f"{text}.clear()"]
     lists = f"{text}.values()" if is_dict else text
-    return _for_each(turn, "collected", lists, lambda inner: f"{inner}.clear()")
+    return for_each(turn, "collected", lists, lambda inner: [f"{inner}.clear()"])
 
 
 def _zeroing(turn: Turn, path: Path) -> list[str]:
@@ -107,12 +108,7 @@ def _zeroing(turn: Turn, path: Path) -> list[str]:
     if value.kind is list:
         return [f"{text}[:] = [0] * len({text})"]
     require(value.kind is dict)
-    return _for_each(turn, "key", text, lambda key: f"{text}[{key}] = 0")
-
-
-def _for_each(turn: Turn, word: str, items: str, line: Callable[[str], str]) -> list[str]:
-    name = turn.activation.unused_name(word)
-    return [f"for {name} in {items}:", indentation_step(turn.activation.tree) + line(name)]
+    return for_each(turn, "key", text, lambda key: [f"{text}[{key}] = 0"])
 
 
 def _can_move(turn: Turn, original: Statement, start: ast.stmt) -> bool:

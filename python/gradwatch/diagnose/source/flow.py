@@ -72,13 +72,19 @@ class Access:
 
 
 def access(
-    nodes: Iterable[ast.AST], within_call: Callable[[ast.Call], Access | None] = lambda _: None
+    nodes: Iterable[ast.AST],
+    within_call: Callable[[ast.Call], Access | None] = lambda _: None,
+    on_items: Callable[[ast.expr, ast.expr, Access], Access] = lambda *_: Access(),
 ) -> Access:
-    """Of nodes that run in this order. `within_call` tells what a known function does besides."""
+    """Of nodes that run in this order.
+
+    `within_call` tells what a known function does besides, and `on_items` what the body of a loop
+    does to the objects that it goes through.
+    """
     found = Access()
 
     def apart(*inner: ast.AST) -> Access:
-        return access(inner, within_call)
+        return access(inner, within_call, on_items)
 
     def visit(node: ast.AST | None) -> None:
         match node:
@@ -101,7 +107,10 @@ def access(
                 found.then(Access(changes=changed))
             case ast.For(target, items, body, orelse):
                 visit(items)
-                found.then(apart(target, *body, *orelse), is_certain=False)
+                turn, inner = apart(target), apart(*body, *orelse)
+                turn.then(inner)
+                found.then(on_items(target, items, inner))
+                found.then(turn, is_certain=False)
             case ast.If(test, body, orelse) | ast.While(test, body, orelse):
                 visit(test)
                 first, second = apart(*body), apart(*orelse)
@@ -113,8 +122,11 @@ def access(
                 loops = [
                     part for one in node.generators for part in (one.iter, one.target, *one.ifs)
                 ]
-                results = (n for n in ast.iter_child_nodes(node) if isinstance(n, ast.expr))
-                inner = apart(*loops, *results)
+                result = apart(*(n for n in ast.iter_child_nodes(node) if isinstance(n, ast.expr)))
+                inner = apart(*loops)
+                inner.then(result)
+                for one in node.generators:
+                    found.then(on_items(one.target, one.iter, result))
                 own = apart(*(one.target for one in node.generators)).changes
                 found.then(Access(inner.reads, set(), inner.changes - own))
             case _:
