@@ -3,7 +3,7 @@
 import pytest
 
 from programs import parse, run
-from test_step_fixes import ONE, SETUP
+from test_step_fixes import ONE, SETUP, variant_of
 from trainings import apply, train
 
 ADD, APPEND = "self.terms[key] += term", "self.terms[key].append(term)"
@@ -48,6 +48,11 @@ for _ in range(3):
         ("{0: [], 1: []}", APPEND, MEANS.format("self.terms.values()")),
         ("[[], []]", APPEND, MEANS.format("self.terms")),
         ("[]", "self.terms.append([term])", "sum(term for term, in self.terms) / len(self.terms)"),
+        (
+            "[]",
+            "[store.append(term) for store in (self.terms,)]",
+            "sum(self.terms) / len(self.terms)",
+        ),
         ("deque()", "self.terms.append(term)", "sum(self.terms) / len(self.terms)"),
     ],
 )
@@ -67,3 +72,24 @@ def test_a_setting_among_the_sums_is_not_set_to_zero():
     (fix,) = run(program).alarms[0]["fixes"]
     assert fix["title"].startswith("Empty `meter.terms")
     assert not fix["edits"]
+
+
+def test_a_list_that_a_class_keeps_for_all_layers_is_emptied():
+    source = """
+class Registry:
+    terms = []
+    @classmethod
+    def add(cls, term):
+        cls.terms.append(term)
+class Gate(nn.Linear):
+    def forward(self, batch):
+        Registry.add(self.weight.square().mean())
+        return super().forward(batch)
+net = nn.Sequential(Gate(2, 2), Gate(2, 2))
+opt = sgd(net)
+for _ in range(3):
+    (net(x).sum() + sum(Registry.terms) / len(Registry.terms)).backward()
+    opt.step()
++    Registry.terms.clear()"""
+    program = variant_of(source, "-")
+    assert train(apply(program, run(program))).is_like(train(variant_of(source, "+")))

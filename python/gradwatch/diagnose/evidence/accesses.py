@@ -37,14 +37,24 @@ def _on_items(bindings: Bindings, target: ast.expr, items: ast.expr, body: Acces
     """`agents[0].state` and `agents[1].state`, for `agent.state` in a loop over `agents`."""
     found = Access()
     for name, collection in _drawn_from(target, items):
-        objects = members(bindings.at(collection))
-        for key in (key for key, item in objects if isinstance(item, Instance) and item.is_users):
-            for paths, own in ((found.reads, body.reads), (found.changes, body.changes)):
-                paths.update((*collection, key, *p[1:]) for p in own if p[1:] and p[0] == name)
+        for item in _objects_in(bindings, collection):
+            changes = body.changes - (body.binds & {(name,)})
+            for paths, own in ((found.reads, body.reads), (found.changes, changes)):
+                paths.update((*item, *path[1:]) for path in own if path[:1] == (name,))
     return found
 
 
-def _drawn_from(target: ast.expr, items: ast.expr) -> Iterator[tuple[str, Path]]:
+def _objects_in(bindings: Bindings, collection: ast.expr) -> list[Path]:
+    """Its items that have a state of their own."""
+    if whole := flow.path_of(collection):
+        items = members(bindings.at(whole))
+        return [
+            (*whole, key) for key, item in items if isinstance(item, Instance) and item.is_users
+        ]
+    return [*filter(None, map(flow.path_of, getattr(collection, "elts", ())))]
+
+
+def _drawn_from(target: ast.expr, items: ast.expr) -> Iterator[tuple[str, ast.expr]]:
     """Each variable of a loop, with the collection that its values are items of."""
     match target, items:
         case (_, ast.Call(ast.Attribute(collection, "values"))):
@@ -58,8 +68,8 @@ def _drawn_from(target: ast.expr, items: ast.expr) -> Iterator[tuple[str, Path]]
         case ast.Tuple(parts), ast.Call(ast.Name("zip"), columns):
             for pair in zip(parts, columns, strict=False):
                 yield from _drawn_from(*pair)
-        case ast.Name(name), _ if path := flow.path_of(items):
-            yield name, path
+        case ast.Name(name), _:
+            yield name, items
 
 
 def _within_call(bindings: Bindings, call: ast.Call) -> Access | None:

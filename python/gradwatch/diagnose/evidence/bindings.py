@@ -85,7 +85,7 @@ class Bindings:
                     return value.items.get(value.fields.get(name))
                 if getter := self.getter(value, name):
                     return getter.bindings.evaluate(getter.result)
-                return value.attributes.get(name) if isinstance(value, Instance) else None
+                return _attribute(value, name) if isinstance(value, Instance) else None
             case ast.Call() if callee := self.callee(node):
                 is_bare = isinstance(next(iter(_code_of(callee.definition)), None), ast.Return)
                 return callee.bindings.evaluate(callee.result) if is_bare else None
@@ -175,7 +175,10 @@ class Bindings:
         tree, definition, bindings = found
         decorators = {tree.text(decorator) for decorator in definition.decorator_list}
         in_class = isinstance(tree.parents.get(definition), ast.ClassDef)
-        receiver = receiver if in_class and "staticmethod" not in decorators else None
+        is_unbound = (
+            has_role(self.evaluate(receiver), *_CLASSES) and "classmethod" not in decorators
+        )
+        receiver = None if is_unbound or not in_class or "staticmethod" in decorators else receiver
         names = [
             parameter.arg for parameter in (*definition.args.posonlyargs, *definition.args.args)
         ]
@@ -212,6 +215,12 @@ class Bindings:
         inner = Bindings(self.syntax, own, outer, self.depth + 1)
         inner.covered = self.covered
         return found and (*found, inner)
+
+
+def _attribute(owner: Instance, name: str) -> Value | None:
+    """A class has its methods in its lineage alone."""
+    namespaces = (owner.attributes, *(methods for _, methods in owner.lineage))
+    return next((found[name] for found in namespaces if name in found), None)
 
 
 def _code_of(definition: ast.FunctionDef) -> list[ast.stmt]:

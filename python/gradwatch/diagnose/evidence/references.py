@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 
+from gradwatch.diagnose.evidence import caches
 from gradwatch.diagnose.evidence.piles import are_only_summed
 from gradwatch.diagnose.evidence.schedule import Weights
 from gradwatch.diagnose.evidence.story import Story
@@ -99,7 +100,9 @@ def _tensor_count(call: Call) -> int:
 
 
 def _are_made_once(story: Story, nodes: list[Node]) -> bool:
-    """They were made before the loop that runs this backward."""
+    """They were made before the loop that runs this backward, or on their first use in it."""
+    if caches.around_old_graph(story):
+        return True
     activation = next((one for one in story.activations if one.loops), None)
     made = (activation.statement_of(node.call) for node in nodes) if activation else ()
     is_in_loop = any(s and activation and s.is_inside(activation.loops[0]) for s in made)

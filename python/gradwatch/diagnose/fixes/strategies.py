@@ -4,6 +4,7 @@ from gradwatch.diagnose.evidence import aliasing, references
 from gradwatch.diagnose.evidence.carriers import carrier_names
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import (
+    caches,
     carried_state,
     copies,
     early_gradient,
@@ -48,6 +49,13 @@ _CUT_THE_UNTRAINED_BRANCH = first_of(
     untrained_branch.own_weights_only,
 )
 
+_COMPUTE_AGAIN = first_of(
+    caches.drop_decorator,
+    caches.empty_after_step,
+    forward_again.score_again,
+    forward_again.derive_where_used,
+)
+
 FOR_AN_OLD_GRAPH: list[Rewrite] = [
     merging.one_backward_for_total,
     postponing.step_after_backward,
@@ -59,7 +67,7 @@ FOR_AN_OLD_GRAPH: list[Rewrite] = [
     forward_again.spare_from_earlier_loss,
     when(lambda story: not story.passes_since_save, postponing.backward_first),
     when(_mixes_old_and_new, early_gradient.gradient_first),
-    when(_is_no_reference, first_of(forward_again.score_again, forward_again.derive_where_used)),
+    when(_is_no_reference, _COMPUTE_AGAIN),
     first_of(
         postponing.backward_first, postponing.write_after_backward, early_gradient.gradient_first
     ),

@@ -175,6 +175,10 @@ class Patch:
                 self._add(tree, _without(lines))
         return self
 
+    def remove_lines(self, tree: Tree, node: Located) -> "Patch":
+        """For what has its lines to itself, as a decorator does."""
+        return self._add(tree, _without(_lines(node)))
+
     def take_lines(self, tree: Tree, statement: ast.stmt) -> list[str]:
         """The statement's lines, unindented, with the changes within it, which leave the patch."""
         lines, indent = _lines(statement), _indentation(tree, statement)

@@ -1,0 +1,80 @@
+"""A result of weights that go on learning is kept from its first use."""
+
+import ast
+
+from gradwatch.diagnose.evidence.activations import Activation
+from gradwatch.diagnose.evidence.caches import Cache, around_old_graph
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.evidence.turns import Turn
+from gradwatch.diagnose.evidence.values import nodes_in
+from gradwatch.diagnose.fixes import retention
+from gradwatch.diagnose.fixes.each_member import for_all_members
+from gradwatch.diagnose.fixes.fix import Fix, offer
+from gradwatch.diagnose.fixes.ranking import in_some_function
+from gradwatch.diagnose.fixes.repeating import makes_something_new
+from gradwatch.diagnose.source import flow
+from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
+from gradwatch.diagnose.source.syntax import (
+    TELL_NO_VALUES,
+    Tree,
+    called_name,
+    is_store,
+    last_name,
+    names_in,
+)
+from gradwatch.wording import code
+
+
+def _outdated_cache(story: Story) -> Cache:
+    """Noise in it would be drawn again."""
+    require(story.is_repeated and story.training.outdated)
+    cache = known(around_old_graph(story))
+    require(not any(map(makes_something_new, ast.walk(cache.block))))
+    return cache
+
+
+def drop_decorator(story: Story) -> Fix:
+    tree, block, decorator = _outdated_cache(story)
+    function = as_kind(block, ast.FunctionDef)
+    trees = {tree, *(activation.tree for activation in story.activations)}
+    for node in (n for one in trees for n in one.parents if isinstance(n, ast.Attribute)):
+        is_managed = last_name(node.value) == function.name and node.attr.startswith("cache_")
+        require(not is_managed and (node.attr != function.name or isinstance(node.ctx, ast.Load)))
+    if last_name(decorator) == "cached_property":
+        patch = Patch().replace(tree, decorator, "property")
+    else:
+        patch = Patch().remove_lines(tree, decorator)
+    patch = retention.drop_needless(story, patch)
+    return offer(story, "drop_cache", patch, function=code(function.name))
+
+
+@in_some_function
+def empty_after_step(story: Story, activation: Activation) -> Fix:
+    """It is filled under `if self.table is None:` or `if key not in self.tables:`."""
+    turn, carriers = Turn(story, activation), story.training.carriers
+    tree, block, keeper = _outdated_cache(story)
+    require(_depends_on_its_key_alone(tree, as_kind(block, ast.If)))
+    is_keyed = keeper is not as_kind(tree.parents[keeper], ast.Compare).left
+    emptying = ".clear()" if is_keyed else " = None"
+    found = activation.bindings.everything({path[0] for path in turn.access.changes if path})
+    held = {
+        path: nodes_in(value) for path, value in found if flow.name_of(path) == last_name(keeper)
+    }
+    paths = [path for path, nodes in held.items() if path in turn.access.changes and nodes]
+    require({*carriers} <= {node for path in paths for node in held[path]})
+    require(all(path[1:] and activation.bindings.can_assign(path) for path in paths))
+    lines = for_all_members(turn, ((path, ["".join(path) + emptying]) for path in paths))
+    patch = Patch().insert_after(activation.tree, turn.end([]), lines)
+    return offer(story, "empty_cache", retention.drop_needless(story, patch))
+
+
+def _depends_on_its_key_alone(tree: Tree, block: ast.If) -> bool:
+    """What was worked out from the first batch may be meant to stay as it is."""
+    home = list(ast.walk(tree.function(block)))
+    own = {n.arg for n in home if isinstance(n, ast.arg)}
+    own |= {n.id for n in home if isinstance(n, ast.Name) and is_store(n)}
+    inside = [n for n in ast.walk(block) if isinstance(n, ast.Name)]
+    parents = tree.parents
+    used = (n for n in inside if getattr(parents[n], "attr", None) not in TELL_NO_VALUES)
+    needed = {n.id for n in used if called_name(parents[n]) != "len"}
+    return needed & own <= names_in(block.test) | {n.id for n in inside if is_store(n)}
