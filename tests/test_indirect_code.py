@@ -209,3 +209,20 @@ for term in [net(row).sum() for row in x]:
     term.backward()
     opt.step()""").alarms
     assert [fix["edits"] for fix in finding["fixes"]] == [[]]
+
+
+def test_a_function_named_step_is_not_taken_for_an_optimizers():
+    program = parse(f"""{SETUP}
+cell = nn.GRUCell(2, 2)
+opt, state = sgd(cell), None
+def descend(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward(retain_graph=True)
+    optimizer.step()
+def step():
+    global state
+    state = cell(x, state)
+    descend(opt, state.sum())
+for _ in range(4):
+    step()""")
+    assert "retain_graph" not in str(apply(program, run(program)).cells)

@@ -21,7 +21,7 @@ from gradwatch.trace.sources import Site
 from gradwatch.trace.variables import Value
 
 _LEAVING = (ast.Return, ast.Break, ast.Continue, ast.Yield, ast.YieldFrom)
-_METHODS = {Act.BACKWARD: "backward", Act.CLEAR: "zero_grad"}
+_METHODS = {Act.BACKWARD: ".backward", Act.CLEAR: ".zero_grad"}
 _OPENED = (ast.For, ast.While, ast.If, ast.With, ast.Try)
 
 

@@ -8,7 +8,7 @@ from gradwatch.diagnose.evidence.reach import Reach
 from gradwatch.diagnose.evidence.scene import Scene
 from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
 from gradwatch.diagnose.evidence.values import has_role, weights_of
-from gradwatch.diagnose.source.syntax import last_name
+from gradwatch.diagnose.source import flow
 from gradwatch.trace.model import Memory
 from gradwatch.trace.variables import Function, Instance, Role
 
@@ -47,6 +47,6 @@ def _mentions_of_step(code: list[ast.stmt], within: Reach) -> Iterator[ast.AST]:
             case ast.Call(ast.Name("getattr"), [_, ast.Constant("step")]):
                 yield node
             case ast.Attribute(owner, "step", ast.Load()):
-                owners = within.by_name.get(last_name(owner))
+                owners = within.by_name.get((flow.path_of(owner) or ("",))[-1])
                 if not owners or any(has_role(one, Role.OPTIMIZER, Role.SCALER) for one in owners):
                     yield node

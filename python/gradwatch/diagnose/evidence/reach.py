@@ -1,43 +1,40 @@
 """What some code can get at, by the names that it and the functions which it uses mention.
 
 It finds too much rather than too little, and so backs up `schedule`, which follows only the
-calls that it understands.
+calls that it understands. An attribute's name has its dot, as in a `Path`. A string may be either
+kind of name, for `getattr` and `globals()`.
 """
 
 import ast
+import dis
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
 from gradwatch.diagnose.evidence.bindings import Bindings, Values
+from gradwatch.diagnose.source.flow import Path
 from gradwatch.trace.variables import Container, Function, Instance, Value
 
-_USED_BY_PYTHON = (
-    "__self__",
-    "__call__",
-    "__enter__",
-    "__exit__",
-    "__iter__",
-    "__next__",
-    "__getitem__",
-)
+_USED_BY_PYTHON = ("self", "call", "enter", "exit", "iter", "next", "getitem")
 _READING_ALL = ("locals", "globals", "vars")
 
 
 class Reach(NamedTuple):
     values: set[Value]
     by_name: dict[str, list[Value | None]]
-    """Each name that is mentioned, with the variables and attributes that have it."""
+    """Each name that is mentioned, with the variables or attributes that have it."""
 
-    def may_read(self, name: str) -> bool:
-        return not self.by_name.keys().isdisjoint((name, *_READING_ALL))
+    def may_read(self, path: Path) -> bool:
+        names = [part for part in path if not part.startswith("[")][-1:]
+        return not self.by_name.keys().isdisjoint((*names, *_READING_ALL))
 
 
 def of(
     nodes: Iterable[ast.AST], bindings: Bindings, apart_from: Collection[CodeType] = ()
 ) -> Reach:
-    found, names, opened = set[Value](), set[str](), set[int]()
+    found, names, opened = set[Value](), set[str](), set[tuple[str, int]]()
     by_name = defaultdict[str, list[Value | None]](list)
     pending: list[Value | None] = []
 
@@ -46,16 +43,16 @@ def of(
             names.add(name)
             pending.extend(by_name[name])
 
-    def open_up(*namespaces: Values) -> None:
-        for namespace in (one for one in namespaces if id(one) not in opened):
-            opened.add(id(namespace))
+    def open_up(dot: str, *namespaces: Values) -> None:
+        for namespace in (one for one in namespaces if (dot, id(one)) not in opened):
+            opened.add((dot, id(namespace)))
             for name, value in namespace.items():
-                by_name[name].append(value)
-                if name in names:
+                by_name[key := f"{dot}{name}"].append(value)
+                if key in names:
                     pending.append(value)
 
-    mention((*_USED_BY_PYTHON, *_names_in_source(nodes)))
-    open_up(bindings.own, bindings.outer)
+    mention((*(f".__{name}__" for name in _USED_BY_PYTHON), *_names_in_source(nodes)))
+    open_up("", bindings.own, bindings.outer)
     while pending:
         if (value := pending.pop()) is None or value in found:
             continue
@@ -63,25 +60,31 @@ def of(
         if isinstance(value, Container):
             pending += value.items.values()
         elif isinstance(value, Instance):
-            open_up(value.attributes, *(methods for _, methods in value.lineage))
+            open_up(".", value.attributes, *(methods for _, methods in value.lineage))
         elif isinstance(value, Function) and value.code not in apart_from:
             mention(_names_in_code(value.code))
-            open_up(value.enclosing, value.module_variables)
+            open_up("", value.enclosing, value.module_variables)
     return Reach(found, {name: by_name[name] for name in names})
 
 
 def _names_in_source(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    """Strings count, for `getattr`."""
     for node in (part for whole in nodes for part in ast.walk(whole)):
         match node:
-            case ast.Name(name) | ast.Attribute(_, name) | ast.Constant(str() as name):
+            case ast.Name(name):
                 yield name
+            case ast.Attribute(_, name):
+                yield f".{name}"
+            case ast.Constant(str() as text):
+                yield from (text, f".{text}")
 
 
-def _names_in_code(code: CodeType) -> Iterator[str]:
-    yield from (*code.co_names, *code.co_freevars)
+@lru_cache
+def _names_in_code(code: CodeType) -> frozenset[str]:
+    steps = [step for step in dis.get_instructions(code) if step.opcode in dis.hasname]
+    found = {f".{s.argval}" if s.opname.endswith(("ATTR", "METHOD")) else s.argval for s in steps}
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in_code(constant)
+            found |= _names_in_code(constant)
         elif isinstance(constant, str):
-            yield constant
+            found |= {constant, f".{constant}"}
+    return frozenset((*found, *code.co_freevars))

@@ -89,8 +89,7 @@ class Repetition:
 
 def _may_read(statement: Statement, paths: set[Path]) -> bool:
     """Also by a way that only the names show, as a hook or a format string does."""
-    hidden = (path for path in paths - statement.access.binds if path)
-    is_named = any(statement.reach.may_read(flow.name_of(path)) for path in hidden)
+    is_named = any(map(statement.reach.may_read, paths - statement.access.binds))
     return is_named or bool(flow.overlap(statement.access.reads, paths))
 
 
