@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gradwatch.diagnose.evidence.values import descendants, has_role, members
 from gradwatch.diagnose.source.flow import Path
-from gradwatch.diagnose.source.syntax import Syntax, Tree
+from gradwatch.diagnose.source.syntax import Syntax, Tree, code_of
 from gradwatch.trace.variables import (
     Constant,
     Container,
@@ -87,7 +87,7 @@ class Bindings:
                     return getter.bindings.evaluate(getter.result)
                 return _attribute(value, name) if isinstance(value, Instance) else None
             case ast.Call() if callee := self.callee(node):
-                is_bare = isinstance(next(iter(_code_of(callee.definition)), None), ast.Return)
+                is_bare = isinstance(next(iter(code_of(callee.definition)), None), ast.Return)
                 return callee.bindings.evaluate(callee.result) if is_bare else None
             case ast.Subscript(holder, key):
                 return _item(self.evaluate(holder), self.evaluate(key))
@@ -221,10 +221,6 @@ def _attribute(owner: Instance, name: str) -> Value | None:
     """A class has its methods in its lineage alone."""
     namespaces = (owner.attributes, *(methods for _, methods in owner.lineage))
     return next((found[name] for found in namespaces if name in found), None)
-
-
-def _code_of(definition: ast.FunctionDef) -> list[ast.stmt]:
-    return definition.body[bool(ast.get_docstring(definition)) :]
 
 
 def _sequence(items: list[Value | None]) -> Container:

@@ -41,8 +41,8 @@ class Round:
         require(self.turning.tree is activation.tree)
         self.loop = self._choose_loop()
         require(self.loop or activation.home is not activation.tree.root)
-        body = self.loop.body if self.loop else getattr(activation.home, "body", [])
-        self.access = accesses.of(activation.bindings, *body)
+        self._body = self.loop.body if self.loop else getattr(activation.home, "body", [])
+        self.access = accesses.of(activation.bindings, *self._body)
         drawn = flow.access([self.loop.target] if isinstance(self.loop, ast.For) else []).binds
         self.access.reads -= drawn
 
@@ -74,8 +74,7 @@ class Round:
 
     def is_one_of_several(self, name: str) -> bool:
         """A loop within the turn gives this name to each object of a collection."""
-        body = self.loop.body if self.loop else getattr(self.activation.home, "body", [])
-        loops = (n for s in body for n in ast.walk(s) if isinstance(n, ast.For))
+        loops = (n for s in self._body for n in ast.walk(s) if isinstance(n, ast.For))
         is_object = isinstance(self.activation.bindings.at((name,)), Instance)
         return is_object and any(name in names_in(loop.target) for loop in loops)
 

@@ -9,7 +9,7 @@ from gradwatch.diagnose.evidence.values import has_role, nodes_in, weights_of
 from gradwatch.diagnose.fixes.each_member import for_all_members
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.patch import indentation_step, known
-from gradwatch.diagnose.source.syntax import paired
+from gradwatch.diagnose.source.syntax import code_of, paired
 from gradwatch.trace import graphs
 from gradwatch.trace.variables import Function, Instance, Role
 
@@ -42,7 +42,7 @@ def resetting(turn: Turn, state: Holder) -> tuple[Instance, str]:
 
 def _only_sets_state(owner: Instance, method: ast.FunctionDef) -> bool:
     """It gives attributes plain values, and touches no layer or weight."""
-    body = method.body[1:] if ast.get_docstring(method) else method.body
+    body = code_of(method)
     access = flow.access(body)
     own = (
         p[1][1:] for p in access.reads | access.changes if p[0] == method.args.args[0].arg and p[1:]

@@ -60,10 +60,11 @@ def restart(patch: Patch, turn: Turn, piles: list[Holder]) -> None:
 
 def _restart(patch: Patch, turn: Turn, piles: list[Holder], *, is_at_start: bool) -> None:
     tree, own_paths = turn.activation.tree, [pile.path for pile in piles]
-    paths = dict.fromkeys([*own_paths, *(p for pile in piles for p in companions(turn, pile))])
+    beside = [(pile, companions(turn, pile)) for pile in piles]
+    paths = dict.fromkeys([*own_paths, *(path for _, others in beside for path in others)])
     require(not any(_later_readers(turn, path) for path in own_paths))
     by_path: dict[Path, list[str]] = {}
-    lists = [pile for pile in piles if has_items(turn, pile)]
+    lists = {p for pile, others in beside if has_items(turn, pile) for p in (pile.path, *others)}
     firsts = filter(None, (_start(turn, path) for path in paths))
     start = min(firsts, key=start_of) if is_at_start else None
     for path in paths:
@@ -75,7 +76,7 @@ def _restart(patch: Patch, turn: Turn, piles: list[Holder], *, is_at_start: bool
             by_path[path] = [] if own in by_path.values() else own
             if start and _can_move(turn, original, start):
                 patch.remove(tree, [original.node])
-        elif any(path in (pile.path, *companions(turn, pile)) for pile in lists):
+        elif path in lists:
             by_path[path] = _emptying(turn, path)
         else:
             by_path[path] = _zeroing(turn, path)

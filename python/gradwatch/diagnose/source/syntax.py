@@ -49,6 +49,11 @@ def _without_annotations(root: ast.Module) -> ast.Module:
     return root
 
 
+def code_of(definition: ast.FunctionDef) -> list[ast.stmt]:
+    """Its body, less the docstring."""
+    return definition.body[1:] if ast.get_docstring(definition) else definition.body
+
+
 def _as_definition(node: ast.AST) -> ast.FunctionDef | None:
     """A lambda is a function whose body returns its expression."""
     if not isinstance(node, ast.Lambda):
