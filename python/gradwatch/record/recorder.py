@@ -9,7 +9,7 @@ import torch
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks
 from gradwatch.record.cuts import starving
-from gradwatch.record.intercept import mode, optimizers, patches, unseen_calls
+from gradwatch.record.intercept import chores, mode, optimizers, patches, unseen_calls
 from gradwatch.record.nans import forward, weights
 from gradwatch.record.passes import missing_gradients, running
 from gradwatch.record.saves import alarms, attention, graph, live, names, polling
@@ -44,6 +44,7 @@ def _begin(is_first: bool) -> None:
         polling.everything(stacks.capture(UNKNOWN_OP), KnownBy.UNWATCHED)
     attention.begin_watch()
     starving.begin_watch()
+    chores.begin_watch()
     forward.review()
 
 

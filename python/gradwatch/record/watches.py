@@ -25,6 +25,8 @@ is_paused = False
 """While a CUDA graph is captured."""
 unbroken_since = 0
 """The time since which there has always been a watch running."""
+all_seen_since = 0
+"""And since which no call that could share memory with NumPy has gone unseen."""
 
 
 class _Chosen(threading.local):
@@ -39,6 +41,7 @@ def add(recording: Recording) -> None:
     recording.started = next(clock)
     if not running:
         unbroken_since = recording.started
+        note_calls_unseen()
     running.append(recording)
     report_to((*own(), recording))
     _merge_options()
@@ -49,6 +52,11 @@ def remove(recording: Recording) -> None:
     running.remove(recording)
     report_to(own())
     _merge_options()
+
+
+def note_calls_unseen() -> None:
+    global all_seen_since
+    all_seen_since = next(clock)
 
 
 def _merge_options() -> None:

@@ -73,6 +73,8 @@ class ThreadLog:
         self.started_by: tuple[Call, int] | None = None
         """For a worker of PyTorch's own: the call that waits for it, and that call's thread."""
         self.step: Call | None = None
+        self.chore: Call | None = None
+        """Its harmless writes are not listed one by one, since other runs of it go unseen."""
         self.compiled: Call | None = None
         self.explained: str | None = None
         """The error last explained, which may yet pass through enclosing calls."""
@@ -147,7 +149,7 @@ def mark_used(entry: Entry, operands: list[Tensor], addresses: tuple[int, ...]) 
             storage = storages.track(operand, address)  # no node can tell of its use
         else:
             continue
-        if storage.cleared_at <= watches.unbroken_since:
+        if storage.cleared_at <= watches.all_seen_since:
             storage.look_for_outside_access()
             if not storage.cleared_at:
                 cannot_wait = True  # and so no search has to find them

@@ -95,6 +95,7 @@ def attach(first: FirstRun, result: Any) -> None:
     if not (real and entry and entry.call.time > first.started):
         log.deferred.discard(first)
         return
+    graph.record_call(entry, [real], saves_only=False)
     real.metadata[TRAIL], first.start, entry.rereads = first, entry.call, ref(first.saves)
     if not first.is_checkpoint:
         first.claim_the_dead()

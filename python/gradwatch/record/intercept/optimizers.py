@@ -1,15 +1,9 @@
-"""Recording an optimizer step as one event.
-
-PyTorch's own optimizers run with the mode off, which is most of what makes watching cheap. If a
-live node holds a parameter, the mode stays on to see which op writes, and what changes.
-"""
+"""Following an optimizer's step, which is its updates and the calls of its closure."""
 
 import sys
 import threading
 from collections.abc import Callable
 from inspect import isfunction, unwrap
-from itertools import repeat
-from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -17,91 +11,80 @@ import torch
 from torch.optim import Optimizer
 
 from gradwatch.record import watches
-from gradwatch.record.calls import log, stacks, storages
+from gradwatch.record.calls import log, stacks
 from gradwatch.record.cuts import following, no_gradient, starving
 from gradwatch.record.intercept import mode
-from gradwatch.record.nans import forward
-from gradwatch.record.passes import running
-from gradwatch.record.saves import alarms, graph, live, unwritable, writes
-from gradwatch.record.torch import entrances, tensors
+from gradwatch.record.intercept.updates import Update, is_builtin
+from gradwatch.record.saves import alarms, live
+from gradwatch.record.torch import entrances
 from gradwatch.trace.frames import is_torch_file
 from gradwatch.trace.model import STEP_OP
 
-_grad = attrgetter("grad")
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Step:
+    _update: Update | None = None
+    _joined = False
+
     def __init__(self, optimizer: Optimizer, has_closure: bool, frame: FrameType) -> None:
         self.frame = id(frame)
-        self._thread = log.here.log
+        self._optimizer, self._has_closure, self._thread = optimizer, has_closure, log.here.log
         self._enclosing = self._thread.step
         self._call = stacks.capture(STEP_OP, frame)
         self._call.step = self._enclosing
-        is_builtin = type(optimizer).__module__.startswith("torch.optim.")
-        groups = optimizer.param_groups
-        self._weights = [p for group in groups for p in group["params"] if p.grad is not None]
-        self._storages = storages.of_all(self._weights)
-        is_plain = is_builtin and not (has_closure or entrances.has_step_hooks(optimizer))
-        self._is_one_event = is_plain and not self._holds_a_saved_weight()
-        self._versions = tensors.versions(self._weights)
-        self._finite = forward.finite_among(self._weights) if forward.is_on else None
-        # A closure computes the gradients within the step.
-        self._looks_afterwards = optimizer if has_closure else None
+        has_hooks = entrances.has_step_hooks(optimizer)
+        self.follows_closure = has_closure and is_builtin(optimizer) and not has_hooks
+        """Other code might ask what its closure is, and so must be given the user's own."""
+        if not self.follows_closure:
+            self._update = Update(optimizer, self._call, not (has_closure or has_hooks))
         if not (has_closure or starving.settled.has(optimizer)):
             starving.at_step(optimizer, self._call)
-        self._place: int | None = None
-        self._joined = False
-
-    def _holds_a_saved_weight(self) -> bool:
-        if not (live.by_save or log.has_unsearched_results()):
-            return False
-        written, held, grads = self._weights, self._storages, [*map(_grad, self._weights)]
-        # Most gradients are new, and no call has used them.
-        are_new = storages.known.keys().isdisjoint(tensors.tensor_addresses(grads))
-        if self._thread.has_unseen_calls or not are_new:
-            written, held = written + grads, held + storages.of_all(grads)
-        if any(map(log.may_be_saved, held, written)):
-            graph.catch_up()
-        if not live.by_save:
-            return False
-        saves = [one for storage in held for one in live.on(storage)]
-        writes.drop_freed_unwatched(saves)
-        if saves and (run := running.current()):
-            run.examine().examined.release_finished(saves)
-        return any(one.is_live for one in saves)
 
     def open(self) -> None:
         _open.steps.append(self)
         self._thread.step = self._enclosing or self._call
-        if self._is_one_event:
-            self._place = mode.switch_off()
-        else:
-            self._joined = mode.switch_on()
+        self._joined = mode.switch_on()
+        if self._update:
+            self._update.open()
 
-    def close(self) -> None:
-        self._thread.step = self._enclosing
-        mode.switch_back(self._place)
-        if self._joined:
-            mode.switch_off()
-        _open.steps.remove(self)
+    def followed(self, closure: Any) -> Any:
+        def run_closure() -> Any:
+            self.end_update(None)
+            loss = closure()
+            self._update = watches.safely(self._next_update)
+            if self._update:
+                self._update.open()
+            return loss
 
-    def record(self, error: BaseException | None) -> None:
-        succeeded = error is None
-        if self._looks_afterwards and succeeded:
-            starving.at_step(self._looks_afterwards, self._call)
-        if self._finite:
-            forward.note_step(self._call, self._finite)
-        if self._is_one_event:
-            after = tensors.versions(self._weights)
-            changes = [*zip(self._weights, self._storages, self._versions, after, repeat(None))]
-            writes.record(
-                self._call, changes if succeeded else [c for c in changes if c[3] > c[2]], []
-            )
-            if error is not None and (
-                incident := unwritable.explain(self._call, error, [], self._weights)
-            ):
-                alarms.report(incident)
-        elif succeeded and watches.options.break_on_write and not self._enclosing:
+        return run_closure if callable(closure) else closure
+
+    def _next_update(self) -> Update:
+        call = stacks.capture(STEP_OP)
+        call.step = self._enclosing or self._call
+        return Update(self._optimizer, call, runs_alone=True)
+
+    def end_update(self, error: BaseException | None) -> None:
+        update, self._update = self._update, None
+        if update:
+            update.close()
+            watches.safely(update.record, error)
+
+    def close(self, error: BaseException | None) -> None:
+        try:
+            self.end_update(error)
+        finally:
+            self._thread.step = self._enclosing
+            if self._joined:
+                mode.switch_off()
+            _open.steps.remove(self)
+        if error is None and (self._has_closure or watches.options.break_on_write):
+            watches.safely(self._look_back)
+
+    def _look_back(self) -> None:
+        if self._has_closure:  # which computed the gradients
+            starving.at_step(self._optimizer, self._call)
+        if watches.options.break_on_write and not self._enclosing:
             hit = (one for one in live.touched.members() if one.save.hits)
             alarms.stop_at_write(
                 [one for one in hit if one.save.hits[-1].write.call.step is self._call]
@@ -116,11 +99,21 @@ class _OpenSteps(threading.local):
 _open = _OpenSteps()
 
 
-def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not (torch.compiler.is_compiling() or log.here.log.compiled):
-        has_closure = len(args) + len(kwargs) > 1 and _are_any_given(*args[1:], *kwargs.values())
-        if step := watches.safely(Step, optimizer, has_closure, sys._getframe(1)):
-            step.open()
+def before_step(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments | None:
+    if torch.compiler.is_compiling() or log.here.log.compiled:
+        return None
+    if _open.steps and log.here.log.chore:  # it wraps this optimizer, and leaves the work to it
+        _open.steps[-1].end_update(None)
+    has_closure = len(args) + len(kwargs) > 1 and _are_any_given(*args[1:], *kwargs.values())
+    if not (step := watches.safely(Step, optimizer, has_closure, sys._getframe(1))):
+        return None
+    step.open()
+    if not step.follows_closure:
+        return None
+    named = {name: step.followed(value) for name, value in kwargs.items()}
+    return (optimizer, *map(step.followed, args[1:])), named
 
 
 def _are_any_given(*values: Any) -> bool:
@@ -135,14 +128,13 @@ def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, An
 def end_step(frame: FrameType, error: BaseException | None) -> None:
     """A step that raises skips the hook after it, but still leaves its profiler block."""
     if _open.steps and (step := _open.steps[-1]).frame == id(frame):
-        step.close()
-        watches.safely(step.record, error)
+        step.close(error)
 
 
 def forget_steps() -> None:
     """An interrupt can land between any two lines above."""
     _open.steps.clear()
-    log.here.log.step = None
+    log.here.log.step = log.here.log.chore = None
 
 
 def zero_grad_unseen(original: Callable[..., Any]) -> Callable[..., Any]:

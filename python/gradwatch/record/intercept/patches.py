@@ -16,6 +16,7 @@ from torch import nn
 from torch.optim import optimizer as step_hooks
 
 from gradwatch.record.intercept import (
+    batches,
     compiled,
     mode,
     new_leaves,
@@ -59,6 +60,7 @@ def install() -> None:
     wrap(BaseProcess, "start", new_processes.process_start)
     wrap(subprocess.Popen, "__init__", new_processes.command_start)
     wrap(os, "system", new_processes.shell_command)
+    wrap(*entrances.BATCH_LOADING, batches.fetch)
     wrap(*entrances.REPLICATE, new_threads.replicate)
     wrap(torch.cuda.CUDAGraph, "capture_begin", regions.capture_begin)
     wrap(torch.cuda.CUDAGraph, "capture_end", regions.capture_end)

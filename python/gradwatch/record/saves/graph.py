@@ -43,6 +43,11 @@ def is_logged(real: RealNode) -> bool:
     return ENTRY in real.metadata or _NODE in real.metadata
 
 
+def is_any_alive() -> bool:
+    """Whether some graph may hold a saved tensor."""
+    return bool(live.by_save) or log.has_unsearched_results()
+
+
 def under(roots: Iterable[RealNode]) -> Iterator[RealNode]:
     """The real nodes under these, nearest first."""
     queue = list(dict.fromkeys(roots))

@@ -23,6 +23,8 @@ def record(entry: Entry, roots: list[RealNode], guesses: list[Tensor]) -> dict[R
             on_ctx = vars(real).items()
             held = [one for name, value in on_ctx for one in _kept(name, value, entry.call)]
             kept_as = KeptAs.STASHED
+            if not held and _saves_only_what_is_logged(real, entry):
+                continue
         elif guesses and nodes.hides_saves(real) and not entry.hooked:
             held = [("tensor", one) for one in guesses if not tensors.is_sole_holder(one)]
             kept_as = KeptAs.GUESSED
@@ -33,6 +35,14 @@ def record(entry: Entry, roots: list[RealNode], guesses: list[Tensor]) -> dict[R
             saves = [live.begin(slot, tensor, entry.call, kept_as) for slot, tensor in held]
             graph.attach(real, made[real], saves)
     return made
+
+
+def _saves_only_what_is_logged(real: RealNode, entry: Entry) -> bool:
+    """A custom Function may also save a tensor that is neither given to it nor returned."""
+    if entry.hooked or not entry.used:
+        return False
+    saved = tensors.tensor_addresses([tensor for _, tensor in nodes.saved_tensors(real)])
+    return {*entry.used, *entry.call.results}.issuperset(saved)
 
 
 def _kept(name: str, value: Any, call: Call) -> list[tuple[str, Tensor]]:

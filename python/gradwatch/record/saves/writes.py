@@ -73,8 +73,10 @@ def record(
     operands: list[Tensor],
 ) -> list[LiveSave]:
     """Record the writes of one call, and return the saves that they reached."""
-    step = log.here.log.step
-    if step and step.time < call.time and user_frame(step) == user_frame(call):
+    step, chore = (thread := log.here.log).step, thread.chore
+    if step and step is chore and not graph.is_any_alive():
+        call = step
+    elif step and step.time < call.time and user_frame(step) == user_frame(call):
         call.step = step
     by_verdict: dict[Verdict, list[Write]] = defaultdict(list)
     contested: dict[Storage, list[tuple[Write, Tensor]]] = {}
@@ -95,7 +97,7 @@ def record(
         if storage.saves or storage.waiting:
             write.region = region or tensors.region(tensor)
             contested.setdefault(storage, []).append((write, tensor))
-        elif not call.step or write.memory.parameter or tensor.requires_grad:
+        elif not (call.step or chore) or write.memory.parameter or tensor.requires_grad:
             by_verdict[storage.fate or _harmless(storage)].append(write)
     reached: list[LiveSave] = []
     for storage, made in contested.items():

@@ -9,6 +9,7 @@ import torch._dynamo.eval_frame
 import torch._dynamo.trace_rules
 import torch.fx.traceback
 from torch.optim import optimizer as optimizers
+from torch.utils.data._utils import fetch
 
 _C: Any = torch._C
 
@@ -32,6 +33,7 @@ native_apply = vars(_C._FunctionBase)["apply"]
 COMPILED_SWITCH = (torch._dynamo.eval_frame, "_maybe_set_eval_frame")
 SCRIPT_CALLS = [(_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")]
 REPLICATE = (torch.nn.Module, "_replicate_for_data_parallel")
+BATCH_LOADING = (fetch._MapDatasetFetcher, "fetch")
 NEW_PARAMETER = (torch.nn.Parameter, "__new__")
 NEW_VARIABLE = (type(torch.autograd.Variable), "__call__")
 """A class whose `__new__` is in C never recovers from having it replaced."""

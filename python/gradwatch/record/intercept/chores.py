@@ -1,0 +1,37 @@
+"""Chores: what a loop does between its graphs, such as loading a batch or a custom optimizer's step.
+
+They can be most of a loop's calls. While no graph is alive they can spoil nothing, so the mode
+stays off for one that has been seen to build none.
+"""
+
+from gradwatch.record import watches
+from gradwatch.record.calls import followers, threads
+from gradwatch.record.saves import graph
+from gradwatch.record.torch import nodes
+from gradwatch.record.weak import WeakBag
+
+_routine: WeakBag[object] = WeakBag()
+
+
+def begin_watch() -> None:
+    _routine.clear()
+
+
+class Chore:
+    """One run of it."""
+
+    def __init__(self, doer: object) -> None:
+        self._doer, self._first_node = doer, nodes.next_sequence_number()
+        is_wanted = followers.asking or watches.options.deep or threads.has_company
+        self.is_skipped = _routine.has(doer) and not (is_wanted or graph.is_any_alive())
+
+    def end(self, error: BaseException | None, is_as_expected: bool = True) -> None:
+        made_nodes = nodes.next_sequence_number() != self._first_node
+        if is_as_expected and not (made_nodes or error):
+            _routine.add(self._doer)
+        else:
+            _routine.discard(self._doer)
+        if self.is_skipped:
+            watches.note_calls_unseen()
+            if made_nodes or isinstance(error, RuntimeError):
+                watches.note_blind_spot("chore")
