@@ -216,6 +216,30 @@ def test_scratch_memory_is_followed_from_its_first_write(use, expect, target):
     check(program)
 
 
+@pytest.mark.parametrize("expect, form", [("silent", "{}.data"), ("error", "{}.detach()")])
+@pytest.mark.parametrize("saved, target", [("given", "y"), ("result", "z"), ("gain", "gain")])
+def test_what_a_custom_function_saves_is_followed_in_a_late_step(saved, target, expect, form):
+    function = f"""
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, given):
+        result = given * 2
+        ctx.save_for_backward({saved})
+        return result
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]"""
+    body = f"""\
+    y = net(x)
+    z = Scaled.apply(y)  # @saved
+    loss = z.sum()
+    if last:
+        {form.format(target)}.add_(1)  # @write"""
+    program = parse(function + LOOP.format(body=body, **STEADY))
+    program.expect = expect
+    check(program)
+
+
 def train(steps):
     net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.ReLU(True), torch.nn.Linear(3, 1))
     opt = torch.optim.SGD(net.parameters(), lr=0.01)

@@ -54,6 +54,9 @@ for _ in range(3):
             "sum(self.terms) / len(self.terms)",
         ),
         ("deque()", "self.terms.append(term)", "sum(self.terms) / len(self.terms)"),
+        ("()", "self.terms += (term,)", "sum(self.terms) / len(self.terms)"),
+        ("()", "self.terms = self.terms + (term,)", "sum(self.terms) / len(self.terms)"),
+        ("{}", "self.terms[len(self.terms)] = term", "sum(self.terms.values()) / len(self.terms)"),
     ],
 )
 def test_the_first_fix_trains_as_a_new_meter_would(meter):

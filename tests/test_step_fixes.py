@@ -651,7 +651,7 @@ for _ in range(2):
     opt.step()"""
     )
     assert fix["edits"] == []
-    assert fix["title"] == "After the first step, go on with a detached `old`"
+    assert fix["title"] == "After the first step, detach `old`"
 
 
 @pytest.mark.parametrize(
@@ -666,7 +666,7 @@ for _ in range(2):
 def test_an_old_result_beside_the_same_computation_made_anew(model, loss, is_reference):
     loop = f"for _ in range(2):\n    new = {model}\n    ({loss}).backward()\n    opt.step()"
     fix, *_ = offers(f"{ONE}\nold = {model}\n{loop}")
-    assert (fix["edits"] == []) == is_reference == ("detached `old`" in fix["title"])
+    assert (fix["edits"] == []) == is_reference == ("detach `old`" in fix["title"])
 
 
 def test_advice_names_each_old_result_and_not_only_the_one_that_raised():
@@ -1041,3 +1041,14 @@ for _ in range(2):
     for index, fix in enumerate(fixes):
         training = train(repaired(program, outcome, index)) if fix["edits"] else None
         assert not fix["keeps_result"] or training.is_like(train(program, copying=True))
+
+
+def test_no_fix_keeps_one_forward_pass_for_all_epochs():
+    source = """
+out = net(x)
+for epoch in range(2):
+    for row in range(4):
+        opt.zero_grad()
+        out[row].square().sum().backward()
+        opt.step()"""
+    assert [fix["title"] for fix in offers(ONE + source)] == ["Compute `out` again for each step"]

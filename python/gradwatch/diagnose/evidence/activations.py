@@ -230,6 +230,12 @@ class Activation:
         return schedule.events_after(self.tree, node, self.bindings)
 
     @cached_property
+    def step_under_way(self) -> list[Event]:
+        """The call that was under way, if it is a step: one that runs its closure first."""
+        steps = schedule.of_kind(self.running.events, Act.STEP)
+        return [step for step in steps if step.node is self.current and step.weights]
+
+    @cached_property
     def unfinished(self) -> list[ast.stmt]:
         """The statements of the function's body that are running, or are still to run."""
         body = (s.node for s in self.statements if self.tree.parents.get(s.node) is self.home)

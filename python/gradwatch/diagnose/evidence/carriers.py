@@ -46,7 +46,17 @@ def _name_nearby(scene: Scene, old: Node, new: Node | None) -> str | None:
     passed = _passed_as(scene, old, new)
     kept = _kept_in(scene, old, new) if new and passed in (None, label) else None
     named = kept or passed or label or _loop_state(scene, old, new)
-    return named or _target_of(scene, old) or kept_as
+    return named or _target_of(scene, old) or kept_as or _batch_of(scene, old)
+
+
+def _batch_of(scene: Scene, old: Node) -> str | None:
+    """The variable that a loader's pieces of the result have come to."""
+    above = scene.leading_to([old])
+    variables = (item for one in scene.activations for item in one.bindings.everything())
+    held = ((node, path) for path, value in variables if not path[1:] for node in nodes_in(value))
+    nearest = min(((node.serial, path) for node, path in held if node in above), default=None)
+    by_torch = any(node.call and not is_direct(node.call) for node in scene.users.get(old, ()))
+    return nearest[1][0] if nearest and by_torch else None
 
 
 def is_kept_inside(scene: Scene, old: Node, new: Node | None) -> bool:

@@ -1,7 +1,6 @@
 """The variables that live from one turn of a loop to the next."""
 
 import ast
-from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ from gradwatch.diagnose.source.patch import UnsureError, known, require
 from gradwatch.diagnose.source.syntax import Loop, names_in
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Node
-from gradwatch.trace.variables import Container, Instance, Value
+from gradwatch.trace.variables import Container, Instance, TensorValue, Value
 
 
 @dataclass
@@ -113,13 +112,24 @@ class Round:
     def is_grown(self, path: Path) -> bool:
         """It is a list that is only ever added to, or a dict of such lists."""
         value = self.activation.bindings.at(path)
-        is_dict = isinstance(value, Container) and value.kind is dict and value.items
+        is_dict = getattr(value, "kind", None) is dict and not is_numbered(value)
         lists = getattr(value, "items", {}).values() if is_dict else [value]
-        return all(map(_is_list, lists)) and path in self.access.changes - self.access.binds
+        are_lists = bool(lists) and all(map(_is_list, lists))
+        return are_lists and path in self.access.changes - self.access.binds
 
 
 def _is_list(value: Value | None) -> bool:
-    return isinstance(value, Container) and value.kind in (list, deque) and not value.is_bounded
+    is_sequence = isinstance(value, Container) and value.kind is not dict and not value.is_bounded
+    return is_sequence or is_numbered(value)
+
+
+def is_numbered(value: Value | None) -> bool:
+    """A dict that stands in for a list: each new result went under the next number."""
+    if not (isinstance(value, Container) and value.kind is dict and value.items):
+        return False
+    made = (item.node if isinstance(item, TensorValue) else None for item in value.items.values())
+    times = [node.call.time for node in made if node and node.call]
+    return [*value.items] == [*range(len(times))] and times == sorted(times)
 
 
 def lasting_names(scene: Scene, carriers: list[Node]) -> dict[Node, list[Path]]:

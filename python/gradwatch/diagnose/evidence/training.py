@@ -112,7 +112,14 @@ class Training:
     def after(self, activation: Activation, statement: Statement) -> list[Event]:
         outer = self.scene.callers_of(activation)
         own = activation.events_after(statement.node) if statement.tree is activation.tree else []
-        return [*own, *chain.from_iterable(one.events_after(one.current) for one in outer)]
+        rest = ((*one.step_under_way, *one.events_after(one.current)) for one in outer)
+        return [*own, *chain.from_iterable(rest)]
+
+    def repeats_within(self, activation: Activation) -> bool:
+        """Whether the call that it is making may run this backward several times."""
+        inner = self.scene.activations[: self.scene.activations.index(activation)]
+        is_closure = any(one.step_under_way for one in (*inner, activation))
+        return bool(inner) and (is_closure or any(one.loops for one in inner))
 
     def is_shared(self, activation: Activation) -> bool:
         """Whether a caller also comes through this function for another loss."""

@@ -32,6 +32,7 @@ def score_again(story: Story, activation: Activation) -> Fix:
     training = story.training
     is_in_loop = story.is_repeated and story.kind is IncidentKind.FREED
     rebuilt = set(filter(story.is_old, training.doomed)) if is_in_loop else training.outdated
+    require(not (story.is_repeated and training.repeats_within(activation)))
     again = repetition(story, activation, statements_of(activation, rebuilt))
     # A loop that steps, with the new forward pass outside it, would fail in its second turn.
     for loop in activation.loops:

@@ -71,6 +71,9 @@ def step_after_loop(story: Story, activation: Activation) -> Fix:
     made = {known(activation.statement_of(old.call)) for old in training.carriers}
     require(all(statement.index < header.index for statement in made))
     require(made & set(activation.feeding(header)))
+    # Each turn of a loop around it needs a forward pass of its own.
+    require(all(s.is_inside(outer) for s in made for outer in activation.loops[1:]))
+    require(not training.needed.isdisjoint(training.carriers))
     clearing, update = _update_in(story, activation, loop)
 
     dropped = []

@@ -192,13 +192,21 @@ def _sources(activation: Activation, reader: Statement, path: Path) -> list[Stat
 
 
 def _check_repeatable(story: Story, again: Repetition) -> None:
-    """None may train, build a model, draw new data, or leave the function."""
-    activation = again.activation
+    moved = again.moved
+    check_harmless(story, again.activation, again.statements)
+    for statement in again.statements:
+        if again.loop or statement not in moved:
+            require(not draws_data(statement))
+        if again.loop:
+            require(not any(map(makes_something_new, statement.walk())))
+
+
+def check_harmless(story: Story, activation: Activation, statements: list[Statement]) -> None:
+    """None may train, build a model, or leave the function."""
     made_by = {activation.statement_of(call) for call in {node.call for node in story.graph}}
     leaves = (node.leaf for node in story.graph if node.leaf and node.leaf.parameter)
     builders = {activation.statement_of(leaf.maker) for leaf in leaves}
-    moved = again.moved
-    for statement in again.statements:
+    for statement in statements:
         require(not (statement.is_header or statement.may_leave or statement in builders))
         require(all(event.is_inner_gradient for event in statement.events))
         for call in (node for node in statement.walk() if isinstance(node, ast.Call)):
@@ -206,10 +214,6 @@ def _check_repeatable(story: Story, again: Repetition) -> None:
             require(not has_role(called, Role.MODULE_CLASS, Role.OPTIMIZER_CLASS))
             is_mere_value = called_name(call) in _REPEATABLE or flow.grown_by(call)
             require(statement in made_by or is_mere_value)
-        if again.loop or statement not in moved:
-            require(not any(_draws_data(call) for _, call in statement.calls()))
-        if again.loop:
-            require(not any(makes_something_new(call) for call in statement.walk()))
 
 
 def _check_passed_over(story: Story, again: Repetition) -> None:
@@ -227,7 +231,11 @@ def _check_passed_over(story: Story, again: Repetition) -> None:
         require(not flow.overlap(flow.overlap(statement.access.changes, copied), rest.reads))
 
 
-def _draws_data(call: ast.Call) -> bool:
+def draws_data(statement: Statement) -> bool:
+    return any(_is_a_draw(call) for _, call in statement.calls())
+
+
+def _is_a_draw(call: ast.Call) -> bool:
     is_sample = called_name(call) == "sample" and len(call.args) > 1
     is_from_queue = called_name(call) in ("get", "get_nowait", "recv") and not call.args
     return is_sample or is_from_queue or called_name(call) in _DRAWING

@@ -6,7 +6,7 @@ from itertools import groupby
 from gradwatch.diagnose.evidence.activations import Statement
 from gradwatch.diagnose.evidence.companions import companions, is_joined
 from gradwatch.diagnose.evidence.piles import has_items
-from gradwatch.diagnose.evidence.rounds import Holder
+from gradwatch.diagnose.evidence.rounds import Holder, is_numbered
 from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.evidence.values import nodes_in
 from gradwatch.diagnose.fixes.each_member import for_all_members, for_each
@@ -92,7 +92,11 @@ def _emptying(turn: Turn, path: Path) -> list[str]:
     if is_joined(turn, path):
         return [f"{text} = {text}.new_empty(0)"]
     require(turn.is_grown(path))
-    is_dict = getattr(bindings.at(path), "kind", None) is dict
+    kind = getattr(bindings.at(path), "kind", None)
+    if kind is tuple:
+        require(not turn.appended_to(path) and bindings.can_assign(path))
+        return [f"{text} = ()"]
+    is_dict = kind is dict and not is_numbered(bindings.at(path))
     if not is_dict and all(map(flow.path_of, turn.appended_to(path))):
         return [f"{text}.clear()"]
     lists = f"{text}.values()" if is_dict else text

@@ -2,6 +2,7 @@
 
 from gradwatch.diagnose.evidence import aliasing, references
 from gradwatch.diagnose.evidence.carriers import carrier_names
+from gradwatch.diagnose.evidence.rounds import lasting_names
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import (
     caches,
@@ -9,6 +10,7 @@ from gradwatch.diagnose.fixes import (
     copies,
     early_gradient,
     forward_again,
+    forward_inside,
     merging,
     one_step,
     out_of_place,
@@ -32,6 +34,11 @@ def _is_no_reference(story: Story) -> bool:
     return not (references.is_reference(story) or references.is_importance(story))
 
 
+def _is_handed_on(story: Story) -> bool:
+    """A state's graph may grow with each step, so a cut beside it would fill the memory."""
+    return any(lasting_names(story, story.training.carriers).values())
+
+
 def _for_all_carriers(key: str) -> Rewrite:
     """Also those that backward had not come to when it raised."""
 
@@ -42,26 +49,30 @@ def _for_all_carriers(key: str) -> Rewrite:
     return rewrite
 
 
-_CUT_THE_UNTRAINED_BRANCH = first_of(
-    untrained_branch.detach_constant,
-    untrained_branch.detach_returned,
-    untrained_branch.detach_in_this_loss,
-    untrained_branch.own_weights_only,
+_CUT_THE_UNTRAINED_BRANCH = when(
+    lambda story: not references.is_outdated_weight(story),
+    first_of(
+        untrained_branch.detach_constant,
+        untrained_branch.detach_returned,
+        untrained_branch.detach_in_this_loss,
+        untrained_branch.own_weights_only,
+    ),
 )
 
 _COMPUTE_AGAIN = first_of(
     caches.drop_decorator,
     caches.empty_after_step,
     forward_again.score_again,
+    forward_inside.compute_in_function,
     forward_again.derive_where_used,
 )
 
 FOR_AN_OLD_GRAPH: list[Rewrite] = [
     merging.one_backward_for_total,
     postponing.step_after_backward,
-    when(lambda story: not references.is_outdated_weight(story), _CUT_THE_UNTRAINED_BRANCH),
+    when(lambda story: not _is_handed_on(story), _CUT_THE_UNTRAINED_BRANCH),
     carried_state.reset_sequence_state,
-    carried_state.detach_state,
+    first_of(carried_state.detach_state, when(_is_handed_on, _CUT_THE_UNTRAINED_BRANCH)),
     carried_state.reset_state,
     carried_state.score_handed_on,
     forward_again.spare_from_earlier_loss,

@@ -109,6 +109,8 @@ def _detach_for_good(story: Story, activation: Activation) -> tuple[Patch, list[
         require(loops or made.tree is not running.tree)
         path = known(flow.path_of(ast.parse(name, mode="eval").body))
         later = activation.statements[made.index + 1 :]
+        # A name that the loop gives to each item in turn holds only one of them.
+        require(not any(path in statement.access.changes for statement in later))
         readers = [s for s in later if flow.overlap(s.access.reads, [path])]
         first = next(s for s in (*readers, running) if s.tree is running.tree)
         require(not _may_serve_its_own_weights(story, activation, node, later))

@@ -155,7 +155,7 @@ def access(
 def _is_extended(target: ast.expr, value: ast.expr) -> bool:
     """`terms = terms + [x]` and `terms = [*terms, x]` grow a list just as `+=` does."""
     match value:
-        case ast.BinOp(old, ast.Add(), ast.List()) | ast.List([ast.Starred(old), *_]):
+        case ast.BinOp(old, ast.Add(), ast.List() | ast.Tuple()) | ast.List([ast.Starred(old), *_]):
             return path_of(old) is not None and path_of(old) == path_of(target)
     return False
 

@@ -1,4 +1,4 @@
-"""Chores: what a loop does between its graphs, such as loading a batch or a custom optimizer's step.
+"""Chores: what a loop does between its graphs, as loading a batch or a custom optimizer's step.
 
 They can be most of a loop's calls. While no graph is alive they can spoil nothing, so the mode
 stays off for one that has been seen to build none.

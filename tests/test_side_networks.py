@@ -1,0 +1,60 @@
+"""The old graph is that of a network which the failing loss does not train."""
+
+import pytest
+
+from programs import run
+from test_step_fixes import SETUP, variant_of
+from trainings import apply, train
+
+HEAD = "side, head = mlp(), mlp()\nopt = sgd(head)\n"
+STEP = "opt.zero_grad(); loss.backward(); opt.step()"
+STATES = {
+    "moving average": "loss = (head(x) - state).square().sum(); state = state / 2 + side(x)",
+    "recurrent": "state = side(state + x); loss = head(state).square().sum()",
+}
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_no_fix_leaves_a_graph_that_grows_with_each_step(name):
+    source = f"""{HEAD}
+state = torch.zeros(4, 2)
+for _ in range(4):
+    {STATES[name]}
+    {STEP}
++    state = state.detach()"""
+    program = variant_of(source, "-")
+    outcome, expert = run(program), train(variant_of(source, "+"))
+    assert outcome.alarms[0]["fixes"]
+    for index in range(len(outcome.alarms[0]["fixes"])):
+        fixed = apply(program, outcome, index)
+        assert train(fixed).is_like(expert)
+        assert run(fixed, watched=False).namespace["state"].grad_fn is None
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        "features = [side(batch) for batch in x.split(2)]",
+        "features = []\nfor batch in x.split(2):\n    one = side(batch)\n    features.append(one)",
+        "features = torch.utils.data.DataLoader(side(x), batch_size=2)",
+    ],
+)
+def test_features_that_a_loop_takes_in_turn_are_all_detached(features):
+    source = f"""{HEAD}{features}
+for _ in range(2):
+    for one in features:
+-        loss = head(one).square().sum()
++        loss = head(one.detach()).square().sum()
+        {STEP}"""
+    program = variant_of(source, "-")
+    assert train(apply(program, run(program))).is_like(train(variant_of(source, "+")))
+
+
+def test_a_result_that_came_through_a_loader_has_the_name_of_its_batch():
+    source = f"""{HEAD}
+def encoded():
+    return torch.utils.data.TensorDataset(side(x), x)
+for features, wanted in torch.utils.data.DataLoader(encoded(), batch_size=2):
+    loss = (head(features) - wanted).square().sum()
+    {STEP}"""
+    assert "`features`" in run(SETUP + source).alarms[0]["headline"]
