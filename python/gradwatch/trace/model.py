@@ -136,6 +136,8 @@ class Memory:
     parameter: bool = False
     aliases: list[Alias] | None = None
     writes: list[Write] | None = None
+    rebound_at: int = 0
+    """When `tensor.data = ...` last took a tensor from it, or to it."""
     readers: list[tuple[Call, int]] | None = None
     """Calls that used it after it went stale, each with the tensor that it used."""
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.causes.old_graph import dropped_detach, mixed_losses
+from gradwatch.diagnose.evidence.activations import Activation
 from gradwatch.diagnose.evidence.schedule import Act, Event
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import (
@@ -14,7 +15,7 @@ from gradwatch.diagnose.fixes import (
 )
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.fixes.ranking import first_of
-from gradwatch.diagnose.source import edits
+from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, as_kind, require
 from gradwatch.trace.model import IncidentKind
 
@@ -110,7 +111,17 @@ def _only_takes_gradients(story: Story) -> bool:
         for loop in here.loops:
             if not any(statement and statement.is_inside(loop) for statement in made):
                 events += (event for one in here.inside(loop) for event in one.events)
+                if _replaces_a_weight(here, loop):
+                    return False
     return bool(events) and not any(map(_may_update, events))
+
+
+def _replaces_a_weight(here: Activation, loop: ast.stmt) -> bool:
+    """As `w = w - rate * w.grad` does, which writes to no tensor."""
+    before = (one for one in here.feeding_running if not one.is_inside(loop))
+    used = {path for one in before for path in one.access.reads}
+    updates = (one for one in here.inside(loop) if any(event.is_step for event in one.events))
+    return any(flow.is_within(path, one.access.binds) for one in updates for path in used)
 
 
 def _may_update(event: Event) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source.syntax import Tree, last_name
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Call
+from gradwatch.trace.model import Call, Node
 
 _MEMOIZING = ("cache", "lru_cache", "cached_property")
 
@@ -19,9 +19,13 @@ class Cache(NamedTuple):
     """The decorator, or the variable that is looked at."""
 
 
-def around_old_graph(story: Story) -> Cache | None:
-    """The innermost within which all of it was made."""
-    calls = {node.call for node in graphs.reachable(story.training.carriers) if not node.leaf}
+def are_cached(story: Story, results: list[Node]) -> bool:
+    return bool(results) and all(cache_of(story, old) for old in results)
+
+
+def cache_of(story: Story, old: Node) -> Cache | None:
+    """The innermost within which all of its graph was made."""
+    calls = {node.call for node in graphs.reachable([old]) if not node.leaf}
     first, *others = [_around(story, call) for call in calls] or [[]]
     return next((cache for cache in first if all(cache in other for other in others)), None)
 

@@ -43,10 +43,14 @@ def _name_nearby(scene: Scene, old: Node, new: Node | None) -> str | None:
     if named := collection or old.variable:
         return named
     label = scene.namer.label(old)
-    passed = _passed_as(scene, old, new)
+    passed = None if _still_holds(scene, label, old) else _passed_as(scene, old, new)
     kept = _kept_in(scene, old, new) if new and passed in (None, label) else None
     named = kept or passed or label or _loop_state(scene, old, new)
     return named or _target_of(scene, old) or kept_as or _batch_of(scene, old)
+
+
+def _still_holds(scene: Scene, name: str | None, old: Node) -> bool:
+    return any(name and old in nodes_in(one.bindings.at((name,))) for one in scene.activations)
 
 
 def _batch_of(scene: Scene, old: Node) -> str | None:

@@ -50,7 +50,8 @@ def _spare_carriers(story: Story) -> list[Node]:
     training = story.training
     live = [old for old in training.carriers if old in training.needed]
     wanted = weights_under(live) & (training.wanted or training.reached)
-    are_spare = wanted <= training.fresh_weights
+    new = (node for node in training.fresh_nodes if node not in training.to_renew)
+    are_spare = wanted <= {source.leaf for node in new for source in node.inputs}
     return live if are_spare and story.is_repeated and _are_made_once(story, live) else []
 
 
@@ -101,7 +102,7 @@ def _tensor_count(call: Call) -> int:
 
 def _are_made_once(story: Story, nodes: list[Node]) -> bool:
     """They were made before the loop that runs this backward, or on their first use in it."""
-    if caches.around_old_graph(story):
+    if caches.are_cached(story, story.training.carriers):
         return True
     activation = next((one for one in story.activations if one.loops), None)
     made = (activation.statement_of(node.call) for node in nodes) if activation else ()

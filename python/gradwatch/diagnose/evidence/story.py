@@ -130,6 +130,11 @@ class Story(Scene):
     def carrier_names(self) -> list[str]:
         return carrier_names(self, self.handovers)
 
+    def results_among(self, nodes: set[Node]) -> str:
+        """The carriers by name, with the other old results that these nodes hand on."""
+        handovers = [*self.handovers, *self.handovers_to(nodes)]
+        return listing([*map(code, carrier_names(self, handovers))]) or self.words["carriers"]
+
     @cached_property
     def is_carried_inside(self) -> bool:
         """Installed code hands the old results on, and none passes through the user's."""

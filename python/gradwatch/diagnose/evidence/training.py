@@ -50,9 +50,9 @@ class Training:
     def is_updated(self, weight: Memory, since: int) -> bool:
         """Between that time and this backward."""
         backward = self.scene.incident.backward
-        calls = (write.call for write in weight.writes or ())
+        times = (weight.rebound_at, *(write.call.time for write in weight.writes or ()))
         end = backward.run.call.time if backward else math.inf
-        return any(since <= call.time < end for call in calls)
+        return any(time and since <= time < end for time in times)
 
     def _used_old_weights(self, node: Node) -> bool:
         made = node.call.time if node.call else 0
@@ -79,6 +79,18 @@ class Training:
         """The nodes whose results were computed from values that have changed since."""
         changed = (n for n in self.running if self.is_stale(n) or self._used_old_weights(n))
         return set(filter(self.scene.is_old, self.scene.leading_to(changed)))
+
+    @cached_property
+    def to_renew(self) -> set[Node]:
+        """The old nodes that cannot run again, and those that would silently lag their weights."""
+        lagging = self.outdated | self.needed if self.steps else self.outdated
+        weights = {weight.address for weight in self.reached}
+        copies = (n for n in lagging if not (n.leaf or (n.call and weights & {*n.call.results})))
+        return set(filter(self.scene.is_old, self.doomed.union(copies)))
+
+    @cached_property
+    def results_to_renew(self) -> list[Node]:
+        return list(dict.fromkeys(old for old, _ in self.scene.handovers_to(self.to_renew)))
 
     @cached_property
     def handovers(self) -> list[Handover]:

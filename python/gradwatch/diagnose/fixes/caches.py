@@ -3,7 +3,7 @@
 import ast
 
 from gradwatch.diagnose.evidence.activations import Activation
-from gradwatch.diagnose.evidence.caches import Cache, around_old_graph
+from gradwatch.diagnose.evidence.caches import Cache, cache_of
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.evidence.values import nodes_in
@@ -22,37 +22,51 @@ from gradwatch.diagnose.source.syntax import (
     last_name,
     names_in,
 )
-from gradwatch.wording import code
+from gradwatch.wording import code, listing
 
 
-def _outdated_cache(story: Story) -> Cache:
-    """Noise in it would be drawn again."""
-    require(story.is_repeated and story.training.outdated)
-    cache = known(around_old_graph(story))
-    require(not any(map(makes_something_new, ast.walk(cache.block))))
-    return cache
+def _outdated_caches(story: Story) -> list[Cache]:
+    """Noise in one would be drawn again."""
+    results = story.training.results_to_renew
+    require(story.is_repeated and story.training.outdated and results)
+    found = [*dict.fromkeys(known(cache_of(story, old)) for old in results)]
+    require(not any(makes_something_new(n) for cache in found for n in ast.walk(cache.block)))
+    return found
 
 
 def drop_decorator(story: Story) -> Fix:
-    tree, block, decorator = _outdated_cache(story)
+    patch = Patch()
+    names = [code(_undecorate(story, cache, patch)) for cache in _outdated_caches(story)]
+    patch = retention.drop_needless(story, patch)
+    return offer(story, "drop_cache", patch, function=listing(names))
+
+
+def _undecorate(story: Story, cache: Cache, patch: Patch) -> str:
+    tree, block, decorator = cache
     function = as_kind(block, ast.FunctionDef)
     trees = {tree, *(activation.tree for activation in story.activations)}
     for node in (n for one in trees for n in one.parents if isinstance(n, ast.Attribute)):
         is_managed = last_name(node.value) == function.name and node.attr.startswith("cache_")
         require(not is_managed and (node.attr != function.name or isinstance(node.ctx, ast.Load)))
     if last_name(decorator) == "cached_property":
-        patch = Patch().replace(tree, decorator, "property")
+        patch.replace(tree, decorator, "property")
     else:
-        patch = Patch().remove_lines(tree, decorator)
-    patch = retention.drop_needless(story, patch)
-    return offer(story, "drop_cache", patch, function=code(function.name))
+        patch.remove_lines(tree, decorator)
+    return function.name
 
 
 @in_some_function
 def empty_after_step(story: Story, activation: Activation) -> Fix:
     """It is filled under `if self.table is None:` or `if key not in self.tables:`."""
-    turn, carriers = Turn(story, activation), story.training.carriers
-    tree, block, keeper = _outdated_cache(story)
+    turn = Turn(story, activation)
+    emptyings = [line for cache in _outdated_caches(story) for line in _emptyings(turn, cache)]
+    patch = Patch().insert_after(activation.tree, turn.end([]), for_all_members(turn, emptyings))
+    patch = retention.drop_needless(story, patch)
+    return offer(story, "empty_cache", patch, results=story.results_among(story.training.to_renew))
+
+
+def _emptyings(turn: Turn, cache: Cache) -> list[tuple[flow.Path, list[str]]]:
+    story, activation, (tree, block, keeper) = turn.story, turn.activation, cache
     require(_depends_on_its_key_alone(tree, as_kind(block, ast.If)))
     is_keyed = keeper is not as_kind(tree.parents[keeper], ast.Compare).left
     emptying = ".clear()" if is_keyed else " = None"
@@ -61,11 +75,13 @@ def empty_after_step(story: Story, activation: Activation) -> Fix:
         path: nodes_in(value) for path, value in found if flow.name_of(path) == last_name(keeper)
     }
     paths = [path for path, nodes in held.items() if path in turn.access.changes and nodes]
-    require({*carriers} <= {node for path in paths for node in held[path]})
+    # The block may fill other variables too, in the same call of its module.
+    own = [old for old in story.training.results_to_renew if cache_of(story, old) == cache]
+    kept = {node for path in paths for node in held[path]}
+    calls = {node.call.scope for node in kept if node.call}
+    require(all(old in kept or (old.call and old.call.scope in calls - {None}) for old in own))
     require(all(path[1:] and activation.bindings.can_assign(path) for path in paths))
-    lines = for_all_members(turn, ((path, ["".join(path) + emptying]) for path in paths))
-    patch = Patch().insert_after(activation.tree, turn.end([]), lines)
-    return offer(story, "empty_cache", retention.drop_needless(story, patch))
+    return [(path, ["".join(path) + emptying]) for path in paths]
 
 
 def _depends_on_its_key_alone(tree: Tree, block: ast.If) -> bool:

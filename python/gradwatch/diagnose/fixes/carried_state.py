@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gradwatch.diagnose.evidence.activations import Activation, Statement
+from gradwatch.diagnose.evidence.caches import are_cached
 from gradwatch.diagnose.evidence.piles import are_only_summed, is_collection, is_picked_from
 from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.schedule import Weights
@@ -41,8 +42,10 @@ def _cut_off(story: Story) -> Weights:
 
 
 def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], list[str]]) -> Fix:
-    story, patch = turn.story, Patch()
+    story, training, patch = turn.story, turn.story.training, Patch()
     require(not any(map(turn.shares_a_backward, turn.holders)))
+    # A cache is not a state: detached, it would keep its first values for good.
+    require(not are_cached(story, [old for old in training.carriers if old in training.needed]))
     piles = [holder for holder in turn.holders if is_collection(turn, holder)]
     states = [holder for holder in turn.holders if holder not in piles]
     require(all(map(turn.is_recurrent, states)))

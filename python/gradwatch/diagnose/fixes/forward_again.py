@@ -15,14 +15,11 @@ from gradwatch.diagnose.fixes.fix import Fix, label, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.fixes.repeating import (
     Repetition,
-    makes_something_new,
     repetition,
     statements_of,
 )
 from gradwatch.diagnose.source import flow
-from gradwatch.diagnose.source.patch import Patch, UnsureError, as_kind, known, only, require
-from gradwatch.diagnose.source.syntax import is_store, names_in
-from gradwatch.trace import graphs
+from gradwatch.diagnose.source.patch import Patch, UnsureError, as_kind, known, require
 from gradwatch.trace.model import IncidentKind, Node
 from gradwatch.wording import code, listing
 
@@ -31,7 +28,7 @@ from gradwatch.wording import code, listing
 def score_again(story: Story, activation: Activation) -> Fix:
     training = story.training
     is_in_loop = story.is_repeated and story.kind is IncidentKind.FREED
-    rebuilt = set(filter(story.is_old, training.doomed)) if is_in_loop else training.outdated
+    rebuilt = training.to_renew if is_in_loop else training.outdated
     require(not (story.is_repeated and training.repeats_within(activation)))
     again = repetition(story, activation, statements_of(activation, rebuilt))
     # A loop that steps, with the new forward pass outside it, would fail in its second turn.
@@ -60,6 +57,7 @@ def score_again(story: Story, activation: Activation) -> Fix:
         effect="forward_again_spared" if names else None,
         spared=listing(list(map(code, names))),
         update=label(story, again.update),
+        results=story.results_among(rebuilt),
     )
 
 
@@ -153,38 +151,3 @@ def _uses_in_method(statement: Statement, kept: set[Node]) -> Iterator[tuple[Sta
     found = [(part, reference) for part in body for reference, _ in detaching.mentions(part, kept)]
     require(found)
     yield from found
-
-
-def derive_where_used(story: Story) -> Fix:
-    """An attribute that `__init__` computes from the weights moves to the method that uses it."""
-    old = only(story.training.carriers)
-    tree, made = known(story.syntax.of(old.call))
-    statement, setup = as_kind(tree.statement(made), ast.Assign), tree.function(made)
-    attribute = known(flow.path_of(statement.targets[0]))
-    require(isinstance(setup, ast.FunctionDef) and setup.name == "__init__" and len(attribute) == 2)
-    require(statement in tree.block(as_kind(setup, ast.FunctionDef).body[0]))
-    behind = (node.call for node in graphs.reachable([old]) if not node.leaf)
-    require(all(tree.statement(known(story.syntax.of(call))[1]) is statement for call in behind))
-    own = {n.arg for n in ast.walk(setup) if isinstance(n, ast.arg)} - {attribute[0]}
-    own |= {n.id for n in ast.walk(setup) if isinstance(n, ast.Name) and is_store(n)}
-    require(own.isdisjoint(names_in(statement.value)))
-    require(not any(map(makes_something_new, ast.walk(statement))))
-
-    uses = [n for n in ast.walk(tree.parents[setup]) if flow.path_of(n) == attribute]
-    require([use for use in uses if is_store(use)] == statement.targets)
-    methods = {tree.function(use) for use in uses if not is_store(use)}
-    require(methods and setup not in methods)
-    patch, lines = Patch(), Patch().take_lines(tree, statement)
-    for method in methods:
-        body = as_kind(method, ast.FunctionDef).body
-        patch.insert_before(
-            tree, next(s for s in body if any(n in uses for n in ast.walk(s))), lines
-        )
-    trees = {tree, *(activation.tree for activation in story.activations)}
-    named = (
-        n for one in trees for n in one.parents if f".{getattr(n, 'attr', '')}" == attribute[1]
-    )
-    if all(node in uses for node in named):  # other code may read it before the first call
-        patch.remove(tree, [statement])
-    patch = retention.drop_needless(story, patch)
-    return offer(story, "recompute", patch, carrier=code("".join(attribute)))

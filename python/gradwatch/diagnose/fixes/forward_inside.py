@@ -29,7 +29,7 @@ def compute_in_function(story: Story, inner: Activation) -> Fix:
     function, training = as_kind(inner.home, ast.FunctionDef), story.training
     require(story.is_repeated and not training.repeats_within(inner))
     outer = known(next((one for one in story.callers_of(inner) if _encloses(one, inner)), None))
-    old = {node for node in training.doomed if story.is_old(node)} | training.outdated
+    old = training.to_renew
     seeds = sorted(statements_of(outer, old), key=lambda statement: statement.index)
     check_harmless(story, outer, seeds)
     require(not any(draws_data(s) or any(map(makes_something_new, s.walk())) for s in seeds))
@@ -51,7 +51,8 @@ def compute_in_function(story: Story, inner: Activation) -> Fix:
     if not _are_read_elsewhere(outer, function, seeds, results):
         patch.remove(outer.tree, [seed.node for seed in seeds])
     patch = retention.drop_needless(story, patch)
-    return offer(story, "compute_in_function", patch, function=code(function.name))
+    names = story.results_among(old)
+    return offer(story, "compute_in_function", patch, function=code(function.name), results=names)
 
 
 def _encloses(outer: Activation, inner: Activation) -> bool:

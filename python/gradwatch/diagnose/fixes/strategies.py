@@ -8,6 +8,7 @@ from gradwatch.diagnose.fixes import (
     caches,
     carried_state,
     copies,
+    derived_attributes,
     early_gradient,
     forward_again,
     forward_inside,
@@ -39,6 +40,10 @@ def _is_handed_on(story: Story) -> bool:
     return any(lasting_names(story, story.training.carriers).values())
 
 
+def _recompute_by_hand(story: Story) -> Fix:
+    return offer(story, "recompute_by_hand", carriers=story.results_among(story.training.to_renew))
+
+
 def _for_all_carriers(key: str) -> Rewrite:
     """Also those that backward had not come to when it raised."""
 
@@ -64,7 +69,7 @@ _COMPUTE_AGAIN = first_of(
     caches.empty_after_step,
     forward_again.score_again,
     forward_inside.compute_in_function,
-    forward_again.derive_where_used,
+    derived_attributes.derive_where_used,
 )
 
 FOR_AN_OLD_GRAPH: list[Rewrite] = [
@@ -94,7 +99,7 @@ OLD_GRAPH_ADVICE: list[Rewrite] = [
         carried_state.restart_by_hand,
         carried_state.end_state_by_hand,
         carried_state.empty_list_by_hand,
-        when(lambda story: story.is_repeated, advice("recompute_by_hand")),
+        when(lambda story: story.is_repeated, _recompute_by_hand),
         when(lambda story: story.write, advice("forward_again_by_hand")),
         advice("recompute_by_hand"),
     )

@@ -181,6 +181,8 @@ def rebind(call: Call, tensor: Tensor, old: Storage, old_region: Region) -> list
     version, was_saved = tensors.version(tensor), bool(live.on(old) or old.waiting)
     reached = move(tensor, old, old_region)
     write = Write(call, call.op, storages.memory_of(tensor), version, version)
+    for memory in filter(None, (old.memory, write.memory)):
+        memory.rebound_at = call.time
     for one in reached:
         write.target = write.target or describe_target(write, tensor, [])
         one.add_hit(Hit(write, False, one.is_known_to_differ(), one.values_now()))

@@ -1,0 +1,116 @@
+"""`w + 1` saves nothing, so it raises no error. A repair must not leave it with its old value."""
+
+from textwrap import indent
+
+import pytest
+import torch
+
+from programs import parse, run
+from trainings import apply
+
+SHIFT, SCALE = "self.w + 1", "self.w.exp()"
+BOTH = f"self.shift = {SHIFT}\nself.scale = {SCALE}"
+UPDATES = {
+    "optimizer": "opt.step()",
+    "every other turn": "if turn % 2: opt.step()",
+    "in place": "with torch.no_grad(): m.w -= 0.1 * m.w.grad",
+    "new data": "slope = m.w.grad\nm.w.data = m.w.data - 0.1 * slope",
+}
+
+
+def model(setup="", methods="", forward="", before="", loss="m(x)", update="opt.step()"):
+    return parse(f"""
+from functools import cached_property
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w = nn.Parameter(torch.ones(2))
+{indent(setup, " " * 8)}
+{indent(methods, " " * 4)}
+    def forward(self, x):
+{indent(forward, " " * 8)}
+        return x * self.shift * self.scale
+m, x = Model(), torch.rand(2)
+opt = torch.optim.SGD(m.parameters(), lr=0.1)
+{before}
+for turn in range(4):
+    m.zero_grad()
+    ({loss}).sum().backward()
+{indent(update, " " * 4)}""")
+
+
+def weight_after(program):
+    outcome = run(program, watched=False)
+    assert outcome.error is None
+    return outcome.namespace["m"].w.detach().clone()
+
+
+def check_every_fix(program, expert):
+    outcome = run(program)
+    assert outcome.alarms[0]["fixes"]
+    for index in range(len(outcome.alarms[0]["fixes"])):
+        fixed = apply(program, outcome, index)
+        torch.testing.assert_close(weight_after(fixed), weight_after(expert))
+
+
+@pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
+@pytest.mark.parametrize(
+    "second, loss",
+    [
+        ("scale = m.w.exp()", "x * shift * scale"),
+        ("factor = shift * m.w.exp()", "x * factor"),
+    ],
+    ids=["beside the freed one", "under it"],
+)
+def test_results_from_before_the_loop_are_all_computed_again(second, loss, update):
+    program = model(before=f"shift = m.w + 1\n{second}", loss=loss, update=update)
+    check_every_fix(program, model(forward=BOTH, update=update))
+
+
+def property_of(name, value):
+    return f"@cached_property\ndef {name}(self): return {value}\n"
+
+
+UNSET = "self.shift = self.scale = None"
+KEPT = {
+    "attributes": {"setup": BOTH},
+    "an attribute made from another": {
+        "setup": f"self.shift = {SHIFT}\nself.half = self.shift - 1\nself.scale = self.half.exp()"
+    },
+    "decorators": {"methods": property_of("shift", SHIFT) + property_of("scale", SCALE)},
+    "one test": {"setup": UNSET, "forward": f"if self.scale is None:\n{indent(BOTH, '    ')}"},
+    "two tests": {
+        "setup": UNSET,
+        "forward": f"if self.shift is None: self.shift = {SHIFT}\n"
+        f"if self.scale is None: self.scale = {SCALE}",
+    },
+}
+
+
+@pytest.mark.parametrize("parts", KEPT.values(), ids=KEPT)
+def test_results_that_a_layer_keeps_are_all_computed_again(parts):
+    check_every_fix(model(**parts), model(forward=BOTH))
+
+
+def test_a_cache_is_not_detached_because_its_weight_is_also_used_directly():
+    cached = f"self.shift = {SHIFT}\nif self.scale is None: self.scale = {SCALE}"
+    fixes = run(model(UNSET, forward=cached)).alarms[0]["fixes"]
+    assert fixes
+    assert not any("detach()" in edit["new"] for fix in fixes for edit in fix["edits"])
+
+
+def test_advice_names_the_result_that_raised_no_error():
+    program = model(f"self.shift = {SHIFT}", before="scale = m.w.exp()", loss="m.shift * scale")
+    (fix,) = run(program).alarms[0]["fixes"]
+    assert fix["title"].startswith("Compute `scale` and `m.shift` again")
+
+
+def test_no_graph_is_retained_for_a_loop_that_makes_its_weight_anew():
+    source = """
+w = torch.ones(2, requires_grad=True)
+scale = w.exp()
+for _ in range(3):
+    scale.sum().backward()
+    w = (w - 0.1 * w.grad).detach().requires_grad_()"""
+    (fix,) = run(source).alarms[0]["fixes"]
+    assert fix["title"].startswith("Compute `scale` again")
