@@ -77,6 +77,23 @@ KEPT = {
     "an attribute made from another": {
         "setup": f"self.shift = {SHIFT}\nself.half = self.shift - 1\nself.scale = self.half.exp()"
     },
+    "an attribute made by way of a local variable": {
+        "setup": f"up = {SHIFT}\nself.shift = up * 1\nself.scale = (up - 1).exp()"
+    },
+    "an attribute that a method makes": {
+        "setup": f"self.shift = {SHIFT}\nself.scale = self.make()",
+        "methods": f"def make(self):\n    scale = {SCALE}\n    return scale",
+    },
+    "attributes that are also read without gradients": {
+        "setup": BOTH,
+        "methods": "@torch.no_grad()\ndef size(self): return self.scale.norm()",
+        "forward": "self.scale.shape, self.size()",
+    },
+    "attributes that only the loop reads": {
+        "setup": BOTH,
+        "before": "del Model.forward",
+        "loss": "x * m.shift * m.scale",
+    },
     "decorators": {"methods": property_of("shift", SHIFT) + property_of("scale", SCALE)},
     "one test": {"setup": UNSET, "forward": f"if self.scale is None:\n{indent(BOTH, '    ')}"},
     "two tests": {
@@ -92,6 +109,26 @@ def test_results_that_a_layer_keeps_are_all_computed_again(parts):
     check_every_fix(model(**parts), model(forward=BOTH))
 
 
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"setup": BOTH, "methods": "def reset(self): self.scale = 1"},
+        {"setup": BOTH, "methods": "def mask(self): self.scale[0] = 0"},
+        {"setup": f"self.shift = 1\nself.scale = {SCALE} * torch.rand(2)"},
+        {"setup": f"self.shift = rate = 2\nself.scale = {SCALE} * rate"},
+        {"setup": f"self.shift = 1\nself.scale = {SCALE} * nn.Linear(2, 2)(self.w)"},
+        {
+            "setup": "self.shift = 1\nself.scale = self.make()",
+            "methods": f"def make(self):\n    self.shift += 1\n    return {SCALE}",
+        },
+    ],
+    ids=["assigned", "written", "random", "local", "new layer", "side effect"],
+)
+def test_an_attribute_that_could_not_be_a_property_gets_advice(parts):
+    (fix,) = run(model(**parts)).alarms[0]["fixes"]
+    assert not fix["edits"]
+
+
 def test_a_cache_is_not_detached_because_its_weight_is_also_used_directly():
     cached = f"self.shift = {SHIFT}\nif self.scale is None: self.scale = {SCALE}"
     fixes = run(model(UNSET, forward=cached)).alarms[0]["fixes"]
@@ -105,12 +142,19 @@ def test_advice_names_the_result_that_raised_no_error():
     assert fix["title"].startswith("Compute `scale` and `m.shift` again")
 
 
-def test_no_graph_is_retained_for_a_loop_that_makes_its_weight_anew():
-    source = """
+@pytest.mark.parametrize(
+    "update",
+    [
+        "w = (w - 0.1 * w.grad).detach().requires_grad_()",
+        "w.detach().numpy()[:] -= 0.1 * w.grad.numpy()",
+    ],
+)
+def test_no_graph_is_retained_for_a_loop_whose_update_no_write_shows(update):
+    source = f"""
 w = torch.ones(2, requires_grad=True)
 scale = w.exp()
 for _ in range(3):
     scale.sum().backward()
-    w = (w - 0.1 * w.grad).detach().requires_grad_()"""
+    {update}"""
     (fix,) = run(source).alarms[0]["fixes"]
     assert fix["title"].startswith("Compute `scale` again")

@@ -86,6 +86,26 @@ for _ in range(2):
 +    g_loss = -D(G(x)).mean()
     g_loss.backward()
     g_opt.step()""",
+    "distribution that is built once from two results": """
+mean, spread = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(2))
+opt = torch.optim.SGD([mean, spread], lr=0.1)
+-loc = mean + 1
+-scale = spread.exp()
+-guess = torch.distributions.Normal(loc, scale)
+for _ in range(3):
+    opt.zero_grad()
++    guess = torch.distributions.Normal(mean + 1, spread.exp())
+    (-guess.log_prob(x)).sum().backward()
+    opt.step()""",
+    "perturbation that is stepped by its own gradient": """
+net, delta = mlp(), torch.zeros(4, 2, requires_grad=True)
+-moved = (x + delta).tanh()
+for _ in range(3):
++    moved = (x + delta).tanh()
+    (slope,) = torch.autograd.grad(net(moved).sum(), delta)
+    with torch.no_grad():
+        delta += slope
+net(x + delta).sum().backward()""",
     "fake on self": GAN
     + """
 class Model:

@@ -57,6 +57,7 @@ class Role(Enum):
     OPTIMIZER = auto()
     SCHEDULER = auto()
     SCALER = auto()
+    DISTRIBUTION = auto()
     MODULE_CLASS = auto()
     OPTIMIZER_CLASS = auto()
     CLASS = auto()

@@ -17,7 +17,9 @@ from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.fixes.ranking import first_of
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, as_kind, require
+from gradwatch.diagnose.source.syntax import is_store
 from gradwatch.trace.model import IncidentKind
+from gradwatch.trace.variables import Instance
 
 
 class BackwardTwice(Cause):
@@ -117,11 +119,18 @@ def _only_takes_gradients(story: Story) -> bool:
 
 
 def _replaces_a_weight(here: Activation, loop: ast.stmt) -> bool:
-    """As `w = w - rate * w.grad` does, which writes to no tensor."""
+    """As `w = w - rate * w.grad` does, or an update through NumPy, which no call shows."""
     before = (one for one in here.feeding_running if not one.is_inside(loop))
     used = {path for one in before for path in one.access.reads}
     updates = (one for one in here.inside(loop) if any(event.is_step for event in one.events))
-    return any(flow.is_within(path, one.access.binds) for one in updates for path in used)
+    targets = (part for one in updates for part in one.walk() if is_store(part))
+    for target in targets:
+        paths = {*filter(None, map(flow.path_of, ast.walk(target)))}
+        tensors = [path for path in paths if not isinstance(here.bindings.at(path), Instance)]
+        is_gradient = any(".grad" in path for path in paths)
+        if not is_gradient and any(flow.is_within(path, tensors) for path in used):
+            return True
+    return False
 
 
 def _may_update(event: Event) -> bool:

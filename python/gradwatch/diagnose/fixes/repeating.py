@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from gradwatch.diagnose.evidence import losses, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
@@ -14,7 +15,7 @@ from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import Patch, UnsureError, known, require
 from gradwatch.diagnose.source.syntax import called_name
-from gradwatch.trace.model import Node
+from gradwatch.trace.model import Memory, Node
 from gradwatch.trace.variables import Role
 
 _DRAWING = {"next", "pop", "popleft", "choice", "choices", "randperm", "permutation", "shuffle"}
@@ -165,8 +166,8 @@ def _missing(
         since = activation.statements[statement.index : end]
         for path in statement.access.reads:
             # A step by hand, as in `w -= rate * w.grad`, is what the new forward pass is to see.
-            is_weight = getattr(activation.bindings.nearest(path), "leaf", None) in weights
-            others = (s for s in since if not (is_weight and any(e.is_step for e in s.events)))
+            leaf: Any = getattr(activation.bindings.nearest(path), "leaf", None)
+            others = (s for s in since if not (leaf in weights and _updates(activation, s, leaf)))
             if flow.is_within(path, {one for later in others for one in later.access.changes}):
                 found.update(_sources(activation, statement, path))
         found.update(
@@ -176,6 +177,11 @@ def _missing(
             and flow.overlap(later.access.changes, statement.access.changes)
         )
     return found - chosen
+
+
+def _updates(activation: Activation, statement: Statement, weight: Memory) -> bool:
+    writing = (activation.statement_of(write.call) for write in weight.writes or ())
+    return any(event.is_step for event in statement.events) or statement in writing
 
 
 def _sources(activation: Activation, reader: Statement, path: Path) -> list[Statement]:
@@ -213,7 +219,8 @@ def check_harmless(story: Story, activation: Activation, statements: list[Statem
             called = statement.bindings.evaluate(call.func)
             require(not has_role(called, Role.MODULE_CLASS, Role.OPTIMIZER_CLASS))
             is_mere_value = called_name(call) in _REPEATABLE or flow.grown_by(call)
-            require(statement in made_by or is_mere_value)
+            target = statement.bindings.evaluate(statement.tree.assigned(call))
+            require(statement in made_by or is_mere_value or has_role(target, Role.DISTRIBUTION))
 
 
 def _check_passed_over(story: Story, again: Repetition) -> None:

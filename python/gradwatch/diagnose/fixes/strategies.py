@@ -69,7 +69,7 @@ _COMPUTE_AGAIN = first_of(
     caches.empty_after_step,
     forward_again.score_again,
     forward_inside.compute_in_function,
-    derived_attributes.derive_where_used,
+    derived_attributes.make_properties,
 )
 
 FOR_AN_OLD_GRAPH: list[Rewrite] = [

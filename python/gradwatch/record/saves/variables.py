@@ -49,6 +49,7 @@ _ROLES: dict[type, Role] = {
     Optimizer: Role.OPTIMIZER,
     torch.optim.lr_scheduler.LRScheduler: Role.SCHEDULER,
     torch.amp.GradScaler: Role.SCALER,
+    torch.distributions.Distribution: Role.DISTRIBUTION,
 }
 _CLASS_ROLES = {nn.Module: Role.MODULE_CLASS, Optimizer: Role.OPTIMIZER_CLASS, object: Role.CLASS}
 _OPEN_BOOKS = (nn.Module, torch.distributions.Distribution)
