@@ -740,3 +740,28 @@ def test_cause_has_wording_and_a_section_in_the_docs(cause):
     assert entry(f"cause.{cause}.text") is not None
     manual = (Path(__file__).parents[1] / "docs" / "causes.md").read_text(encoding="utf-8")
     assert f"### `{cause}`" in manual
+
+
+@pytest.mark.parametrize(
+    "writing",
+    [
+        "for part in [y]:\n    part *= 2\nloss = sum(part.sum() for part in [y])",
+        "part = y[:1]\npart *= 2\nloss = y.sum()",
+    ],
+)
+def test_a_write_whose_only_use_is_through_another_name_is_not_dropped(writing):
+    source = f"y = torch.ones(2, requires_grad=True).exp()\n{writing}\nloss.backward()"
+    fixes = run(source).alarms[0]["fixes"]
+    assert fixes
+    assert all(fix["keeps_result"] for fix in fixes)
+
+
+def test_a_fix_names_the_line_that_would_no_longer_see_the_write():
+    source = """
+y = torch.ones(2, requires_grad=True).exp()
+part = y[:1]
+part *= 2
+total = y.sum()
+(total + part.sum()).backward()"""
+    unsure = run(source).alarms[0]["fixes"][-1]
+    assert unsure["effect"].startswith("The same memory is used again at line 5,")

@@ -148,8 +148,13 @@ def _other_aliases_live_on(story: Story, write: Write) -> bool:
         found = story.syntax.of(alias.call) if alias.call.time < write.call.time else None
         if found and found[0].assigned(found[1]) and story.syntax.value_of(alias.call):
             return True
-    own = _descendants(memory, write)
-    return any(identity not in own for _, identity in _later_readers(write))
+    return other_reader(write) is not None
+
+
+def other_reader(write: Write) -> Call | None:
+    """The first call that went on to use the memory by way of another tensor."""
+    own = _descendants(write.memory, write)
+    return next((call for call, identity in _later_readers(write) if identity not in own), None)
 
 
 def _later_readers(write: Write) -> list[tuple[Call, int]]:
@@ -208,13 +213,8 @@ def is_unshared_alias(story: Story, write: Write) -> bool:
     target, save = write.target, story.save
     if not (target and target.chain and save and save.is_result and not write.memory.owners):
         return False
-    own = _descendants(write.memory, write)
     is_detached = target.chain[-1].op in ("detach", ".data")
-    return (
-        is_detached
-        and not _is_read_after_backward(story)
-        and all(identity in own for _, identity in _later_readers(write))
-    )
+    return is_detached and not (_is_read_after_backward(story) or other_reader(write))
 
 
 def _is_read_after_backward(story: Story) -> bool:

@@ -41,8 +41,12 @@ def _written(story: Story) -> _Written:
 def _offer(story: Story, key: str, patch: Patch, keeps: bool, **words: str) -> Fix:
     if story.incident.refused:
         effect, keeps = "new_output" if "module" in words else "new_tensor", False
+    elif keeps:
+        effect = "keeps_copy" if "name" in words else "keeps"
     else:
-        effect = "others_blind" if not keeps else "keeps_copy" if "name" in words else "keeps"
+        reader = story.sites.of(aliasing.other_reader(known(story.write)))
+        effect = "reader_blind" if reader else "others_blind"
+        words["reader"] = story.line_words(reader)
     return offer(story, key, patch, keeps_result=keeps, effect=effect, **words)
 
 
@@ -75,7 +79,8 @@ def _replaceable(story: Story) -> tuple[ast.expr, bool]:
     name = known(next(iter(arguments_on(story.syntax, write.call, write.memory.address)), None))
     require(not write.memory.owners or (story.incident.refused and isinstance(name, ast.Name)))
     private = aliasing.is_private(story, write, tree, name)
-    require(private or not (target.no_grad or _is_left_unread(tree, expression, name)))
+    is_unread = _is_left_unread(tree, expression, name, bool(aliasing.other_reader(write)))
+    require(private or not (target.no_grad or is_unread))
     return name, private
 
 
@@ -132,12 +137,12 @@ def copy_for(readers: list[Reader], story: Story) -> Fix:
 def is_for_others(story: Story) -> bool:
     """The written name is a loop's variable that is not read again, so a copy would be lost."""
     found = aliasing.written_name(story)
-    return found is not None and _is_loop_variable(*found) and _is_left_unread(*found)
+    return found is not None and bool(_loop_of(*found)) and _is_left_unread(*found)
 
 
-def _is_loop_variable(tree: Tree, write: Located, name: ast.Name) -> bool:
+def _loop_of(tree: Tree, write: Located, name: ast.Name) -> ast.For | None:
     loops = (loop for loop in tree.loops(write) if isinstance(loop, ast.For))
-    return any(name.id in syntax.names_in(loop.target) for loop in loops)
+    return next((loop for loop in loops if name.id in syntax.names_in(loop.target)), None)
 
 
 def is_passed_on(story: Story) -> bool:
@@ -159,8 +164,11 @@ def is_handed_back(story: Story) -> bool:
     return False
 
 
-def _is_left_unread(tree: Tree, write: Located, target: ast.expr) -> bool:
-    """Then the write was made for others to see, and a new tensor would just be dropped."""
+def _is_left_unread(tree: Tree, write: Located, target: ast.expr, is_seen: bool = False) -> bool:
+    """Then the write was made for others to see, and a new tensor would just be dropped.
+
+    A later cell may read a global, so that counts only where another tensor `is_seen` to be read.
+    """
     statement = tree.statement(write)
     if not (
         isinstance(target, ast.Name)
@@ -169,10 +177,9 @@ def _is_left_unread(tree: Tree, write: Located, target: ast.expr) -> bool:
         return False
     if isinstance(statement, ast.Assign) and not syntax.is_store(write):
         return False
-    home = tree.function(statement)
-    names = [n for n in ast.walk(home) if isinstance(n, ast.Name) and n.id == target.id]
-    is_loop_variable = _is_loop_variable(tree, statement, target)
-    if not is_loop_variable and (home is tree.root or tree.loops(statement)):
+    home, loop = tree.function(statement), _loop_of(tree, statement, target)
+    names = [n for n in ast.walk(loop or home) if isinstance(n, ast.Name) and n.id == target.id]
+    if not loop and ((home is tree.root and not is_seen) or tree.loops(statement)):
         return False
     return not any(syntax.is_after(name, statement) for name in names)
 
