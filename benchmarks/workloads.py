@@ -1,14 +1,18 @@
 """Training loops as people write them. Each function builds a model and returns one step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, repeat
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, Dataset
 
 Step = Callable[[], None]
 
@@ -21,8 +25,12 @@ class Workload:
     """The length of one timed block."""
 
 
-def trainer(model: nn.Module, loss: Callable[[], Tensor]) -> Step:
-    optimizer = torch.optim.Adam(model.parameters())
+def trainer(
+    model: nn.Module,
+    loss: Callable[[], Tensor],
+    kind: Callable[[Iterable[Tensor]], torch.optim.Optimizer] = torch.optim.Adam,
+) -> Step:
+    optimizer = kind(model.parameters())
 
     def step() -> None:
         optimizer.zero_grad()
@@ -53,14 +61,87 @@ def classifier() -> nn.Module:
     )
 
 
-def mlp() -> Step:
+def mlp(kind: Callable[[Iterable[Tensor]], torch.optim.Optimizer] = torch.optim.Adam) -> Step:
     model, inputs, labels = classifier(), torch.randn(32, 64), torch.randint(10, (32,))
-    return trainer(model, lambda: F.cross_entropy(model(inputs), labels))
+    return trainer(model, lambda: F.cross_entropy(model(inputs), labels), kind)
 
 
 def numpy_mlp() -> Step:
     model = classifier()
     return trainer(model, partial(ArrayDataset((64,), size=5000, batch=32).loss_of, model))
+
+
+class Augmented(Dataset[tuple[Tensor, Tensor]]):
+    def __init__(self, size: int) -> None:
+        self.images = torch.randint(256, (size, 8, 8), dtype=torch.uint8, device="cpu")
+        self.labels = torch.randint(10, (size,), device="cpu")
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        image = self.images[index].float().div(255)
+        image = image.flip(-1) if torch.rand(1) < 0.5 else image
+        return image.sub_(0.5).div_(0.3).flatten(), self.labels[index]
+
+
+def loader() -> Step:
+    model, device = classifier(), torch.get_default_device()
+    batches = chain.from_iterable(repeat(DataLoader(Augmented(3200), 32, shuffle=True)))
+
+    def loss() -> Tensor:
+        images, labels = next(batches)
+        return F.cross_entropy(model(images.to(device)), labels.to(device))
+
+    return trainer(model, loss)
+
+
+class SignMomentum(torch.optim.Optimizer):
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        super().__init__(weights, {"lr": 1e-4})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if not (state := self.state[weight]):
+                    state["mean"] = torch.zeros_like(weight)
+                weight.mul_(1 - group["lr"] * 0.01)
+                weight.sub_(state["mean"].lerp(weight.grad, 0.1).sign_(), alpha=group["lr"])
+                state["mean"].lerp_(weight.grad, 0.01)
+
+
+def lbfgs() -> Step:
+    model, inputs, labels = classifier(), torch.randn(32, 64), torch.randint(10, (32,))
+    # With no tolerance it never stops early, so that every turn has the same work.
+    optimizer = torch.optim.LBFGS(
+        model.parameters(), 1e-3, 10, history_size=10, tolerance_grad=0, tolerance_change=0
+    )
+
+    def closure() -> Tensor:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(inputs), labels)
+        loss.backward()
+        return loss
+
+    return lambda: optimizer.step(closure)
+
+
+def dqn() -> Step:
+    policy = classifier()
+    target, states = deepcopy(policy), torch.randn(1000, 64)
+    actions, rewards = torch.randint(10, (1000, 1)), torch.randn(1000)
+
+    def loss() -> Tensor:
+        with torch.no_grad():
+            policy(states[:1]).argmax().item()
+            for slow, fast in zip(target.parameters(), policy.parameters(), strict=True):
+                slow.data.copy_(0.005 * fast.data + 0.995 * slow.data)
+            rows = torch.randint(999, (32,), device=states.device)
+            wanted = rewards[rows] + 0.99 * target(states[rows + 1]).max(1).values
+        return F.smooth_l1_loss(policy(states[rows]).gather(1, actions[rows])[:, 0], wanted)
+
+    return trainer(policy, loss)
 
 
 def gan() -> Step:
@@ -170,6 +251,12 @@ def ode() -> Step:
 WORKLOADS = {
     "mlp": Workload("3 layers of width 64, batch 32", mlp, 300),
     "numpy_mlp": Workload("The same, on batches from NumPy", numpy_mlp, 300),
+    "loader": Workload("The same, from a `DataLoader` that augments each sample", loader, 100),
+    "own_optimizer": Workload(
+        "The same, with an `Optimizer` subclass", partial(mlp, SignMomentum), 300
+    ),
+    "lbfgs": Workload("The same, with L-BFGS and its closure", lbfgs, 20),
+    "dqn": Workload("Q-learning with a slowly updated target network", dqn, 200),
     "gan": Workload("Two networks and two optimizers", gan, 120),
     "rnn": Workload("A GRU cell whose 100 states are written to slices", rnn, 5),
     "checkpointed": Workload(
