@@ -158,3 +158,20 @@ for _ in range(3):
     {update}"""
     (fix,) = run(source).alarms[0]["fixes"]
     assert fix["title"].startswith("Compute `scale` again")
+
+
+def test_no_graph_is_retained_while_a_loop_steps_the_weights_behind_it():
+    source = """
+net, choice = nn.Linear(2, 2), nn.Parameter(torch.zeros(2))
+net_opt, choice_opt = torch.optim.SGD(net.parameters()), torch.optim.SGD([choice])
+mix = choice.softmax(0)
+for batch in torch.randn(3, 2):
+    choice_opt.zero_grad()
+    (net(batch) * mix).sum().backward()
+    choice_opt.step()
+    net_opt.zero_grad()
+    (net(-batch) * mix).sum().backward()
+    net_opt.step()"""
+    edits = [edit for fix in run(source).alarms[0]["fixes"] for edit in fix["edits"]]
+    assert edits
+    assert not any("retain_graph" in edit["new"] for edit in edits)

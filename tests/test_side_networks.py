@@ -2,7 +2,7 @@
 
 import pytest
 
-from programs import run
+from programs import parse, run
 from test_step_fixes import SETUP, variant_of
 from trainings import apply, train
 
@@ -58,3 +58,27 @@ for features, wanted in torch.utils.data.DataLoader(encoded(), batch_size=2):
     loss = (head(features) - wanted).square().sum()
     {STEP}"""
     assert "`features`" in run(SETUP + source).alarms[0]["headline"]
+
+
+def test_a_helper_that_serves_three_losses_is_repaired_exactly_and_keeps_its_graphs():
+    program = parse(f"""{SETUP}
+world, actor, value = nn.GRUCell(2, 2), mlp(), mlp(2, 1)
+opts = [sgd(world), sgd(actor), sgd(value)]
+def learn(opt, loss):
+    opt.zero_grad()
+    loss.backward(retain_graph=True)
+    opt.step()
+for _ in range(2):
+    start = world(x)
+    learn(opts[0], (start - x).square().mean())
+    state, values = start, []
+    for _ in range(2):
+        state = world(actor(state), state)
+        values.append(value(state))
+    gain = torch.stack(values).mean()
+    learn(opts[1], -gain)
+    learn(opts[2], (value(state) - gain).square().mean())""")
+    outcome = run(program)
+    assert train(apply(program, outcome)).is_like(train(program, copying=True))
+    for index in range(len(outcome.alarms[0]["fixes"])):
+        assert train(apply(program, outcome, index)).error is None

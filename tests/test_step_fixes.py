@@ -106,6 +106,22 @@ for _ in range(3):
     with torch.no_grad():
         delta += slope
 net(x + delta).sum().backward()""",
+    "multiplier that an earlier line of the loop reads too": ONE
+    + """
+raw = nn.Parameter(torch.ones(1))
+raw_opt = torch.optim.SGD([raw], lr=0.5)
+-factor = F.softplus(raw)
+for _ in range(3):
++    factor = F.softplus(raw)
+    with torch.no_grad():
+        weight = factor * 2
+    cost = net(x).square().mean()
+    opt.zero_grad()
+    (weight * cost).backward()
+    opt.step()
+    raw_opt.zero_grad()
+    (-factor * cost.detach()).backward()
+    raw_opt.step()""",
     "fake on self": GAN
     + """
 class Model:

@@ -229,6 +229,10 @@ class Activation:
     def events_after(self, node: ast.AST) -> list[Event]:
         return schedule.events_after(self.tree, node, self.bindings)
 
+    def times_through(self, call: ast.AST) -> int:
+        """How often its statements come to that backward or step."""
+        return sum(event.node is call for one in self.statements for event in one.events)
+
     @cached_property
     def step_under_way(self) -> list[Event]:
         """The call that was under way, if it is a step: one that runs its closure first."""

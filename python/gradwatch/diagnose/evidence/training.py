@@ -54,7 +54,7 @@ class Training:
         end = backward.run.call.time if backward else math.inf
         return any(time and since <= time < end for time in times)
 
-    def _used_old_weights(self, node: Node) -> bool:
+    def used_old_weights(self, node: Node) -> bool:
         made = node.call.time if node.call else 0
         return any(source.leaf and self.is_updated(source.leaf, made) for source in node.inputs)
 
@@ -77,7 +77,7 @@ class Training:
     @cached_property
     def outdated(self) -> set[Node]:
         """The nodes whose results were computed from values that have changed since."""
-        changed = (n for n in self.running if self.is_stale(n) or self._used_old_weights(n))
+        changed = (n for n in self.running if self.is_stale(n) or self.used_old_weights(n))
         return set(filter(self.scene.is_old, self.scene.leading_to(changed)))
 
     @cached_property
@@ -136,12 +136,8 @@ class Training:
     def is_shared(self, activation: Activation) -> bool:
         """Whether a caller also comes through this function for another loss."""
         backward = self.scene.activations[0].current
-
-        def passes(one: Activation) -> int:
-            return sum(event.node is backward for s in one.statements for event in s.events)
-
-        own = max(passes(activation), 1)
-        return any(passes(outer) > own for outer in self.scene.callers_of(activation))
+        own = max(activation.times_through(backward), 1)
+        return any(one.times_through(backward) > own for one in self.scene.callers_of(activation))
 
     @cached_property
     def steps(self) -> list[Event]:

@@ -125,12 +125,28 @@ def repetition(story: Story, activation: Activation, seeds: set[Statement]) -> R
         if not missing:
             break
         chosen |= missing
+    if loop and story.is_repeated:
+        destination = _first_reader(story, activation, loop, changed, destination)
     require(destination is running or destination.is_sure_before(running))
     statements = [statement for statement in activation.statements if statement in chosen]
     again = Repetition(activation, statements, destination, boundary, loop)
     _check_repeatable(story, again)
     _check_passed_over(story, again)
     return again
+
+
+def _first_reader(
+    story: Story, activation: Activation, loop: ast.stmt, results: set[Path], latest: Statement
+) -> Statement:
+    """One that comes before the copies would get the values of the turn before."""
+    weights, header = weights_under(story.training.carriers), activation.inside(loop)[0]
+    for statement in reversed(activation.between(header, latest)):
+        if any(e.act is Act.STEP and e.may_touch(weights) for e in statement.events):
+            break
+        outer = _outside_with(activation, statement, header)
+        if flow.overlap(statement.access.reads, results) and outer.is_sure_before(latest):
+            latest = outer
+    return latest
 
 
 def _last_update(story: Story, activation: Activation, turning: Statement) -> Statement:

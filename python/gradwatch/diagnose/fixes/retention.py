@@ -8,6 +8,7 @@ from gradwatch.diagnose.evidence import losses, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.patch import Patch, UnsureError, known, require
 from gradwatch.diagnose.source.syntax import Tree
@@ -34,9 +35,23 @@ def retain(story: Story, patch: Patch, call: Call | None) -> Patch:
 
 def retain_freed(story: Story, patch: Patch, nodes: Collection[Node]) -> Patch:
     """Have the passes that freed these nodes keep them."""
-    for node in filter(story.training.is_freed, nodes):
+    freed = [*filter(story.training.is_freed, nodes)]
+    require(not _would_lag(story, freed))
+    for node in freed:
         retain(story, patch, known(node.last_pass).call)
     return patch
+
+
+def _would_lag(story: Story, nodes: list[Node]) -> bool:
+    """A loop would keep using them while it steps their weights, and PyTorch may not notice."""
+    for here in story.activations:
+        made = {node: here.statement_of(node.call) for node in nodes}
+        for loop in here.loops:
+            weights = weights_under(n for n, s in made.items() if not (s and s.is_inside(loop)))
+            events = (event for statement in here.inside(loop) for event in statement.events)
+            if any(e.is_step and not weights.isdisjoint(e.weights or ()) for e in events):
+                return True
+    return False
 
 
 def drop_needless(story: Story, patch: Patch, shared: Collection[Node] = ()) -> Patch:
@@ -57,6 +72,9 @@ def drop_needless(story: Story, patch: Patch, shared: Collection[Node] = ()) -> 
             # Another cell would have to run again for nothing, and a later one may want the graph.
             require(patch.touches(tree) or not tree.source.cell or tree is known(here)[0])
             require(story.training.steps or (tree, node) != here)
+            # A helper may also run backward for earlier losses, which may share a graph too.
+            explained = sum(story.syntax.of(one) == (tree, node) for one in passes)
+            require(all(one.times_through(node) <= explained for one in story.activations))
             patch = patch.merged(edits.drop_keyword(Patch(), tree, node, RETAIN))
     return patch
 

@@ -174,6 +174,9 @@ def detach_in_this_loss(story: Story, activation: Activation) -> Fix:
         return _offer(story, "detach_here", patch, names, _still_shared(story))
     again = repetition(story, activation, {s for s in found if s in shared and found[s]})
     require(not again.reaches_a_later_loss(story))
+    # With weights that have moved since, the copies would give other values.
+    moved = filter(story.training.used_old_weights, story.graph)
+    require(not any(activation.statement_of(node.call) in again.statements for node in moved))
     kept = {
         n for n in _still_shared(story) if activation.statement_of(n.call) not in again.statements
     }
