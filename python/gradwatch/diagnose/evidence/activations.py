@@ -65,10 +65,13 @@ class Statement:
 
     def calls(self) -> Iterator[tuple[Tree, ast.Call]]:
         """Those that it makes, and those within the user's functions that it calls."""
+        return ((tree, call) for tree, call, _ in self.bound_calls())
+
+    def bound_calls(self) -> Iterator[tuple[Tree, ast.Call, Bindings]]:
         pending = [(self.tree, self.parts, self.bindings)]
         for tree, parts, bindings in pending:
             for call in (n for part in parts for n in ast.walk(part) if isinstance(n, ast.Call)):
-                yield tree, call
+                yield tree, call, bindings
                 if callee := bindings.callee(call):
                     pending.append((callee.tree, [callee.definition], callee.bindings))
 

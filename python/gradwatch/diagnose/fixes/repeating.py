@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from gradwatch.diagnose.evidence import losses, schedule
+from gradwatch.diagnose.evidence import losses, model_settings, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
@@ -132,6 +132,7 @@ def repetition(story: Story, activation: Activation, seeds: set[Statement]) -> R
     again = Repetition(activation, statements, destination, boundary, loop)
     _check_repeatable(story, again)
     _check_passed_over(story, again)
+    _check_same_model(story, again)
     return again
 
 
@@ -252,6 +253,15 @@ def _check_passed_over(story: Story, again: Repetition) -> None:
         if schedule.of_kind(statement.events, Act.FREEZE):
             require(not again.reaches_a_later_loss(story))
         require(not flow.overlap(flow.overlap(statement.access.changes, copied), rest.reads))
+
+
+def _check_same_model(story: Story, again: Repetition) -> None:
+    """Since the originals, a layer may have been put into another mode."""
+    activation, first = again.activation, again.statements[0]
+    copied = (n for n in story.graph if activation.statement_of(n.call) in again.statements)
+    used = frozenset(source.leaf for node in copied for source in node.inputs if source.leaf)
+    between = (s for s in activation.between(first, again.destination) if s not in again.statements)
+    require(not model_settings.are_changed(activation.statements[: first.index], between, used))
 
 
 def draws_data(statement: Statement) -> bool:

@@ -1,0 +1,66 @@
+"""A forward pass is not moved to where its model is in another mode."""
+
+import pytest
+
+from programs import parse, run
+from test_step_fixes import SETUP
+from trainings import apply, train
+
+HOOK = "handle = D[1].register_forward_hook(lambda module, given, result: result * 3)"
+
+
+def gan(before, between):
+    return parse(f"""{SETUP}
+class Scale(nn.Module):
+    factor = 1
+    def forward(self, batch):
+        return batch * self.factor * (1 if self.training else 2)
+def pause(net):
+    net.eval()
+G, D, other = mlp(), nn.Sequential(Scale(), mlp(2, 1)), mlp()
+G.gain = 1
+G.register_forward_hook(lambda module, given, result: result * module.gain)
+g_opt, d_opt = sgd(G), sgd(D)
+for _ in range(2):
+    {before}
+    g_loss = -D(G(x)).mean()
+    {between}
+    d_opt.zero_grad()
+    D(x).mean().backward()
+    d_opt.step()
+    g_opt.zero_grad()
+    g_loss.backward()
+    g_opt.step()""")
+
+
+@pytest.mark.parametrize(
+    "before, between",
+    [
+        ("D.train()", "D.eval()"),
+        ("D.train()", "pause(D)"),
+        ("D.eval()", "D.train()"),
+        ("D.train()", "D.train(False)"),
+        ("setattr(G, 'gain', 1)", "setattr(G, 'gain', 5)"),
+        (HOOK, "handle.remove()"),
+    ],
+)
+def test_every_fix_gives_the_gradients_of_the_model_as_it_was(before, between):
+    program = gan(before, between)
+    outcome = run(program)
+    fixes = outcome.alarms[0]["fixes"]
+    assert fixes
+    for index in range(len(fixes)):
+        assert train(apply(program, outcome, index)).is_like(train(program, copying=True))
+
+
+@pytest.mark.parametrize(
+    "before, between",
+    [
+        ("pass", "D.eval(); D.train()"),
+        ("D.eval()", "D.train(); pause(D)"),
+        ("pass", "other.eval()"),
+    ],
+)
+def test_a_change_that_is_undone_or_made_elsewhere_is_no_obstacle(before, between):
+    (first, *_) = run(gan(before, between)).alarms[0]["fixes"]
+    assert first["title"].startswith("Move the forward pass")
