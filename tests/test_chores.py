@@ -91,8 +91,12 @@ def test_a_bug_at_a_late_batch_is_told_as_at_an_early_one(name, as_dict):
     assert [fix["title"] for fix in early["fixes"]] == [fix["title"] for fix in late["fixes"]]
 
 
-def test_memory_that_a_late_batch_shares_with_numpy_is_checked():
-    body = f"{FIRST}\nloss = (net(x) * data.gain).sum()  # @saved\nif last:\n    data.array += 1"
+SCALED = "torch.utils.checkpoint.checkpoint(lambda y: y * data.gain * y, net(x), use_reentrant={})"
+
+
+@pytest.mark.parametrize("used", ["net(x) * data.gain", SCALED.format(True), SCALED.format(False)])
+def test_memory_that_a_late_batch_shares_with_numpy_is_checked(used):
+    body = f"{FIRST}\nloss = ({used}).sum()  # @saved\nif last:\n    data.array += 1"
     source = loading("if last:\n    self.array = self.gain.numpy()", body)
     check(f"# expect: silent{source}")
 

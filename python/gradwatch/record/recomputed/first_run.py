@@ -135,7 +135,7 @@ class FirstRun(Trail):
         )
         storage = read.storage
         storage.is_reread = self._is_deferring = True
-        if storage.cleared_at <= watches.unbroken_since:
+        if storage.cleared_at <= watches.all_seen_since:
             storage.look_for_outside_access()
         if (
             storage.exported
