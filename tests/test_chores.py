@@ -159,10 +159,11 @@ for step in range(20):
         loss.backward()  # @backward
 """
 IN_PLACE, THROUGH_DATA = "p.sub_(trend.sign())", "p.data.sub_(trend.sign())"
+REBINDING = ["p.data = p - trend", f"{IN_PLACE}; p.data = p.clamp(-1, 1)"]
 
 
 @pytest.mark.parametrize(
-    ("update", "modes"), [(IN_PLACE, 0), (THROUGH_DATA, 1), ("p.data = p - trend", 1)]
+    ("update", "modes"), [(IN_PLACE, 0), *((one, 1) for one in (THROUGH_DATA, *REBINDING))]
 )
 def test_a_custom_step_is_one_event_if_versions_show_what_it_writes(update, modes):
     outcome = run_unchanged(CUSTOM.format(update=update, again=False))
@@ -170,7 +171,7 @@ def test_a_custom_step_is_one_event_if_versions_show_what_it_writes(update, mode
     assert outcome.reports[0]["status"] == "clean"
 
 
-@pytest.mark.parametrize("update", [IN_PLACE, THROUGH_DATA])
+@pytest.mark.parametrize("update", [IN_PLACE, THROUGH_DATA, *REBINDING])
 def test_every_custom_step_is_counted_once(update):
     (report,) = run(CUSTOM.format(update=update, again=False)).reports
     own = [one for one in report["operations"] if not one.get("inner")]

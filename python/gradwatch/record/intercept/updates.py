@@ -85,7 +85,9 @@ class Update:
         after = tensors.versions(self._weights)
         if self._chore:
             # Writes through `.data` leave no sign, so an optimizer that makes them stays watched.
-            self._chore.end(error, bool(after) and all(map(lt, self._versions, after)))
+            is_in_place = storages.of_all(self._weights) == self._storages
+            are_bumped = bool(after) and all(map(lt, self._versions, after))
+            self._chore.end(error, is_in_place and are_bumped)
         if not self._is_one_event:
             return
         changes = [*zip(self._weights, self._storages, self._versions, after, repeat(None))]

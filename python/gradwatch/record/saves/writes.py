@@ -74,9 +74,9 @@ def record(
 ) -> list[LiveSave]:
     """Record the writes of one call, and return the saves that they reached."""
     step, chore = (thread := log.here.log).step, thread.chore
-    if step and step is chore and not graph.is_any_alive():
-        call = step
-    elif step and step.time < call.time and user_frame(step) == user_frame(call):
+    if chore:
+        call = _as_one_event(call)
+    if step and step.time < call.time and user_frame(step) == user_frame(call):
         call.step = step
     by_verdict: dict[Verdict, list[Write]] = defaultdict(list)
     contested: dict[Storage, list[tuple[Write, Tensor]]] = {}
@@ -112,6 +112,12 @@ def record(
     for recording in watches.audience():
         recording.add_writes(call, by_verdict)
     return reached
+
+
+def _as_one_event(call: Call) -> Call:
+    """A step that is a chore stands for its calls, since other runs of it go unseen."""
+    step, chore = log.here.log.step, log.here.log.chore
+    return step if step and step is chore and not graph.is_any_alive() else call
 
 
 def tell(writes: list[Write], verdict: Verdict) -> None:
@@ -178,6 +184,7 @@ def rebind(call: Call, tensor: Tensor, old: Storage, old_region: Region) -> list
     """`tensor.data = ...` swapped its memory under every node that saved this very tensor."""
     if storages.of(tensor) is old and tensors.region(tensor) == old_region:
         return []
+    call = _as_one_event(call)
     version, was_saved = tensors.version(tensor), bool(live.on(old) or old.waiting)
     reached = move(tensor, old, old_region)
     write = Write(call, call.op, storages.memory_of(tensor), version, version)
