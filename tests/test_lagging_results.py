@@ -175,3 +175,29 @@ for batch in torch.randn(3, 2):
     edits = [edit for fix in run(source).alarms[0]["fixes"] for edit in fix["edits"]]
     assert edits
     assert not any("retain_graph" in edit["new"] for edit in edits)
+
+
+MATRIX = """
+a, b = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(()))
+opt = torch.optim.SGD([a, b], lr=0.1)
+m = {first}
+for _ in range(3):
+    {filling}
+    opt.zero_grad()
+    (m - 1).square().sum().backward()
+    opt.step()"""
+
+
+@pytest.mark.parametrize("part", ["a.cos()", "a.cos() * b"])
+@pytest.mark.parametrize("other", ["b.sin()", "b.sin() * a"])
+def test_a_tensor_that_was_partly_filled_before_the_loop_is_not_detached(part, other):
+    source = MATRIX.format(first=f"torch.zeros(2)\nm[0] = {part}", filling=f"m[1] = {other}")
+    (fix,) = run(source).alarms[0]["fixes"]
+    assert fix["title"].startswith("Compute `m` again")
+
+
+@pytest.mark.parametrize("first", ["a.repeat(2)", "torch.ones(2)\nm[0] = a\nm = m * 2"])
+def test_a_state_whose_parts_are_all_renewed_is_detached(first):
+    filling = "for at in range(2): m[at] = m[at].clone().sin() * b"
+    source = MATRIX.format(first=first, filling=filling)
+    assert run(source).alarms[0]["fixes"][0]["title"].startswith("Detach `m`")

@@ -1,4 +1,4 @@
-"""A forward pass is not moved to where its model is in another mode."""
+"""A forward pass is not moved to where its model is in another mode, or its input is another."""
 
 import pytest
 
@@ -23,10 +23,10 @@ G.register_forward_hook(lambda module, given, result: result * module.gain)
 g_opt, d_opt = sgd(G), sgd(D)
 for _ in range(2):
     {before}
-    g_loss = -D(G(x)).mean()
+    g_loss = -D(G(x + 1)).mean()
     {between}
     d_opt.zero_grad()
-    D(x).mean().backward()
+    D(x + 1).mean().backward()
     d_opt.step()
     g_opt.zero_grad()
     g_loss.backward()
@@ -42,6 +42,8 @@ for _ in range(2):
         ("D.train()", "D.train(False)"),
         ("setattr(G, 'gain', 1)", "setattr(G, 'gain', 5)"),
         (HOOK, "handle.remove()"),
+        ("top = x[:1]", "top.normal_()"),
+        ("pass", "torch.randn(x.shape, out=x)"),
     ],
 )
 def test_every_fix_gives_the_gradients_of_the_model_as_it_was(before, between):
@@ -59,8 +61,30 @@ def test_every_fix_gives_the_gradients_of_the_model_as_it_was(before, between):
         ("pass", "D.eval(); D.train()"),
         ("D.eval()", "D.train(); pause(D)"),
         ("pass", "other.eval()"),
+        ("pass", "with torch.set_grad_enabled(False): D(x)"),
+        ("top = x[:1]; top.normal_()", "pass"),
+        ("spare = x.clone()", "spare.normal_()"),
     ],
 )
 def test_a_change_that_is_undone_or_made_elsewhere_is_no_obstacle(before, between):
     (first, *_) = run(gan(before, between)).alarms[0]["fixes"]
     assert first["title"].startswith("Move the forward pass")
+
+
+def test_no_forward_pass_goes_to_where_gradients_are_off():
+    program = parse(f"""{SETUP}
+G, D = mlp(), mlp(2, 1)
+g_opt, d_opt = sgd(G), sgd(D)
+g_loss = -D(G(x)).mean()
+D(x).mean().backward(inputs=list(D.parameters()))
+torch.set_grad_enabled(False)
+try:
+    d_opt.step()
+    g_loss.backward()
+    g_opt.step()
+finally:
+    torch.set_grad_enabled(True)""")
+    outcome = run(program)
+    fixes = outcome.alarms[0]["fixes"]
+    assert fixes
+    assert not any(fix["title"].startswith("Move the forward pass") for fix in fixes)

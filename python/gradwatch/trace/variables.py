@@ -10,7 +10,7 @@ from enum import Enum, auto
 from types import CodeType
 from typing import Any
 
-from gradwatch.trace.model import Memory, Node
+from gradwatch.trace.model import Call, Memory, Node
 
 
 @dataclass(slots=True, eq=False)
@@ -21,6 +21,8 @@ class TensorValue:
     shape: tuple[int, ...]
     shows_write: bool
     """It shares an element with the tensor of a write that PyTorch refused."""
+    writers: list[Call]
+    """The latest calls that wrote to its memory, by whatever name."""
 
 
 @dataclass(slots=True, eq=False)

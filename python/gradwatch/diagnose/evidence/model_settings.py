@@ -23,7 +23,9 @@ def are_changed(before: Iterable[Statement], between: Iterable[Statement], used:
 
 def _made_by(statements: Iterable[Statement], used: Weights) -> Settings:
     calls = (found for statement in statements for found in statement.bound_calls())
-    return dict(filter(None, (_setting(call, bindings, used) for _, call, bindings in calls)))
+    # What a `with` block sets, it also takes back.
+    lasting = (one for one in calls if not isinstance(one[0].parents[one[1]], ast.withitem))
+    return dict(filter(None, (_setting(call, bindings, used) for _, call, bindings in lasting)))
 
 
 def _setting(
@@ -36,7 +38,8 @@ def _setting(
     owner = bindings.evaluate(receiver)
     if isinstance(owner, Instance) and (owner.name, name) == ("RemovableHandle", "remove"):
         return (owner, name), name
-    if bindings.callee(call) or used.isdisjoint(weights_of(owner)):
+    is_for_all = name == "set_grad_enabled"
+    if bindings.callee(call) or (used.isdisjoint(weights_of(owner)) and not is_for_all):
         return None
     values = zip(given, map(bindings.evaluate, given), strict=True)
     text = " ".join(repr(v.value) if isinstance(v, Constant) else ast.dump(n) for n, v in values)

@@ -17,7 +17,7 @@ from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import require
 from gradwatch.diagnose.source.syntax import start_of
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Call, Memory
+from gradwatch.trace.model import Call, Memory, Node
 from gradwatch.trace.variables import Constant, Container, Role, TensorValue
 
 _REPEATING = ast.For | ast.While | ast.ListComp | ast.GeneratorExp
@@ -108,6 +108,17 @@ class Turn(Round):
         is_blank = any(isinstance(item, Constant) for item in value.items.values())
         is_left = any(time < last_turn for time in made)
         return is_blank or (is_left and not self.appended_to(holder.path))
+
+    def has_lasting_part(self, holder: Holder) -> bool:
+        """A part was filled in before the loop, and the turns only fill in others."""
+        if holder.path in self.access.binds:
+            return False
+        pending, filling = [*nodes_in(holder.value)], set[Node]()
+        while pending:
+            if (node := pending.pop()).name.endswith("CopySlices") and node not in filling:
+                filling.add(node)
+                pending += node.inputs
+        return any(self.activation.statement_of(one.call) not in self.statements for one in filling)
 
     def appended_to(self, path: Path) -> list[ast.expr]:
         """The collection, or its items, wherever the turn calls `append` or the like on them."""

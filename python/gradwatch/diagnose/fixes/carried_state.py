@@ -48,7 +48,7 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
     require(not are_cached(story, [old for old in training.carriers if old in training.needed]))
     piles = [holder for holder in turn.holders if is_collection(turn, holder)]
     states = [holder for holder in turn.holders if holder not in piles]
-    require(all(map(turn.is_recurrent, states)))
+    require(all(map(turn.is_recurrent, states)) and not any(map(turn.has_lasting_part, states)))
     # A sum that is also read for a log keeps its value. Without its graph it adds no gradient.
     states += [pile for pile in piles if is_read_for_a_record(turn, pile)]
     piles = [pile for pile in piles if pile not in states]
@@ -148,6 +148,14 @@ def end_state_by_hand(story: Story) -> Fix:
     require(story.is_repeated and all(map(story.has_successor, carriers)))
     require(not are_only_summed(story.leading_to(carriers) - set(carriers)))
     return offer(story, "reset_by_hand" if _cut_off(story) else "detach_by_hand")
+
+
+@in_some_function
+def refill_by_hand(story: Story, activation: Activation) -> Fix:
+    """Detached, the part that was filled in before the loop would never change again."""
+    turn = Turn(story, activation)
+    require(any(map(turn.has_lasting_part, turn.holders)))
+    return offer(story, "recompute_by_hand", carriers=_names(turn, turn.holders))
 
 
 @in_some_function

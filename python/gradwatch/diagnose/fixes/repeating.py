@@ -10,7 +10,7 @@ from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
-from gradwatch.diagnose.evidence.values import has_role
+from gradwatch.diagnose.evidence.values import has_role, tensors_in
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import Patch, UnsureError, known, require
@@ -133,6 +133,8 @@ def repetition(story: Story, activation: Activation, seeds: set[Statement]) -> R
     _check_repeatable(story, again)
     _check_passed_over(story, again)
     _check_same_model(story, again)
+    if not loop:
+        _check_same_inputs(story, again)
     return again
 
 
@@ -262,6 +264,19 @@ def _check_same_model(story: Story, again: Repetition) -> None:
     used = frozenset(source.leaf for node in copied for source in node.inputs if source.leaf)
     between = (s for s in activation.between(first, again.destination) if s not in again.statements)
     require(not model_settings.are_changed(activation.statements[: first.index], between, used))
+
+
+def _check_same_inputs(story: Story, again: Repetition) -> None:
+    """One may have been refilled under another name, which only the recorded writes show."""
+    activation = again.activation
+    updates = {write.call for weight in story.training.reached for write in weight.writes or ()}
+    for statement in again.statements:
+        between = set(activation.between(statement, again.destination)) - set(again.statements)
+        for path in statement.access.reads:
+            inputs = (one for one in tensors_in(activation.bindings.nearest(path)) if not one.leaf)
+            writers = {call for one in inputs for call in one.writers} - updates
+            writing = between.intersection(map(activation.statement_of, writers))
+            require(all(flow.overlap([path], one.access.changes) for one in writing))
 
 
 def draws_data(statement: Statement) -> bool:

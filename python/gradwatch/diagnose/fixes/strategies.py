@@ -97,6 +97,7 @@ OLD_GRAPH_ADVICE: list[Rewrite] = [
         when(references.is_importance, _for_all_carriers("importance_by_hand")),
         when(lambda story: story.is_carried_inside, advice("reset_inside")),
         carried_state.restart_by_hand,
+        carried_state.refill_by_hand,
         carried_state.end_state_by_hand,
         carried_state.empty_list_by_hand,
         when(lambda story: story.is_repeated, _recompute_by_hand),

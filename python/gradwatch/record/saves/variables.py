@@ -221,7 +221,9 @@ def _describe_tensor(tensor: Tensor, refused: Save | None) -> TensorValue:
         and tensors.address(tensor) == refused.memory.address
         and fingerprints.overlap(tensors.region(tensor), refused.region)
     )
-    return TensorValue(node, leaf, tensors.shape(tensor), shows_write)
+    storage = storages.known.get(tensors.address(tensor))
+    writers = [write.call for write in (storage and storage.writes) or ()]
+    return TensorValue(node, leaf, tensors.shape(tensor), shows_write, writers)
 
 
 def _items(base: Any, container: Any) -> list[tuple[Any, Any]]:
