@@ -2,18 +2,18 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from gradwatch.trace.model import Call, Node
 
 
-def reachable(roots: Iterable[Node]) -> list[Node]:
-    """All nodes under the roots, nearest first."""
-    found = list(dict.fromkeys(roots))
+def reachable(roots: Iterable[Node], within: Callable[[Node], bool] | None = None) -> list[Node]:
+    """All nodes under the roots, nearest first. With `within`, it goes through no other nodes."""
+    found = list(dict.fromkeys(filter(within, roots)))
     seen = set(found)
     for node in found:
         for source in node.inputs:
-            if source not in seen:
+            if source not in seen and (within is None or within(source)):
                 seen.add(source)
                 found.append(source)
     return found
@@ -21,12 +21,7 @@ def reachable(roots: Iterable[Node]) -> list[Node]:
 
 def made_by(call: Call, results: Iterable[Node]) -> list[Node]:
     """A call's own nodes, found from those of its results."""
-    found = [node for node in dict.fromkeys(results) if node.call is call]
-    seen = set(found)
-    for node in found:
-        found += (new := [one for one in node.inputs if one.call is call and one not in seen])
-        seen.update(new)
-    return found
+    return reachable(results, lambda node: node.call is call)
 
 
 def leading_to(nodes: list[Node], targets: set[Node]) -> set[Node]:

@@ -24,8 +24,12 @@ def are_changed(before: Iterable[Statement], between: Iterable[Statement], used:
 def _made_by(statements: Iterable[Statement], used: Weights) -> Settings:
     calls = (found for statement in statements for found in statement.bound_calls())
     # What a `with` block sets, it also takes back.
-    lasting = (one for one in calls if not isinstance(one[0].parents[one[1]], ast.withitem))
-    return dict(filter(None, (_setting(call, bindings, used) for _, call, bindings in lasting)))
+    settings = (
+        _setting(call, bindings, used)
+        for tree, call, bindings in calls
+        if not isinstance(tree.parents[call], ast.withitem)
+    )
+    return dict(filter(None, settings))
 
 
 def _setting(

@@ -12,12 +12,12 @@ from gradwatch.diagnose.evidence.rounds import Holder, Round
 from gradwatch.diagnose.evidence.schedule import Act, Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.values import has_role, nodes_in, weights_of
-from gradwatch.diagnose.source import flow
+from gradwatch.diagnose.source import flow, names
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import require
 from gradwatch.diagnose.source.syntax import start_of
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Call, Memory, Node
+from gradwatch.trace.model import Call, Memory
 from gradwatch.trace.variables import Constant, Container, Role, TensorValue
 
 _REPEATING = ast.For | ast.While | ast.ListComp | ast.GeneratorExp
@@ -113,11 +113,7 @@ class Turn(Round):
         """A part was filled in before the loop, and the turns only fill in others."""
         if holder.path in self.access.binds:
             return False
-        pending, filling = [*nodes_in(holder.value)], set[Node]()
-        while pending:
-            if (node := pending.pop()).name.endswith("CopySlices") and node not in filling:
-                filling.add(node)
-                pending += node.inputs
+        filling = graphs.reachable(nodes_in(holder.value), lambda n: names.stem(n) == "CopySlices")
         return any(self.activation.statement_of(one.call) not in self.statements for one in filling)
 
     def appended_to(self, path: Path) -> list[ast.expr]:
