@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 import gradwatch
 from gradwatch.record.calls import log
 from gradwatch.record.saves import live
-from programs import check, parse, run, run_unchanged
+from programs import check, gradients, parse, run, run_unchanged
 
 
 @pytest.fixture(autouse=True)
@@ -262,3 +262,60 @@ def test_a_fused_step_after_a_closure_is_a_silent_write():
         optimizer="Adam(net.parameters(), fused=True)", argument="closure", late=5
     )
     check(parse(f"# expect: silent{source}"))
+
+
+LEFTOVER = """
+net, x, modes = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)), torch.randn(2, 3), []
+class Groups(list):
+    def __iter__(self):
+        modes.append(torch._C._len_torch_function_stack())
+        return super().__iter__()
+opt = torch.optim.{optimizer}
+opt.param_groups = Groups(opt.param_groups)
+for step in range(12):
+    opt.zero_grad()
+    metric = {metric}  # @saved
+    net(x).square().sum().backward()
+    opt.step()  # @write
+    if step == {used_at}:
+        metric.backward()  # @backward
+        break
+"""
+ON_WEIGHTS, ON_DATA = "net(x).sum()", "(net[0].bias * net[2].bias.data).sum()"
+SPOILED_LEFTOVERS = [
+    ("error", "AdamW(net.parameters())", ON_WEIGHTS),
+    ("error", "SGD(net.parameters(), lr=0.1, foreach=True)", ON_WEIGHTS),
+    ("silent", "AdamW(net.parameters())", ON_DATA),
+    ("silent", "Adam(net.parameters(), fused=True)", ON_WEIGHTS),
+]
+
+
+def test_a_graph_that_each_turn_leaves_unused_does_not_keep_the_mode_in_the_step():
+    source = LEFTOVER.format(optimizer="AdamW(net.parameters())", metric=ON_WEIGHTS, used_at=None)
+    outcome = run_unchanged(source)
+    assert outcome.namespace["modes"][-1] == 0
+    assert outcome.alarms == []
+    own = [one for one in outcome.reports[0]["operations"] if not one.get("inner")]
+    assert {(one["label"], one["count"]) for one in own} == {("opt.step()", 12)}
+
+
+@pytest.mark.parametrize(("expected", "optimizer", "metric"), SPOILED_LEFTOVERS)
+def test_a_leftover_graph_that_is_used_late_is_told_as_early(expected, optimizer, metric):
+    def told(used_at):
+        source = LEFTOVER.format(optimizer=optimizer, metric=metric, used_at=used_at)
+        finding = check(f"# expect: {expected}{source}")
+        assert (expected == "silent") == bool(finding.get("gradient_error"))
+        opening = finding["headline"].partition("The gradient")[0]
+        return opening, finding["cause"], [fix["title"] for fix in finding["fixes"]]
+
+    assert told(0) == told(9)
+
+
+@pytest.mark.parametrize(("expected", "optimizer", "metric"), SPOILED_LEFTOVERS)
+def test_a_leftover_graph_that_is_used_late_is_rescued(expected, optimizer, metric):
+    source = LEFTOVER.format(optimizer=optimizer, metric=metric, used_at=9)
+    copying = "with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t): metric ="
+    right = gradients(run(source.replace("metric =", copying), watched=False))
+    outcome = run(source, "--keep-going")
+    assert (outcome.error, outcome.alarms[0]["kind"]) == (None, expected)
+    torch.testing.assert_close(gradients(outcome), right, rtol=0, atol=0)

@@ -1,24 +1,31 @@
 """The part of an optimizer's step that moves the weights, recorded as one event where it can be.
 
-PyTorch's own optimizers run with the mode off, which is most of what makes watching cheap. If a
-live node holds a parameter, the mode stays on to see which op writes, and what changes. Any other
-optimizer may write to anything, so its update is a chore.
+PyTorch's own optimizers run with the mode off, which is most of what makes watching cheap. The
+first time that a live node holds a parameter, the mode stays on to see which op writes, and how.
+Any other optimizer may write to anything, so its update is a chore.
 """
 
+from dataclasses import replace
 from itertools import repeat
 from operator import attrgetter, lt
 
+import torch
 from torch.optim import LBFGS, Optimizer
 
+from gradwatch.record import watches
 from gradwatch.record.calls import log, storages
 from gradwatch.record.intercept import mode
 from gradwatch.record.intercept.chores import Chore
+from gradwatch.record.intercept.overwrites import Overwrites
 from gradwatch.record.nans import forward
 from gradwatch.record.passes import running
 from gradwatch.record.saves import alarms, graph, live, unwritable, writes
+from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.torch import tensors
-from gradwatch.trace.model import Call
+from gradwatch.record.torch.ops import Kind, Op
+from gradwatch.trace.model import STEP_OP, Call
 
+_WHOLE_UPDATE = Op(STEP_OP, Kind.IN_PLACE)
 _grad = attrgetter("grad")
 
 
@@ -28,6 +35,7 @@ def is_builtin(optimizer: Optimizer) -> bool:
 
 class Update:
     _chore: Chore | None = None
+    _overwrites: Overwrites | None = None
     _place: int | None = None
     _is_one_event = False
 
@@ -41,17 +49,21 @@ class Update:
         self._storages = storages.of_all(self._weights)
         # A fused step bumps no version, so only what PyTorch is known to do tells of its writes.
         self._is_sure_to_write = is_builtin(optimizer) and not moves_all
-        if runs_alone and is_builtin(optimizer):
-            self._is_one_event = not self._holds_a_saved_weight()
-        elif runs_alone and not (self._thread.step or graph.is_any_alive()):
-            self._chore = Chore(optimizer)
-            self._is_one_event = self._chore.is_skipped
         self._versions = tensors.versions(self._weights)
         self._finite = forward.finite_among(self._weights) if forward.is_on else None
+        if runs_alone and not is_builtin(optimizer):
+            if not (self._thread.step or graph.is_any_alive()):
+                self._chore = Chore(optimizer)
+        elif runs_alone and (saves := self._saves_in_the_way()):
+            self._guard(optimizer, saves)
+        else:
+            self._is_one_event = runs_alone
+        if self._chore:
+            self._is_one_event = self._chore.is_skipped
 
-    def _holds_a_saved_weight(self) -> bool:
+    def _saves_in_the_way(self) -> list[LiveSave]:
         if not graph.is_any_alive():
-            return False
+            return []
         written, held = self._weights, self._storages
         grads = [grad for grad in map(_grad, written) if grad is not None]
         # Most gradients are new, and no call has used them.
@@ -61,12 +73,23 @@ class Update:
         if any(map(log.may_be_saved, held, written)):
             graph.catch_up()
         if not live.by_save:
-            return False
+            return []
         saves = [one for storage in held for one in live.on(storage)]
         writes.drop_freed_unwatched(saves)
         if saves and (run := running.current()):
             run.examine().examined.release_finished(saves)
-        return any(one.is_live for one in saves)
+        return [one for one in saves if one.is_live]
+
+    def _guard(self, optimizer: Optimizer, saves: list[LiveSave]) -> None:
+        """Many a loop leaves a graph unused in every turn, as that of a target or a metric."""
+        are_of_weights = {one.storage for one in saves} <= {*self._storages}
+        if are_of_weights and self._is_sure_to_write and not running.under_way:
+            self._chore = Chore(optimizer, is_guarded=True)
+            if self._chore.is_skipped:
+                whole = replace(self._call, time=next(watches.clock))
+                whole.step = self._call.step or self._call
+                with torch.no_grad():
+                    self._overwrites = Overwrites(_WHOLE_UPDATE, whole, (self._weights,), {}, None)
 
     def open(self) -> None:
         if self._chore:
@@ -90,9 +113,13 @@ class Update:
             self._chore.end(error, is_in_place and are_bumped)
         if not self._is_one_event:
             return
-        changes = [*zip(self._weights, self._storages, self._versions, after, repeat(None))]
-        if error or not self._is_sure_to_write:
-            changes = [change for change in changes if change[3] > change[2]]
-        writes.record(self._call, changes, [])
+        if self._overwrites:
+            with torch.no_grad():
+                self._overwrites.finish(self._weights, self._versions, after, error is None)
+        else:
+            changes = [*zip(self._weights, self._storages, self._versions, after, repeat(None))]
+            if error or not self._is_sure_to_write:
+                changes = [change for change in changes if change[3] > change[2]]
+            writes.record(self._call, changes, [])
         if error and (incident := unwritable.explain(self._call, error, [], self._weights)):
             alarms.report(incident)

@@ -232,7 +232,7 @@ def note_detach(call: Call, tensor: Tensor, saves: list[LiveSave]) -> None:
 
 def describe_target(write: Write, tensor: Tensor, operands: list[Tensor]) -> Target:
     identity, whole = tensors.identity(tensor), tensors.base(tensor)
-    same_dtype = all(operand.dtype in (tensor.dtype, torch.bool) for operand in operands)
+    fit = (operand.dtype in (tensor.dtype, torch.bool) for operand in operands)
     return Target(
         identity,
         storages.of(tensor).alias_chain(identity, write.call.time),
@@ -241,5 +241,5 @@ def describe_target(write: Write, tensor: Tensor, operands: list[Tensor]) -> Tar
         no_grad=not torch.is_grad_enabled(),
         parameter=isinstance(whole, torch.nn.Parameter),
         operands_need_grad=any(other.requires_grad for other in operands if other is not tensor),
-        same_out_of_place=same_dtype and hasattr(Tensor, write.op.strip("_")),
+        same_out_of_place=hasattr(Tensor, write.op.strip("_")) and all(fit),
     )

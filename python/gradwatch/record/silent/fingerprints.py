@@ -213,8 +213,11 @@ def _hash_pieces(pieces: Iterator[np.ndarray[Any, Any]]) -> int:
 def overlap(first: Region, second: Region) -> bool:
     """Whether two regions of one memory share an element. True if that is too hard to tell."""
     first, second = first.local or first, second.local or second
-    if not (_is_strided(first) and _is_strided(second)):
-        return True
+    return not (_is_strided(first) and _is_strided(second)) or _share_an_element(first, second)
+
+
+@lru_cache(maxsize=1024)
+def _share_an_element(first: Region, second: Region) -> bool:
     if first.dtype is second.dtype and (
         first.offset + extent(first) <= second.offset
         or second.offset + extent(second) <= first.offset
