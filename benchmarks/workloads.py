@@ -71,6 +71,36 @@ def numpy_mlp() -> Step:
     return trainer(model, partial(ArrayDataset((64,), size=5000, batch=32).loss_of, model))
 
 
+def clipped() -> Step:
+    model, inputs, labels = classifier(), torch.randn(32, 64), torch.randint(10, (32,))
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10_000)
+
+    def step() -> None:
+        model.zero_grad()
+        scores = model(inputs)
+        F.cross_entropy(scores, labels).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        scores.argmax(1).eq(labels).float().mean().item()
+
+    return step
+
+
+def leftover() -> Step:
+    model, labels = classifier(), torch.randint(10, (32,))
+    inputs, held_out = torch.randn(2, 32, 64)
+    train = trainer(model, lambda: F.cross_entropy(model(inputs), labels))
+
+    def step() -> None:
+        metric = F.cross_entropy(model(held_out), labels)
+        train()
+        metric.item()
+
+    return step
+
+
 class Augmented(Dataset[tuple[Tensor, Tensor]]):
     def __init__(self, size: int) -> None:
         self.images = torch.randint(256, (size, 8, 8), dtype=torch.uint8, device="cpu")
@@ -255,6 +285,8 @@ WORKLOADS = {
     "own_optimizer": Workload(
         "The same, with an `Optimizer` subclass", partial(mlp, SignMomentum), 300
     ),
+    "clipped": Workload("The same, with AdamW, clipping, a schedule and an accuracy", clipped, 200),
+    "leftover": Workload("The same, with a metric whose graph outlives each step", leftover, 200),
     "lbfgs": Workload("The same, with L-BFGS and its closure", lbfgs, 20),
     "dqn": Workload("Q-learning with a slowly updated target network", dqn, 200),
     "gan": Workload("Two networks and two optimizers", gan, 120),

@@ -5,8 +5,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import gradwatch
-from gradwatch.record.calls import log
+from gradwatch.record.calls import log, stacks
 from gradwatch.record.saves import live
+from gradwatch.record.torch import entrances
 from programs import check, gradients, parse, run, run_unchanged
 
 
@@ -319,3 +320,42 @@ def test_a_leftover_graph_that_is_used_late_is_rescued(expected, optimizer, metr
     outcome = run(source, "--keep-going")
     assert (outcome.error, outcome.alarms[0]["kind"]) == (None, expected)
     torch.testing.assert_close(gradients(outcome), right, rtol=0, atol=0)
+
+
+CLIPPED = """
+from torch.nn.utils import clip_grad_norm_
+net, x = nn.Sequential(*(nn.Linear(3, 3) for _ in range({layers}))), torch.randn(2, 3)
+opt = torch.optim.SGD(net.parameters(), lr=0.1)
+for step in range({steps}):
+    net.zero_grad({zeroing})
+    net(x).square().sum().backward()
+    penalty = (net[0].weight.grad * net[0].weight).sum() if {keeps} else None  # @saved
+    print(clip_grad_norm_(net.parameters(), 0.01).item())  # @write
+    if penalty:
+        penalty.backward()  # @backward
+    opt.step()
+"""
+
+
+@pytest.mark.skipif(not hasattr(*entrances.TOTAL_NORM), reason="clipping is in one piece")
+def test_a_steady_loop_logs_no_call_for_each_gradient_that_it_measures(monkeypatch):
+    def logged(steps):
+        names.clear()
+        run_unchanged(CLIPPED.format(layers=4, steps=steps, zeroing="", keeps=False))
+        return names.count("stack")
+
+    names, capture = [], stacks.capture
+    monkeypatch.setattr(stacks, "capture", lambda op, *at: names.append(op) or capture(op, *at))
+    assert 0 < logged(10) == logged(20)
+
+
+@pytest.mark.parametrize("step", [0, 15])
+def test_clipping_is_blamed_for_a_saved_gradient_at_any_step(step):
+    source = CLIPPED.format(layers=2, steps=16, zeroing="", keeps=f"step == {step}")
+    check(f"# expect: error{source}")
+
+
+def test_a_module_that_zeroes_its_gradients_in_place_is_seen_to_write():
+    source = CLIPPED.format(layers=1, steps=20, zeroing="set_to_none=False", keeps=False)
+    operations = run_unchanged(source).reports[0]["operations"]
+    assert sum(one["count"] for one in operations if one["op"] == "zero_") == 2 * 19

@@ -4,10 +4,10 @@ from collections import deque
 from dataclasses import is_dataclass
 from typing import Any
 
-from gradwatch.trace.model import Call, Hit, Module, Pass, Target
+from gradwatch.trace.model import Alias, Call, Hit, Module, Pass, Target
 from gradwatch.trace.recording import Recording
 
-_SETTLED = (Call, Module, Pass, Target)
+_SETTLED = (Alias, Call, Module, Pass, Target)
 
 
 def freeze(recording: Recording) -> None:

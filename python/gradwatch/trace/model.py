@@ -108,7 +108,8 @@ class Region(NamedTuple):
     """For a DTensor, the `Region` of this rank's part, which is all that its memory holds."""
 
 
-class Alias(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Alias:
     """A call that made a new tensor on the memory of `parent`. Both are tensor identities."""
 
     tensor: int

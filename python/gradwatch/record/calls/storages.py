@@ -122,7 +122,13 @@ class Storage(weakref.ref[Any]):
 
     def has_own_counter(self, tensor: Tensor, time: int) -> bool:
         """It came through `.data`, so its versions are not those of the other tensors here."""
-        return any(made.op == ".data" for made in self.alias_chain(tensors.identity(tensor), time))
+        identity = tensors.identity(tensor)
+        for alias in reversed(self.aliases or ()):
+            if alias.tensor == identity and alias.call.time < time:
+                if alias.call.op == ".data":
+                    return True
+                identity = alias.parent
+        return False
 
     def alias_chain(self, identity: int, before: int) -> list[Call]:
         """The calls that led from its first tensor to this one, in order."""

@@ -2,8 +2,6 @@
 
 import sys
 import threading
-from collections.abc import Callable
-from inspect import isfunction, unwrap
 from types import FrameType
 from typing import Any
 
@@ -12,12 +10,11 @@ from torch.optim import Optimizer
 
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks
-from gradwatch.record.cuts import following, no_gradient, starving
+from gradwatch.record.cuts import starving
 from gradwatch.record.intercept import mode
 from gradwatch.record.intercept.updates import Update, is_builtin
 from gradwatch.record.saves import alarms, live
 from gradwatch.record.torch import entrances
-from gradwatch.trace.frames import is_torch_file
 from gradwatch.trace.model import STEP_OP
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -135,21 +132,3 @@ def forget_steps() -> None:
     """An interrupt can land between any two lines above."""
     _open.steps.clear()
     log.here.log.step = log.here.log.chore = None
-
-
-def zero_grad_unseen(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Dropping the gradients writes nothing, but would pass the mode twice for each parameter."""
-    is_stock = is_torch_file(original.__code__.co_filename) if isfunction(original) else False
-    drops_by_default = is_stock and unwrap(original).__defaults__ == (True,)
-
-    def zero_grad(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        place = None
-        try:
-            is_dropping = drops_by_default and (*args, *kwargs.values()) in ((), (True,))
-            if is_dropping and not (following.is_on or no_gradient.drops_awaited):
-                place = mode.switch_off()
-            return original(optimizer, *args, **kwargs)
-        finally:
-            mode.switch_back(place)
-
-    return zero_grad

@@ -18,6 +18,7 @@ from torch.optim import optimizer as step_hooks
 from gradwatch.record.intercept import (
     batches,
     compiled,
+    gradient_helpers,
     mode,
     new_leaves,
     new_processes,
@@ -83,7 +84,7 @@ def remove() -> None:
 
 
 def _wrap_traceable() -> None:
-    def wrap(owner: type, name: str, make: Callable[[Function], Function]) -> None:
+    def wrap(owner: object, name: str, make: Callable[[Function], Function]) -> None:
         _traceable.wrap(owner, name, lambda original: disguised(make(original), original))
 
     _traceable.undo()
@@ -91,7 +92,10 @@ def _wrap_traceable() -> None:
         wrap(module, "forward", unseen_calls.fast_path)
     for owner, name in sharding.gathering():
         wrap(owner, name, shards.gather)
-    wrap(torch.optim.Optimizer, "zero_grad", optimizers.zero_grad_unseen)
+    for owner in (torch.optim.Optimizer, nn.Module):
+        wrap(owner, "zero_grad", gradient_helpers.zero_grad)
+    if hasattr(*entrances.TOTAL_NORM):
+        wrap(*entrances.TOTAL_NORM, gradient_helpers.total_norm)
     wrap(entrances.PROFILER_BLOCK, "__enter__", _profiler_enter)
     wrap(entrances.PROFILER_BLOCK, "__exit__", _profiler_exit)
     _traceable.wrap(torch.Tensor, "set_", unseen_calls.set_storage)

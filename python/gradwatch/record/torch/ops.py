@@ -6,7 +6,7 @@ These only prepare for a write. Whether one happened is read from version counte
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from types import BuiltinFunctionType, MethodDescriptorType
+from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any
 
 import numpy as np
@@ -115,7 +115,7 @@ _OWN_MODULES = (
 )
 _DECLARING = (Kind.PLAIN, Kind.IN_PLACE, Kind.NORM)
 _NORM = Kind.NORM
-_NATIVE = (BuiltinFunctionType, MethodDescriptorType)
+_NATIVE = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType)
 _MOST_REMEMBERED = 5000
 
 classified: dict[Callable[..., Any], Op] = {}
