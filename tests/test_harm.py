@@ -35,6 +35,8 @@ MEASURED = {
     "a new storage": "c = torch.rand(4)\ny = x * c\nc.data = c * 2",
     "a write to a view": "c, y = torch.rand(2), x * 1\ny[:2].mul_(c)\nc.data.zero_()",
     "a vanishing gradient": "h = x.exp()\ny = h * 1e-30\nh.data.mul_(2)",
+    "beside a far larger gradient": "g = torch.full((4,), 1e-7, requires_grad=True)\n"
+    "y = x * g\ng.data.mul_(2)",
     "a custom Function": SQUARE.format(effect="", **SAVED),
     "a tensor kept on ctx": SQUARE.format(keep="ctx.h = h", effect="", kept="ctx.h"),
     "the user's hooks": """
@@ -175,6 +177,19 @@ def test_only_the_weights_behind_the_wrong_edge_are_named():
         y.sum().backward()
     """).alarms
     assert sorted(alarm["weights"]) == ["net.0.bias", "net.0.weight"]
+
+
+def test_a_write_that_was_undone_is_not_blamed_for_a_later_one():
+    finding = check("""
+        # expect: silent
+        net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+        y, backup = net(torch.rand(3, 2)), net[1].weight.data.clone()
+        net[1].weight.data.zero_()
+        net[1].weight.data.copy_(backup)
+        net[1].weight.data.mul_(2)  # @write
+        y.sum().backward()
+    """)
+    assert len(finding["writes"]) == 1
 
 
 def test_an_error_with_no_finite_size_is_an_alarm():

@@ -47,8 +47,9 @@ class NodeErrors:
     def _hook(self, node):
         def compare(grads):
             got, right = (self._passed_on(node, grads, copies) for copies in (False, True))
-            if not torch.equal(got, right):
-                self.errors.append(float((got - right).norm() / right.norm()))
+            wrong = [pair for pair in zip(got, right, strict=True) if not torch.equal(*pair)]
+            if wrong:
+                self.errors.append(max(float((a - b).norm() / b.norm()) for a, b in wrong))
 
         return node.register_prehook(compare)
 
@@ -57,8 +58,7 @@ class NodeErrors:
         results = node(*grads)
         self._gives_copies = False
         results = results if isinstance(results, tuple) else (results,)
-        parts = [result.double().flatten() for result in results if result is not None]
-        return torch.cat([torch.zeros(1), *parts])
+        return [result.double() for result in results if result is not None]
 
 
 def _under(outputs):

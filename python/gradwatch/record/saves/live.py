@@ -61,6 +61,8 @@ class LiveSave:
     writes_met = 0
     met_at = waiting_since = 0
     """The times of the last write that it met, and of the one after which it began to wait."""
+    restored_at = 0
+    """The time of the last write that left it with the values that were saved."""
     was_read = False
     """A backward has come to it, so later writes are not what that one found."""
     was_blamed = False
@@ -257,7 +259,9 @@ class LiveSave:
         bumps = (
             [] if incident_kind is IncidentKind.SILENT else [hit for hit in all_hits if hit.bumped]
         )
-        hits = bumps or [hit for hit in all_hits if hit.changed is not False]
+        changes = [hit for hit in all_hits if hit.changed is not False]
+        lasting = [hit for hit in changes if hit.write.call.time > self.restored_at]
+        hits = bumps or lasting or changes
         self.was_blamed |= self.was_read and incident_kind is not IncidentKind.LATENT
         return Incident(
             incident_kind,

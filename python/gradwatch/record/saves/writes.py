@@ -153,6 +153,8 @@ def _meet(
     if is_held_itself and write.op in ops.RESHAPE_IN_PLACE:
         save.region = tensors.region(tensor)
     changed = one.is_known_to_differ() if overlapping else False
+    if overlapping and changed is False:
+        one.restored_at = write.call.time
     is_spoiled = bumped or (changed is not False and not save.unread)
     if is_spoiled:
         write.target = write.target or describe_target(write, tensor, operands)

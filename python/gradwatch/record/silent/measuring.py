@@ -146,22 +146,20 @@ def is_only_rounded(one: Changed) -> bool:
 
 
 def _compare(got: Gradients, right: Gradients, dtypes: list[torch.dtype]) -> Measurement | None:
-    """None if they are equal."""
-    gaps, sizes, edges = [], [], []
+    """None if they are equal. In one norm for all, a large gradient would hide a wrong one."""
+    errors = {}
     for edge, (mine, theirs) in enumerate(zip(got, right, strict=True)):
         if mine is not None and theirs is not None:
             gap, size = _norms(mine, theirs)
-            gaps.append(gap)
-            sizes.append(size)
-            edges += [edge] * (gap != 0)
+            if gap != 0:
+                errors[edge] = gap / size if size and math.isfinite(gap) else math.inf
             dtypes = [*dtypes, theirs.dtype]
         elif mine is not theirs:
             raise _NoTrialError
-    if not edges:
+    if not errors:
         return None
-    gap, size = math.hypot(*gaps), math.hypot(*sizes)
-    error = gap / size if size and math.isfinite(gap) else math.inf
-    return Measurement(error, error <= max(map(_rounding_of, dtypes)), edges)
+    worst = max(errors.values())
+    return Measurement(worst, worst <= max(map(_rounding_of, dtypes)), [*errors])
 
 
 def _norms(got: Tensor, right: Tensor) -> tuple[float, float]:
