@@ -300,6 +300,39 @@ def test_a_graph_that_each_turn_leaves_unused_does_not_keep_the_mode_in_the_step
     assert {(one["label"], one["count"]) for one in own} == {("opt.step()", 12)}
 
 
+def test_copies_for_an_unused_graph_leave_no_gap_in_the_recording():
+    source = LEFTOVER.format(optimizer="SGD(net.parameters())", metric=ON_WEIGHTS, used_at=None)
+    assert run(source, "--keep-going").reports[0]["status"] == "clean"
+
+
+BESIDE_THE_WEIGHTS = """
+net, gate, x = nn.Linear(3, 1), nn.Linear(3, 3), torch.randn(2, 3)
+opt, scaler = torch.optim.Adam(net.parameters(), fused={fused}), torch.amp.GradScaler("cpu")
+for step in range(12):
+    opt.zero_grad()
+    scaler.scale(net(x).square().sum()).backward()
+    if step == 11:
+        meta = gate({saved}).sum()  # @saved
+    scaler.step(opt)  # @write
+    scaler.update()
+meta.backward()  # @backward
+"""
+MOMENTUM = "opt.state[net.weight]['exp_avg']"
+
+
+@pytest.mark.parametrize(
+    ("expected", "fused", "saved"),
+    [
+        ("error", False, MOMENTUM),
+        ("silent", False, f"{MOMENTUM}.data"),
+        ("silent", True, MOMENTUM),
+        ("silent", True, "net.weight.grad"),
+    ],
+)
+def test_a_step_is_blamed_for_its_state_and_for_gradients_that_it_unscales(expected, fused, saved):
+    check(f"# expect: {expected}" + BESIDE_THE_WEIGHTS.format(fused=fused, saved=saved))
+
+
 @pytest.mark.parametrize(("expected", "optimizer", "metric"), SPOILED_LEFTOVERS)
 def test_a_leftover_graph_that_is_used_late_is_told_as_early(expected, optimizer, metric):
     def told(used_at):

@@ -795,6 +795,31 @@ def test_a_cut_that_is_meant_is_quiet(name):
 
 
 # Each has whether there is an edit, and the body of a loop.
+@pytest.mark.parametrize("added_at", [0, 30])
+def test_weights_that_join_the_optimizer_later_get_a_note(added_at):
+    source = f"""
+        opt = torch.optim.SGD(net.head.parameters(), 0.1)
+        def loss_at(step):
+            if step == {added_at}:
+                opt.add_param_group({{"params": net.trunk.parameters()}})
+            return net.head(net.trunk(x).detach()).sum()
+        train(loss_at, 40)
+    """
+    (finding,) = programs.run(program("clean", source)).findings
+    assert finding["cause"] == "cut_by_detach"
+    assert all(name in finding["headline"] for name in TRUNK)
+
+
+def test_weights_that_have_learned_get_no_note_when_others_join():
+    source = """
+        opt = torch.optim.SGD(net.trunk.parameters(), 0.1)
+        train(lambda step: net.trunk(x).sum(), 10)
+        opt.add_param_group({"params": net.head.parameters()})
+        train(lambda step: net.head(net.trunk(x).detach()).sum(), 10)
+    """
+    assert programs.run(program("clean", source)).findings == []
+
+
 CLEARED = {
     "by_the_optimizer": (True, "net(x).sum().backward()\nopt.zero_grad()  # @write\nopt.step()"),
     "by_the_model": (True, "net(x).sum().backward()\nnet.zero_grad()  # @write\nopt.step()"),
@@ -963,7 +988,7 @@ def test_a_steady_loop_makes_no_call_for_cuts_or_nans_but_at_its_cuts():
             return F.mse_loss(net(x + 1), goal + net(x).detach())
         train(loss_at, 7)
         """
-    assert programs.run(program("clean", body)).namespace["called"] == ["begin_at_new_cut"]
+    assert programs.run(program("clean", body)).namespace["called"] == ["begin_at_new_cut", "is_settled"]
 
 
 def test_the_note_is_no_alarm_and_gives_way_to_a_crash():

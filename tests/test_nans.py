@@ -292,6 +292,10 @@ HEALTHY = {
         assert scaler.get_scale() < 2.0**18
         """,
     "root_after_relu": "train(lambda step: net(x).relu().sqrt().sum())",
+    "a_loss_that_only_its_scale_overflows": """
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**126)
+        train(lambda step: F.mse_loss(net(x), y) + 100, 10, scaler)
+        """,
     "overflows_that_a_scaler_expects": """
         def loss_at(step):
             with torch.autocast("cpu", torch.float16):

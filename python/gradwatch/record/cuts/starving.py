@@ -13,7 +13,6 @@ from gradwatch.record import watches
 from gradwatch.record.calls import storages
 from gradwatch.record.cuts import following, no_gradient, passes
 from gradwatch.record.torch import modes, tensors
-from gradwatch.record.weak import WeakBag
 from gradwatch.trace.cuts import Starved
 from gradwatch.trace.model import Call
 from gradwatch.trace.recording import Recording
@@ -23,16 +22,16 @@ PASSES_TO_FOLLOW = 8
 MOST_OPTIMIZERS = 32
 _requires_grad = attrgetter("requires_grad")
 
-settled: WeakBag[Optimizer] = WeakBag()
-"""All their weights have had a gradient, so their steps need no look."""
+_settled: dict[ref[Optimizer], int] = {}
+"""For each optimizer, how many groups it had once all their weights had had a gradient."""
 
 
 class _Tally:
     """One optimizer in one watch. Weights are known by their identity."""
 
-    def __init__(self, step: Call) -> None:
+    def __init__(self, step: Call, cleared: set[int]) -> None:
         self.starved = Starved(step)
-        self._cleared: set[int] = set()
+        self._cleared = cleared
         self._suspects: dict[int, tuple[Hashable, object]] = {}
         self._trainable: list[bool] = []
         self._in_doubt: list[int] = []
@@ -89,7 +88,7 @@ _tallies: dict[Recording, dict[ref[Optimizer], _Tally]] = {}
 
 
 def begin_watch() -> None:
-    settled.clear()
+    _settled.clear()
     passes.begin_watch()
 
 
@@ -97,17 +96,24 @@ def end_watch(recording: Recording) -> None:
     _tallies.pop(recording, None)
 
 
+def is_settled(optimizer: Optimizer) -> bool:
+    return _settled.get(ref(optimizer)) == len(optimizer.param_groups)
+
+
 def at_step(optimizer: Optimizer, step: Call) -> None:
-    weights = list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+    groups = optimizer.param_groups
+    weights = list(chain.from_iterable(group["params"] for group in groups))
+    proven = (p for group in groups[: _settled.get(ref(optimizer), 0)] for p in group["params"])
+    cleared = set(map(tensors.identity, proven))
     is_in_doubt = False
     for recording in watches.audience():
         tallies = _tallies.setdefault(recording, {})
-        tally = tallies.pop(ref(optimizer), None) or _Tally(step)
+        tally = tallies.pop(ref(optimizer), None) or _Tally(step, cleared.copy())
         if tally.look(weights, step) and len(tallies) < MOST_OPTIMIZERS:
             tallies[ref(optimizer)], is_in_doubt = tally, True
         recording.starved = [one.starved for one in tallies.values() if one.starved.weights]
     if not is_in_doubt:
-        settled.add(optimizer)
+        _settled[ref(optimizer, _settled.pop)] = len(groups)
 
 
 def _last_change(weight: Tensor) -> object:

@@ -17,15 +17,18 @@ def begin_watch() -> None:
     _routine.clear()
 
 
+def can_skip(doer: object) -> bool:
+    is_wanted = followers.asking or watches.options.deep or threads.has_company
+    return _routine.has(doer) and not is_wanted
+
+
 class Chore:
     """One run of it."""
 
     def __init__(self, doer: object, is_guarded: bool = False) -> None:
         """`is_guarded` says that the saves which it can reach are known, and looked after."""
         self._doer, self._first_node = doer, nodes.next_sequence_number()
-        is_wanted = followers.asking or watches.options.deep or threads.has_company
-        can_skip = _routine.has(doer) and not is_wanted
-        self.is_skipped = can_skip and (is_guarded or not graph.is_any_alive())
+        self.is_skipped = can_skip(doer) and (is_guarded or not graph.is_any_alive())
 
     def end(self, error: BaseException | None, is_as_expected: bool = True) -> None:
         made_nodes = nodes.next_sequence_number() != self._first_node

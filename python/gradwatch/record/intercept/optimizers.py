@@ -35,7 +35,7 @@ class Step:
         """Other code might ask what its closure is, and so must be given the user's own."""
         if not self.follows_closure:
             self._update = Update(optimizer, self._call, not (has_closure or has_hooks))
-        if not (has_closure or starving.settled.has(optimizer)):
+        if not (has_closure or starving.is_settled(optimizer)):
             starving.at_step(optimizer, self._call)
 
     def open(self) -> None:

@@ -6,7 +6,7 @@ Any other optimizer may write to anything, so its update is a chore.
 """
 
 from dataclasses import replace
-from itertools import repeat
+from itertools import chain, repeat
 from operator import attrgetter, lt
 
 import torch
@@ -14,7 +14,7 @@ from torch.optim import LBFGS, Optimizer
 
 from gradwatch.record import watches
 from gradwatch.record.calls import log, storages
-from gradwatch.record.intercept import mode
+from gradwatch.record.intercept import chores, mode
 from gradwatch.record.intercept.chores import Chore
 from gradwatch.record.intercept.overwrites import Overwrites
 from gradwatch.record.nans import forward
@@ -54,22 +54,23 @@ class Update:
         if runs_alone and not is_builtin(optimizer):
             if not (self._thread.step or graph.is_any_alive()):
                 self._chore = Chore(optimizer)
-        elif runs_alone and (saves := self._saves_in_the_way()):
+        elif runs_alone and (saves := self._saves_in_the_way(optimizer)):
             self._guard(optimizer, saves)
         else:
             self._is_one_event = runs_alone
         if self._chore:
             self._is_one_event = self._chore.is_skipped
 
-    def _saves_in_the_way(self) -> list[LiveSave]:
+    def _saves_in_the_way(self, optimizer: Optimizer) -> list[LiveSave]:
         if not graph.is_any_alive():
             return []
         written, held = self._weights, self._storages
-        grads = [grad for grad in map(_grad, written) if grad is not None]
-        # Most gradients are new, and no call has used them.
-        are_new = storages.known.keys().isdisjoint(tensors.tensor_addresses(grads))
+        states = (state.values() for state in optimizer.state.values() if type(state) is dict)
+        others = tensors.among(chain(map(_grad, written), *states))
+        # Mostly no watched call has used a gradient or the optimizer's state.
+        are_new = storages.known.keys().isdisjoint(tensors.tensor_addresses(others))
         if self._thread.has_unseen_calls or not are_new:
-            written, held = written + grads, held + storages.of_all(grads)
+            written, held = written + others, held + storages.of_all(others)
         if any(map(log.may_be_saved, held, written)):
             graph.catch_up()
         if not live.by_save:
@@ -84,12 +85,12 @@ class Update:
         """Many a loop leaves a graph unused in every turn, as that of a target or a metric."""
         are_of_weights = {one.storage for one in saves} <= {*self._storages}
         if are_of_weights and self._is_sure_to_write and not running.under_way:
-            self._chore = Chore(optimizer, is_guarded=True)
-            if self._chore.is_skipped:
+            if chores.can_skip(optimizer):
                 whole = replace(self._call, time=next(watches.clock))
                 whole.step = self._call.step or self._call
                 with torch.no_grad():
                     self._overwrites = Overwrites(_WHOLE_UPDATE, whole, (self._weights,), {}, None)
+            self._chore = Chore(optimizer, is_guarded=True)  # from here on, any new node is its own
 
     def open(self) -> None:
         if self._chore:

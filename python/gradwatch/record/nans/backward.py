@@ -93,7 +93,7 @@ class NanCheck:
         ]:
             return found
         for loss in () if self._outer else tensors.among(arguments["outputs"]):
-            if source := forward.source_of(loss):
+            if (source := forward.source_of(loss)) and not self._is_expected(source):
                 return [Found(None, source, {None: loss})]
         return []
 
@@ -120,6 +120,8 @@ class NanCheck:
         """A GradScaler raises its scale until gradients overflow. No scale cures a pole."""
         if source.arrived and self._outer:
             return True  # the enclosing pass knows where it came from
+        if source.in_forward and source.call and is_by_scaler(source.call):
+            return not source.is_nan  # the scaled loss itself
         return not (source.in_forward or source.at_pole) and self._is_scaled
 
     @cached_property

@@ -106,6 +106,7 @@ RESHAPE_IN_PLACE = frozenset(
     ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_")
 )
 """They change no memory, but how the tensor reads it. That gives a view another node."""
+JOINING = frozenset(("stack", "vstack", "hstack", "cat", "concat", "concatenate"))
 _WRITE_THEIR_ARGUMENT = (Kind.IN_PLACE, Kind.UNCOUNTED)
 _WRITING_KEYWORDS = ("inplace", "out", "max_norm")
 """With the last, an embedding shortens the rows that it looks up."""
@@ -114,7 +115,7 @@ _OWN_MODULES = (
     *("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special"),
 )
 _DECLARING = (Kind.PLAIN, Kind.IN_PLACE, Kind.NORM)
-_NORM = Kind.NORM
+_NORM, _UNCOUNTED = Kind.NORM, Kind.UNCOUNTED
 _NATIVE = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType)
 _MOST_REMEMBERED = 5000
 
@@ -196,6 +197,10 @@ def may_write(kwargs: dict[str, Any]) -> bool:
 def expected_targets(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     if op.kind is _NORM:
         return _moving_statistics(op, args, kwargs)
+    if op.kind is _UNCOUNTED and op.name.startswith("_fused_"):
+        # After the weights come their gradients, which it unscales, and the optimizer's state.
+        is_scaled = kwargs.get("grad_scale") is not None
+        return tensors.among(args[:5] if is_scaled else (*args[:1], *args[2:5]))
     if op.kind in _WRITE_THEIR_ARGUMENT or kwargs.get("inplace"):
         first = args[0] if args else next(iter(kwargs.values()), None)
         return [first] if type(first) is Tensor else tensors.among((first,))
