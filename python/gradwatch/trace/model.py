@@ -141,6 +141,8 @@ class Memory:
     """When `tensor.data = ...` last took a tensor from it, or to it."""
     readers: list[tuple[Call, int]] | None = None
     """Calls that used it after it went stale, each with the tensor that it used."""
+    joined_to_itself_by: Call | None = None
+    """One of those that was given the same part of it several times, as `stack` can be."""
 
     @property
     def maker(self) -> Call | None:

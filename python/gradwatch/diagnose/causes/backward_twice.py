@@ -2,21 +2,24 @@
 
 import ast
 from collections.abc import Iterable
+from contextlib import suppress
 
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.causes.old_graph import dropped_detach, mixed_losses
 from gradwatch.diagnose.evidence.activations import Activation
+from gradwatch.diagnose.evidence.piles import is_collection
 from gradwatch.diagnose.evidence.schedule import Act, Event
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.fixes import (
     retention,
     strategies,
     untrained_branch,
 )
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
-from gradwatch.diagnose.fixes.ranking import first_of
+from gradwatch.diagnose.fixes.ranking import first_of, in_some_function, when
 from gradwatch.diagnose.source import edits, flow
-from gradwatch.diagnose.source.patch import Patch, as_kind, require
+from gradwatch.diagnose.source.patch import Patch, UnsureError, as_kind, known, require
 from gradwatch.diagnose.source.syntax import is_store
 from gradwatch.trace.model import IncidentKind
 from gradwatch.trace.variables import Instance
@@ -44,7 +47,9 @@ class BackwardTwice(Cause):
         return [
             _add_the_losses,
             _retain_in_loop,
+            when(lambda story: story.training.cut_off, _retain_until_step),
             *strategies.FOR_AN_OLD_GRAPH,
+            _retain_until_step,
             _retain,
             *strategies.OLD_GRAPH_ADVICE,
         ]
@@ -63,6 +68,8 @@ class BackwardTwice(Cause):
     def warnings(self) -> list[tuple[str, str]]:
         is_right = self._is_freed_by_grad or _only_takes_gradients(self.story)
         is_right = is_right or self.story.is_freed_by_inner_pass
+        with suppress(UnsureError):
+            is_right = is_right or bool(_retain_until_step(self.story))
         hint = [] if is_right else [self.warning("retain_graph_hint")]
         return [*dropped_detach(self), *hint]
 
@@ -100,6 +107,24 @@ def _retain_in_loop(story: Story) -> Fix:
     """A new forward pass for each row of a Jacobian would be slower, and draw other dropout."""
     require(_only_takes_gradients(story))
     return offer(story, "retain_in_loop", retention.retain(story, Patch(), story.backward_call))
+
+
+@in_some_function
+def _retain_until_step(story: Story, here: Activation) -> Fix:
+    """Each part of a sequence runs backward, and one step follows them all."""
+    turn, training = Turn(story, here), story.training
+    require(turn.loop and training.steps and not training.outdated)
+    require(not any(event.is_step for one in turn.statements for event in one.events))
+    require(all(map(story.has_successor, training.carriers)))
+    require(not any(is_collection(turn, holder) for holder in turn.holders))
+    # A graph that outlived the step would be stale.
+    starts = [known(next(turn.before(holder.path), None)) for holder in turn.holders]
+    made = [known(here.statement_of(node.call)) for node in story.graph if not node.leaf]
+    outer = [loop for loop in here.loops if loop is not turn.loop]
+    require(all(one.is_inside(loop) for one in (*starts, *made) for loop in outer))
+    own = {path for one in turn.statements for path in one.access.changes}
+    require(not any(flow.overlap(own, one.access.reads) for one in starts))
+    return offer(story, "retain_until_step", retention.retain(story, Patch(), story.backward_call))
 
 
 def _only_takes_gradients(story: Story) -> bool:

@@ -3,6 +3,7 @@
 import ast
 import math
 from collections.abc import Iterable
+from itertools import filterfalse
 
 from gradwatch.diagnose.evidence.activations import Activation
 from gradwatch.diagnose.evidence.rounds import Holder
@@ -116,4 +117,7 @@ def is_picked_from(story: Story, activation: Activation, holder: Holder) -> bool
     calls = (call for one in activation.feeding_running for _, call in one.calls())
     draws = (call for call in calls if called_name(call).startswith(("rand", "sample", "choice")))
     drawn_from = {last_name(part) for call in draws for part in ast.walk(call)}
-    return not terms <= story.training.running or flow.name_of(holder.path) in drawn_from
+    left_out = terms - story.training.running
+    # `zip` stops short of the new ones if only the list beside this one is emptied.
+    is_cut_short = len(terms - left_out) > 1 and left_out == {*filterfalse(story.is_old, terms)}
+    return bool(left_out and not is_cut_short) or flow.name_of(holder.path) in drawn_from

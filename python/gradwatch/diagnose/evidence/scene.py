@@ -135,7 +135,11 @@ class Scene:
         """Then the write came in a later call of their function, or a later turn of a loop."""
         site = self.site_of_write(self.write)
         saved = self.syntax.beside(self.saving_call, site)
-        return bool(site and saved and site.span[1::2] <= saved.span[::2])
+        if not (site and saved and site.span[1::2] <= saved.span[::2]):
+            return False
+        # In `h[i] = cell(h[i])`, what stands first runs last.
+        write, save = self.syntax.at(site), self.syntax.at(saved)
+        return not (write and save and write[0].statement(write[1]) is save[0].statement(save[1]))
 
     @cached_property
     def activations(self) -> list[Activation]:

@@ -115,6 +115,12 @@ class Training:
     def fresh_weights(self) -> Weights:
         return frozenset(node.leaf for node in self.fresh_nodes if node.leaf)
 
+    @property
+    def cut_off(self) -> Weights:
+        """The wanted weights that this loss no longer reaches without the old graph."""
+        wanted = self.reached if self.wanted is None else self.reached & self.wanted
+        return wanted - self.fresh_weights
+
     @cached_property
     def ahead(self) -> list[Event]:
         """What the program would have done after this backward."""

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Callable
 from dataclasses import replace
 
+from gradwatch.diagnose.evidence import targets
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.caches import are_cached
 from gradwatch.diagnose.evidence.piles import are_only_summed, is_collection, is_picked_from
@@ -16,6 +17,7 @@ from gradwatch.diagnose.fixes import detaching, retention
 from gradwatch.diagnose.fixes.each_member import for_all_members
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
+from gradwatch.diagnose.fixes.repeating import draws_data, makes_something_new
 from gradwatch.diagnose.fixes.resetting import has_reset, is_unrolled, resetting, resetting_lines
 from gradwatch.diagnose.fixes.restarting import is_read_for_a_record, restart
 from gradwatch.diagnose.source import flow
@@ -34,16 +36,13 @@ _REFILLING: dict[type | None, str] = {list: "{}[:] = {}", dict: "{}.update({})"}
 
 
 def _cut_off(story: Story) -> Weights:
-    """The wanted weights that this loss no longer reaches without the old graph."""
-    training = story.training
-    require(training.fresh_weights)
-    wanted = training.reached if training.wanted is None else training.reached & training.wanted
-    return wanted - training.fresh_weights
+    require(story.training.fresh_weights)
+    return story.training.cut_off
 
 
 def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], list[str]]) -> Fix:
     story, training, patch = turn.story, turn.story.training, Patch()
-    require(not any(map(turn.shares_a_backward, turn.holders)))
+    require(not any(map(turn.shares_a_backward, turn.holders)) and not targets.stores(turn))
     # A cache is not a state: detached, it would keep its first values for good.
     require(not are_cached(story, [old for old in training.carriers if old in training.needed]))
     piles = [holder for holder in turn.holders if is_collection(turn, holder)]
@@ -62,6 +61,8 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
         key = "detach_sum" if are_sums and not piles else key
         patch.insert_after(turn.activation.tree, turn.end(states), lines_for(turn, states))
     key = f"{key}_and_restart" if piles and states else "start_afresh" if piles else key
+    if key == "detach_state" and not any(map(story.has_successor, training.carriers)):
+        effect = effect or "values_go_on"  # nothing recurs, so there is no time to truncate
     patch = retention.drop_needless(story, patch)
     carriers = _names(turn, states or piles)
     return offer(story, key, patch, effect=effect, carriers=carriers, sums=_names(turn, piles))
@@ -151,6 +152,13 @@ def end_state_by_hand(story: Story) -> Fix:
 
 
 @in_some_function
+def store_detached_by_hand(story: Story, activation: Activation) -> Fix:
+    turn = Turn(story, activation)
+    require(stores := targets.stores(turn))
+    return offer(story, "store_detached_by_hand", carriers=_names(turn, stores))
+
+
+@in_some_function
 def refill_by_hand(story: Story, activation: Activation) -> Fix:
     """Detached, the part that was filled in before the loop would never change again."""
     turn = Turn(story, activation)
@@ -168,6 +176,7 @@ def score_handed_on(story: Story, activation: Activation) -> Fix:
         name = as_kind(_value_for(handing, holder.path), ast.Name)
         making = only(turn.changing((name.id,)))
         require(making.index < turn.turning.index < handing.index and not making.events)
+        require(not (draws_data(making) or any(makes_something_new(c) for _, c in making.calls())))
         outdated = story.training.outdated
         require(all(activation.statement_of(node.call) is making for node in outdated))
         since = activation.statements[making.index : handing.index]

@@ -4,7 +4,7 @@ import ast
 from itertools import takewhile
 from typing import NamedTuple
 
-from gradwatch.diagnose.evidence import aliasing, leaves
+from gradwatch.diagnose.evidence import aliasing, kept_values, leaves
 from gradwatch.diagnose.evidence.readers import Reader
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import inplace_modules
@@ -43,6 +43,10 @@ def _offer(story: Story, key: str, patch: Patch, keeps: bool, **words: str) -> F
         effect, keeps = "new_output" if "module" in words else "new_tensor", False
     elif keeps:
         effect = "keeps_copy" if "name" in words else "keeps"
+    elif listed := kept_values.list_of_one_tensor(story):
+        effect, words["list"] = "own_entries", code(listed)
+    elif start := kept_values.start_of_each_step(story):
+        effect, words["start"] = "same_start", code(start)
     else:
         reader = story.sites.of(aliasing.other_reader(known(story.write)))
         effect = "reader_blind" if reader else "others_blind"
@@ -120,6 +124,10 @@ def _copy_before_write(story: Story) -> Fix:
 
 
 to_new_tensor = first_of(module_out_of_place, _use_twin, _copy_before_write)
+
+
+def copy_entries(story: Story) -> Fix:
+    return offer(story, "copy_entries", list=code(known(kept_values.list_of_one_tensor(story))))
 
 
 def copy_for(readers: list[Reader], story: Story) -> Fix:

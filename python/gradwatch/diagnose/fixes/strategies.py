@@ -1,6 +1,6 @@
 """The rankings that several causes share. The first rewrites that apply are the ones offered."""
 
-from gradwatch.diagnose.evidence import aliasing, references
+from gradwatch.diagnose.evidence import aliasing, kept_values, references
 from gradwatch.diagnose.evidence.carriers import carrier_names
 from gradwatch.diagnose.evidence.rounds import lasting_names
 from gradwatch.diagnose.evidence.story import Story
@@ -96,6 +96,7 @@ OLD_GRAPH_ADVICE: list[Rewrite] = [
         when(references.is_reference, _for_all_carriers("reference_by_hand")),
         when(references.is_importance, _for_all_carriers("importance_by_hand")),
         when(lambda story: story.is_carried_inside, advice("reset_inside")),
+        carried_state.store_detached_by_hand,
         carried_state.restart_by_hand,
         carried_state.refill_by_hand,
         carried_state.end_state_by_hand,
@@ -121,11 +122,12 @@ def for_an_overwrite(by_hand: Rewrite, *, saves_first: bool = False) -> list[Rew
     """An edit that another holder of the tensor might notice comes after the advice."""
     at_write, at_save = SURE_AT_THE_WRITE, [copies.copy_at_the_save]
     return [
+        when(kept_values.are_needed, out_of_place.to_new_tensor),
         when(_is_argument_given_away, out_of_place.to_new_tensor),
         *(at_save + at_write if saves_first else at_write + at_save),
         postponing.write_after_backward,
         when(out_of_place.is_passed_on, out_of_place.to_new_tensor),
-        by_hand,
+        first_of(out_of_place.copy_entries, by_hand),
         out_of_place.to_new_tensor,
     ]
 

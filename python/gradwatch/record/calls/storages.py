@@ -15,7 +15,6 @@ from gradwatch.trace.model import Alias, Call, Memory, Verdict, Write, blank
 from gradwatch.trace.nans import Source
 
 MOST_ALIASES = 16
-MOST_READERS = 40
 MOST_WRITES = 16
 MOST_WRITES_WITH_SAVES_WAITING = 4096
 
@@ -97,11 +96,6 @@ class Storage(weakref.ref[Any]):
             self.origin = call
             if self.memory:
                 self.memory.origin = call
-
-    def add_reader(self, call: Call, tensor: Tensor) -> None:
-        readers = self.memory.readers if self.memory else None
-        if readers is not None and len(readers) < MOST_READERS:
-            readers.append((call, tensors.identity(tensor)))
 
     def add_write(self, write: Write) -> None:
         if (writes := self.writes) is None:

@@ -21,7 +21,7 @@ from gradwatch.record.intercept.enclosed_call import EnclosedCall
 from gradwatch.record.intercept.unheld_write import UnheldWrite
 from gradwatch.record.nans import forward
 from gradwatch.record.passes import running
-from gradwatch.record.saves import attention, live
+from gradwatch.record.saves import attention, live, readers
 from gradwatch.record.torch import modes, nodes, ops, tensors
 from gradwatch.record.torch.ops import Kind, Op
 from gradwatch.trace.model import Call, blank
@@ -98,7 +98,7 @@ def observe(
                 with watches.lock:
                     look.record_writes(entry)
             if live.touched and not call.in_backward:
-                _note_readers(call, operands, addresses)
+                readers.note(call, operands, addresses)
             if entry:
                 fresh = _note_results(call, result, operands, addresses, not is_eager)
                 roots = log.here.log.add_results(entry, fresh + look.written if look else fresh)
@@ -157,10 +157,3 @@ def _note_results(
                 tensor, parent, call
             )
     return fresh
-
-
-def _note_readers(call: Call, operands: list[Tensor], addresses: tuple[int, ...]) -> None:
-    """Who uses a tensor after the write decides whether the write can be made out of place."""
-    for tensor, address in zip(operands, addresses, strict=True):
-        if (storage := known.get(address)) and storage.memory:
-            storage.add_reader(call, tensor)

@@ -1,0 +1,85 @@
+"""Where a program counts on values that a write destroys, a copy for the node is no repair."""
+
+import pytest
+
+from programs import parse, run
+from trainings import apply, train
+
+IN_PLACE, EXPERT = "y -= 0.1 * k * y", "y = y - 0.1 * k * y"
+SETUP = """
+k = nn.Parameter(torch.tensor(0.5))
+opt, y0, data = torch.optim.SGD([k], lr=0.5), torch.ones(1), torch.rand(60)
+def descend(loss):
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+"""
+SOLVERS = {
+    "a list that is joined": """
+def solve():
+    y, path = torch.ones(1), []
+    for _ in range(60):
+        {write}
+        path.append(y)
+    return torch.cat(path)
+for _ in range(3):
+    descend(F.mse_loss(solve(), data))""",
+    "a list that is gone through": """
+for _ in range(3):
+    y, path = torch.ones(1), []
+    for _ in range(5):
+        {write}
+        path.append(y)
+    descend(sum((one - wanted).square() for one, wanted in zip(path, data)).sum())""",
+    "a start that is passed": """
+def solve(y):
+    for _ in range(5):
+        {write}
+    return y
+for _ in range(3):
+    descend(solve(y0).square().sum())""",
+    "a start under another name": """
+for _ in range(3):
+    y = y0
+    {write}
+    descend(y.square().sum())""",
+}
+
+
+@pytest.mark.parametrize("solver", SOLVERS.values(), ids=SOLVERS)
+def test_the_only_fix_gives_the_write_a_new_tensor(solver):
+    program, expert = (parse(SETUP + solver.format(write=one)) for one in (IN_PLACE, EXPERT))
+    outcome = run(program)
+    (fix,) = outcome.alarms[0]["fixes"]
+    assert "Same result" not in fix["effect"]
+    assert ("`path`" if "path" in solver else "`y0`") in fix["effect"]
+    assert train(apply(program, outcome)).is_like(train(expert))
+
+
+@pytest.mark.parametrize("joined", ["[y, y]", "[y] * 2", "[y for _ in range(2)]"])
+def test_a_tensor_that_is_repeated_on_purpose_keeps_its_copy(joined):
+    source = f"y = torch.ones(1)\nfor _ in range(3):\n    {IN_PLACE}\n"
+    fixes = run(f"{SETUP}{source}descend(torch.cat({joined}).sum())").alarms[0]["fixes"]
+    assert any(fix["keeps_result"] for fix in fixes)
+
+
+LAYERS = """
+cells, h, outs = [nn.GRUCell(3, 3), nn.GRUCell(3, 3)], torch.zeros(2, 2, 3), []
+for x in torch.randn(4, 2, 3):
+    for at, cell in enumerate(cells):
+        h[at] = cell(x, h[at])
+        x = h[at]
+    outs.append({collected})
+torch.stack(outs).sum().backward()
+"""
+
+
+def test_views_of_one_slice_get_advice_that_names_their_list():
+    (fix,) = run(LAYERS.format(collected="x")).alarms[0]["fixes"]
+    assert (fix["edits"], "`outs`" in fix["title"]) == ([], True)
+
+
+def test_a_list_of_copies_leaves_the_fix_that_keeps_the_result():
+    finding = run(LAYERS.format(collected="x.clone()")).alarms[0]
+    assert finding["fixes"][0]["keeps_result"]
+    assert not any("stands above" in text for text in finding["explanation"])
