@@ -988,7 +988,10 @@ def test_a_steady_loop_makes_no_call_for_cuts_or_nans_but_at_its_cuts():
             return F.mse_loss(net(x + 1), goal + net(x).detach())
         train(loss_at, 7)
         """
-    assert programs.run(program("clean", body)).namespace["called"] == ["begin_at_new_cut", "is_settled"]
+    assert programs.run(program("clean", body)).namespace["called"] == [
+        "begin_at_new_cut",
+        "is_settled",
+    ]
 
 
 def test_the_note_is_no_alarm_and_gives_way_to_a_crash():
