@@ -1,5 +1,7 @@
 """Batches and optimizer steps that the mode stays out of must hide nothing, and cost no call."""
 
+import pickle
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -392,3 +394,26 @@ def test_a_module_that_zeroes_its_gradients_in_place_is_seen_to_write():
     source = CLIPPED.format(layers=1, steps=20, zeroing="set_to_none=False", keeps=False)
     operations = run_unchanged(source).reports[0]["operations"]
     assert sum(one["count"] for one in operations if one["op"] == "zero_") == 2 * 19
+
+
+def test_a_gradient_in_one_buffer_with_the_weights_is_not_taken_for_a_weight():
+    check("""
+        # expect: silent
+        flat, gain = torch.randn(6), torch.ones(3, requires_grad=True)
+        w = nn.Parameter(flat[:3])
+        w.grad = flat[3:].data
+        opt = torch.optim.SGD([w], lr=0.1, momentum=0.9, nesterov=True, foreach=True)
+        for step in range(12):
+            opt.zero_grad(set_to_none=False)
+            w.square().sum().backward()
+            metric = (gain * w.grad.data).sum()  # @saved
+            opt.step()  # @write
+        metric.backward()
+    """)
+
+
+@pytest.mark.skipif(not hasattr(*entrances.TOTAL_NORM), reason="clipping is in one piece")
+def test_the_wrapped_norm_can_be_pickled():
+    with gradwatch.watch():
+        norm = torch.nn.utils.get_total_norm
+        assert pickle.loads(pickle.dumps(norm)) is norm

@@ -37,6 +37,7 @@ MEASURED = {
     "a vanishing gradient": "h = x.exp()\ny = h * 1e-30\nh.data.mul_(2)",
     "beside a far larger gradient": "g = torch.full((4,), 1e-7, requires_grad=True)\n"
     "y = x * g\ng.data.mul_(2)",
+    "a broadcast operand": "c = torch.randn(50, 4)\ny = x * c\nc.data += 0.05",
     "a custom Function": SQUARE.format(effect="", **SAVED),
     "a tensor kept on ctx": SQUARE.format(keep="ctx.h = h", effect="", kept="ctx.h"),
     "the user's hooks": """
@@ -190,6 +191,25 @@ def test_a_write_that_was_undone_is_not_blamed_for_a_later_one():
         y.sum().backward()
     """)
     assert len(finding["writes"]) == 1
+
+
+def test_an_ignored_line_is_not_blamed_for_the_alarm_of_another():
+    finding = run(f"""{START}y = x.exp()
+y.data.mul_(0.999)  # gradwatch: ignore
+y.data.neg_()
+y.sum().backward()""").alarms[0]
+    assert finding["headline"].startswith("`y.data.neg_()`")
+
+
+def test_rounding_stays_a_note_in_a_gradient_whose_terms_cancel():
+    (note,) = run("""
+        gain, h = torch.ones(1, requires_grad=True), torch.randn(500)
+        h -= h.mean() - 1e-4
+        y = h * gain
+        h.data.mul_(0.7).div_(0.7)
+        y.sum().backward()
+    """).findings
+    assert (note["excuse"], note["gradient_error"] > 1e-6) == ("rounding", True)
 
 
 def test_an_error_with_no_finite_size_is_an_alarm():

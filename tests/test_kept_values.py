@@ -3,7 +3,7 @@
 import pytest
 
 from programs import parse, run
-from trainings import apply, train
+from trainings import apply, repaired, train
 
 IN_PLACE, EXPERT = "y -= 0.1 * k * y", "y = y - 0.1 * k * y"
 SETUP = """
@@ -31,6 +31,23 @@ for _ in range(3):
         {write}
         path.append(y)
     descend(sum((one - wanted).square() for one, wanted in zip(path, data)).sum())""",
+    "a tuple that a helper's results grow": """
+def advance(y):
+    {write}
+    return y
+for _ in range(3):
+    y, path = torch.ones(1), ()
+    for _ in range(5):
+        y = advance(y)
+        path = path + (y,)
+    descend(sum(one * wanted for one, wanted in zip(path, data)).sum())""",
+    "a dict": """
+for _ in range(3):
+    y, path = torch.ones(1), {{}}
+    for at in range(5):
+        {write}
+        path[at] = y
+    descend(sum(one * data[at] for at, one in path.items()).sum())""",
     "a start that is passed": """
 def solve(y):
     for _ in range(5):
@@ -47,20 +64,51 @@ for _ in range(3):
 
 
 @pytest.mark.parametrize("solver", SOLVERS.values(), ids=SOLVERS)
-def test_the_only_fix_gives_the_write_a_new_tensor(solver):
+def test_the_first_fix_gives_the_write_a_new_tensor(solver):
     program, expert = (parse(SETUP + solver.format(write=one)) for one in (IN_PLACE, EXPERT))
     outcome = run(program)
-    (fix,) = outcome.alarms[0]["fixes"]
+    fix, *others = outcome.alarms[0]["fixes"]
     assert "Same result" not in fix["effect"]
+    assert not (others and "path" in solver)
     assert ("`path`" if "path" in solver else "`y0`") in fix["effect"]
     assert train(apply(program, outcome)).is_like(train(expert))
 
 
-@pytest.mark.parametrize("joined", ["[y, y]", "[y] * 2", "[y for _ in range(2)]"])
-def test_a_tensor_that_is_repeated_on_purpose_keeps_its_copy(joined):
-    source = f"y = torch.ones(1)\nfor _ in range(3):\n    {IN_PLACE}\n"
-    fixes = run(f"{SETUP}{source}descend(torch.cat({joined}).sum())").alarms[0]["fixes"]
-    assert any(fix["keeps_result"] for fix in fixes)
+MEANT = {
+    "repeated once it is written": """
+y = torch.ones(2)
+for _ in range(3):
+    y[:1] -= 0.1 * k * y.square().sum()
+twice = [y] * 2
+descend(torch.cat(twice).sum())""",
+    "copied into a tensor": f"""
+y, path = torch.ones(1), torch.zeros(3, 1)
+for at in range(3):
+    {IN_PLACE}
+    path[at] = y
+descend(path.sum())""",
+    "listed after all its writes": f"""
+ends = []
+for _ in range(2):
+    y = torch.ones(1)
+    for _ in range(3):
+        {IN_PLACE}
+    ends.append(y)
+descend(torch.cat(ends).sum())""",
+    "a state that goes on": f"""
+def advance(y):
+    {IN_PLACE}
+    return y.sum()
+for _ in range(3):
+    descend(advance(y0).square())
+    y0.detach_()""",
+}
+
+
+@pytest.mark.parametrize("source", MEANT.values(), ids=MEANT)
+def test_a_write_that_others_are_meant_to_see_keeps_its_result(source):
+    program = parse(SETUP + source)
+    assert train(repaired(program)).is_like(train(program, copying=True))
 
 
 LAYERS = """

@@ -50,22 +50,33 @@ for _ in range(3):
     {clear}""",
     "zipped with a list that is emptied": """
 values, rewards = [], []
-for _ in range(3):
-    for state in torch.randn(4, 3):
+for length in {lengths}:
+    for state in torch.randn(length, 3):
         values.append(net(state)[0])
         rewards.append(random.random())
     descend(sum(value * reward for value, reward in zip(values, rewards)))
     del rewards[:]
     {clear}""",
+    "less a bonus from the same passes": """
+values = []
+for length in {lengths}:
+    scores = [net(state) for state in torch.randn(length, 3)]
+    for score in scores:
+        values.append(score[0])
+    descend(sum(values) - 0.01 * torch.stack(scores).square().sum())
+    {clear}""",
 }
 
 
 @pytest.mark.parametrize("rollout", ROLLOUTS.values(), ids=ROLLOUTS)
-def test_a_rollout_holds_no_targets(rollout):
-    program, expert = (parse(SETUP + rollout.format(clear=one)) for one in ("", "values.clear()"))
+@pytest.mark.parametrize("lengths", [(4, 4, 4), (3, 5, 4), (5, 3, 4)])
+def test_a_rollout_holds_no_targets(rollout, lengths):
+    program, expert = (
+        parse(SETUP + rollout.format(clear=one, lengths=lengths)) for one in ("", "values.clear()")
+    )
     outcome = run(program)
     assert "targets" not in outcome.alarms[0]["fixes"][0]["title"]
-    if "zip" in rollout:
+    if "lengths" in rollout:
         assert train(apply(program, outcome)).is_like(train(expert))
 
 
@@ -88,11 +99,12 @@ DECODER = """
 encoder, cell = nn.Linear(3, 3), nn.GRUCell(3, 3)
 opt, h = torch.optim.SGD([*encoder.parameters(), *cell.parameters()], lr=0.1), torch.zeros(2, 3)
 for source, *tokens in torch.randn(3, 4, 2, 3):
+    context = 0
     {start}
     opt.zero_grad()
     total = 0
     for token in tokens:
-        h = cell(token, h)
+        h = cell(token + context, h)
         {each}
     {after}
     opt.step()
@@ -100,8 +112,11 @@ for source, *tokens in torch.randn(3, 4, 2, 3):
 EACH_TOKEN = {"each": "F.mse_loss(h, token).backward()", "after": ""}
 
 
-def test_a_backward_for_each_token_keeps_the_graph_back_to_the_encoder():
-    start = "h = encoder(source)"
+@pytest.mark.parametrize(
+    "start",
+    ["h = encoder(source); h = h.tanh()", "h, context = torch.zeros(2, 3), encoder(source).tanh()"],
+)
+def test_a_backward_for_each_token_keeps_the_graph_back_to_the_encoder(start):
     program = parse(DECODER.format(start=start, **EACH_TOKEN))
     summed = {"each": "total = total + F.mse_loss(h, token)", "after": "total.backward()"}
     outcome = run(program)
@@ -129,3 +144,20 @@ for batch in torch.randn(4, 5, 3):
 """).alarms[0]["fixes"][0]
     assert fix["title"].startswith("Detach `first`")
     assert "truncated" not in fix["effect"]
+
+
+def test_a_gradient_that_is_handed_on_by_hand_is_not_cut_off():
+    program = parse(f"""{SETUP}
+server = nn.Linear(2, 1)
+far = torch.optim.SGD(server.parameters(), lr=0.2)
+for batch in torch.randn(3, 4, 3):
+    sent = net(batch)
+    sent.retain_grad()
+    far.zero_grad()
+    server(sent).square().mean().backward()
+    far.step()
+    opt.zero_grad()
+    sent.backward(sent.grad)
+    opt.step()
+""")
+    assert train(apply(program, run(program))).error is None

@@ -58,7 +58,11 @@ class NodeErrors:
         results = node(*grads)
         self._gives_copies = False
         results = results if isinstance(results, tuple) else (results,)
-        return [result.double() for result in results if result is not None]
+        return [
+            result.sum_to_size(source._input_metadata[at].shape).double()
+            for result, (source, at) in zip(results, node.next_functions, strict=True)
+            if result is not None and source
+        ]
 
 
 def _under(outputs):

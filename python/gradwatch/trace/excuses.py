@@ -5,6 +5,7 @@ import re
 import tokenize
 from contextlib import suppress
 from functools import lru_cache
+from itertools import filterfalse
 
 from gradwatch.settings import Settings
 from gradwatch.trace.frames import all_frames, span_of, user_frame
@@ -33,6 +34,12 @@ class Excuses:
                 return Excuse.TOLERATED
         is_ignored = incident.writes and all(map(self.ignores, incident.writes))
         return Excuse.IGNORED if is_ignored else None
+
+    def to_blame(self, incident: Incident) -> list[Write]:
+        """Without the ignored writes, if an alarm stands because of the others."""
+        if incident.kind is not IncidentKind.SILENT or len(incident.writes) < 2:
+            return incident.writes
+        return [*filterfalse(self.ignores, incident.writes)] or incident.writes
 
     def ignores(self, write: Write) -> bool:
         if write.known_by is KnownBy.UNWATCHED:

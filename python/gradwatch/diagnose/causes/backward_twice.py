@@ -115,15 +115,18 @@ def _retain_until_step(story: Story, here: Activation) -> Fix:
     turn, training = Turn(story, here), story.training
     require(turn.loop and training.steps and not training.outdated)
     require(not any(event.is_step for one in turn.statements for event in one.events))
-    require(all(map(story.has_successor, training.carriers)))
-    require(not any(is_collection(turn, holder) for holder in turn.holders))
+    states = [holder for holder in turn.lasting(training.carriers) if holder.carriers]
+    require(states and not any(is_collection(turn, state) for state in states))
     # A graph that outlived the step would be stale.
-    starts = [known(next(turn.before(holder.path), None)) for holder in turn.holders]
+    starts = [known(next(turn.before(state.path), None)) for state in states]
     made = [known(here.statement_of(node.call)) for node in story.graph if not node.leaf]
     outer = [loop for loop in here.loops if loop is not turn.loop]
     require(all(one.is_inside(loop) for one in (*starts, *made) for loop in outer))
-    own = {path for one in turn.statements for path in one.access.changes}
-    require(not any(flow.overlap(own, one.access.reads) for one in starts))
+    opening = flow.Access()
+    for one in sorted({s for start in starts for s in here.feeding(start)}, key=lambda s: s.index):
+        if all(map(one.is_inside, outer)):
+            opening.then(one.access)
+    require(not flow.overlap(turn.access.changes, opening.reads))
     return offer(story, "retain_until_step", retention.retain(story, Patch(), story.backward_call))
 
 

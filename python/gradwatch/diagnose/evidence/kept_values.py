@@ -4,15 +4,17 @@ A copy at the saving line would then end the error, and leave the program comput
 """
 
 import ast
-from collections import Counter
+from collections.abc import Iterator
 
 from gradwatch.diagnose.evidence import aliasing
 from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.evidence.values import tensors_in
-from gradwatch.diagnose.source.syntax import is_direct, is_reference
-from gradwatch.trace.model import Memory, Write
-from gradwatch.trace.variables import Container
+from gradwatch.diagnose.source import flow
+from gradwatch.diagnose.source.arguments import arguments_on
+from gradwatch.diagnose.source.syntax import Tree, called_name, is_direct, is_reference
+from gradwatch.trace.model import Write
 from gradwatch.wording import shorten
+
+_REPEATING = ast.For | ast.While | ast.ListComp
 
 
 def are_needed(story: Story) -> bool:
@@ -27,33 +29,60 @@ def list_of_one_tensor(story: Story) -> str | None:
     others = {one.call for one in write.memory.writes or ()} - {write.call}
     if not any(story.is_same_route(call, write.call) for call in others):
         return None
-    return _joined(story, write.memory) or _still_held(story, write)
+    return _filled_by_the_loop(story, write) or _joined(story, write)
 
 
-def _joined(story: Story, memory: Memory) -> str | None:
-    """`[x, x]` and `[x] * n` repeat it on purpose."""
-    call = memory.joined_to_itself_by
-    match story.syntax.of(call) if call and is_direct(call) else None:
-        case tree, ast.Call(_, [ast.ListComp(entry) as listed, *_]) if not is_reference(entry):
-            return shorten(tree.text(listed))
-        case tree, ast.Call(_, [listed, *_]) if is_reference(listed):
-            return tree.text(listed)
+def _filled_by_the_loop(story: Story, write: Write) -> str | None:
+    """That which repeats the write. The tensor is followed out of functions that return it."""
+    same = arguments_on(story.syntax, write.call, write.memory.address)[:1]
+    places = filter(None, map(story.syntax.at, story.sites.user_stack(write.call)))
+    for depth, (tree, node) in enumerate(places):
+        ways = [*filter(None, (node, tree.assigned(node)))] if depth else same
+        texts, home = {*map(tree.text, ways)}, tree.function(node)
+        around = (up for up in tree.ancestors(node) if tree.function(up) is home)
+        if loop := next((up for up in around if isinstance(up, _REPEATING)), None):
+            added = _additions(tree, loop)
+            return next((shorten(tree.text(to)) for to, e in added if tree.text(e) in texts), None)
+        returned = (one.value for one in ast.walk(home) if isinstance(one, ast.Return))
+        if not any(value and tree.text(value) in texts for value in returned):
+            break
     return None
 
 
-def _still_held(story: Story, write: Write) -> str | None:
-    for here in story.activations:
-        for path, value in here.bindings.everything():
-            held = tensors_in(value) if isinstance(value, Container) and value.kind is list else ()
-            nodes = Counter(one.node for one in held if one.node and one.node.call in one.writers)
-            repeated = (node for node, count in nodes.items() if count > 1)
-            if any(story.is_same_route(node.call, write.call) for node in repeated):
-                return "".join(path)
+def _additions(tree: Tree, block: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Each collection that the block adds to, with the entry."""
+    for node in ast.walk(block):
+        match node:
+            case ast.ListComp(entry) if node is block:
+                yield node, entry
+            case (
+                ast.Call(ast.Attribute(holder, "append"), [entry])
+                | ast.AugAssign(holder, ast.Add(), ast.Tuple([entry]) | ast.List([entry]))
+                | ast.BinOp(holder, ast.Add(), ast.Tuple([entry]) | ast.List([entry]))
+            ):
+                yield holder, entry
+            case ast.Assign([ast.Subscript(holder, ast.Name())], entry) if _is_dict(tree, holder):
+                yield holder, entry
+
+
+def _is_dict(tree: Tree, holder: ast.expr) -> bool:
+    """A tensor would take a copy of the entry."""
+    literals = (node for node in ast.walk(tree.function(holder)) if isinstance(node, ast.Dict))
+    return tree.text(holder) in map(tree.text, filter(None, map(tree.assigned, literals)))
+
+
+def _joined(story: Story, write: Write) -> str | None:
+    """Its entries may also be views of one slice, which only the call that joins them shows."""
+    call = write.memory.joined_to_itself_by
+    match story.syntax.of(call) if call and is_direct(call) else None:
+        case tree, ast.Call(_, [listed, *_]) if is_reference(listed):
+            grown = (to for to, _ in _additions(tree, tree.function(listed)))
+            return tree.text(listed) if tree.text(listed) in map(tree.text, grown) else None
     return None
 
 
 def start_of_each_step(story: Story) -> str | None:
-    """The tensor's own name, if it is from before the loop and each step takes it under another."""
+    """The tensor's own name, if it is from before the loop, which only hands it down."""
     write, written = story.write, aliasing.written_name(story)
     if not (write and written and write.target and write.target.operands_need_grad):
         return None
@@ -61,11 +90,14 @@ def start_of_each_step(story: Story) -> str | None:
     for here in story.activations:
         made = here.statement_of(write.memory.origin)
         if made and here.loops and not made.is_inside(here.loops[0]):
-            turn = [statement.access for statement in here.inside(here.loops[0])]
-            is_taken = any((name.id,) in one.binds - one.reads for one in turn)
-            is_passed = tree.function(name) is not here.home
+            turn = here.inside(here.loops[0])
             values = {path: here.bindings.at(path) for path in made.access.binds}
             own = {p for p, value in values.items() if write.call in getattr(value, "writers", ())}
-            stays = len(own) == 1 and all(own.isdisjoint(one.binds) for one in turn)
-            return "".join(*own) if stays and (is_taken or is_passed) else None
+            users = [s for s in turn if flow.overlap(own, s.access.reads | s.access.binds)]
+            # A state that is cut from its graph in place is meant to go on.
+            is_cut = any(called_name(call) == "detach_" for s in turn for _, call in s.calls())
+            if len(own) != 1 or len(users) != 1 or own <= users[0].access.binds or is_cut:
+                return None
+            is_alias = (name.id,) in users[0].access.binds or tree.function(name) is not here.home
+            return "".join(*own) if is_alias and write.op != "__setitem__" else None
     return None

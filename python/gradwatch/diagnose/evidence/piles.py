@@ -3,7 +3,6 @@
 import ast
 import math
 from collections.abc import Iterable
-from itertools import filterfalse
 
 from gradwatch.diagnose.evidence.activations import Activation
 from gradwatch.diagnose.evidence.rounds import Holder
@@ -117,7 +116,12 @@ def is_picked_from(story: Story, activation: Activation, holder: Holder) -> bool
     calls = (call for one in activation.feeding_running for _, call in one.calls())
     draws = (call for call in calls if called_name(call).startswith(("rand", "sample", "choice")))
     drawn_from = {last_name(part) for call in draws for part in ast.walk(call)}
-    left_out = terms - story.training.running
-    # `zip` stops short of the new ones if only the list beside this one is emptied.
-    is_cut_short = len(terms - left_out) > 1 and left_out == {*filterfalse(story.is_old, terms)}
-    return bool(left_out and not is_cut_short) or flow.name_of(holder.path) in drawn_from
+    used = terms & story.training.running
+    is_whole = used == terms or _is_cut_short(used, terms - used)
+    return not is_whole or flow.name_of(holder.path) in drawn_from
+
+
+def _is_cut_short(used: set[Node], left_out: set[Node]) -> bool:
+    """`zip` stops before the newest items if only the list beside this one is emptied."""
+    early, late = ([node.call.time for node in part if node.call] for part in (used, left_out))
+    return min(len(early), len(late)) > 1 and max(early) < min(late)

@@ -2,6 +2,7 @@
 
 import math
 
+from gradwatch.diagnose.evidence.piles import are_only_summed
 from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.evidence.values import nodes_in
@@ -33,6 +34,8 @@ def _holds_targets(turn: Turn, holder: Holder) -> bool:
     weights = {node for node in graphs.reachable(others) if node.leaf}
     return (
         all(names.stem(node) in _COMPARING for node in meetings)
+        # A difference that is merely added up is a bonus, as for entropy, and no comparison.
+        and not any(are_only_summed(story.leading_to([node])) for node in meetings)
         and not weights.isdisjoint(graphs.reachable(items))
         and _size(_last_layers(others)) >= _size(items)
     )

@@ -15,7 +15,7 @@ from gradwatch.wording import code, listing, shorten
 def copy_at_the_save(story: Story) -> Fix:
     save, call = known(story.save), known(story.saving_call)
     tree, expression = known(story.syntax.of(call))
-    require(save.kept_as is not KeptAs.REREAD and not kept_values.are_needed(story))
+    require(save.kept_as is not KeptAs.REREAD and not kept_values.list_of_one_tensor(story))
     if save.is_result:
         require(story.syntax.value_of(call) and len(call.results) == 1)
         inputs = arguments_on(story.syntax, call, save.memory.address)

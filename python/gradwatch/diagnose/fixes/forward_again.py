@@ -75,6 +75,7 @@ def _spare(
 ) -> tuple[Patch, list[str]]:
     """Detach the kept graph in the earlier losses, none of which may be meant to train it."""
     training, patch, names = story.training, Patch(), list[str]()
+    require(not _reads_their_grad(activation, kept))
     behind = weights_under(kept)
     own = set(activation.feeding_running) - set(again.statements if again else ())
     earlier = {known(activation.statement_of(run.call)) for run in story.passes_since_save}
@@ -98,6 +99,13 @@ def _spare(
                 require(_is_visible(activation, part, statement))
     require(names)
     return patch, list(dict.fromkeys(names))
+
+
+def _reads_their_grad(activation: Activation, nodes: set[Node]) -> bool:
+    """As after `retain_grad()`, when one network hands its gradient on to another."""
+    parts = (part for statement in activation.statements for part in statement.walk())
+    owners = (one.value for one in parts if isinstance(one, ast.Attribute) and one.attr == "grad")
+    return any(nodes_in(activation.bindings.evaluate(owner)) & nodes for owner in owners)
 
 
 def _serves_earlier_losses_only(

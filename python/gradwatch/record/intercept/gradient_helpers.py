@@ -40,7 +40,8 @@ def total_norm(original: Function) -> Function:
     def measure(*args: Any, **kwargs: Any) -> Any:
         place = None
         try:
-            if is_stock and not (followers.asking or running.under_way):
+            is_listed = args and type(args[0]) is list  # a generator could run any code
+            if is_stock and is_listed and not (followers.asking or running.under_way):
                 place = mode.switch_off()
             return original(*args, **kwargs)
         finally:

@@ -96,6 +96,8 @@ def _wrap_traceable() -> None:
         wrap(owner, "zero_grad", gradient_helpers.zero_grad)
     if hasattr(*entrances.TOTAL_NORM):
         wrap(*entrances.TOTAL_NORM, gradient_helpers.total_norm)
+        # Pickle wants both of its names to be one object.
+        _traceable.wrap(nn.utils, "get_total_norm", lambda _: getattr(*entrances.TOTAL_NORM))
     wrap(entrances.PROFILER_BLOCK, "__enter__", _profiler_enter)
     wrap(entrances.PROFILER_BLOCK, "__exit__", _profiler_exit)
     _traceable.wrap(torch.Tensor, "set_", unseen_calls.set_storage)

@@ -61,12 +61,16 @@ class Update:
         if self._chore:
             self._is_one_event = self._chore.is_skipped
 
+    def _beside_the_weights(self, optimizer: Optimizer) -> list[torch.Tensor]:
+        """A step may also write to gradients, and does to its own state."""
+        states = (state.values() for state in optimizer.state.values() if type(state) is dict)
+        return tensors.among(chain(map(_grad, self._weights), *states))
+
     def _saves_in_the_way(self, optimizer: Optimizer) -> list[LiveSave]:
         if not graph.is_any_alive():
             return []
         written, held = self._weights, self._storages
-        states = (state.values() for state in optimizer.state.values() if type(state) is dict)
-        others = tensors.among(chain(map(_grad, written), *states))
+        others = self._beside_the_weights(optimizer)
         # Mostly no watched call has used a gradient or the optimizer's state.
         are_new = storages.known.keys().isdisjoint(tensors.tensor_addresses(others))
         if self._thread.has_unseen_calls or not are_new:
@@ -83,7 +87,8 @@ class Update:
 
     def _guard(self, optimizer: Optimizer, saves: list[LiveSave]) -> None:
         """Many a loop leaves a graph unused in every turn, as that of a target or a metric."""
-        are_of_weights = {one.storage for one in saves} <= {*self._storages}
+        others = tensors.tensor_addresses(self._beside_the_weights(optimizer))
+        are_of_weights = {one.storage.address for one in saves}.isdisjoint(others)
         if are_of_weights and self._is_sure_to_write and not running.under_way:
             if chores.can_skip(optimizer):
                 whole = replace(self._call, time=next(watches.clock))

@@ -22,6 +22,7 @@ def report(incident: Incident) -> bool:
     audience = watches.audience()
     told = {one: incident if len(audience) == 1 else incident.copy() for one in audience}
     for recording, own in told.items():
+        own.writes = recording.excuses.to_blame(own)
         own.excuse = recording.excuses.of(own)
     frames = incident.frames
     if any(recording.is_news(own) for recording, own in told.items()):

@@ -15,6 +15,8 @@ from gradwatch.trace.model import Region
 
 ROUNDING_UNITS = 8
 """Errors up to so many times a dtype's epsilon are rounding. The 16-bit types get one."""
+MOST_AMPLIFIED = 0.01
+"""In a gradient whose terms nearly cancel, a change to the last bits can show as so much."""
 
 
 class Changed(NamedTuple):
@@ -101,10 +103,13 @@ def measure(
 
             def run(restored: list[Changed]) -> Gradients:
                 is_guarded = restored or isinstance(real, nodes.CustomNode)
-                return trial.run(real, grads, _Restore(restored) if is_guarded else None)
+                made = trial.run(real, grads, _Restore(restored) if is_guarded else None)
+                return nodes.as_passed_on(real, made)
 
             right, precision = run(changed), [one.region.dtype for one in changed]
             whole = _compare(run([]), right, precision)
+            if whole and whole.error < MOST_AMPLIFIED and all(map(_has_lost_last_bits, changed)):
+                return [whole._replace(is_rounding=True)] * len(changed)
             if whole is None or len(changed) == 1:
                 return [whole] * len(changed)
             alone = [
@@ -134,8 +139,13 @@ def _clear_of_overflow(grads: Gradients) -> Gradients:
     return [grad if grad is None or exponent <= 0 else grad * 0.5**exponent for grad in grads]
 
 
+def _has_lost_last_bits(one: Changed) -> bool:
+    """In 16 bits, a whole optimizer step can be as small as that."""
+    return one.region.dtype.itemsize > 2 and is_only_rounded(one)
+
+
 def is_only_rounded(one: Changed) -> bool:
-    """For a node that cannot be run: whether the values themselves moved only by rounding."""
+    """Whether the values themselves moved only by rounding."""
     if not (one.copy.fits(one.storage, one.region) and one.region.dtype.is_floating_point):
         return False
     if not fingerprints.is_readable(one.storage, one.region):

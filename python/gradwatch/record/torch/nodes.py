@@ -163,6 +163,15 @@ def by_edge(node: RealNode, returned: Any) -> tuple[Tensor | None, ...]:
     return tuple(one if isinstance(one, Tensor) else None for one in found)
 
 
+def as_passed_on(node: RealNode, made: Gradients) -> Gradients:
+    """The engine sums the gradient of a broadcast operand down to that operand's shape."""
+    passed = list(made)
+    for edge, (gradient, (source, at)) in enumerate(zip(made, node.next_functions, strict=False)):
+        if gradient is not None and source and tensors.is_plain(gradient):
+            passed[edge] = gradient.sum_to_size(source._input_metadata[at].shape)
+    return passed
+
+
 def custom_backward_code(node: RealNode) -> CodeType | None:
     return backward_code_of(getattr(node, "_forward_cls", None))
 

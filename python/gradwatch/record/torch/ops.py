@@ -25,7 +25,7 @@ class Kind(Enum):
     IGNORED = auto()
     IN_PLACE = auto()
     UNCOUNTED = auto()
-    """Writes to its first argument and leaves the version alone."""
+    """Writes, mostly to its first argument, and leaves the version alone."""
     NORM = auto()
     """May move running statistics, and leaves their version alone."""
     REBIND = auto()
