@@ -1,5 +1,6 @@
 """Threads that share a watch, have their own, stop each other's, or were there before it."""
 
+import gc
 import queue
 import sys
 import threading
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 import gradwatch
+from gradwatch.record.calls.threads import stacks_of_others
 
 
 @pytest.fixture
@@ -121,3 +123,30 @@ def test_write_by_a_thread_that_was_already_running_gets_a_window(lazily):
         spoiled_pass(lambda result: (jobs.put(result), worker.join()))
     (alarm,) = watcher.report.alarms
     assert (alarm.kind, alarm.writes[0].site) == ("silent", None)
+
+
+def test_no_garbage_is_collected_while_another_threads_stack_is_read():
+    """A finalizer can let that thread return, and Python 3.11 then reads a frame that is gone."""
+    arrived, done, collected_in = threading.Event(), threading.Event(), set()
+
+    def descend(depth):
+        return descend(depth - 1) if depth else (arrived.set(), done.wait())
+
+    def note(*_):
+        collected_in.add(sys._getframe(1).f_code)
+
+    thread, thresholds = threading.Thread(target=descend, args=(50,)), gc.get_threshold()
+    thread.start()
+    arrived.wait()
+    gc.callbacks.append(note)
+    gc.set_threshold(5)
+    try:
+        stack = stacks_of_others()[thread.ident]
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(note)
+        done.set()
+        thread.join()
+    assert len(stack) > 50
+    assert stacks_of_others.__code__ not in collected_in
+    assert gc.isenabled()

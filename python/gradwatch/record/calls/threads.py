@@ -1,5 +1,6 @@
 """Which other threads could be running the user's code."""
 
+import gc
 import sys
 import threading
 from types import FrameType
@@ -27,22 +28,38 @@ def look_for_company() -> None:
     has_company = bool(others_at_work())
 
 
+def stacks_of_others() -> dict[int, list[FrameType]]:
+    """Innermost first. On Python 3.11, asking for a frame can start a garbage collection.
+
+    If the frame's thread got to run and return during that, the process could crash.
+    """
+    was_collecting = gc.isenabled()
+    try:
+        gc.disable()
+        tops = sys._current_frames()
+        del tops[threading.get_ident()]  # a frame that held itself would keep its callers' tensors
+        stacks: dict[int, list[FrameType]] = {}
+        for thread, top in tops.items():
+            stack = stacks[thread] = [top]
+            while caller := stack[-1].f_back:
+                stack.append(caller)
+    finally:
+        if was_collecting:
+            gc.enable()
+    return stacks
+
+
 def others_at_work() -> set[int]:
-    others = sys._current_frames()
-    del others[threading.get_ident()]  # a frame that held itself would keep its callers' tensors
-    return {thread for thread, frame in others.items() if _may_run_users_code(frame)}
+    stacks = stacks_of_others().items()
+    return {thread for thread, stack in stacks if any(map(_may_run_users_code, stack))}
 
 
 def are_some_unwatched() -> bool:
     return bool(others_at_work() - watched)
 
 
-def _may_run_users_code(frame: FrameType | None) -> bool:
-    while frame:
-        code = frame.f_code
-        # Unlike an executor's, the tasks of this pool's threads pass nothing that can be wrapped.
-        is_pool = code.co_name == "worker" and frame.f_globals["__name__"] == "multiprocessing.pool"
-        if is_pool or is_users_file(code.co_filename):
-            return True
-        frame = frame.f_back
-    return False
+def _may_run_users_code(frame: FrameType) -> bool:
+    code = frame.f_code
+    # Unlike an executor's, the tasks of this pool's threads pass nothing that can be wrapped.
+    is_pool = code.co_name == "worker" and frame.f_globals["__name__"] == "multiprocessing.pool"
+    return is_pool or is_users_file(code.co_filename)

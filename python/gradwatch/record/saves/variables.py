@@ -1,6 +1,5 @@
 """Describing the variables on the stack, once an alarm is raised. None of the user's code runs."""
 
-import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -22,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwatch.record.calls import log, storages
+from gradwatch.record.calls import log, storages, threads
 from gradwatch.record.calls.local_variables import locals_of
 from gradwatch.record.saves import graph
 from gradwatch.record.silent import fingerprints
@@ -74,11 +73,12 @@ def describe_stack(start: FrameType, refused: Save | None = None) -> list[FrameV
 
 def _joined_stack(start: FrameType) -> Iterator[FrameType]:
     """This thread's frames, and then those of the thread that waits for it."""
-    waiting = log.waiting_call()
-    for frame in (start, sys._current_frames().get(waiting[1]) if waiting else None):
-        while frame is not None:
-            yield frame
-            frame = frame.f_back
+    frame: FrameType | None = start
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+    if waiting := log.waiting_call():
+        yield from threads.stacks_of_others().get(waiting[1], ())
 
 
 class _Describer:
