@@ -293,9 +293,10 @@ SPOILED_LEFTOVERS = [
 ]
 
 
-def test_a_graph_that_each_turn_leaves_unused_does_not_keep_the_mode_in_the_step():
+@pytest.mark.parametrize("option", ["", "--nan"])
+def test_a_graph_that_each_turn_leaves_unused_does_not_keep_the_mode_in_the_step(option):
     source = LEFTOVER.format(optimizer="AdamW(net.parameters())", metric=ON_WEIGHTS, used_at=None)
-    outcome = run_unchanged(source)
+    outcome = run_unchanged(source, option)
     assert outcome.namespace["modes"][-1] == 0
     assert outcome.alarms == []
     own = [one for one in outcome.reports[0]["operations"] if not one.get("inner")]

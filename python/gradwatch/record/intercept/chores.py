@@ -6,6 +6,7 @@ stays off for one that has been seen to build none.
 
 from gradwatch.record import watches
 from gradwatch.record.calls import followers, threads
+from gradwatch.record.calls.followers import Follower
 from gradwatch.record.saves import graph
 from gradwatch.record.torch import nodes
 from gradwatch.record.weak import WeakBag
@@ -17,8 +18,10 @@ def begin_watch() -> None:
     _routine.clear()
 
 
-def can_skip(doer: object) -> bool:
-    is_wanted = followers.asking or watches.options.deep or threads.has_company
+def can_skip(doer: object, is_guarded: bool) -> bool:
+    """A guarded step is one of PyTorch's own, which `--nan` checks as a whole."""
+    asking = followers.asking - {Follower.NANS} if is_guarded else followers.asking
+    is_wanted = asking or watches.options.deep or threads.has_company
     return _routine.has(doer) and not is_wanted
 
 
@@ -28,7 +31,7 @@ class Chore:
     def __init__(self, doer: object, is_guarded: bool = False) -> None:
         """`is_guarded` says that the saves which it can reach are known, and looked after."""
         self._doer, self._first_node = doer, nodes.next_sequence_number()
-        self.is_skipped = can_skip(doer) and (is_guarded or not graph.is_any_alive())
+        self.is_skipped = can_skip(doer, is_guarded) and (is_guarded or not graph.is_any_alive())
 
     def end(self, error: BaseException | None, is_as_expected: bool = True) -> None:
         made_nodes = nodes.next_sequence_number() != self._first_node

@@ -90,7 +90,7 @@ class Update:
         others = tensors.tensor_addresses(self._beside_the_weights(optimizer))
         are_of_weights = {one.storage.address for one in saves}.isdisjoint(others)
         if are_of_weights and self._is_sure_to_write and not running.under_way:
-            if chores.can_skip(optimizer):
+            if chores.can_skip(optimizer, is_guarded=True):
                 whole = replace(self._call, time=next(watches.clock))
                 whole.step = self._call.step or self._call
                 with torch.no_grad():
