@@ -94,9 +94,9 @@ def _wrap_traceable() -> None:
         wrap(owner, name, shards.gather)
     for owner in (torch.optim.Optimizer, nn.Module):
         wrap(owner, "zero_grad", gradient_helpers.zero_grad)
-    if hasattr(*entrances.TOTAL_NORM):
+    # Pickle wants both of its names to be one object.
+    if getattr(*entrances.TOTAL_NORM, None) is getattr(nn.utils, "get_total_norm", False):
         wrap(*entrances.TOTAL_NORM, gradient_helpers.total_norm)
-        # Pickle wants both of its names to be one object.
         _traceable.wrap(nn.utils, "get_total_norm", lambda _: getattr(*entrances.TOTAL_NORM))
     wrap(entrances.PROFILER_BLOCK, "__enter__", _profiler_enter)
     wrap(entrances.PROFILER_BLOCK, "__exit__", _profiler_exit)
