@@ -12,6 +12,7 @@ from torch import nn
 
 import gradwatch
 from gradwatch.record.calls.threads import stacks_of_others
+from gradwatch.record.weak import WeakBag
 
 
 @pytest.fixture
@@ -150,3 +151,22 @@ def test_no_garbage_is_collected_while_another_threads_stack_is_read():
     assert len(stack) > 50
     assert stacks_of_others.__code__ not in collected_in
     assert gc.isenabled()
+
+
+def test_the_newest_of_a_bag_are_listed_though_one_dies_at_that_moment():
+    class Item:
+        def __init__(self):
+            self.itself = self
+
+    thresholds, kept = gc.get_threshold(), Item()
+    for threshold in range(1, 40):
+        bag = WeakBag()
+        bag.add(kept)
+        gc.collect(0)
+        gc.set_threshold(threshold)
+        try:
+            for _ in range(3):
+                bag.add(Item())
+            assert bag.newest(4)[0] is kept
+        finally:
+            gc.set_threshold(*thresholds)

@@ -36,4 +36,12 @@ class WeakBag(dict[ref[Item], None], Generic[Item]):
         return list(filter(None, map(call, list(self))))
 
     def newest(self, count: int) -> list[Item]:
-        return list(filter(None, map(call, list(islice(reversed(self), count))[::-1])))
+        """It does not list them all, so it must start again if one dies meanwhile."""
+        while True:
+            try:
+                latest = list(islice(reversed(self), count))
+            except RuntimeError as error:
+                if isinstance(error, RecursionError):
+                    raise
+                continue
+            return list(filter(None, map(call, reversed(latest))))
