@@ -13,6 +13,7 @@ from torch import nn
 import gradwatch
 from gradwatch.record.calls.threads import stacks_of_others
 from gradwatch.record.weak import WeakBag
+from gradwatch.trace.frames import frames_from
 
 
 @pytest.fixture
@@ -150,6 +151,7 @@ def test_no_garbage_is_collected_while_another_threads_stack_is_read():
         thread.join()
     assert len(stack) > 50
     assert stacks_of_others.__code__ not in collected_in
+    assert frames_from.__code__ not in collected_in
     assert gc.isenabled()
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from enum import Enum, auto
 from functools import cache, lru_cache
 from pathlib import Path
-from types import CodeType, ModuleType, TracebackType
+from types import CodeType, FrameType, ModuleType, TracebackType
 
 from gradwatch.trace.installed import installed_as, is_pythons_own
 from gradwatch.trace.model import Call, Frames, Scope
@@ -121,6 +121,12 @@ def all_frames(frames: Frames, scope: Scope | None) -> Iterator[tuple[CodeType, 
     while scope:
         yield from scope.frames
         scope = scope.parent
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
 
 
 def traceback_entries(entry: TracebackType | None) -> list[TracebackType]:

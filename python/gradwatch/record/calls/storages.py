@@ -1,7 +1,8 @@
 """What is known of each live storage, which views, `detach()` and `.data` all share."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +18,7 @@ from gradwatch.trace.nans import Source
 MOST_ALIASES = 16
 MOST_WRITES = 16
 MOST_WRITES_WITH_SAVES_WAITING = 4096
+_op = attrgetter("op")
 
 
 class Storage(weakref.ref[Any]):
@@ -116,22 +118,17 @@ class Storage(weakref.ref[Any]):
 
     def has_own_counter(self, tensor: Tensor, time: int) -> bool:
         """It came through `.data`, so its versions are not those of the other tensors here."""
-        identity = tensors.identity(tensor)
-        for alias in reversed(self.aliases or ()):
-            if alias.tensor == identity and alias.call.time < time:
-                if alias.call.op == ".data":
-                    return True
-                identity = alias.parent
-        return False
+        return ".data" in map(_op, self._made_through(tensors.identity(tensor), time))
 
     def alias_chain(self, identity: int, before: int) -> list[Call]:
         """The calls that led from its first tensor to this one, in order."""
-        chain = []
+        return [*self._made_through(identity, before)][::-1]
+
+    def _made_through(self, identity: int, before: int) -> Iterator[Call]:
         for alias in reversed(self.aliases or ()):
             if alias.tensor == identity and alias.call.time < before:
-                chain.append(alias.call)
+                yield alias.call
                 identity = alias.parent
-        return chain[::-1]
 
 
 known: dict[int, Storage] = {}

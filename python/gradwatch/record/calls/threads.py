@@ -5,7 +5,7 @@ import sys
 import threading
 from types import FrameType
 
-from gradwatch.trace.frames import is_users_file
+from gradwatch.trace.frames import frames_from, is_users_file
 
 watched: set[int] = set()
 """The threads whose calls are seen."""
@@ -38,15 +38,10 @@ def stacks_of_others() -> dict[int, list[FrameType]]:
         gc.disable()
         tops = sys._current_frames()
         del tops[threading.get_ident()]  # a frame that held itself would keep its callers' tensors
-        stacks: dict[int, list[FrameType]] = {}
-        for thread, top in tops.items():
-            stack = stacks[thread] = [top]
-            while caller := stack[-1].f_back:
-                stack.append(caller)
+        return {thread: [*frames_from(top)] for thread, top in tops.items()}
     finally:
         if was_collecting:
             gc.enable()
-    return stacks
 
 
 def others_at_work() -> set[int]:

@@ -3,12 +3,12 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType, FrameType, TracebackType
 
 from gradwatch.record.calls import stacks
 from gradwatch.record.torch.dispatch import DISPATCHER, SHORT_CUT
-from gradwatch.trace.frames import PACKAGE_FOLDER, traceback_entries
+from gradwatch.trace.frames import PACKAGE_FOLDER, frames_from, traceback_entries
 
 _RECORDER_FOLDER = os.path.join(PACKAGE_FOLDER, "record", "")
 
@@ -24,12 +24,6 @@ def _plain_indexes(codes: list[CodeType]) -> list[int]:
         elif len(kept) > 1 and codes[index - 1] is SHORT_CUT:
             del kept[-1]
     return kept
-
-
-def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
 
 
 def plain_frames(innermost: FrameType | None) -> list[FrameType]:

@@ -14,6 +14,7 @@ from itertools import islice
 from typing import Any
 
 from gradwatch.record.intercept import tracebacks
+from gradwatch.trace.frames import frames_from
 
 _IN_THE_WAY = re.compile(r"gradwatch\.record\.|torch\.(overrides|_tensor|autograd)$")
 FILTER = ("always", None, Warning, _IN_THE_WAY, 0)
@@ -53,7 +54,7 @@ def reissuing(show: Callable[[warnings.WarningMessage], None]) -> Callable[..., 
 
 def _level_in_the_way(warning: warnings.WarningMessage) -> int | None:
     """How far up the stack the warning was pinned, if it was our filter that let it through."""
-    for level, frame in enumerate(tracebacks.frames_from(sys._getframe(1).f_back)):
+    for level, frame in enumerate(frames_from(sys._getframe(1).f_back)):
         if (frame.f_code.co_filename, frame.f_lineno) == (warning.filename, warning.lineno):
             return level if _IN_THE_WAY.match(frame.f_globals.get("__name__", "")) else None
     return None

@@ -26,7 +26,7 @@ from gradwatch.record.calls.local_variables import locals_of
 from gradwatch.record.saves import graph
 from gradwatch.record.silent import fingerprints
 from gradwatch.record.torch import entrances, tensors
-from gradwatch.trace.frames import is_users_file
+from gradwatch.trace.frames import frames_from, is_users_file
 from gradwatch.trace.model import Save
 from gradwatch.trace.variables import (
     Constant,
@@ -73,10 +73,7 @@ def describe_stack(start: FrameType, refused: Save | None = None) -> list[FrameV
 
 def _joined_stack(start: FrameType) -> Iterator[FrameType]:
     """This thread's frames, and then those of the thread that waits for it."""
-    frame: FrameType | None = start
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+    yield from frames_from(start)
     if waiting := log.waiting_call():
         yield from threads.stacks_of_others().get(waiting[1], ())
 

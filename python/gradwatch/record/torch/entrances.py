@@ -38,7 +38,7 @@ NEW_PARAMETER = (torch.nn.Parameter, "__new__")
 NEW_VARIABLE = (type(torch.autograd.Variable), "__call__")
 """A class whose `__new__` is in C never recovers from having it replaced."""
 TOTAL_NORM = (torch.nn.utils.clip_grad, "_get_total_norm")
-"""From 2.6. Unlike `clip_grad_norm_` itself, no program has imported it by name."""
+"""From 2.6. `clip_grad_norm_` looks it up at each call, however that was imported."""
 ANOMALY_STACK = (torch.fx.traceback, "format_stack")
 PROFILER_BLOCK = torch.autograd.profiler.record_function
 """`Optimizer.step` runs inside one, which is left even if the step raises."""
