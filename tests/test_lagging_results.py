@@ -160,6 +160,23 @@ for _ in range(3):
     assert fix["title"].startswith("Compute `scale` again")
 
 
+def test_a_copy_that_the_weight_is_measured_against_stays_before_the_loop():
+    source = """
+net = nn.Linear(2, 2)
+opt = torch.optim.SGD(net.parameters(), 0.1)
+start = net.weight.clone()
+out = net(torch.ones(2))
+for _ in range(3):
+    opt.zero_grad()
+    distance = (net.weight - start).square().sum()
+    (out.square().sum() + distance).backward()
+    opt.step()"""
+    program = parse(source)
+    after = run(apply(program, run(program)))
+    assert not after.alarms
+    assert after.namespace["distance"] > 0
+
+
 def test_no_graph_is_retained_while_a_loop_steps_the_weights_behind_it():
     source = """
 net, choice = nn.Linear(2, 2), nn.Parameter(torch.zeros(2))

@@ -44,6 +44,8 @@ for _ in range(2):
         (HOOK, "handle.remove()"),
         ("top = x[:1]", "top.normal_()"),
         ("pass", "torch.randn(x.shape, out=x)"),
+        ("rows = x.numpy()", "rows[:] = rows * 2"),
+        ("kept = {'rows': x.numpy()[1:]}", "kept['rows'].fill(2)"),
     ],
 )
 def test_every_fix_gives_the_gradients_of_the_model_as_it_was(before, between):
@@ -64,6 +66,7 @@ def test_every_fix_gives_the_gradients_of_the_model_as_it_was(before, between):
         ("pass", "with torch.set_grad_enabled(False): D(x)"),
         ("top = x[:1]; top.normal_()", "pass"),
         ("spare = x.clone()", "spare.normal_()"),
+        ("spare = x.numpy().copy()", "spare[:] = 0"),
     ],
 )
 def test_a_change_that_is_undone_or_made_elsewhere_is_no_obstacle(before, between):

@@ -23,6 +23,8 @@ class TensorValue:
     """It shares an element with the tensor of a write that PyTorch refused."""
     writers: list[Call]
     """The latest calls that wrote to its memory, by whatever name."""
+    shared_bytes: range
+    """Where its memory lies, if NumPy may reach it too."""
 
 
 @dataclass(slots=True, eq=False)
@@ -80,6 +82,8 @@ class Instance:
     is_users: bool = False
     is_read_only: bool = False
     """As a frozen dataclass is."""
+    shared_bytes: range = range(0)
+    """Where the memory of a NumPy array lies."""
     attributes: Variables = field(default_factory=dict)
     lineage: list[tuple[str, Variables]] = field(default_factory=list)
     """The name and the methods of each of the user's classes that it is of, nearest first."""

@@ -86,7 +86,17 @@ class Training:
         lagging = self.outdated | self.needed if self.steps else self.outdated
         weights = {weight.address for weight in self.reached}
         copies = (n for n in lagging if not (n.leaf or (n.call and weights & {*n.call.results})))
-        return set(filter(self.scene.is_old, self.doomed.union(copies)))
+        return set(filter(self.scene.is_old, self.doomed.union(copies))) - self.snapshots
+
+    @property
+    def snapshots(self) -> set[Node]:
+        """Copies of a weight that the loss sets against that weight, and so means to be old."""
+        return {
+            one
+            for user in self.running
+            for one in user.inputs
+            if one.name == "CloneBackward0" and one.inputs[0].leaf and one.inputs[0] in user.inputs
+        }
 
     @cached_property
     def results_to_renew(self) -> list[Node]:

@@ -60,5 +60,13 @@ def tensors_in(value: Value | None) -> list[TensorValue]:
     return [part for _, part in parts if isinstance(part, TensorValue)]
 
 
+def has_array_on(value: Value | None, tensor: TensorValue) -> bool:
+    """It is or holds a NumPy array that shares the tensor's memory."""
+    own = tensor.shared_bytes
+    parts = descendants([((), value)]) if own else ()
+    arrays = (part.shared_bytes for _, part in parts if isinstance(part, Instance))
+    return any(max(own.start, one.start) < min(own.stop, one.stop) for one in arrays)
+
+
 def nodes_in(value: Value | None) -> set[Node]:
     return {tensor.node for tensor in tensors_in(value) if tensor.node}

@@ -29,7 +29,7 @@ def score_again(story: Story, activation: Activation) -> Fix:
     training = story.training
     is_in_loop = story.is_repeated and story.kind is IncidentKind.FREED
     rebuilt = training.to_renew if is_in_loop else training.outdated
-    more = _soon_outdated(story, activation) - rebuilt
+    more = _soon_outdated(story, activation) - rebuilt - training.snapshots
     require(not references.have_new_twins(story, more))
     rebuilt = rebuilt | more
     require(not (story.is_repeated and training.repeats_within(activation)))

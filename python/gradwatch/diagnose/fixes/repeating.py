@@ -10,7 +10,7 @@ from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
-from gradwatch.diagnose.evidence.values import has_role, tensors_in
+from gradwatch.diagnose.evidence.values import has_array_on, has_role, tensors_in
 from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import Patch, UnsureError, known, require
@@ -276,16 +276,19 @@ def _check_same_model(story: Story, again: Repetition) -> None:
 
 
 def _check_same_inputs(story: Story, again: Repetition) -> None:
-    """One may have been refilled under another name, which only the recorded writes show."""
+    """One may have been refilled under another name, or through NumPy, which leaves no record."""
     activation = again.activation
     updates = {write.call for weight in story.training.reached for write in weight.writes or ()}
     for statement in again.statements:
         between = set(activation.between(statement, again.destination)) - set(again.statements)
+        named = {path for one in between for path in one.access.reads | one.access.changes}
+        handled = [*map(activation.bindings.nearest, named)]
         for path in statement.access.reads:
-            inputs = (one for one in tensors_in(activation.bindings.nearest(path)) if not one.leaf)
+            inputs = [one for one in tensors_in(activation.bindings.nearest(path)) if not one.leaf]
             writers = {call for one in inputs for call in one.writers} - updates
             writing = between.intersection(map(activation.statement_of, writers))
             require(all(flow.overlap([path], one.access.changes) for one in writing))
+            require(not any(has_array_on(value, one) for value in handled for one in inputs))
 
 
 def draws_data(statement: Statement) -> bool:

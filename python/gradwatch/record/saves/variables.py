@@ -17,6 +17,7 @@ from types import (
 )
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -144,6 +145,8 @@ class _Describer:
             return module
         if kind is FunctionType:
             return Instance(Role.LIBRARY_FUNCTION, value.__name__)
+        if kind is np.ndarray:
+            return Instance(Role.OTHER, kind.__name__, shared_bytes=_bytes_of(value))
         if kind in (MethodType, partial):
             stored = Instance(Role.OTHER, kind.__name__)
             self._pending.append((stored.attributes, [("__self__", _parts(value))]))
@@ -213,14 +216,25 @@ def _describe_tensor(tensor: Tensor, refused: Save | None) -> TensorValue:
     leaf = storages.memory_of(tensor) if real is None and tensor.requires_grad else None
     # A graph that no watched call made is of no concern, and would count as a hole in the record.
     node = graph.record([real])[0] if real is not None and graph.is_logged(real) else None
+    address = tensors.address(tensor)
     shows_write = (
         refused is not None
-        and tensors.address(tensor) == refused.memory.address
+        and address == refused.memory.address
         and fingerprints.overlap(tensors.region(tensor), refused.region)
     )
-    storage = storages.known.get(tensors.address(tensor))
+    storage = storages.known.get(address)
     writers = [write.call for write in (storage and storage.writes) or ()]
-    return TensorValue(node, leaf, tensors.shape(tensor), shows_write, writers)
+    memory = tensors.storage(tensor) if tensors.is_plain(tensor) and address else None
+    shared = range(0) if memory is None or memory.resizable() else _bytes_of(memory)
+    return TensorValue(node, leaf, tensors.shape(tensor), shows_write, writers, shared)
+
+
+def _bytes_of(memory: Any) -> range:
+    """Those of a storage, or of the whole array that this one is a part of."""
+    if type(memory) is not np.ndarray:
+        return range(memory.data_ptr(), memory.data_ptr() + memory.nbytes())
+    whole = memory.base if type(memory.base) is np.ndarray else memory
+    return range(whole.ctypes.data, whole.ctypes.data + whole.nbytes)
 
 
 def _items(base: Any, container: Any) -> list[tuple[Any, Any]]:
