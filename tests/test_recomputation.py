@@ -413,6 +413,21 @@ def test_one_kernel_that_moves_a_range_and_uses_it_is_followed(way, after, switc
     assert all("out of the checkpoint" in one["fixes"][0]["title"] for one in alarms)
 
 
+@pytest.mark.usefixtures("lazily")
+@pytest.mark.parametrize("way", CHECKPOINTS)
+def test_a_range_that_its_first_use_resizes_is_the_same_tensor(way):
+    source = """
+from torch.ao import quantization
+observer = quantization.FusedMovingAvgObsFakeQuantize(
+    quantization.MovingAveragePerChannelMinMaxObserver, qscheme=torch.per_channel_affine
+)
+net = nn.Sequential(nn.Linear(3, 3), observer, nn.Linear(3, 1))
+again(net, x).square().sum().backward()
+"""
+    assert is_right(source, way)
+    assert not run(program(source, way)).alarms
+
+
 RANDOM = {
     "own generator": """
         dice = torch.Generator().manual_seed(1)
