@@ -1120,3 +1120,18 @@ def test_scores_that_are_stored_as_integers_need_another_dtype():
     finding, weights, _ = diagnosed("related", body)
     assert (finding["cause"], weights) == ("cut_by_choice", TRUNK | HEAD)
     assert "floating-point dtype" in finding["fixes"][0]["title"]
+
+
+def test_a_choice_inside_a_library_is_named_as_such():
+    pytest.importorskip("torchmetrics")
+    finding, weights, _ = diagnosed(
+        "related",
+        """
+        from torchmetrics.functional.classification import binary_f1_score
+        loss = 1 - binary_f1_score(net(x).sigmoid(), (y > 0).long())  # @write
+        loss.backward()
+        """,
+    )
+    assert weights == TRUNK | HEAD
+    assert finding["explanation"][0].startswith("`gt` inside `binary_f1_score(")
+    assert not any("then go through" in line for line in finding["explanation"])

@@ -94,7 +94,7 @@ class Cut(LostGradient):
 
     def remarks(self) -> list[str]:
         story, incident, found = self.story, self.incident, []
-        for gap in self._later_cuts()[:1]:
+        for gap in [one for one in self._later_cuts() if story.sites.of(one.call) != self.site][:1]:
             found.append(say("cut.also_later", **self._told(gap.call)))
         for rival in incident.rivals[:2]:
             key = "cut.also_frozen" if rival.head.kind is GapKind.FROZEN else "cut.also_cut"
