@@ -21,14 +21,10 @@ def zero_grad(original: Function) -> Function:
     drops_by_default = _is_stock(original) and unwrap(original).__defaults__ == (True,)
 
     def drop(owner: object, *args: Any, **kwargs: Any) -> Any:
-        place = None
-        try:
-            is_dropping = drops_by_default and (*args, *kwargs.values()) in ((), (True,))
-            if is_dropping and not (following.is_on or no_gradient.drops_awaited):
-                place = mode.switch_off()
-            return original(owner, *args, **kwargs)
-        finally:
-            mode.switch_back(place)
+        is_dropping = drops_by_default and (*args, *kwargs.values()) in ((), (True,))
+        if is_dropping and not (following.is_on or no_gradient.drops_awaited):
+            return mode.call_outside(original, (owner, *args), kwargs)
+        return original(owner, *args, **kwargs)
 
     return drop
 
@@ -38,14 +34,10 @@ def total_norm(original: Function) -> Function:
     is_stock = _is_stock(original)
 
     def measure(*args: Any, **kwargs: Any) -> Any:
-        place = None
-        try:
-            is_listed = args and type(args[0]) is list  # a generator could run any code
-            if is_stock and is_listed and not (followers.asking or running.under_way):
-                place = mode.switch_off()
-            return original(*args, **kwargs)
-        finally:
-            mode.switch_back(place)
+        is_listed = args and type(args[0]) is list  # a generator could run any code
+        if is_stock and is_listed and not (followers.asking or running.under_way):
+            return mode.call_outside(original, args, kwargs)
+        return original(*args, **kwargs)
 
     return measure
 

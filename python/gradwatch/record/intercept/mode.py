@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -117,6 +118,15 @@ def switch_back(place: int | None) -> None:
             above.append(modes.pop_function_mode())
         for mode in (MODE, *above[::-1]):
             modes.push_function_mode(mode)
+
+
+def call_outside(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    place = None
+    try:
+        place = switch_off()
+        return function(*args, **kwargs)
+    finally:
+        switch_back(place)
 
 
 def join_thread() -> bool:

@@ -125,12 +125,7 @@ def unwatched(original: Function) -> Function:
     """For code of PyTorch's own that only asks about tensors, and asks often."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        place = None
-        try:
-            place = mode.switch_off()
-            return original(*args, **kwargs)
-        finally:
-            mode.switch_back(place)
+        return mode.call_outside(original, args, kwargs)
 
     entrances.hide_from_compiler(call)
     return call
