@@ -304,6 +304,7 @@ MODULE = """class Average:
     [
         *((p, "clean") for p in ("lib", "lib/", "./lib/ema.py", "ema.py", "lib/*.py", "ema.py:3")),
         *((f"lib/ema.py:{name}", "clean") for name in ("update", "Average", "Average.update")),
+        *(("ema.py:2-3", "clean"), ("ema.py:3-9", "clean"), ("ema.py:1-2", "silent")),
         *((p, "silent") for p in ("ema.py:2", "ma.py", "ema.py:other", "tmp", "test_harm.py")),
     ],
 )
@@ -337,3 +338,49 @@ def test_findings_with_one_fix_are_told_once():
 def test_findings_with_other_fixes_stay_apart():
     source = f"{START}y = x.exp()\nz = x.tanh()\ny += 1\nz += 1\n(y + z).sum().backward()"
     assert len(run(source).findings) == 2
+
+
+MASKED = """
+from torch.utils.checkpoint import checkpoint
+x, bias = torch.rand(4, requires_grad=True), torch.tensor([0.1, 0.2, 0.3, -1e9])
+y = checkpoint(lambda h: (h + bias).softmax(0), x, use_reentrant=False)
+{}
+y[0].backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("write", "excuse"),
+    [("bias[0] += 2", None), ("bias[1] = -1e9", None), ("bias[:3] *= 1 + 2e-7", "rounding")],
+)
+def test_a_mask_s_huge_entries_do_not_make_a_change_pass_for_rounding(write, excuse):
+    (finding,) = run(MASKED.format(write)).findings
+    assert finding.get("excuse") == excuse
+
+
+PRODUCT = """
+w, x = {}, torch.rand(4, requires_grad=True)
+y = w @ x
+{}
+zeros = torch.zeros(4, requires_grad=True)
+(g,) = torch.autograd.grad(y, x, zeros, create_graph={})
+"""
+
+
+@pytest.mark.parametrize("builds_graph", [True, False])
+@pytest.mark.parametrize(
+    ("weight", "write"),
+    [("torch.eye(4)", "w.data.mul_(2)"), ("torch.from_numpy(a := np.eye(4, dtype='f'))", "a *= 2")],
+)
+def test_zeros_hide_no_stale_read_from_a_second_derivative(weight, write, builds_graph):
+    outcome = run_unchanged(PRODUCT.format(weight, write, builds_graph))
+    assert len(outcome.alarms) == builds_graph
+    assert not any("gradient_error" in alarm for alarm in outcome.alarms)
+    if builds_graph:
+        (slope,) = torch.autograd.grad(outcome.namespace["g"].sum(), outcome.namespace["zeros"])
+        assert slope.tolist() == [2] * 4
+
+
+def test_only_the_whole_word_ignores_a_line():
+    source = "y = x.exp()\ny.data.mul_(2)  # gradwatch: ignore-next-line\ny.sum().backward()"
+    assert run(START + source).alarms

@@ -253,3 +253,54 @@ def test_the_rescue_ends_with_the_watch():
         y.sum().backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="is at version 1; expected version 0"):
         y.sum().backward()
+
+
+def test_each_tensor_that_a_custom_function_saved_is_rescued():
+    outcome = check_rescued("""
+        class Swish(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, h):
+                y = h * h.sigmoid()
+                ctx.save_for_backward(h, y)
+                return y
+            @staticmethod
+            def backward(ctx, grad):
+                h, y = ctx.saved_tensors
+                return grad * (y + h.sigmoid() * (1 - y))
+        x = torch.randn(8, requires_grad=True)
+        h = x * 2
+        y = Swish.apply(h)
+        y += 1
+        h.relu_()
+        (y * h).sum().backward()
+    """)
+    assert len(outcome.alarms) == 2
+
+
+def test_an_ignored_write_that_cannot_be_rescued_is_told():
+    source = """
+        from torch.utils.checkpoint import checkpoint
+        layer, x = nn.Linear(2, 2), torch.rand(2, requires_grad=True)
+        y = checkpoint(layer, x, use_reentrant=True)
+        layer.weight.data.mul_(2)  # gradwatch: ignore
+        y.sum().backward()
+    """
+    outcome = run(source, "--keep-going")
+    assert not (outcome.error or outcome.alarms)
+    assert "can still be wrong" in outcome.reports[0]["notices"][0]
+
+
+def test_the_memory_of_an_earlier_watch_s_copies_is_not_counted():
+    def spoiled(size):
+        y = torch.rand(size, requires_grad=True).exp()
+        y += 1
+        return y
+
+    with gradwatch.watch(keep_going=True):
+        large = spoiled(1 << 18)
+    with gradwatch.watch(keep_going=True) as small:
+        spoiled(4).sum().backward()
+    with gradwatch.watch(keep_going=True) as later:
+        large.sum().backward()
+    assert "took 16 B" in small.report.notices[0]
+    assert "took 1 MB" in later.report.notices[0]

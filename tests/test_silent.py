@@ -486,3 +486,18 @@ def test_of_several_statements_on_a_line_no_innocent_one_is_marked_alone(line, m
     site = outcome.alarms[0]["writes"][0]["site"]
     assert site["code"][slice(*site["span"])] == marked
     assert f"`{marked}`" in outcome.alarms[0]["headline"]
+
+
+@pytest.mark.usefixtures("lazily")
+def test_a_second_derivative_through_a_write_to_a_view_is_all_watched():
+    (report,) = run("""
+        w = torch.rand(2, 3, requires_grad=True)
+        s = w * 1
+        s[1].sigmoid_()
+        (g,) = torch.autograd.grad(s.sum(), w, create_graph=True)
+        y = g.exp()
+        y.data.mul_(2)
+        y.sum().backward()
+    """).reports
+    assert report["status"] == "silent"
+    assert not report.get("notices")

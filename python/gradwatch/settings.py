@@ -14,8 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 from gradwatch.errors import SettingsError
 from gradwatch.wording import say
 
-_PATTERN = re.compile(r"(?:\./)?(.*?)/?(?:::?([\w.]+))?", re.DOTALL)
-"""A path, and perhaps a line or a function."""
+_PATTERN = re.compile(r"(?:\./)?(.*?)/?(?:::?(?:(\d+)(?:-(\d+))?|([\w.]+)))?", re.DOTALL)
+"""A path, and perhaps a line, a range of lines or a function."""
 
 
 def _key(field: str) -> str:
@@ -42,10 +42,11 @@ class Settings(BaseModel):
         if self._folder and path.is_relative_to(self._folder):
             names += [path.relative_to(self._folder).as_posix(), path.name]
         for match in filter(None, map(_PATTERN.fullmatch, self.ignore)):
-            pattern, part = match[1], match[2] or ""
+            pattern, first, last, part = match.groups("")
             if any(fnmatch(name, pattern) or fnmatch(name, f"{pattern}/*") for name in names):
                 is_named = not part or f".{part}." in f".{function}."
-                if int(part) in lines if part.isdecimal() else is_named:
+                is_near = first and int(first) < lines.stop and int(last or first) >= lines.start
+                if is_near if first else is_named:
                     return True
         return False
 

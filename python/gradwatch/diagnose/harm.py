@@ -57,7 +57,7 @@ class Effect:
             return plain
         if not math.isfinite(worst.error):
             return plain if incident.rescued else say("harm.headline_unbounded", headline=plain)
-        key = "caught_by" if incident.rescued else "headline" if self._is_one else "headline_most"
+        key = ("caught_by" if incident.rescued else "headline") + ("" if self._is_one else "_most")
         return say(f"harm.{key}", headline=plain, **words)
 
     def summary(self) -> list[str]:
@@ -142,4 +142,6 @@ def rescue_notices(recording: Recording) -> list[str]:
     stale = (IncidentKind.VERSION, IncidentKind.SILENT)
     if any(one.kind in stale and not (one.rescued or one.is_note) for one in incidents):
         notices.append(say("rescue.failed", budget=memory(recording.copy_budget)))
+    if any(one.excuse is Excuse.IGNORED and not one.rescued for one in incidents):
+        notices.append(say("rescue.ignored"))
     return notices

@@ -14,7 +14,7 @@ from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, KnownBy, Write
 from gradwatch.trace.sources import Sites
 
-_COMMENT = re.compile(r"#\s*gradwatch:\s*ignore\b")
+_COMMENT = re.compile(r"#\s*gradwatch:\s*ignore(?![\w-])")
 
 
 class Excuses:

@@ -20,6 +20,8 @@ class Unmeasured(StrEnum):
     UNCOPYABLE = "uncopyable"
     NOT_FINITE = "not_finite"
     """The gradient was lost before it came to the node, as in a step that GradScaler skips."""
+    SECOND_ORDER = "second_order"
+    """Zeros came to the node, so only a pass through the graph that this one builds is wrong."""
 
 
 class Excuse(StrEnum):

@@ -110,6 +110,7 @@ class ThreadLog:
             real.metadata.setdefault(BELOW, entry)
             return []
         real.metadata.update({ENTRY: entry, EDGES: real.next_functions})
+        self.unseen.append(entry)  # a second derivative can lead to the node that it hides
         self.results.add(whole, 0)
         return [real]
 

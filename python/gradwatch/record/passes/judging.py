@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from gradwatch.record.saves import graph
 from gradwatch.record.saves.live import LiveSave
-from gradwatch.record.silent import measuring
+from gradwatch.record.silent import measuring, trial
 from gradwatch.record.silent.measuring import Changed, Measurement
 from gradwatch.record.silent.repeatable import is_repeatable
+from gradwatch.record.torch import modes
 from gradwatch.record.torch.nodes import Gradients, RealNode
 from gradwatch.trace.harm import Harm, Size, Unmeasured
-from gradwatch.trace.model import Node
+from gradwatch.trace.model import Node, Save
 
 
 def judge(
@@ -19,28 +20,29 @@ def judge(
     grads: Gradients,
     saves: list[LiveSave],
     time: int,
-    could_matter: Callable[[LiveSave], bool],
+    could_matter: Callable[[Gradients, Save], bool],
 ) -> dict[LiveSave, Harm]:
     """The saves that made the gradient wrong. `could_matter` decides where no copy can."""
-    uncopied = [one for one in saves if not one.copy and could_matter(one)]
+    tried = trial.past_zeros(grads) if saves and modes.is_grad_enabled() else grads
+    uncopied = [one for one in saves if not one.copy and could_matter(tried, one.save)]
     copied = {one: Changed(one.storage(), one.save.region, one.copy) for one in saves if one.copy}
     measured = None
     if copied and not uncopied and is_repeatable(real, node):
-        measured = measuring.measure(real, grads, list(copied.values()))
+        measured = measuring.measure(real, tried, list(copied.values()))
     if measured is None:
         why = uncopied[0].why_uncopied if uncopied else None
-        suspects = [one for one in saves if one in uncopied or (one.copy and could_matter(one))]
-        return {one: unmeasured(one, node, why) for one in suspects}
+        suspects = uncopied + [one for one in copied if could_matter(tried, one.save)]
+        return {one: unmeasured(one, node, why) for one in saves if one in suspects}
     pairs = zip(copied, measured, strict=True)
     harms = {one: _harm(real, found, time) for one, found in pairs if found}
-    if harms and not measuring.are_finite(grads):  # the sizes are those of stand-in gradients
-        return {
-            one: Harm(
-                unmeasured=Unmeasured.NOT_FINITE, is_rounding=harm.is_rounding, spoiled=harm.spoiled
-            )
-            for one, harm in harms.items()
-        }
-    return harms
+    if not harms or (tried is grads and measuring.are_finite(grads)):
+        return harms
+    # The sizes are those of stand-in gradients.
+    why = Unmeasured.NOT_FINITE if tried is grads else Unmeasured.SECOND_ORDER
+    return {
+        one: Harm(unmeasured=why, is_rounding=harm.is_rounding, spoiled=harm.spoiled)
+        for one, harm in harms.items()
+    }
 
 
 def unmeasured(one: LiveSave, node: Node | None, why: Unmeasured | None = None) -> Harm:

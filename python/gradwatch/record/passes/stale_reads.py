@@ -168,9 +168,7 @@ class StaleReads:
         harms = {}
         if trial.asks_for_saved_tensors(real):
             suspects = [one for one in changed if not one.has_same_signs()]
-            harms = self._judge(
-                node, grads, suspects, lambda s: trial.depends_on(real, grads, s.save)
-            )
+            harms = self._judge(node, grads, suspects, partial(trial.depends_on, real))
         else:
             for one in changed:
                 self.taint.add(one)  # code that it calls may yet use it
@@ -212,7 +210,7 @@ class StaleReads:
         node: Node,
         grads: Gradients,
         saves: list[LiveSave],
-        could_matter: Callable[[LiveSave], bool],
+        could_matter: Callable[[Gradients, Save], bool],
     ) -> dict[LiveSave, Harm]:
         real, time = self.examined.real[node], self.examined.backward.run.call.time
         try:
@@ -223,7 +221,7 @@ class StaleReads:
 
     def _leave(self, node: Node, _: Gradients, grads: Gradients) -> None:
         saves, self._read_changed[node] = self._read_changed[node], []
-        for one, harm in self._judge(node, grads, saves, lambda _: True).items():
+        for one, harm in self._judge(node, grads, saves, lambda *_: True).items():
             self._report(one, node, harm)
         self.unpacked_before.clear()
 

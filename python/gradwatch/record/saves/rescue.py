@@ -42,7 +42,7 @@ nodes.checking_unpack_hooks.append(unpack)
 
 def old_values(one: LiveSave, tensor: Tensor) -> Tensor:
     assert one.copy
-    copies.note_memory_held()  # an earlier cell may have made the copy
+    copies.note_memory_held(one.copy)  # an earlier cell may have made the copy
     with modes.unobserved():
         # Saves share their copies, and a custom backward may write to what it is given.
         is_custom = isinstance(running := nodes.running_node(), nodes.CustomNode)
@@ -82,7 +82,16 @@ def _put_hooks(one: LiveSave, real: RealNode) -> bool:
 def _is_as_recorded(one: LiveSave, real: RealNode) -> bool:
     """A write that came before the save was recorded would have spoiled its copy too."""
     save, slot = one.save, one.save.slot.partition("[")[0]
-    refusal = dict(nodes.refusals(real)).get(slot)
+    # PyTorch tells only of the first stale tensor in a list, so those that are known stand aside.
+    known = [other for other in graph.live_saves(real) if other.has_hooks and other.copy]
+    known = [other for other in known if not other.is_rescued]
+    try:
+        for other in known:
+            other.is_rescued = True
+        refusal = dict(nodes.refusals(real)).get(slot)
+    finally:
+        for other in known:
+            other.is_rescued = False
     if refusal is None:
         return one.version == save.version
     return (refusal.expected, refusal.found) == (save.version, one.version)

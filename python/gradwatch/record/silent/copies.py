@@ -11,15 +11,16 @@ from gradwatch.record.silent import fingerprints
 from gradwatch.record.torch import modes
 from gradwatch.trace.harm import Unmeasured
 from gradwatch.trace.model import Region
+from gradwatch.trace.recording import Recording
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Copy:
-    __slots__ = ("__weakref__", "compact", "values")
+    __slots__ = ("__weakref__", "compact", "size", "values")
 
     def __init__(self, compact: Tensor, shape: tuple[int, ...]) -> None:
-        self.compact = compact
+        self.compact, self.size = compact, compact.nbytes
         self.values = compact if compact.shape == shape else compact.expand(shape)
 
     def differs(self, storage: Any, region: Region) -> bool | None:
@@ -47,9 +48,10 @@ class _Ledger:
         self._dead: list[ref[Copy]] = []
         self._total = 0
 
-    def add(self, copy: Copy, size: int) -> None:
-        self._sizes[ref(copy, self._dead.append)] = size
-        self._total += size
+    def add(self, copy: Copy) -> None:
+        if ref(copy) not in self._sizes:
+            self._sizes[ref(copy, self._dead.append)] = copy.size
+            self._total += copy.size
 
     def total(self) -> int:
         while self._dead:
@@ -58,6 +60,8 @@ class _Ledger:
 
 
 _ledger = _Ledger()
+_used_by: dict[ref[Recording], _Ledger] = {}
+"""A watch counts only its own, since a failed pass can leave a graph alive for good."""
 
 
 def take(storage: Any, region: Region, share_of_budget: float = 1) -> Copy | Unmeasured:
@@ -73,14 +77,16 @@ def take(storage: Any, region: Region, share_of_budget: float = 1) -> Copy | Unm
             copy = Copy(fingerprints.as_tensor(storage, compact).clone(), region.shape)
     except torch.OutOfMemoryError:
         return Unmeasured.BUDGET
-    _ledger.add(copy, size)
-    note_memory_held()
+    _ledger.add(copy)
+    note_memory_held(copy)
     return copy
 
 
-def note_memory_held() -> None:
+def note_memory_held(copy: Copy) -> None:
     for recording in watches.audience():
-        recording.most_bytes_copied = max(recording.most_bytes_copied, _ledger.total())
+        own = _used_by.setdefault(ref(recording, _used_by.pop), _Ledger())
+        own.add(copy)
+        recording.most_bytes_copied = max(recording.most_bytes_copied, own.total())
 
 
 def without_repeats(region: Region) -> Region:

@@ -151,8 +151,16 @@ def is_only_rounded(one: Changed) -> bool:
     if not fingerprints.is_readable(one.storage, one.region):
         return False
     with torch.no_grad(), modes.unobserved():
-        found = _compare([fingerprints.as_tensor(one.storage, one.region)], [one.copy.values], [])
-    return found is None or found.is_rounding
+        now, then = fingerprints.as_tensor(one.storage, one.region), one.copy.values
+        if (found := _compare([now], [then], [])) is None:
+            return True
+        # Huge entries that stayed as they were, such as a mask's, must not hide the others.
+        moved = (now != then) & then.isfinite()
+        gap, size = (
+            _norms(now[moved], then[moved])[0],
+            _norm(then[moved].float().abs().clamp_min(1)),
+        )
+    return found.is_rounding and gap <= size * _rounding_of(then.dtype)
 
 
 def _compare(got: Gradients, right: Gradients, dtypes: list[torch.dtype]) -> Measurement | None:

@@ -50,8 +50,7 @@ class _Disturb(modes.DispatchMode):
             return value
         if value.dtype is torch.bool:
             return ~value
-        noise = torch.rand(value.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        return torch.empty_like(value).copy_(self._probe(value, noise.to(value.device)))
+        return torch.empty_like(value).copy_(self._probe(value, _noise(value)))
 
 
 def swapped(value: Any, swap: Callable[[Tensor], Tensor]) -> Any:
@@ -118,6 +117,23 @@ def finite(grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         grad.nan_to_num(1, 1, -1) if grad is not None and grad.layout is torch.strided else grad
         for grad in grads
     ]
+
+
+def past_zeros(grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    """Noise for a gradient that is all zeros, but by which a later pass may differentiate.
+
+    Otherwise the same object.
+    """
+    with modes.unobserved():
+        given = [grad for grad in grads if grad is not None and tensors.is_plain(grad)]
+        if not any(grad.requires_grad for grad in given) or any(grad.any() for grad in given):
+            return grads
+        return [g if g is None else torch.empty_like(g).copy_(_noise(g)) for g in grads]
+
+
+def _noise(like: Tensor) -> Tensor:
+    noise = torch.rand(like.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return noise.to(like.device)
 
 
 def _differ(first: tuple[Any, ...], second: tuple[Any, ...], tolerance: float = 0) -> bool:
