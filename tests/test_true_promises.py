@@ -246,3 +246,14 @@ for _ in range(3):
 """)
     assert fixes
     assert not any("Agent()" in edit["new"] for fix in fixes for edit in fix["edits"])
+
+
+def test_no_copy_is_promised_the_same_result_where_its_expression_also_writes():
+    outcome = run("""
+        ops = [nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Identity()]
+        s = nn.Linear(4, 4)(torch.randn(3, 4))
+        sum(op(s) for op in ops).sum().backward()
+    """)
+    fixes = outcome.alarms[0]["fixes"]
+    assert fixes
+    assert not any(fix["keeps_result"] for fix in fixes)

@@ -66,7 +66,8 @@ _BLANK = {"zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty"
 def _may_be_learned_through(story: Story) -> bool:
     """Under `no_grad`, a learned rate or a meta-learner would silently lose its gradient."""
     target = story.write.target if story.write else None
-    return bool(target and target.same_out_of_place and target.from_other_shapes)
+    is_from_others = target and (target.from_other_shapes or target.through_a_gradient)
+    return bool(target and target.same_out_of_place and is_from_others)
 
 
 def _drop_requires_grad(story: Story) -> Fix:
@@ -74,6 +75,7 @@ def _drop_requires_grad(story: Story) -> Fix:
     write = known(story.write)
     made = known(write.memory.origin)
     require(known(write.target).operands_need_grad and syntax.is_direct(made))
+    require(not known(write.target).through_a_gradient)  # which may be taken with respect to it
     tree, node = known(story.syntax.of(made))
     call = as_kind(node, ast.Call)
     literals = (

@@ -103,6 +103,9 @@ def _statement_of(scene: Scene, node: Node) -> tuple[Tree, ast.stmt] | None:
 
 
 def _target_of(scene: Scene, node: Node) -> str | None:
+    match scene.syntax.of(node.call):
+        case tree, ast.Subscript(holder, _, ast.Store()) if is_reference(holder):
+            return tree.text(holder)
     match _statement_of(scene, node):
         case tree, ast.Assign([ast.Subscript(value=holder)]) if is_reference(holder):
             return tree.text(holder)

@@ -4,6 +4,7 @@ import ast
 
 from gradwatch.diagnose.evidence.activations import Statement
 from gradwatch.diagnose.evidence.aliasing import written_name
+from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.values import has_role, weights_of
 from gradwatch.diagnose.source import syntax
@@ -19,7 +20,9 @@ def sets_a_weight(story: Story) -> bool:
     if write is None or write.target is None:
         return True
     target = write.target
-    if write.call.scope or (target.operands_need_grad and has_second_name(story)):
+    if write.call.scope:
+        return _averages_a_follower(story)
+    if target.operands_need_grad and has_second_name(story):
         return False
     is_arithmetic = target.same_out_of_place or target.from_itself
     is_computing = _is_in_a_computation if is_arithmetic else _is_first_step_of_a_helper
@@ -27,6 +30,21 @@ def sets_a_weight(story: Story) -> bool:
         return False
     is_trained = target.has_grad or target.parameter or target.from_itself or is_optimized(story)
     return is_trained or not target.operands_need_grad
+
+
+def _averages_a_follower(story: Story) -> bool:
+    """The write keeps a part of a weight that no optimizer has, as a momentum encoder's does."""
+    write, training = known(story.write), story.training
+    target, found = known(write.target), story.syntax.of(write.call)
+    is_left_out = training.optimizers and not training.is_in_an_optimizer(write.memory)
+    if not (found and target.parameter and is_left_out):
+        return False
+    tree, call = found
+    is_chained = isinstance(tree.parents[call], ast.Attribute)
+    is_scaled = write.op == "mul_" and is_chained and not target.operands_need_grad
+    is_blended = write.op == "lerp_" or (write.op == "copy_" and target.from_itself)
+    is_alone = isinstance(tree.statement(call), ast.Expr) and not target.from_other_shapes
+    return is_alone and (is_scaled or is_blended)
 
 
 def constrains_a_weight(story: Story) -> bool:
@@ -92,11 +110,13 @@ def _is_given_to_a_helper(story: Story) -> bool:
 
 
 def _is_simulated(story: Story) -> bool:
-    """A loop that takes no gradient computes each value of it from the last."""
-    here = next(iter(story.activations), None)
-    if not (here and here.loops and known(known(story.write).target).from_itself):
+    """A loop that trains nothing computes each value of it from the last."""
+    here, target = next(iter(story.activations), None), known(known(story.write).target)
+    if not (here and here.loops and target.from_itself):
         return False
-    return not here.events_inside(here.loops[0])
+    events = here.events_inside(here.loops[0])
+    is_force = target.through_a_gradient and not (target.parameter or is_optimized(story))
+    return all(is_force and event.act is Act.GRAD for event in events)
 
 
 def is_optimized(story: Story) -> bool:

@@ -47,7 +47,15 @@ class Scene:
     def turning_call(self) -> Call | None:
         """What parts the old graph from the new: the write, or the pass that freed it."""
         turning = self.incident.previous_pass if self.kind is IncidentKind.FREED else self.write
-        return turning.call if turning else None
+        return self._pass_before_this_forward() or (turning.call if turning else None)
+
+    def _pass_before_this_forward(self) -> Call | None:
+        """If a layer made the write, in the middle of the next turn's forward pass."""
+        if self.kind is not IncidentKind.VERSION or not (self.write and self.write.call.scope):
+            return None
+        calls = (run.call for run in self.passes_since_save if run.call.time < self.write.call.time)
+        own = (call for call in calls if self._is_run_again(call, self.backward_call))
+        return max(own, key=lambda call: call.time, default=None)
 
     @property
     def turning_point(self) -> int:

@@ -50,6 +50,19 @@ class Turn(Round):
             one for one in found if one in in_graph or self.general_text(one.path) not in covered
         ]
 
+    def feeding(self, states: list[Holder]) -> list[Holder]:
+        """Other tensors that the states are made from, and whose graph grows with each turn."""
+        behind = {*graphs.reachable(node for one in states for node in nodes_in(one.value))}
+        behind -= {*self.story.graph, *(node for one in states for node in nodes_in(one.value))}
+        return [
+            one
+            for one in self.lasting([])
+            if isinstance(one.value, TensorValue)
+            and (node := one.value.node) in behind
+            and node
+            and any(self.story.is_alike(node, old) for old in graphs.reachable(node.inputs))
+        ]
+
     def general_text(self, path: Path) -> str:
         """`agents[…].state`, where it stands for that of each agent."""
         member = self.member_in(path)
@@ -82,7 +95,12 @@ class Turn(Round):
             limit = min(leaving, default=math.inf)
             updates = [statement for statement in updates if statement.index < limit]
         renewals = (self.changing(holder.path) for holder in holders)
-        late = (found[-1] for found in renewals if found[0].index > running.index)
+        late = (
+            one
+            for found in renewals
+            for one in found
+            if found[0].index > running.index or _reads_a_graph(one)
+        )
         last = max((self.turning, *updates, *late), key=lambda statement: statement.index)
         node = last.node
         while isinstance(block := last.tree.parents[node], ast.For | ast.With | ast.While):
@@ -150,6 +168,13 @@ class Turn(Round):
         given = self._named_weights(path for start in starts for path in start.access.reads)
         return frozenset(used | (given - self._named_weights(self.access.reads)))
 
+    @property
+    def passing_leaves(self) -> Weights:
+        """Those that a turn made to require grad, and that no optimizer has."""
+        training, statement_of = self.story.training, self.activation.statement_of
+        made = (one for one in training.reached if statement_of(one.made_leaf) in self.statements)
+        return frozenset(m for m in made if not (m.parameter or training.is_in_an_optimizer(m)))
+
     def _named_weights(self, paths: Iterable[Path]) -> set[Memory]:
         values = map(self.activation.bindings.nearest, paths)
         return {value.leaf for value in values if isinstance(value, TensorValue) and value.leaf}
@@ -165,6 +190,10 @@ class Turn(Round):
         earlier = reversed(self.activation.statements[: self.statements[0].index])
         if found := next((s for s in earlier if flow.is_within(path, s.access.binds)), None):
             yield found
+
+
+def _reads_a_graph(statement: Statement) -> bool:
+    return any(nodes_in(value) for _, value in statement.references())
 
 
 def runs_a_model(statement: Statement) -> bool:

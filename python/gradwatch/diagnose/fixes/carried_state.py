@@ -18,7 +18,13 @@ from gradwatch.diagnose.fixes.each_member import for_all_members
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.fixes.repeating import draws_data, makes_something_new
-from gradwatch.diagnose.fixes.resetting import has_reset, is_unrolled, resetting, resetting_lines
+from gradwatch.diagnose.fixes.resetting import (
+    has_reset,
+    is_unrolled,
+    resetting,
+    resetting_lines,
+    weights_of_resets,
+)
 from gradwatch.diagnose.fixes.restarting import is_read_for_a_record, restart
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.patch import (
@@ -54,10 +60,12 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
     restart(patch, turn, piles)
     effect = None
     if states:
-        if cut_off := _cut_off(story):
+        restored = weights_of_resets(turn, states) if key == "reset_state" else Weights()
+        if cut_off := _cut_off(story) - restored - turn.passing_leaves:
             require(key == "detach_state" and cut_off <= turn.first_weights(states))
             effect = "first_value_once"
         are_sums = all(is_collection(turn, state) for state in states)
+        states += turn.feeding(states) if key == "detach_state" else []
         key = "detach_sum" if are_sums and not piles else key
         patch.insert_after(turn.activation.tree, turn.end(states), lines_for(turn, states))
     key = f"{key}_and_restart" if piles and states else "start_afresh" if piles else key
@@ -148,6 +156,8 @@ def end_state_by_hand(story: Story) -> Fix:
     carriers = story.training.carriers
     require(story.is_repeated and all(map(story.has_successor, carriers)))
     require(not are_only_summed(story.leading_to(carriers) - set(carriers)))
+    if all(old.call and old.call.op == "__setitem__" for old in carriers):
+        return offer(story, "written_into_by_hand")  # a new binding would leave the graph on it
     return offer(story, "reset_by_hand" if _cut_off(story) else "detach_by_hand")
 
 

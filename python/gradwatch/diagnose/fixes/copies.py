@@ -9,7 +9,7 @@ from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
-from gradwatch.trace.model import CHECKPOINT_OP, Call, KeptAs, Save
+from gradwatch.trace.model import Call, KeptAs, Save
 from gradwatch.wording import code, listing, shorten
 
 
@@ -67,7 +67,7 @@ def _written_within(story: Story, save: Save, call: Call) -> bool:
     """The expression that saved the tensor also writes it, and a copy would hide that write."""
     scopes, site = set(syntax.library_scopes(call)), story.sites.of(call)
     for write in (*story.incident.writes, *(save.memory.writes or ())):
-        in_checkpoint = call.op == CHECKPOINT_OP and site in story.sites.user_stack(write.call)
-        if write.call is call or in_checkpoint or scopes & set(syntax.library_scopes(write.call)):
+        is_there = site in story.sites.user_stack(write.call)
+        if write.call is call or is_there or scopes & set(syntax.library_scopes(write.call)):
             return True
     return False

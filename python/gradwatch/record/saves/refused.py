@@ -52,6 +52,8 @@ def explain(
     write.target.from_itself = any(node.leaf is memory for node in behind)
     shapes = {node.leaf.shape for node in behind if node.leaf}
     write.target.from_other_shapes = bool(shapes - {memory.shape})
+    if any(node.leaf not in (None, memory) for node in behind):
+        write.target.through_a_gradient = any(n.call and n.call.op == "grad" for n in behind)
     incident.writes = [write]
     if refusal.kind in (IncidentKind.MULTI_VIEW, IncidentKind.FUNCTION_VIEW) and (
         real := nodes.of(tensor)

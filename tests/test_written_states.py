@@ -1,0 +1,169 @@
+"""States and leaves that a step renews in several places train as an expert's repair would."""
+
+import pytest
+import torch
+
+from programs import parse, run
+from trainings import repaired, train
+
+
+def check_repair(source, broken, expert):
+    """Returns the variables of the repaired program."""
+    program = repaired(parse(source.format(broken)))
+    assert train(program).is_like(train(parse(source.format(expert))))
+    return run(program).namespace
+
+
+def test_a_state_is_detached_after_its_last_renewal():
+    source = """
+        cell, h = nn.GRUCell(3, 4), torch.zeros(1, 4)
+        opt = torch.optim.SGD(cell.parameters(), 0.1)
+        for _ in range(3):
+            h = h.to("cpu")
+            following = cell(torch.randn(1, 3), h)
+            opt.zero_grad()
+            following.square().sum().backward()
+            opt.step()
+            h = following{}
+    """
+    check_repair(source, "", ".detach()")
+
+
+def test_a_state_keeps_its_gradient_until_that_is_read():
+    source = """
+        net, x = nn.Linear(4, 4), torch.randn(4)
+        for _ in range(3):
+            x = x.requires_grad_()
+            clean = x - net(x).tanh()
+            clean.logsumexp(0).backward()
+            x = (clean - x.grad){}
+    """
+    check_repair(source, "", ".detach()")
+
+
+@pytest.mark.parametrize("count", ["self.size.add_(1)", "self.size = self.size + 1"])
+def test_a_codebook_is_detached_with_the_average_behind_it(count):
+    source = f"""
+        class Quantizer(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.codes, self.size, self.mean = torch.randn(4), torch.ones(4), torch.zeros(4)
+            def forward(self, z):
+                gap = z - self.codes * 2
+                {count}
+                self.mean = self.mean * 0.9 + z{{}}
+                self.codes = self.mean / self.size
+                return gap
+        encoder, quantizer = nn.Linear(4, 4), Quantizer()
+        opt = torch.optim.SGD(encoder.parameters(), 0.1)
+        for _ in range(4):
+            opt.zero_grad()
+            quantizer(encoder(torch.randn(4))).square().sum().backward()
+            opt.step()
+    """
+    assert "codes`" in run(source.format("")).alarms[0]["headline"]
+    assert check_repair(source, "", ".detach()")["quantizer"].mean.grad_fn is None
+
+
+def test_a_reset_that_reads_a_weight_keeps_that_weight_learning():
+    source = """
+        class Memory(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.first, self.writer = nn.Parameter(torch.randn(4)), nn.Linear(3, 4)
+                self.reset()
+            def reset(self):
+                self.cells = self.first.tanh()
+            def forward(self, x):
+                self.cells = self.cells * self.writer(x)
+                return self.cells
+        net = Memory()
+        opt = torch.optim.SGD(net.parameters(), 0.1)
+        for _ in range(3):
+            {}
+            opt.zero_grad()
+            torch.stack([net(x) for x in torch.randn(3, 3)]).square().sum().backward()
+            opt.step()
+    """
+    check_repair(source, "pass", "net.reset()")
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_simulation_by_gradients_still_trains_its_force(size):
+    source = f"""
+        def simulate(x):
+            for _ in range(3):
+                (slope,) = torch.autograd.grad((x**4).sum(), x, create_graph=True)
+                {{}} 0.1 * (force - slope)
+            return x
+        force = nn.Parameter(torch.ones({size}))
+        opt = torch.optim.SGD([force], 0.1)
+        for _ in range(3):
+            opt.zero_grad()
+            end = simulate(torch.zeros(2, requires_grad=True))
+            ((end - 1).square().sum() + force.square().sum()).backward()
+            opt.step()
+    """
+    check_repair(source, "x +=", "x = x +")
+
+
+FOLLOWER = """
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.key = nn.Linear(4, 4), nn.Linear(4, 4)
+        def forward(self, x):
+            for own, other in zip(self.key.parameters(), self.query.parameters()):
+                {}
+            return self.query(x) * self.key(x).detach()
+    pair = Pair()
+    opt = torch.optim.SGD(pair.query.parameters(), 0.1)
+    for _ in range(3):
+        opt.zero_grad()
+        pair(torch.randn(4)).sum().backward()
+        opt.step()
+"""
+
+
+@pytest.mark.parametrize(
+    "average",
+    [
+        "own.mul_(0.9).add_(0.1 * other)",
+        "own.lerp_(other, 0.1)",
+        "own.copy_(0.9 * own + 0.1 * other)",
+    ],
+)
+def test_a_moving_average_in_a_forward_pass_goes_under_no_grad(average):
+    after = check_repair(FOLLOWER, average, f"with torch.no_grad(): {average}")
+    assert isinstance(after["pair"].key.weight, torch.nn.Parameter)
+
+
+def test_a_weight_that_is_made_from_another_does_not():
+    fixes = run(FOLLOWER.format("own.copy_(other * 2)")).alarms[0]["fixes"]
+    assert "no_grad" not in fixes[0]["title"]
+
+
+def test_a_batch_that_is_written_into_is_not_merely_bound_anew():
+    (fix,) = run("""
+        patch, batches = torch.rand(2, requires_grad=True), [torch.rand(4), torch.rand(4)]
+        def paste(x):
+            x[:2] = patch.exp()
+            return x
+        for _ in range(3):
+            for x in batches:
+                paste(x).square().sum().backward()
+    """).alarms[0]["fixes"]
+    assert fix["title"].startswith("Write into a `.clone()` of `x`")
+
+
+def test_only_the_entry_with_a_graph_is_named_of_several_that_a_line_stores():
+    (alarm,) = run("""
+        def store(t, seen, value):
+            inputs[t], values[t] = seen, value
+        net, inputs, values = nn.Linear(3, 1), torch.zeros(2, 3), torch.zeros(2, 1)
+        for t, seen in enumerate(torch.randn(2, 3)):
+            store(t, seen, net(seen))
+        for _ in range(2):
+            (net(inputs) * values[:]).sum().backward()
+    """).alarms
+    assert "the graph of `values`" in alarm["headline"]
