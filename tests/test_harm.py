@@ -351,7 +351,11 @@ y[0].backward()
 
 @pytest.mark.parametrize(
     ("write", "excuse"),
-    [("bias[0] += 2", None), ("bias[1] = -1e9", None), ("bias[:3] *= 1 + 2e-7", "rounding")],
+    [
+        ("bias[0] += 2", None),
+        ("bias += torch.tensor([2, 0, 0, 64])", None),
+        ("bias[:3] *= 1 + 2e-7", "rounding"),
+    ],
 )
 def test_a_mask_s_huge_entries_do_not_make_a_change_pass_for_rounding(write, excuse):
     (finding,) = run(MASKED.format(write)).findings
@@ -384,3 +388,23 @@ def test_zeros_hide_no_stale_read_from_a_second_derivative(weight, write, builds
 def test_only_the_whole_word_ignores_a_line():
     source = "y = x.exp()\ny.data.mul_(2)  # gradwatch: ignore-next-line\ny.sum().backward()"
     assert run(START + source).alarms
+
+
+def test_zeros_under_torch_func_are_no_alarm():
+    source = """
+        def hinge(x):
+            scale = torch.ones(4)
+            y = x * scale
+            scale.data.mul_(2)
+            return (y - 9).relu().square().sum()
+        slope = torch.func.grad(hinge)(torch.rand(4))
+    """
+    (report,) = run_unchanged(source).reports
+    assert report["status"] == "clean"
+
+
+def test_a_change_to_an_8_bit_float_is_found():
+    source = MASKED.replace("-1e9])", "1]).to(torch.float8_e4m3fn)").replace(
+        "+ bias", "+ bias.float()"
+    )
+    assert run(source.format("bias.data.copy_(torch.ones(4))")).alarms

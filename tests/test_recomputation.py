@@ -428,6 +428,18 @@ again(net, x).square().sum().backward()
     assert not run(program(source, way)).alarms
 
 
+@pytest.mark.parametrize("way", CHECKPOINTS)
+def test_a_queue_that_grows_before_backward_is_another_tensor(way):
+    source = """
+net = nn.Linear(3, 3)
+net.register_buffer("queue", torch.rand(2, 3))
+y = again(lambda h: (net(h) @ net.queue.t()).logsumexp(-1), x)
+net.queue.resize_(4, 3)[2:] = 5
+y.sum().backward()
+"""
+    assert run(program(source, way)).alarms
+
+
 RANDOM = {
     "own generator": """
         dice = torch.Generator().manual_seed(1)

@@ -49,6 +49,8 @@ class FirstRun(Trail):
         self.arguments: set[int] = set()
         self.read: dict[Outside, Invocation] = {}
         """The first call to read each tensor."""
+        self.written: set[Outside] = set()
+        """Those that this call wrote to. It may have resized them, as an observer does."""
         self.returned: list[Sketched] = []
         """Under `--deep`: those of a Function's results that require grad."""
         self.packed_by: list[Call] = []
@@ -91,6 +93,8 @@ class FirstRun(Trail):
 
     def _note_read(self, read: Outside, tensor: Tensor, is_target: bool) -> None:
         address = read.storage.address
+        if is_target:
+            self.written.add(read)
         if not (read.is_weight or is_target or address in self.arguments):
             self.reads_a_graph |= read.requires_grad and not read.is_trained
             is_wanted = attention.is_eager or missed_values > watches.unbroken_since

@@ -31,7 +31,6 @@ class Outside:
         self.counter = tensors.counter_of(tensor)
         self.identity, self.requires_grad = tensors.identity(tensor), tensor.requires_grad
         whole = tensors.base(tensor)
-        self._is_view = whole is not tensor
         self.is_weight = isinstance(whole, nn.Parameter)
         self.is_trained = whole.is_leaf and whole.requires_grad
         self.is_small = fingerprints.byte_count(self.region) <= SMALL_BYTES
@@ -51,12 +50,9 @@ class Outside:
         return self.storage is other.storage and self.region == other.region
 
     def was_moved_to(self, other: "Outside") -> bool:
-        """As after `.data =` or `resize_`. That is a write, and judged as one."""
-        if self.identity != other.identity:
-            return False
-        if self.storage is other.storage:  # a slice may have the identity of a dead one
-            return not (self._is_view or other._is_view or self.owner is None)
-        return self.is_weight
+        """One weight on other memory, as after `.data =`. That is a write, and judged as one."""
+        is_itself = self.is_weight and self.identity == other.identity
+        return is_itself and self.storage is not other.storage
 
     def is_same_weight(self, other: "Outside") -> bool:
         return self.storage is other.storage or self.was_moved_to(other)

@@ -4,6 +4,7 @@ A difference alone is no alarm. It is followed through the calls that use its re
 once a node saves something made from it.
 """
 
+import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -130,11 +131,16 @@ class Recomputation(Trail):
                 is_known = run.has_unseen_reads or any(map(new.is_same_weight, run.read))
                 if run.is_checkpoint and new.is_weight and not is_known:
                     yield None, new
-            elif self._is_argument(old) or old.born >= run.started:
+            elif self._is_argument(old) or old.born >= run.started or self._was_resized(old, new):
                 continue
             # A custom backward starts from what its forward made, such as a solver's last state.
             elif run.is_checkpoint or not run.started <= new.born <= run.ended:
                 yield old, new
+
+    def _was_resized(self, old: Outside, new: Outside) -> bool:
+        """By the forward pass itself, whose write is judged as one."""
+        is_itself = old.storage is new.storage and old.identity == new.identity
+        return is_itself and old in self.first.written and math.prod(old.region.shape) <= 1
 
     def _is_argument(self, read: Outside) -> bool:
         """PyTorch hands a checkpoint its own arguments back, perhaps as copies."""

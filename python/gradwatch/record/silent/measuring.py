@@ -154,13 +154,17 @@ def is_only_rounded(one: Changed) -> bool:
         now, then = fingerprints.as_tensor(one.storage, one.region), one.copy.values
         if (found := _compare([now], [then], [])) is None:
             return True
-        # Huge entries that stayed as they were, such as a mask's, must not hide the others.
-        moved = (now != then) & then.isfinite()
-        gap, size = (
-            _norms(now[moved], then[moved])[0],
-            _norm(then[moved].float().abs().clamp_min(1)),
-        )
-    return found.is_rounding and gap <= size * _rounding_of(then.dtype)
+        # Huge entries, such as a mask's, must not hide the others.
+        gaps = (_widened(now) - _widened(then)) / _widened(then).abs().clamp_min(1)
+        moved = gaps[gaps.nan_to_num(0) != 0]
+        is_even = _norm(moved) <= math.sqrt(len(moved)) * _rounding_of(then.dtype)
+    return found.is_rounding and is_even
+
+
+def _widened(values: Tensor) -> Tensor:
+    """PyTorch promotes no 8-bit float."""
+    dtype = torch.float16 if values.dtype.itemsize == 1 else values.dtype
+    return values.to(torch.promote_types(dtype, torch.float32))
 
 
 def _compare(got: Gradients, right: Gradients, dtypes: list[torch.dtype]) -> Measurement | None:
@@ -184,8 +188,7 @@ def _norms(got: Tensor, right: Tensor) -> tuple[float, float]:
     """Of their difference, and of the right one. What is not finite in both is left out."""
     if right.is_sparse:
         return _norm((got - right).coalesce().values()), _norm(right.coalesce().values())
-    wide = torch.promote_types(right.dtype, torch.float32)
-    got, right = got.to(wide), right.to(wide)
+    got, right = _widened(got), _widened(right)
     agree = (got == right) | (got.isnan() & right.isnan())
     return _norm((got - right).masked_fill(agree, 0)), _norm(right.nan_to_num(0, 0, 0))
 

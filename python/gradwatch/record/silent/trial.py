@@ -125,7 +125,12 @@ def past_zeros(grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     Otherwise the same object.
     """
     with modes.unobserved():
-        given = [grad for grad in grads if grad is not None and tensors.is_plain(grad)]
+        given = [grad for grad in grads if grad is not None]
+        # `torch.func` builds a graph in every pass, whether or not one follows.
+        if not all(
+            tensors.is_plain(g) and tensors.unwrap(g) is g and not g.is_nested for g in given
+        ):
+            return grads
         if not any(grad.requires_grad for grad in given) or any(grad.any() for grad in given):
             return grads
         return [g if g is None else torch.empty_like(g).copy_(_noise(g)) for g in grads]
