@@ -45,6 +45,8 @@ for _ in range(2):
         ("top = x[:1]", "top.normal_()"),
         ("pass", "torch.randn(x.shape, out=x)"),
         ("rows = x.numpy()", "rows[:] = rows * 2"),
+        ("rows = x.numpy()", "np.multiply(rows, 2, out=rows)"),
+        ("rows = x.numpy()", "rows *= 2"),
         ("kept = {'rows': x.numpy()[1:]}", "kept['rows'].fill(2)"),
     ],
 )
@@ -66,6 +68,7 @@ def test_every_fix_gives_the_gradients_of_the_model_as_it_was(before, between):
         ("pass", "with torch.set_grad_enabled(False): D(x)"),
         ("top = x[:1]; top.normal_()", "pass"),
         ("spare = x.clone()", "spare.normal_()"),
+        ("rows = x.numpy()", "shown = np.abs(rows).mean()"),
         ("spare = x.numpy().copy()", "spare[:] = 0"),
     ],
 )

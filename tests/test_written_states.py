@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from programs import parse, run
-from trainings import repaired, train
+from trainings import apply, repaired, train
 
 
 def check_repair(source, broken, expert):
@@ -167,3 +167,119 @@ def test_only_the_entry_with_a_graph_is_named_of_several_that_a_line_stores():
             (net(inputs) * values[:]).sum().backward()
     """).alarms
     assert "the graph of `values`" in alarm["headline"]
+
+
+@pytest.mark.parametrize(
+    "late",
+    [
+        "if turn % 2 == 0: continue\n            h = torch.zeros_like(h)",
+        "h = torch.where(torch.tensor([True, False] * 2), first, h)",
+    ],
+)
+def test_a_state_is_detached_before_it_is_started_anew(late):
+    source = f"""
+        cell, first, h = nn.GRUCell(3, 4), nn.Parameter(torch.ones(4)), torch.zeros(4)
+        opt = torch.optim.SGD([*cell.parameters(), first], 0.1)
+        for turn in range(4):
+            h = cell(torch.randn(3), h)
+            opt.zero_grad()
+            h.square().sum().backward()
+            opt.step()
+            {{}}
+            {late}
+    """
+    check_repair(source, "pass", "h = h.detach()")
+
+
+@pytest.mark.parametrize(
+    ("first", "start", "update"),
+    [
+        ("self.first.repeat(size, 1)", "net.reset(2)", "opt.step()"),
+        ("torch.zeros(size, 4)", "net.reset(2)", "opt.step()"),
+        ("self.first.new_zeros(2, 4)", "net.reset()", "opt.step()"),
+        ("self.first.repeat(2, 1)", "pass", "if loss.isnan(): continue\n            opt.step()"),
+    ],
+)
+def test_no_reset_is_called_with_other_arguments_more_often_or_too_early(first, start, update):
+    fixes = run(f"""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.first, self.cell = nn.Parameter(torch.randn(1, 4)), nn.GRUCell(3, 4)
+                self.reset()
+            def reset(self, size=1):
+                self.h = {first}
+            def forward(self, rows):
+                for row in rows:
+                    self.h = self.cell(row, self.h)
+                return self.h
+        net = Net()
+        opt = torch.optim.SGD(net.parameters(), 0.1)
+        {start}
+        for _ in range(3):
+            loss = net(torch.randn(3, 2, 3)).sum()
+            loss.backward()
+            {update}
+    """).alarms[0]["fixes"]
+    assert fixes[0]["title"].startswith("Detach")
+    assert not any("reset()" in edit["new"] for fix in fixes for edit in fix["edits"])
+
+
+def test_fast_weights_that_are_made_from_a_layer_s_result_stay_in_the_graph():
+    source = FOLLOWER.format("made = self.query(x); own.mul_(0.9).add_(made)")
+    assert not any("no_grad" in fix["title"] for fix in run(source).alarms[0]["fixes"])
+
+
+def test_a_blank_jacobian_needs_no_requires_grad():
+    source = """
+        net, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), torch.randn(2, requires_grad=True)
+        y, rows = net(x), torch.zeros(2, 2{})
+        for at in range(2):
+            rows[at] = torch.autograd.grad(y[at], x, create_graph=True)[0]
+        rows.square().sum().backward()
+    """
+    check_repair(source, ", requires_grad=True", "")
+
+
+def test_a_graph_stays_retained_for_the_gradient_that_is_taken_next():
+    source = """
+        net, mean = nn.Sequential(nn.Linear(3, 1), nn.Tanh()), torch.ones(())
+        opt = torch.optim.SGD(net.parameters(), 0.1)
+        for _ in range(3):
+            out = net(x := torch.randn(3, requires_grad=True)).sum()
+            opt.zero_grad()
+            out.square().backward(retain_graph=True)
+            size = torch.autograd.grad(out, x, create_graph=True)[0].norm()
+            mean = 0.9 * mean + 0.1 * size
+            (size / mean).backward()
+            opt.step()
+    """
+    program = parse(source)
+    outcome = run(apply(program, run(program)))
+    assert not (outcome.error or outcome.alarms)
+
+
+def test_a_snapshot_stays_before_the_step_that_it_measures():
+    program = parse("""
+        net = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1))
+        opt = torch.optim.SGD(net.parameters(), 0.1)
+        start = net[0].weight.clone()
+        out = net(torch.ones(3)).sum()
+        out.backward(retain_graph=True)
+        opt.step()
+        distance = (net[0].weight - start).square().sum()
+        (out.abs() + distance).backward()
+        opt.step()
+    """)
+    assert run(repaired(program)).namespace["distance"] > 0
+
+
+def test_heads_that_share_a_graph_get_their_in_place_layer_switched_off():
+    source = """
+        heads = [nn.Linear(4, 1), nn.Sequential(nn.ReLU({}), nn.Linear(4, 1))]
+        encoder = nn.Linear(3, 4)
+        z = encoder(torch.randn(5, 3)).tanh()
+        for head in heads:
+            head(z).sum().backward(retain_graph=True)
+    """
+    check_repair(source, "inplace=True", "")

@@ -4,8 +4,10 @@ from collections.abc import Iterable
 
 from gradwatch.diagnose.causes.old_graph import OldGraph
 from gradwatch.diagnose.evidence import stand_ins
-from gradwatch.diagnose.fixes import new_leaf, strategies
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes import new_leaf, out_of_place, strategies
 from gradwatch.diagnose.fixes.fix import Rewrite
+from gradwatch.diagnose.fixes.ranking import when
 from gradwatch.trace.model import IncidentKind
 
 
@@ -26,4 +28,11 @@ class GraphCarriedOver(OldGraph):
     def rewrites(self) -> Iterable[Rewrite]:
         if found := stand_ins.of(self.story):
             return new_leaf.rewrites(self.story, found)
-        return [*strategies.FOR_AN_OLD_GRAPH, *strategies.OLD_GRAPH_ADVICE]
+        switch_off = when(_is_by_modules_alone, out_of_place.module_out_of_place)
+        return [*strategies.FOR_AN_OLD_GRAPH, switch_off, *strategies.OLD_GRAPH_ADVICE]
+
+
+def _is_by_modules_alone(story: Story) -> bool:
+    """No step has come between, so the passes may be meant to share that graph."""
+    writers = (story.namer.inplace_module(one.call) for one in story.training.spoiling_writes)
+    return all(writers) and not any(map(story.training.is_freed, story.training.running))

@@ -46,6 +46,8 @@ class LeafWritten(RefusedWrite):
         if _may_be_learned_through(self.story):
             plain_step = partial(put_under_no_grad, effect="no_grad_learns_nothing")
             return [advice("functional_update"), plain_step]
+        if self.story.write and self.story.write.call.scope:
+            return [partial(put_under_no_grad, effect="no_grad_average"), advice("new_name")]
         return [write_under_no_grad]
 
     def rewrites_of_own_write(self) -> Iterable[Rewrite]:
@@ -66,8 +68,7 @@ _BLANK = {"zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty"
 def _may_be_learned_through(story: Story) -> bool:
     """Under `no_grad`, a learned rate or a meta-learner would silently lose its gradient."""
     target = story.write.target if story.write else None
-    is_from_others = target and (target.from_other_shapes or target.through_a_gradient)
-    return bool(target and target.same_out_of_place and is_from_others)
+    return bool(target and target.same_out_of_place and target.from_other_shapes)
 
 
 def _drop_requires_grad(story: Story) -> Fix:
@@ -75,7 +76,8 @@ def _drop_requires_grad(story: Story) -> Fix:
     write = known(story.write)
     made = known(write.memory.origin)
     require(known(write.target).operands_need_grad and syntax.is_direct(made))
-    require(not known(write.target).through_a_gradient)  # which may be taken with respect to it
+    # That gradient may be taken with respect to it.
+    require(not (known(write.target).through_a_gradient and known(write.target).from_itself))
     tree, node = known(story.syntax.of(made))
     call = as_kind(node, ast.Call)
     literals = (

@@ -1,10 +1,15 @@
-"""The NumPy array through which a saved tensor was changed."""
+"""The NumPy arrays through which a tensor is changed."""
 
 import ast
+from collections.abc import Iterator
 
+from gradwatch.diagnose.evidence.activations import Statement
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import syntax
 from gradwatch.trace.model import Call, KnownBy
+from gradwatch.trace.variables import Value
+
+_FILLING = ("copyto", "fill", "put", "putmask", "place", "shuffle", "sort")
 
 
 def exporting_call(story: Story) -> Call | None:
@@ -25,6 +30,16 @@ def exporting_call(story: Story) -> Call | None:
         ):
             return call
     return None
+
+
+def filled_by(statement: Statement) -> Iterator[Value | None]:
+    """What it may write to. NumPy makes no call that is recorded, so only the source tells."""
+    yield from map(statement.bindings.nearest, statement.access.changes - statement.access.binds)
+    for _, call, bindings in statement.bound_calls():
+        yield from (bindings.evaluate(one.value) for one in call.keywords if one.arg == "out")
+        if syntax.called_name(call) in _FILLING:
+            targets = (getattr(call.func, "value", None), *call.args[:1])
+            yield from map(bindings.evaluate, targets)
 
 
 def _variable(story: Story, call: Call) -> str | None:

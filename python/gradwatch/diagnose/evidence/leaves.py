@@ -6,7 +6,7 @@ from gradwatch.diagnose.evidence.activations import Statement
 from gradwatch.diagnose.evidence.aliasing import written_name
 from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.evidence.values import has_role, weights_of
+from gradwatch.diagnose.evidence.values import has_role, nodes_in, weights_of
 from gradwatch.diagnose.source import syntax
 from gradwatch.diagnose.source.patch import known
 from gradwatch.trace.variables import Role
@@ -44,7 +44,10 @@ def _averages_a_follower(story: Story) -> bool:
     is_scaled = write.op == "mul_" and is_chained and not target.operands_need_grad
     is_blended = write.op == "lerp_" or (write.op == "copy_" and target.from_itself)
     is_alone = isinstance(tree.statement(call), ast.Expr) and not target.from_other_shapes
-    return is_alone and (is_scaled or is_blended)
+    read = (one for here in story.activations[:1] for one in here.running.references())
+    results = (tree.parents.get(reference) for reference, value in read if nodes_in(value))
+    is_learned = any(getattr(use, "attr", None) not in ("detach", "data") for use in results)
+    return is_alone and (is_scaled or is_blended) and not is_learned
 
 
 def constrains_a_weight(story: Story) -> bool:

@@ -90,16 +90,16 @@ class Turn(Round):
         """The statement after which this turn has no more use for the holders' graphs."""
         running = self.activation.running
         updates = [s for s in self.statements if self._is_part_of_update(s)]
+        leaving = (s.index for s in self.statements if s.index > running.index and s.may_leave)
+        limit = min(leaving, default=math.inf)
         if self.story.write is None:  # with no step to wait for, it must come before any `continue`
-            leaving = (s.index for s in self.statements if s.index > running.index and s.may_leave)
-            limit = min(leaving, default=math.inf)
             updates = [statement for statement in updates if statement.index < limit]
         renewals = (self.changing(holder.path) for holder in holders)
         late = (
             one
             for found in renewals
             for one in found
-            if found[0].index > running.index or _reads_a_graph(one)
+            if found[0].index > running.index or (one.index < limit and _goes_on(one, holders))
         )
         last = max((self.turning, *updates, *late), key=lambda statement: statement.index)
         node = last.node
@@ -192,8 +192,13 @@ class Turn(Round):
             yield found
 
 
-def _reads_a_graph(statement: Statement) -> bool:
-    return any(nodes_in(value) for _, value in statement.references())
+def _goes_on(renewal: Statement, holders: list[Holder]) -> bool:
+    """It takes the turn's results or gradients, and no weight, such as a learned first state."""
+    own = [holder.value for holder in holders]
+    others = [value for _, value in renewal.references() if value not in own]
+    takes_grad = any(getattr(node, "attr", None) == "grad" for node in renewal.walk())
+    takes_weight = any(isinstance(value, TensorValue) and value.leaf for value in others)
+    return (takes_grad or any(map(nodes_in, others))) and not takes_weight
 
 
 def runs_a_model(statement: Statement) -> bool:

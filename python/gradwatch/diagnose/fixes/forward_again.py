@@ -29,9 +29,9 @@ def score_again(story: Story, activation: Activation) -> Fix:
     training = story.training
     is_in_loop = story.is_repeated and story.kind is IncidentKind.FREED
     rebuilt = training.to_renew if is_in_loop else training.outdated
-    more = _soon_outdated(story, activation) - rebuilt - training.snapshots
+    more = _soon_outdated(story, activation) - rebuilt
     require(not references.have_new_twins(story, more))
-    rebuilt = rebuilt | more
+    rebuilt = (rebuilt | more) - training.snapshots
     require(not (story.is_repeated and training.repeats_within(activation)))
     again = repetition(story, activation, statements_of(activation, rebuilt))
     require(again.update not in again.statements)  # the write would come along

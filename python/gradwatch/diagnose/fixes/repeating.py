@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from gradwatch.diagnose.evidence import losses, model_settings, schedule
+from gradwatch.diagnose.evidence import arrays, losses, model_settings, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
@@ -281,8 +281,7 @@ def _check_same_inputs(story: Story, again: Repetition) -> None:
     updates = {write.call for weight in story.training.reached for write in weight.writes or ()}
     for statement in again.statements:
         between = set(activation.between(statement, again.destination)) - set(again.statements)
-        named = {path for one in between for path in one.access.reads | one.access.changes}
-        handled = [*map(activation.bindings.nearest, named)]
+        handled = [value for one in between for value in arrays.filled_by(one)]
         for path in statement.access.reads:
             inputs = [one for one in tensors_in(activation.bindings.nearest(path)) if not one.leaf]
             writers = {call for one in inputs for call in one.writers} - updates

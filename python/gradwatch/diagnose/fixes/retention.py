@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import pairwise
 
 from gradwatch.diagnose.evidence import losses, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
@@ -72,11 +73,19 @@ def drop_needless(story: Story, patch: Patch, shared: Collection[Node] = ()) -> 
             # Another cell would have to run again for nothing, and a later one may want the graph.
             require(patch.touches(tree) or not tree.source.cell or tree is known(here)[0])
             require(story.training.steps or (tree, node) != here)
+            require(not _is_before_a_grad(story, node))
             # A helper may also run backward for earlier losses, which may share a graph too.
             explained = sum(story.syntax.of(one) == (tree, node) for one in passes)
             require(all(one.times_through(node) <= explained for one in story.activations))
             patch = patch.merged(edits.drop_keyword(Patch(), tree, node, RETAIN))
     return patch
+
+
+def _is_before_a_grad(story: Story, backward: ast.Call) -> bool:
+    """An `autograd.grad` is the next pass, and may go through the same graph."""
+    calls = sorted((run.call for run in story.passes_since_save), key=lambda call: call.time)
+    places = (story.syntax.of(one) for one, later in pairwise(calls) if later.op == "grad")
+    return any(place and place[1] is backward for place in places)
 
 
 def _reuses_a_graph(story: Story) -> bool:
