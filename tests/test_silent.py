@@ -501,3 +501,21 @@ def test_a_second_derivative_through_a_write_to_a_view_is_all_watched():
     """).reports
     assert report["status"] == "silent"
     assert not report.get("notices")
+
+
+def test_the_nodes_that_a_pass_builds_above_a_custom_backward_count_as_watched():
+    source = """
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, h):
+                ctx.save_for_backward(h)
+                return h * h
+            @staticmethod
+            def backward(ctx, grad):
+                return 2 * grad * ctx.saved_tensors[0]
+        x = torch.randn(4, requires_grad=True)
+        for _ in range(2):
+            (g,) = torch.autograd.grad(Square.apply(x * 2).square().sum(), x, create_graph=True)
+            g.square().sum().backward()
+    """
+    assert run(source, "--deep").reports[0]["status"] == "clean"

@@ -69,6 +69,8 @@ class ThreadLog:
         """How many it is running."""
         self.outermost_pass: Call | None = None
         """The running one that it began from outside any other."""
+        self.building: Entry | None = None
+        """For the nodes that this pass has made so far, if it has `create_graph`."""
         self.ident = threading.get_ident()
         self.started_by: tuple[Call, int] | None = None
         """For a worker of PyTorch's own: the call that waits for it, and that call's thread."""

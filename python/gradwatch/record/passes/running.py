@@ -103,6 +103,10 @@ class RunningPass:
         self.thread.passes += 1
         if not self.outer:
             self.thread.outermost_pass = self.call
+            self.thread.building = self._entry(sys.maxsize) if self.record.create_graph else None
+
+    def _entry(self, end: int) -> Entry:
+        return Entry(self.call, self._first_node, end, modes.active_saved_hooks(False) is not None)
 
     def _meets_a_write(self) -> bool:
         is_few = len(live.counted) + len(live.exposed) <= FEW_SAVES
@@ -281,10 +285,9 @@ class RunningPass:
 
     def _log_new_graph(self, results: list[Tensor]) -> None:
         end = nodes.next_sequence_number()
-        hooked = modes.active_saved_hooks(False) is not None
-        self.thread.add_unseen(entry := Entry(self.call, self._first_node, end, hooked))
+        self.thread.add_unseen(entry := self._entry(end))
         if end == self._first_node:  # numbers are per thread, and a GPU's nodes are made on another
-            entry = Entry(self.call, 0, sys.maxsize, hooked)
+            entry = Entry(self.call, 0, sys.maxsize, entry.hooked)
         roots = self.thread.add_results(entry, results + self._gradients())
         if attention.is_eager:
             graph.record(roots)
@@ -325,7 +328,7 @@ class RunningPass:
             self.outer.alarmed |= self.alarmed
         else:
             recent.append(self.record)
-            self.thread.outermost_pass = None
+            self.thread.outermost_pass = self.thread.building = None
             self.thread.last_pass_at = self.call.time
             attention.after_pass()
 

@@ -1,7 +1,7 @@
 """Building the records of autograd nodes from the log. Each is kept in its node's metadata."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count, repeat
+from itertools import chain, count, repeat
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -297,7 +297,7 @@ def _claim(
             if source is pending:
                 put_off.append((real, None))
                 continue
-            unseen = reversed(log.here.log.unseen)
+            unseen = chain(reversed(log.here.log.unseen), filter(None, [log.here.log.building]))
             entry = next((one for one in unseen if _is_within(real, one)), None)
         found[real] = entry
         metadata[EDGES] = sources = [*filter(None, map(_node_of_edge, real.next_functions))]
