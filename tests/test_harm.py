@@ -1,5 +1,7 @@
 """The size of a silent error, the findings that are only notes, and those that share a fix."""
 
+import textwrap
+
 import pytest
 import torch
 
@@ -390,16 +392,15 @@ def test_only_the_whole_word_ignores_a_line():
     assert run(START + source).alarms
 
 
-def test_zeros_under_torch_func_are_no_alarm():
+def test_zeros_that_stay_zero_in_a_second_derivative_are_no_alarm():
     source = """
-        def hinge(x):
-            scale = torch.ones(4)
-            y = x * scale
-            scale.data.mul_(2)
-            return (y - 9).relu().square().sum()
-        slope = torch.func.grad(hinge)(torch.rand(4))
+        scale = torch.ones(4)
+        y = x * scale
+        scale.data.mul_(2)
+        (g,) = torch.autograd.grad((y - 9).relu().square().sum(), x, create_graph=True)
+        g.square().sum().backward()
     """
-    (report,) = run_unchanged(source).reports
+    (report,) = run_unchanged(START + textwrap.dedent(source)).reports
     assert report["status"] == "clean"
 
 

@@ -65,29 +65,6 @@ def test_a_codebook_is_detached_with_the_average_behind_it(count):
     assert check_repair(source, "", ".detach()")["quantizer"].mean.grad_fn is None
 
 
-def test_a_reset_that_reads_a_weight_keeps_that_weight_learning():
-    source = """
-        class Memory(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.first, self.writer = nn.Parameter(torch.randn(4)), nn.Linear(3, 4)
-                self.reset()
-            def reset(self):
-                self.cells = self.first.tanh()
-            def forward(self, x):
-                self.cells = self.cells * self.writer(x)
-                return self.cells
-        net = Memory()
-        opt = torch.optim.SGD(net.parameters(), 0.1)
-        for _ in range(3):
-            {}
-            opt.zero_grad()
-            torch.stack([net(x) for x in torch.randn(3, 3)]).square().sum().backward()
-            opt.step()
-    """
-    check_repair(source, "pass", "net.reset()")
-
-
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_simulation_by_gradients_still_trains_its_force(size):
     source = f"""
@@ -191,42 +168,9 @@ def test_a_state_is_detached_before_it_is_started_anew(late):
     check_repair(source, "pass", "h = h.detach()")
 
 
-@pytest.mark.parametrize(
-    ("first", "start", "update"),
-    [
-        ("self.first.repeat(size, 1)", "net.reset(2)", "opt.step()"),
-        ("torch.zeros(size, 4)", "net.reset(2)", "opt.step()"),
-        ("self.first.new_zeros(2, 4)", "net.reset()", "opt.step()"),
-        ("self.first.repeat(2, 1)", "pass", "if loss.isnan(): continue\n            opt.step()"),
-    ],
-)
-def test_no_reset_is_called_with_other_arguments_more_often_or_too_early(first, start, update):
-    fixes = run(f"""
-        class Net(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.first, self.cell = nn.Parameter(torch.randn(1, 4)), nn.GRUCell(3, 4)
-                self.reset()
-            def reset(self, size=1):
-                self.h = {first}
-            def forward(self, rows):
-                for row in rows:
-                    self.h = self.cell(row, self.h)
-                return self.h
-        net = Net()
-        opt = torch.optim.SGD(net.parameters(), 0.1)
-        {start}
-        for _ in range(3):
-            loss = net(torch.randn(3, 2, 3)).sum()
-            loss.backward()
-            {update}
-    """).alarms[0]["fixes"]
-    assert fixes[0]["title"].startswith("Detach")
-    assert not any("reset()" in edit["new"] for fix in fixes for edit in fix["edits"])
-
-
-def test_fast_weights_that_are_made_from_a_layer_s_result_stay_in_the_graph():
-    source = FOLLOWER.format("made = self.query(x); own.mul_(0.9).add_(made)")
+@pytest.mark.parametrize("added", ["made", "self.query(x)", "self.query.bias * other"])
+def test_fast_weights_that_are_computed_from_trained_ones_stay_in_the_graph(added):
+    source = FOLLOWER.format(f"made = self.query(x); own.mul_(0.9).add_({added})")
     assert not any("no_grad" in fix["title"] for fix in run(source).alarms[0]["fixes"])
 
 
@@ -283,3 +227,29 @@ def test_heads_that_share_a_graph_get_their_in_place_layer_switched_off():
             head(z).sum().backward(retain_graph=True)
     """
     check_repair(source, "inplace=True", "")
+
+
+def test_a_state_is_detached_before_a_helper_may_drop_it():
+    source = """
+        class Agent(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.cell, self.h, self.speed = nn.GRUCell(3, 4), None, 0
+            def forward(self, x):
+                self.speed = self.speed * 0.5 + self.cell(x)
+                self.h = self.speed.sin() if self.h is None else self.h * self.speed
+                return self.h
+            def end(self, loss, turn):
+                self.last = loss.item()
+                if turn == 2:
+                    self.h, self.speed = None, 0
+        agent = Agent()
+        opt = torch.optim.SGD(agent.parameters(), 0.1)
+        for turn in range(5):
+            opt.zero_grad()
+            loss = agent(torch.randn(3)).sum()
+            loss.backward()
+            opt.step()
+            agent.end(loss, turn)
+    """
+    assert run(repaired(parse(source))).error is None

@@ -104,7 +104,8 @@ def _leave_thread() -> None:
     mode.leave_thread()
     optimizers.forget_steps()
     thread = log.here.log
-    thread.compiled, thread.outermost_pass, thread.passes = None, None, 0
+    thread.compiled = thread.outermost_pass = thread.building = None
+    thread.passes = 0
 
 
 def _leave_forked_child() -> None:

@@ -34,5 +34,7 @@ class GraphCarriedOver(OldGraph):
 
 def _is_by_modules_alone(story: Story) -> bool:
     """No step has come between, so the passes may be meant to share that graph."""
-    writers = (story.namer.inplace_module(one.call) for one in story.training.spoiling_writes)
-    return all(writers) and not any(map(story.training.is_freed, story.training.running))
+    training = story.training
+    writers = (story.namer.inplace_module(one.call) for one in training.spoiling_writes)
+    is_worn = any(training.is_freed(n) or training.used_old_weights(n) for n in training.running)
+    return all(writers) and not is_worn

@@ -6,10 +6,12 @@ from gradwatch.diagnose.evidence.activations import Statement
 from gradwatch.diagnose.evidence.aliasing import written_name
 from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.evidence.values import has_role, nodes_in, weights_of
+from gradwatch.diagnose.evidence.turns import runs_a_model
+from gradwatch.diagnose.evidence.values import has_role, weights_of
 from gradwatch.diagnose.source import syntax
 from gradwatch.diagnose.source.patch import known
-from gradwatch.trace.variables import Role
+from gradwatch.trace.model import Memory
+from gradwatch.trace.variables import Role, TensorValue
 
 _CONSTRAINTS = ("clamp_", "clamp_min_", "clamp_max_", "clip_", "renorm_")
 
@@ -44,10 +46,23 @@ def _averages_a_follower(story: Story) -> bool:
     is_scaled = write.op == "mul_" and is_chained and not target.operands_need_grad
     is_blended = write.op == "lerp_" or (write.op == "copy_" and target.from_itself)
     is_alone = isinstance(tree.statement(call), ast.Expr) and not target.from_other_shapes
-    read = (one for here in story.activations[:1] for one in here.running.references())
-    results = (tree.parents.get(reference) for reference, value in read if nodes_in(value))
-    is_learned = any(getattr(use, "attr", None) not in ("detach", "data") for use in results)
-    return is_alone and (is_scaled or is_blended) and not is_learned
+    is_plain = all(
+        _mixes_in_only_a_twin(one.running, write.memory) for one in story.activations[:1]
+    )
+    return is_alone and (is_scaled or is_blended) and is_plain
+
+
+def _mixes_in_only_a_twin(statement: Statement, weight: Memory) -> bool:
+    """Nothing else that it reads has a graph, or would get one."""
+    parents, others = statement.tree.parents, set[Memory]()
+    for reference, value in statement.references():
+        if isinstance(value, TensorValue):
+            if value.node and getattr(parents[reference], "attr", None) not in ("detach", "data"):
+                return False
+            others |= weights_of(value) - {weight}
+    runs_code = any(bindings.callee(call) for _, call, bindings in statement.bound_calls())
+    shapes = [other.shape for other in others]
+    return shapes in ([], [weight.shape]) and not (runs_code or runs_a_model(statement))
 
 
 def constrains_a_weight(story: Story) -> bool:
@@ -118,7 +133,8 @@ def _is_simulated(story: Story) -> bool:
     if not (here and here.loops and target.from_itself):
         return False
     events = here.events_inside(here.loops[0])
-    is_force = target.through_a_gradient and not (target.parameter or is_optimized(story))
+    is_for_others = story.training.optimizers and not (target.parameter or is_optimized(story))
+    is_force = target.through_a_gradient and is_for_others
     return all(is_force and event.act is Act.GRAD for event in events)
 
 

@@ -16,6 +16,8 @@ from gradwatch.trace import graphs
 from gradwatch.trace.model import IncidentKind, Memory, Node, Write
 from gradwatch.trace.variables import Role
 
+_DISTANCES = ("SubBackward", "DistBackward", "MseLoss", "SmoothL1Loss", "HuberLoss")
+
 
 def weights_under(nodes: Iterable[Node]) -> Weights:
     return frozenset(node.leaf for node in graphs.reachable(nodes) if node.leaf)
@@ -94,6 +96,7 @@ class Training:
         return {
             one
             for user in self.running
+            if user.name.startswith(_DISTANCES)
             for one in user.inputs
             if one.name == "CloneBackward0" and one.inputs[0].leaf and one.inputs[0] in user.inputs
         }

@@ -15,7 +15,7 @@ from gradwatch.diagnose.evidence.values import has_role, nodes_in, weights_of
 from gradwatch.diagnose.source import flow, names
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import require
-from gradwatch.diagnose.source.syntax import start_of
+from gradwatch.diagnose.source.syntax import is_store, last_name, start_of
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Call, Memory
 from gradwatch.trace.variables import Constant, Container, Role, TensorValue
@@ -60,8 +60,17 @@ class Turn(Round):
             if isinstance(one.value, TensorValue)
             and (node := one.value.node) in behind
             and node
+            and self._is_set_in_one_place(one, node.call)
             and any(self.story.is_alike(node, old) for old in graphs.reachable(node.inputs))
         ]
+
+    def _is_set_in_one_place(self, holder: Holder, call: Call | None) -> bool:
+        """Elsewhere, but for `__init__`, it might be given a number or None."""
+        tree, _ = self.story.syntax.of(call) or (None, None)
+        name = flow.name_of(holder.path)
+        stores = [n for n in tree.parents if is_store(n) and last_name(n) == name] if tree else []
+        homes = (getattr(tree and tree.function(store), "name", "") for store in stores)
+        return sum(home != "__init__" for home in homes) == 1
 
     def general_text(self, path: Path) -> str:
         """`agents[…].state`, where it stands for that of each agent."""
@@ -194,6 +203,9 @@ class Turn(Round):
 
 def _goes_on(renewal: Statement, holders: list[Holder]) -> bool:
     """It takes the turn's results or gradients, and no weight, such as a learned first state."""
+    runs_code = any(bindings.callee(call) for _, call, bindings in renewal.bound_calls())
+    if runs_code or not isinstance(renewal.node, ast.Assign):
+        return False
     own = [holder.value for holder in holders]
     others = [value for _, value in renewal.references() if value not in own]
     takes_grad = any(getattr(node, "attr", None) == "grad" for node in renewal.walk())

@@ -18,15 +18,9 @@ from gradwatch.diagnose.fixes.each_member import for_all_members
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.fixes.repeating import draws_data, makes_something_new
-from gradwatch.diagnose.fixes.resetting import (
-    has_reset,
-    is_unrolled,
-    resetting,
-    resetting_lines,
-    weights_of_resets,
-)
+from gradwatch.diagnose.fixes.resetting import has_reset, is_unrolled, resetting, resetting_lines
 from gradwatch.diagnose.fixes.restarting import is_read_for_a_record, restart
-from gradwatch.diagnose.source import flow
+from gradwatch.diagnose.source import flow, names
 from gradwatch.diagnose.source.patch import (
     Patch,
     UnsureError,
@@ -35,6 +29,7 @@ from gradwatch.diagnose.source.patch import (
     only,
     require,
 )
+from gradwatch.trace.model import Node
 from gradwatch.trace.variables import Container, TensorValue
 from gradwatch.wording import code, listing
 
@@ -60,8 +55,7 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
     restart(patch, turn, piles)
     effect = None
     if states:
-        restored = weights_of_resets(turn, states) if key == "reset_state" else Weights()
-        if cut_off := _cut_off(story) - restored - turn.passing_leaves:
+        if cut_off := _cut_off(story) - turn.passing_leaves:
             require(key == "detach_state" and cut_off <= turn.first_weights(states))
             effect = "first_value_once"
         are_sums = all(is_collection(turn, state) for state in states)
@@ -156,9 +150,16 @@ def end_state_by_hand(story: Story) -> Fix:
     carriers = story.training.carriers
     require(story.is_repeated and all(map(story.has_successor, carriers)))
     require(not are_only_summed(story.leading_to(carriers) - set(carriers)))
-    if all(old.call and old.call.op == "__setitem__" for old in carriers):
-        return offer(story, "written_into_by_hand")  # a new binding would leave the graph on it
-    return offer(story, "reset_by_hand" if _cut_off(story) else "detach_by_hand")
+    if _cut_off(story):
+        return offer(story, "reset_by_hand")
+    is_one_tensor = all(_is_written_into_again(story, old) for old in carriers)
+    return offer(story, "written_into_by_hand" if is_one_tensor else "detach_by_hand")
+
+
+def _is_written_into_again(story: Story, old: Node) -> bool:
+    """A new binding would then leave the graph on that tensor."""
+    newer = (node for node in story.users.get(old, ()) if story.is_alike(old, node))
+    return names.stem(old) == "CopySlices" and any(node.inputs[0] is old for node in newer)
 
 
 @in_some_function

@@ -4,16 +4,14 @@ import ast
 from itertools import chain
 
 from gradwatch.diagnose.evidence.rounds import Holder
-from gradwatch.diagnose.evidence.schedule import Weights
 from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.evidence.values import has_role, nodes_in, weights_of
 from gradwatch.diagnose.fixes.each_member import for_all_members
 from gradwatch.diagnose.source import flow
-from gradwatch.diagnose.source.flow import Path
-from gradwatch.diagnose.source.patch import indentation_step, known, require
-from gradwatch.diagnose.source.syntax import called_name, code_of, paired
+from gradwatch.diagnose.source.patch import indentation_step, known
+from gradwatch.diagnose.source.syntax import code_of, paired
 from gradwatch.trace import graphs
-from gradwatch.trace.variables import Function, Instance, Role, TensorValue, Value
+from gradwatch.trace.variables import Function, Instance, Role
 
 
 def resetting(turn: Turn, state: Holder) -> tuple[Instance, str]:
@@ -33,7 +31,6 @@ def resetting(turn: Turn, state: Holder) -> tuple[Instance, str]:
         is_bare = len(definition.args.args) - len(definition.args.defaults) == 1
         resets = own in access.binds and not flow.overlap([own], access.reads)
         if name != "__init__" and is_bare and resets and _only_sets_state(owner, definition):
-            require(not _is_in_use(turn, owner, definition))
             return owner, f".{name}()"
         if name == "__init__":
             for node in (one for one in ast.walk(definition) if isinstance(one, ast.Assign)):
@@ -44,48 +41,15 @@ def resetting(turn: Turn, state: Holder) -> tuple[Instance, str]:
 
 
 def _only_sets_state(owner: Instance, method: ast.FunctionDef) -> bool:
-    """It gives attributes new values. It may read a weight, but runs no layer and changes none."""
+    """It gives attributes plain values, and touches no layer or weight."""
     body = code_of(method)
     access = flow.access(body)
-    values = _attributes(owner, method, access.changes)
-    values += (v for v in _attributes(owner, method, access.reads) if type(v) is not TensorValue)
+    own = (
+        p[1][1:] for p in access.reads | access.changes if p[0] == method.args.args[0].arg and p[1:]
+    )
+    values = [owner.attributes.get(name) for name in own]
     is_plain = not any(weights_of(value) or isinstance(value, Function) for value in values)
     return is_plain and all(isinstance(statement, ast.Assign) for statement in body)
-
-
-def _is_in_use(turn: Turn, owner: Instance, reset: ast.FunctionDef) -> bool:
-    """The program calls it with a batch size, say, or starts a long sequence from its weights."""
-    statements = (one for here in turn.story.activations for one in here.statements)
-    running = (one for one in statements if not isinstance(one.node, ast.ClassDef))
-    calls = [call for one in running for call in one.walk() if called_name(call) == reset.name]
-    has_arguments = any(
-        getattr(call, "args", ()) or getattr(call, "keywords", ()) for call in calls
-    )
-    return has_arguments or bool(calls and _weights_read(owner, reset))
-
-
-def _weights_read(owner: Instance, method: ast.FunctionDef) -> Weights:
-    read = _attributes(owner, method, flow.access(method.body).reads)
-    return Weights().union(*map(weights_of, read))
-
-
-def _attributes(owner: Instance, method: ast.FunctionDef, paths: set[Path]) -> list[Value | None]:
-    own = (path[1][1:] for path in paths if path[0] == method.args.args[0].arg and path[1:])
-    return [*map(owner.attributes.get, own)]
-
-
-def weights_of_resets(turn: Turn, states: list[Holder]) -> Weights:
-    """Those that the first values are made from, and which so learn from each sequence."""
-    found = Weights()
-    for owner, action in (resetting(turn, state) for state in states):
-        method = owner.attributes.get(action.strip(".()"))
-        if isinstance(method, Function):
-            _, definition = known(turn.story.syntax.definition(method.code))
-            found |= _weights_read(owner, definition)
-    # Made before their update, the first values would lag, or spoil their graph.
-    (end,) = turn.activation.whole([turn.end(states)])
-    require(not found or any(event.is_step and event.may_touch(found) for event in end.events))
-    return found
 
 
 def resetting_lines(turn: Turn, states: list[Holder]) -> list[str]:

@@ -35,6 +35,9 @@ class ExaminedPass:
             executing = [node for node in executing if node in needed]
         self.backward = RecordedPass(run, records, executing, earlier, inputs=list(targets))
         self.executing = set(executing)
+        given = tensors.among(arguments["grads"])
+        self.varies_its_gradient = run.create_graph and any(one.requires_grad for one in given)
+        """A later pass is to differentiate by the gradient that this one starts from."""
         if live.reread:
             rereads.share_out({node: self.real[node] for node in executing})
 

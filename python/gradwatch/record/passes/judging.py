@@ -8,7 +8,6 @@ from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.silent import measuring, trial
 from gradwatch.record.silent.measuring import Changed, Measurement
 from gradwatch.record.silent.repeatable import is_repeatable
-from gradwatch.record.torch import modes
 from gradwatch.record.torch.nodes import Gradients, RealNode
 from gradwatch.trace.harm import Harm, Size, Unmeasured
 from gradwatch.trace.model import Node, Save
@@ -20,10 +19,11 @@ def judge(
     grads: Gradients,
     saves: list[LiveSave],
     time: int,
+    may_vary: bool,
     could_matter: Callable[[Gradients, Save], bool],
 ) -> dict[LiveSave, Harm]:
     """The saves that made the gradient wrong. `could_matter` decides where no copy can."""
-    tried = trial.past_zeros(grads) if saves and modes.is_grad_enabled() else grads
+    tried = trial.past_zeros(grads) if saves and may_vary else grads
     uncopied = [one for one in saves if not one.copy and could_matter(tried, one.save)]
     copied = {one: Changed(one.storage(), one.save.region, one.copy) for one in saves if one.copy}
     measured = None

@@ -215,7 +215,8 @@ class StaleReads:
         real, time = self.examined.real[node], self.examined.backward.run.call.time
         try:
             self.is_on_trial = True
-            return judging.judge(node, real, grads, saves, time, could_matter)
+            may_vary = self.examined.varies_its_gradient
+            return judging.judge(node, real, grads, saves, time, may_vary, could_matter)
         finally:
             self.is_on_trial = False
 

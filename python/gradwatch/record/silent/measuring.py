@@ -17,6 +17,8 @@ ROUNDING_UNITS = 8
 """Errors up to so many times a dtype's epsilon are rounding. The 16-bit types get one."""
 MOST_AMPLIFIED = 0.01
 """In a gradient whose terms nearly cancel, a change to the last bits can show as so much."""
+MASKED_FROM = 5e3
+"""Entries as large as a mask's -1e4 would hide a change to all the others, in one norm."""
 
 
 class Changed(NamedTuple):
@@ -152,13 +154,10 @@ def is_only_rounded(one: Changed) -> bool:
         return False
     with torch.no_grad(), modes.unobserved():
         now, then = fingerprints.as_tensor(one.storage, one.region), one.copy.values
-        if (found := _compare([now], [then], [])) is None:
-            return True
-        # Huge entries, such as a mask's, must not hide the others.
-        gaps = (_widened(now) - _widened(then)) / _widened(then).abs().clamp_min(1)
-        moved = gaps[gaps.nan_to_num(0) != 0]
-        is_even = _norm(moved) <= math.sqrt(len(moved)) * _rounding_of(then.dtype)
-    return found.is_rounding and is_even
+        is_ordinary = _widened(then).abs() < MASKED_FROM
+        parts = (torch.where(is_ordinary, _widened(one), 0).to(one.dtype) for one in (now, then))
+        found = _compare([now, next(parts)], [then, next(parts)], [])
+    return found is None or found.is_rounding
 
 
 def _widened(values: Tensor) -> Tensor:

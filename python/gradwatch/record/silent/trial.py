@@ -126,10 +126,8 @@ def past_zeros(grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     """
     with modes.unobserved():
         given = [grad for grad in grads if grad is not None]
-        # `torch.func` builds a graph in every pass, whether or not one follows.
-        if not all(
-            tensors.is_plain(g) and tensors.unwrap(g) is g and not g.is_nested for g in given
-        ):
+        are_plain = (tensors.is_plain(g) and tensors.unwrap(g) is g for g in given)
+        if not all(are_plain) or any(grad.is_nested for grad in given):
             return grads
         if not any(grad.requires_grad for grad in given) or any(grad.any() for grad in given):
             return grads
