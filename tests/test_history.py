@@ -162,6 +162,19 @@ def test_a_replay_of_one_pass_among_several_says_so(steps):
     assert is_said == (steps > 1)
 
 
+def test_a_replay_of_both_passes_of_a_line_leaves_none_out():
+    report = report_of("""
+        def scaled(x):
+            scale = torch.ones(2)
+            y = x * scale
+            scale.data.mul_(2)
+            return y
+        torch.autograd.functional.jvp(scaled, torch.ones(2), torch.ones(2))
+    """)
+    assert len(report["backwards"]) == 2
+    assert "replay_notice" not in report
+
+
 def test_writes_within_one_call_of_a_library_are_not_called_its_runs():
     report = report_of(TRAINING.format(steps=2, batch="X", after="net.load_state_dict(state)"))
     counts = Counter()

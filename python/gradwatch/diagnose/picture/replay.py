@@ -12,6 +12,7 @@ from gradwatch.diagnose.source import names, syntax
 from gradwatch.format import types as fmt
 from gradwatch.format.types import present
 from gradwatch.trace import graphs
+from gradwatch.trace.frames import instruction_key
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import (
     Call,
@@ -83,10 +84,15 @@ class Replay:
 
     def notice(self) -> str | None:
         """A loop's earlier passes are only counted."""
+        by_line: dict[object, list[RecordedPass]] = defaultdict(list)
+        for one in self._selection.backwards:
+            by_line[instruction_key(one.run.call)].append(one)
         passes = [
             say("replay.pass", number=one.count - one.skipped_since, backward=code(label))
-            for one in self._selection.backwards
-            if one.count > 1 and one.executing
+            for shown in by_line.values()
+            if max(one.count for one in shown) > len(shown)
+            for one in shown
+            if one.executing
             if (label := self._namer.expression(one.run.call) or names.translated(one.run.call.op))
         ]
         return say("replay.only", passes=listing(passes)) if passes else None
