@@ -74,10 +74,10 @@ def _may_be_learned_through(story: Story) -> bool:
 def _drop_requires_grad(story: Story) -> Fix:
     """A blank tensor that is filled with results gets its graph from them."""
     write = known(story.write)
-    made = known(write.memory.origin)
-    require(known(write.target).operands_need_grad and syntax.is_direct(made))
-    # That gradient may be taken with respect to it.
-    require(not (known(write.target).through_a_gradient and known(write.target).from_itself))
+    made, target = known(write.memory.origin), known(write.target)
+    require(target.operands_need_grad and syntax.is_direct(made))
+    # A gradient that is taken with respect to it needs the flag.
+    require(not (target.through_a_gradient and target.from_itself))
     tree, node = known(story.syntax.of(made))
     call = as_kind(node, ast.Call)
     literals = (

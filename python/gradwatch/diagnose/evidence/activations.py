@@ -76,6 +76,10 @@ class Statement:
                     pending.append((callee.tree, [callee.definition], callee.bindings))
 
     @property
+    def calls_users_code(self) -> bool:
+        return any(bindings.callee(call) for _, call, bindings in self.bound_calls())
+
+    @property
     def may_leave(self) -> bool:
         """It may end the function, or this turn of the loop."""
         return any(isinstance(node, _LEAVING) for node in self.walk())

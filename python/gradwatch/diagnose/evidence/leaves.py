@@ -60,9 +60,8 @@ def _mixes_in_only_a_twin(statement: Statement, weight: Memory) -> bool:
             if value.node and getattr(parents[reference], "attr", None) not in ("detach", "data"):
                 return False
             others |= weights_of(value) - {weight}
-    runs_code = any(bindings.callee(call) for _, call, bindings in statement.bound_calls())
-    shapes = [other.shape for other in others]
-    return shapes in ([], [weight.shape]) and not (runs_code or runs_a_model(statement))
+    runs_code = statement.calls_users_code or runs_a_model(statement)
+    return [other.shape for other in others] in ([], [weight.shape]) and not runs_code
 
 
 def constrains_a_weight(story: Story) -> bool:

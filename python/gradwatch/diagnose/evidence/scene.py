@@ -45,7 +45,7 @@ class Scene:
 
     @cached_property
     def turning_call(self) -> Call | None:
-        """What parts the old graph from the new: the write, or the pass that freed it."""
+        """What parts the old graph from the new: the write, or a pass between the two."""
         turning = self.incident.previous_pass if self.kind is IncidentKind.FREED else self.write
         return self._pass_before_this_forward() or (turning.call if turning else None)
 

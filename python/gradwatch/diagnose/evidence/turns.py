@@ -50,10 +50,10 @@ class Turn(Round):
             one for one in found if one in in_graph or self.general_text(one.path) not in covered
         ]
 
-    def feeding(self, states: list[Holder]) -> list[Holder]:
+    def sources_of(self, states: list[Holder]) -> list[Holder]:
         """Other tensors that the states are made from, and whose graph grows with each turn."""
-        behind = {*graphs.reachable(node for one in states for node in nodes_in(one.value))}
-        behind -= {*self.story.graph, *(node for one in states for node in nodes_in(one.value))}
+        held = {node for one in states for node in nodes_in(one.value)}
+        behind = {*graphs.reachable(held)} - held - {*self.story.graph}
         return [
             one
             for one in self.lasting([])
@@ -203,8 +203,7 @@ class Turn(Round):
 
 def _goes_on(renewal: Statement, holders: list[Holder]) -> bool:
     """It takes the turn's results or gradients, and no weight, such as a learned first state."""
-    runs_code = any(bindings.callee(call) for _, call, bindings in renewal.bound_calls())
-    if runs_code or not isinstance(renewal.node, ast.Assign):
+    if not isinstance(renewal.node, ast.Assign) or renewal.calls_users_code:
         return False
     own = [holder.value for holder in holders]
     others = [value for _, value in renewal.references() if value not in own]

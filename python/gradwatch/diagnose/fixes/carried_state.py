@@ -59,7 +59,7 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
             require(key == "detach_state" and cut_off <= turn.first_weights(states))
             effect = "first_value_once"
         are_sums = all(is_collection(turn, state) for state in states)
-        states += turn.feeding(states) if key == "detach_state" else []
+        states += turn.sources_of(states) if key == "detach_state" else []
         key = "detach_sum" if are_sums and not piles else key
         patch.insert_after(turn.activation.tree, turn.end(states), lines_for(turn, states))
     key = f"{key}_and_restart" if piles and states else "start_afresh" if piles else key

@@ -31,8 +31,10 @@ def judge(
         measured = measuring.measure(real, tried, list(copied.values()))
     if measured is None:
         why = uncopied[0].why_uncopied if uncopied else None
-        suspects = uncopied + [one for one in copied if could_matter(tried, one.save)]
-        return {one: unmeasured(one, node, why) for one in saves if one in suspects}
+        suspects = [
+            one for one in saves if one in uncopied or (one.copy and could_matter(tried, one.save))
+        ]
+        return {one: unmeasured(one, node, why) for one in suspects}
     pairs = zip(copied, measured, strict=True)
     harms = {one: _harm(real, found, time) for one, found in pairs if found}
     if not harms or (tried is grads and measuring.are_finite(grads)):

@@ -83,8 +83,8 @@ def _is_as_recorded(one: LiveSave, real: RealNode) -> bool:
     """A write that came before the save was recorded would have spoiled its copy too."""
     save, slot = one.save, one.save.slot.partition("[")[0]
     # PyTorch tells only of the first stale tensor in a list, so those that are known stand aside.
-    known = [other for other in graph.live_saves(real) if other.has_hooks and other.copy]
-    known = [other for other in known if not other.is_rescued]
+    listed = (other for other in graph.live_saves(real) if other.save.slot.startswith(f"{slot}["))
+    known = [other for other in listed if other.has_hooks and other.copy and not other.is_rescued]
     try:
         for other in known:
             other.is_rescued = True

@@ -155,8 +155,11 @@ def is_only_rounded(one: Changed) -> bool:
     with torch.no_grad(), modes.unobserved():
         now, then = fingerprints.as_tensor(one.storage, one.region), one.copy.values
         is_ordinary = _widened(then).abs() < MASKED_FROM
-        parts = (torch.where(is_ordinary, _widened(one), 0).to(one.dtype) for one in (now, then))
-        found = _compare([now, next(parts)], [then, next(parts)], [])
+
+        def whole_and_unmasked(values: Tensor) -> list[Tensor]:
+            return [values, torch.where(is_ordinary, _widened(values), 0).to(values.dtype)]
+
+        found = _compare(whole_and_unmasked(now), whole_and_unmasked(then), [])
     return found is None or found.is_rounding
 
 
