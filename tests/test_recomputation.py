@@ -1324,3 +1324,29 @@ def test_a_hook_on_a_functions_result_is_not_taken_for_its_backward():
         y.sum().backward()  # @backward
     """
     assert check(program(source, expect="silent"))["cause"] == "kept_on_ctx"
+
+
+STEPPED_IN_BACKWARD = """
+    blocks = [nn.Sequential(nn.Linear(3, 3), nn.Tanh()) for _ in range(2)]
+    def descend(weight):
+        weight.data.sub_(weight.grad)  # @write
+        weight.grad = None
+    for weight in nn.ModuleList(blocks).parameters():
+        weight.register_post_accumulate_grad_hook(descend)
+    again(blocks[{outer}], {inner}).sum().backward()
+"""
+
+
+@pytest.mark.parametrize("way", ["reentrant", "function"])
+@pytest.mark.parametrize(("outer", "expect"), [(0, "silent"), (1, "clean")])
+def test_a_write_in_an_inner_pass_reaches_what_the_outer_one_has_yet_to_read(way, outer, expect):
+    source = STEPPED_IN_BACKWARD.format(outer=outer, inner="again(blocks[0], x)")
+    right, got = (gradients(run(program(source, one), watched=False)) for one in ("plain", way))
+    assert agree(right, got) == (expect == "clean")
+    check(program(source, way, expect))
+
+
+@pytest.mark.parametrize("way", ["reentrant", "function"])
+def test_a_write_in_an_inner_pass_reaches_an_ordinary_save_of_the_outer_one(way):
+    source = STEPPED_IN_BACKWARD.format(outer=0, inner="blocks[0](x)")
+    assert check(program(source, way, "silent"))["gradient_error"] > 0.01

@@ -41,6 +41,8 @@ class Storage(weakref.ref[Any]):
     is_gradient = False
     is_scratch = False
     """It was written through `.data` in the middle of a forward pass, and likely will be again."""
+    is_gathered = False
+    """FSDP2 empties it and fills it again: see intercept/shards.py."""
     is_reread = False
     """A checkpoint has read it, which leaves no trace in PyTorch's reference counts."""
     counter: Tensor | None = None

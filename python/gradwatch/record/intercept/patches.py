@@ -23,6 +23,7 @@ from gradwatch.record.intercept import (
     new_leaves,
     new_processes,
     new_threads,
+    offloading,
     optimizers,
     regions,
     shards,
@@ -101,6 +102,7 @@ def _wrap_traceable() -> None:
     wrap(entrances.PROFILER_BLOCK, "__enter__", _profiler_enter)
     wrap(entrances.PROFILER_BLOCK, "__exit__", _profiler_exit)
     _traceable.wrap(torch.Tensor, "set_", unseen_calls.set_storage)
+    _traceable.wrap(torch.UntypedStorage, "resize_", offloading.resize_storage)
     _traceable.wrap(*entrances.NEW_PARAMETER, lambda new: staticmethod(new_leaves.constructor(new)))
     _traceable.wrap(*entrances.NEW_VARIABLE, new_leaves.constructor)
     for user in dispatch.USERS:

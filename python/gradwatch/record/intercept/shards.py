@@ -44,6 +44,7 @@ def _note_filled(group: Any) -> None:
         later = [write.call for write in history if write.call.time > since]
         for copy in weight.copies:
             if not since:
+                storages.of(copy).is_gathered = True
                 memory = storages.memory_of(copy)
                 memory.parameter = True
                 memory.owners = {0: (modules.of(weight.module), weight.name)}

@@ -269,11 +269,17 @@ class RunningPass:
         if live.on_gradients:
             self._look_at_gradients()
         if (live.exposed or attention.is_eager) and (found := attention.poll(call)):
-            self.examine().suspect(found)
+            self._suspect(found)
 
     def poll_counters(self, call: Call, saves: list[LiveSave]) -> None:
         if found := polling.counters(call, saves):
-            self.examine().suspect(found)
+            self._suspect(found)
+
+    def _suspect(self, spoiled: list[LiveSave]) -> None:
+        """A write in an inner pass can reach what the passes around it have yet to read."""
+        self.examine().suspect(spoiled)
+        if self.outer:
+            self.outer._suspect(spoiled)
 
     def after_call(
         self, made: list[Tensor], new_nodes: list[Node], spoiled: list[LiveSave]
@@ -281,7 +287,7 @@ class RunningPass:
         if self.is_tainted:
             self.examine().after_call(made, new_nodes)
         if spoiled:
-            self.examine().suspect(spoiled)
+            self._suspect(spoiled)
 
     def _log_new_graph(self, results: list[Tensor]) -> None:
         end = nodes.next_sequence_number()
