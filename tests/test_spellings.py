@@ -427,3 +427,23 @@ for batch in torch.randn(2, 4, 2):
     {after}""").alarms
     assert "the graph of `states" in finding["headline"]
     assert "batch" not in finding["fixes"][0]["title"]
+
+
+@pytest.mark.parametrize(
+    ("use", "copied"),
+    [
+        ("picked = table[rows, chosen]", "table[rows, chosen.clone()]"),
+        ("picked = table[..., None, chosen]", "table[..., None, chosen.clone()]"),
+        ("picked = table * 2; picked[chosen, 0] = 0", "picked[chosen.clone(), 0] = 0"),
+    ],
+)
+def test_one_part_of_an_index_is_copied(use, copied):
+    source = f"""
+        table = torch.randn(3, 3, requires_grad=True)
+        rows, chosen = torch.arange(3), torch.tensor([1, 0, 1])
+        {use}
+        chosen[0] = 2
+        picked.sum().backward()
+    """
+    (edit,) = run(source).alarms[0]["fixes"][0]["edits"]
+    assert edit["new"].endswith(copied)

@@ -86,6 +86,8 @@ class Call:
     frames: Frames
     scope: Scope | None
     arguments: Sequence[int] = ()
+    indices: Sequence[int] = ()
+    """The parts of an index such as `[rows, columns]`."""
     results: tuple[int, ...] = ()
     statistics: Sequence[int] = ()
     """The running statistics that it moves. Its node saves them, but never reads them."""
