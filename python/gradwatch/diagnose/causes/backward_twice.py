@@ -6,12 +6,12 @@ from contextlib import suppress
 
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.causes.old_graph import dropped_detach, mixed_losses
-from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence import recounts, schedule
 from gradwatch.diagnose.evidence.activations import Statement
 from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.turns import runs_a_model
-from gradwatch.diagnose.fixes import keeping_graph, retention, strategies
+from gradwatch.diagnose.fixes import counting_once, keeping_graph, retention, strategies
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.fixes.ranking import first_of, when
 from gradwatch.diagnose.source import edits, flow
@@ -36,7 +36,10 @@ class BackwardTwice(Cause):
             return [first_of(_keep_for_grad(key), advice(key)) for key in keys]
         if story.is_freed_by_inner_pass:
             return [keeping_graph.in_inner_pass, advice("retain_first")]
+        if recounts.handed_back(story):
+            return [counting_once.cut_between_stages, advice("cut_between_stages")]
         return [
+            counting_once.first_for_inputs_only,
             _add_the_losses,
             keeping_graph.in_loop,
             when(lambda story: story.training.cut_off, keeping_graph.until_step),
@@ -58,6 +61,8 @@ class BackwardTwice(Cause):
         return mixed_losses(self.story)
 
     def warnings(self) -> list[tuple[str, str]]:
+        if recounts.handed_back(self.story):
+            return [self.warning("retain_graph_twice")]
         is_right = self._is_freed_by_grad or keeping_graph.only_takes_gradients(self.story)
         is_right = is_right or self.story.is_freed_by_inner_pass
         with suppress(UnsureError):

@@ -2,6 +2,7 @@
 
 import ast
 
+from gradwatch.diagnose.evidence import recounts
 from gradwatch.diagnose.evidence.activations import Activation
 from gradwatch.diagnose.evidence.piles import is_collection
 from gradwatch.diagnose.evidence.schedule import Act, Event
@@ -92,4 +93,5 @@ def in_earlier_pass(story: Story) -> Fix:
     own = (leak for leak in training.leaks if leak.backward.node is story.activations[0].current)
     if any(leak.step.is_next_turn for leak in own):  # a step of this turn may be meant to use it
         untrained_branch.limit_inputs(story, patch)
-    return offer(story, "retain_first", patch)
+    effect = "retain_a_term" if recounts.with_a_term(story) else None
+    return offer(story, "retain_first", patch, effect=effect)

@@ -57,6 +57,7 @@ def backward_first(story: Story, activation: Activation) -> Fix:
     """The failing backward then gets the old weights, and the step the gradient that it had."""
     stretch, training = stretch_to_backward(story, activation), story.training
     require(stretch.steps and not _steps_before_backward(stretch))
+    require(training.outdated or story.is_repeated)  # or else the step is not in the way
     moving = stretch.moving()
     check_nothing_reads_the_write(stretch, moving)
     events = [event for statement in moving for event in statement.events]
