@@ -1135,3 +1135,44 @@ def test_a_choice_inside_a_library_is_named_as_such():
     assert weights == TRUNK | HEAD
     assert finding["explanation"][0].startswith("`gt` inside `binary_f1_score(")
     assert not any("then go through" in line for line in finding["explanation"])
+
+
+@pytest.mark.parametrize(
+    ("change", "weights"),
+    [("net = copy.deepcopy(net)", TRUNK | HEAD), ("net.head = nn.Linear(4, 2)", HEAD)],
+)
+def test_an_optimizer_that_kept_the_weights_of_an_earlier_model(change, weights):
+    body = f"import copy\n{change}\ntrain(lambda step: F.mse_loss(net(x), y))"
+    finding, named, _ = diagnosed("unreached", body)
+    assert (finding["cause"], named) == ("other_weights_stepped", weights)
+    assert finding["writes"][0]["site"]["code"].strip() == "opt.step()"
+
+
+@pytest.mark.parametrize(
+    ("owned", "update"),
+    [
+        ("*net.head.parameters(), *nn.Linear(4, 7).parameters()", "pass"),
+        ("*net.parameters(), *Net().parameters()", "pass"),
+        ("*Net().parameters()", "for p in net.parameters(): p.data -= 0.1 * p.grad"),
+    ],
+)
+def test_unused_weights_in_an_optimizer_are_no_sign_of_an_earlier_model(owned, update):
+    body = f"""
+        opt = torch.optim.SGD([{owned}], 0.1)
+        for _ in range(3):
+            F.mse_loss(net(x), y).backward()
+            opt.step()
+            {update}
+        """
+    assert programs.run(program("clean", body)).findings == []
+
+
+def test_gradients_left_off_name_the_trained_weights_and_not_a_teachers():
+    body = """
+        teacher = Net()
+        with torch.no_grad():
+            labels = teacher(x).argmax(1)
+            loss = F.cross_entropy(net(x), labels)
+        loss.backward()
+        """
+    assert diagnosed("related", body)[1] == TRUNK | HEAD

@@ -68,8 +68,10 @@ class Starved:
     """The weights of one optimizer that have had no gradient at any of its steps."""
 
     step: Call
+    first_step_at: int
     steps: int = 0
     weights: set[Hashable] = field(default_factory=set)
+    shapes: dict[Hashable, tuple[int, ...] | None] = field(default_factory=dict)
     copies: set[Hashable] = field(default_factory=set)
     """Those that began with the values of a weight that learns."""
     cleared_by: dict[Hashable, Call] = field(default_factory=dict)

@@ -47,6 +47,7 @@ from gradwatch.diagnose.causes.nan_in_update import NanInUpdate
 from gradwatch.diagnose.causes.no_grad_view import NoGradView
 from gradwatch.diagnose.causes.no_graph import NoGraph
 from gradwatch.diagnose.causes.not_a_leaf import NotALeaf
+from gradwatch.diagnose.causes.other_weights_stepped import OtherWeightsStepped
 from gradwatch.diagnose.causes.overlapping_write import OverlappingWrite
 from gradwatch.diagnose.causes.recomputed_other_values import RecomputedOtherValues
 from gradwatch.diagnose.causes.recomputed_with_other_inputs import RecomputedWithOtherInputs
@@ -81,6 +82,7 @@ CAUSES: list[type[Cause]] = [
     CutByNoGrad,
     GradientWithoutGraph,
     GradientCleared,
+    OtherWeightsStepped,
     ZeroSlope,
     WeightsFrozen,
     NoGraph,

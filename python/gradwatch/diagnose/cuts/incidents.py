@@ -32,6 +32,8 @@ class CutIncident(Incident):
     """No weight behind the cut learns by another way."""
     starved: Starved | None = None
     cleared_by: Call | None = None
+    are_unstepped: bool = False
+    """The stranded weights get gradients, and the optimizer holds others."""
     has_other_passes: bool = False
     """Another line runs backward too, and its gradients may be meant to stay or to be cleared."""
     gradients: list[Call | None] = field(default_factory=list)
@@ -59,6 +61,10 @@ def with_cuts(recording: Recording, syntax: Syntax) -> list[Incident]:
         incident.stranded, incident.cleared_by = weights, starved.cleared_by[key_of(weights[0])]
         incident.has_other_passes = len(recording.backwards) > 1
         incidents.append(incident)
+    for starved, backward, weights in reached.in_place_of_the_stepped(recording, told):
+        incident = CutIncident(IncidentKind.UNREACHED, backward=backward, starved=starved)
+        incident.stranded, incident.are_unstepped = weights, True
+        incidents.append(incident)
     for drawn in (one.backward for one in incidents if isinstance(one.backward, FollowedPass)):
         if recorded := recording.backwards.get(instruction_key(drawn.run.call)):
             drawn.count = recorded.count  # it stands for all the passes from its line
@@ -84,6 +90,8 @@ def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutInc
         stranded = found[0].leaves if found else []
         asked_for = set(map(key_of, followed.wanted))
         stranded = [leaf for leaf in stranded if key_of(leaf) in asked_for] or stranded
+        if found and found[0].head.kind is GapKind.GRADIENTS_OFF:  # a teacher may run there too
+            stranded = [leaf for leaf in stranded if leaf.leaf in trained] or stranded
     else:
         on_graph = set(map(key_of, attached(followed.roots)))
         missing = [node for node in followed.wanted if key_of(node) not in on_graph]

@@ -1,5 +1,6 @@
-"""Weights that backward did reach, and that still had no gradient at any step."""
+"""Weights that backward did reach, and that still learned nothing at any step."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator
 
 from gradwatch.trace.cuts import FlatNode, FollowedPass, Starved, attached, given_only_zeros, key_of
@@ -45,3 +46,34 @@ def cleared(recording: Recording) -> Iterator[tuple[Starved, RecordedPass, list[
             if line not in told:
                 told.add(line)
                 yield owners[key_of(weights[0])], backward, weights
+
+
+def in_place_of_the_stepped(
+    recording: Recording, told: set[Hashable]
+) -> Iterator[tuple[Starved, RecordedPass, list[Node]]]:
+    """Weights that never change, with the very shapes of those that an optimizer steps in vain.
+
+    Either alone is common: a backbone is left out of the optimizer, or a head goes unused.
+    """
+    lines = set()
+    for starved in recording.starved:
+        if starved.cleared_by or starved.weights & told:
+            continue
+        idle, line = Counter(map(starved.shapes.get, starved.weights)), line_key(starved.step)
+        for backward in recording.backwards.values():
+            call = backward.run.call
+            since = min(call.time, starved.first_step_at)
+            still = [node for node in backward.executing if _stands_still(node, since)]
+            is_for_the_step = call.op == "backward" and call.time < starved.step.time
+            are_others = starved.weights.isdisjoint(map(key_of, still))
+            are_alike = Counter(node.shape for node in still) == idle
+            if is_for_the_step and are_others and are_alike and line not in lines:
+                lines.add(line)
+                yield starved, backward, still
+
+
+def _stands_still(node: Node, since: int) -> bool:
+    if not (node.leaf and node.is_parameter):
+        return False
+    changes = (node.leaf.rebound_at or 0, *(write.call.time for write in node.leaf.writes or ()))
+    return max(changes) < since

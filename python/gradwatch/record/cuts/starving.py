@@ -30,7 +30,7 @@ class _Tally:
     """One optimizer in one watch. Weights are known by their identity."""
 
     def __init__(self, step: Call, cleared: set[int]) -> None:
-        self.starved = Starved(step)
+        self.starved = Starved(step, step.time)
         self._cleared = cleared
         self._suspects: dict[int, tuple[Hashable, object]] = {}
         self._trainable: list[bool] = []
@@ -80,6 +80,7 @@ class _Tally:
         key = storages.memory_of(weight), tensors.identity(weight)
         self._suspects[key[1]] = key, _last_change(weight)
         self.starved.weights.add(key)
+        self.starved.shapes[key] = tensors.shape(weight)
         if is_copy:
             self.starved.copies.add(key)
 
