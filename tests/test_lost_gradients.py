@@ -1176,3 +1176,24 @@ def test_gradients_left_off_name_the_trained_weights_and_not_a_teachers():
         loss.backward()
         """
     assert diagnosed("related", body)[1] == TRUNK | HEAD
+
+
+def test_cleared_gradients_are_told_of_a_graph_that_is_kept_too():
+    body = """
+        F.mse_loss(net(x), y).backward(retain_graph=True)
+        opt.zero_grad()
+        opt.step()
+        """
+    assert [one["cause"] for one in programs.run(program("unreached", body)).alarms] == [
+        "gradient_cleared"
+    ]
+
+
+def test_a_note_on_weights_that_never_moved_outlasts_a_later_step():
+    used, held = torch.nn.Linear(3, 1), torch.nn.Linear(3, 1)
+    with gradwatch.watch() as first:
+        used(torch.ones(3)).backward()
+        torch.optim.SGD(held.parameters()).step()
+    with gradwatch.watch():
+        torch.optim.SGD(used.parameters()).step()
+    assert [one["cause"] for one in first.report.to_dict()["findings"]] == ["other_weights_stepped"]

@@ -13,9 +13,10 @@ _SETTLED = (Alias, Call, Module, Pass, Target)
 def freeze(recording: Recording) -> None:
     """A graph that backward has freed can change no more, so a healthy loop copies nothing."""
     runs = [backward.run for backward in recording.backwards.values()]
-    if recording.incidents or recording.loose_nodes or not all(run.frees_all for run in runs):
+    has_news = recording.incidents or recording.starved
+    if has_news or recording.loose_nodes or not all(run.frees_all for run in runs):
         copier = _Copier()
-        for name in ("incidents", "backwards", "operations", "loose_nodes"):
+        for name in ("incidents", "backwards", "operations", "loose_nodes", "starved"):
             setattr(recording, name, copier.copied(getattr(recording, name)))
         copier.finish()
 
@@ -49,7 +50,7 @@ class _Copier:
         while self._unfinished:
             value, twin = self._unfinished.pop()
             if type(value) is dict:
-                twin.update({key: self.copied(item) for key, item in value.items()})
+                twin.update(map(self.copied, value.items()))
                 continue
             for name in value.__dataclass_fields__:
                 member = getattr(value, name)
