@@ -1137,21 +1137,18 @@ def test_a_choice_inside_a_library_is_named_as_such():
     assert not any("then go through" in line for line in finding["explanation"])
 
 
-@pytest.mark.parametrize(
-    ("change", "weights"),
-    [("net = copy.deepcopy(net)", TRUNK | HEAD), ("net.head = nn.Linear(4, 2)", HEAD)],
-)
-def test_an_optimizer_that_kept_the_weights_of_an_earlier_model(change, weights):
+@pytest.mark.parametrize("change", ["net = copy.deepcopy(net)", "net = Net()"])
+def test_an_optimizer_that_kept_the_weights_of_an_earlier_model(change):
     body = f"import copy\n{change}\ntrain(lambda step: F.mse_loss(net(x), y))"
     finding, named, _ = diagnosed("unreached", body)
-    assert (finding["cause"], named) == ("other_weights_stepped", weights)
+    assert (finding["cause"], named) == ("other_weights_stepped", TRUNK | HEAD)
     assert finding["writes"][0]["site"]["code"].strip() == "opt.step()"
 
 
 @pytest.mark.parametrize(
     ("owned", "update"),
     [
-        ("*net.head.parameters(), *nn.Linear(4, 7).parameters()", "pass"),
+        ("*net.trunk.parameters(), *nn.Linear(4, 2).parameters()", "pass"),
         ("*net.parameters(), *Net().parameters()", "pass"),
         ("*Net().parameters()", "for p in net.parameters(): p.data -= 0.1 * p.grad"),
     ],

@@ -117,3 +117,42 @@ def test_a_retained_loss_that_is_also_a_term_is_said_to_count_twice(second, is_t
         near.step()
         """
     assert ("`.grad` twice" in first_fix(program(source, second=second))["effect"]) == is_twice
+
+
+@pytest.mark.parametrize(
+    ("loss", "is_limited"),
+    [
+        ("(clean + client(moved(x)).sum()) / 2", True),
+        ("(client(moved(x)).sum() - clean).square()", False),
+        ("clean + x.grad.square().sum()", False),
+    ],
+)
+def test_inputs_are_limited_only_for_a_term_and_a_perturbation(loss, is_limited):
+    source = """
+        def moved(image):
+            return (image + image.grad.sign()).detach()
+        x = torch.randn(5, 3, requires_grad=True)
+        clean = client(x).square().mean()
+        clean.backward()
+        loss = {loss}
+        loss.backward()
+        near.step()
+        """
+    (edit,) = first_fix(program(source, loss=loss))["edits"]
+    assert ("inputs=[x]" in edit["new"]) == is_limited
+
+
+@pytest.mark.parametrize("sent", ["send(out)", "out"])
+def test_stages_with_no_copy_of_their_own_get_advice(sent):
+    source = """
+        def send(tensor):
+            return tensor.clone()
+        out = client(torch.randn(5, 3))
+        sent = {sent}
+        sent.retain_grad()
+        F.cross_entropy(server(sent), send(torch.ones(5).long())).backward()
+        out.backward(sent.grad)
+        near.step()
+        """
+    fix = first_fix(program(source, sent=sent))
+    assert (fix["title"].startswith("Hand the next stage"), fix["edits"]) == (True, [])

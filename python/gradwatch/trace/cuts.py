@@ -70,6 +70,8 @@ class Starved:
     step: Call
     first_step_at: int
     steps: int = 0
+    trainable: int = 0
+    """How many of the optimizer's weights require grad."""
     weights: set[Hashable] = field(default_factory=set)
     shapes: dict[Hashable, tuple[int, ...] | None] = field(default_factory=dict)
     copies: set[Hashable] = field(default_factory=set)

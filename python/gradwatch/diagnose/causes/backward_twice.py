@@ -7,16 +7,13 @@ from contextlib import suppress
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.causes.old_graph import dropped_detach, mixed_losses
 from gradwatch.diagnose.evidence import recounts, schedule
-from gradwatch.diagnose.evidence.activations import Statement
 from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.evidence.turns import runs_a_model
 from gradwatch.diagnose.fixes import counting_once, keeping_graph, retention, strategies
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.fixes.ranking import first_of, when
-from gradwatch.diagnose.source import edits, flow
+from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.patch import Patch, UnsureError, as_kind, require
-from gradwatch.diagnose.source.syntax import called_name
 from gradwatch.trace.model import IncidentKind
 
 
@@ -84,19 +81,9 @@ def _is_in_a_loss(story: Story) -> bool:
         taking = here.statement_of(story.turning_call)
         later = here.statements[here.running.index :]
         losses = (one for one in later if schedule.of_kind(one.events, Act.BACKWARD))
-        if taking and any(_is_a_term(taking, here.feeding(loss)) for loss in losses):
+        if taking and any(recounts.is_a_term(taking, here.feeding(loss)) for loss in losses):
             return True
     return bool(failed and failed.run.create_graph)
-
-
-def _is_a_term(taking: Statement, feeding: list[Statement]) -> bool:
-    """Its result gets to the loss undetached, and not by way of a model, as a perturbation does."""
-    results = set(taking.access.changes)
-    for one in feeding[feeding.index(taking) + 1 :] if taking in feeding else ():
-        is_cut = runs_a_model(one) or any(called_name(node) == "detach" for node in one.walk())
-        if flow.overlap(one.access.reads, results) and not is_cut:
-            results |= one.access.changes
-    return taking in feeding and bool(flow.overlap(feeding[-1].access.reads, results))
 
 
 def _keep_for_grad(key: str) -> Rewrite:

@@ -51,13 +51,13 @@ def cleared(recording: Recording) -> Iterator[tuple[Starved, RecordedPass, list[
 def in_place_of_the_stepped(
     recording: Recording, told: set[Hashable]
 ) -> Iterator[tuple[Starved, RecordedPass, list[Node]]]:
-    """Weights that never change, with the very shapes of those that an optimizer steps in vain.
+    """Weights that never change, with the very shapes of all that an optimizer steps in vain.
 
-    Either alone is common: a backbone is left out of the optimizer, or a head goes unused.
+    It is common for only some to go unused, beside a layer that is left out on purpose.
     """
     lines = set()
     for starved in recording.starved:
-        if starved.cleared_by or starved.weights & told:
+        if len(starved.weights) < starved.trainable or starved.cleared_by or starved.weights & told:
             continue
         idle, line = Counter(map(starved.shapes.get, starved.weights)), line_key(starved.step)
         for backward in recording.backwards.values():

@@ -10,9 +10,16 @@ from gradwatch.diagnose.evidence import schedule
 from gradwatch.diagnose.evidence.activations import Statement
 from gradwatch.diagnose.evidence.schedule import Act, Event
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.evidence.turns import runs_a_model
+from gradwatch.diagnose.evidence.values import has_role
 from gradwatch.diagnose.source import flow
+from gradwatch.diagnose.source.syntax import called_name
 from gradwatch.trace import graphs
-from gradwatch.trace.variables import TensorValue
+from gradwatch.trace.model import Node
+from gradwatch.trace.variables import Role, TensorValue
+
+_ADDING = ("AddBackward", "SumBackward", "MeanBackward", "StackBackward")
+_SCALING = ("MulBackward", "DivBackward")
 
 
 class TwoPasses(NamedTuple):
@@ -50,24 +57,55 @@ def tensor_of(event: Event) -> TensorValue | None:
     return value if isinstance(value, TensorValue) else None
 
 
-def handed_back(story: Story) -> list[TensorValue]:
-    """The results whose `.grad` it starts from, though that gradient went on below them."""
+def handed_back(story: Story) -> set[Node | None]:
+    """The results whose `.grad` it starts from, though that gradient went on below them.
+
+    None stands for one that the variables do not show.
+    """
     two = adding_up(story)
     if not (two and _is_given_a_gradient(two.second)):
-        return []
-    feeding = {event for statement in two.feeding for event in statement.events}
-    read = filter(None, map(tensor_of, filter(feeding.__contains__, two.gradient_reads)))
-    return [one for one in read if one.node and {*story.roots} <= {*graphs.reachable([one.node])}]
+        return set()
+    read = {event: tensor_of(event) for event in two.gradient_reads}
+    if any(one and one.leaf in story.training.reached for one in read.values()):
+        return set()  # the earlier pass is meant to get down to that leaf, as for a saliency map
+    given = [
+        read[event] for statement in two.feeding for event in statement.events if event in read
+    ]
+    nodes = {one.node if one else None for one in given if one is None or one.node}
+    return {one for one in nodes if one is None or {*story.roots} <= {*graphs.reachable([one])}}
 
 
 def with_a_term(story: Story) -> TwoPasses | None:
-    """If the earlier loss is a part of this one, and no step has used its gradient."""
+    """If the earlier loss is a term of this one, and no step has used its gradient."""
     two = adding_up(story)
-    if not (two and two.first.subject and flow.path_of(two.first.subject)):
+    if not two or _is_given_a_gradient(two.first) or schedule.of_kind(two.between, Act.STEP):
         return None
-    loss, steps = tensor_of(two.first), schedule.of_kind(two.between, Act.STEP)
-    is_term = loss and loss.node in story.training.running and not _is_given_a_gradient(two.first)
-    return two if is_term and not steps else None
+    bindings, loss = two.first.bindings, two.first.subject
+    match loss:
+        case ast.Call(ast.Attribute(owner, "scale"), [scaled]):
+            loss = scaled if has_role(bindings.evaluate(owner), Role.SCALER) else loss
+    value = bindings.evaluate(loss) if loss and flow.path_of(loss) else None
+    return two if isinstance(value, TensorValue) and value.node in _terms(story) else None
+
+
+def _terms(story: Story) -> list[Node]:
+    """What the loss adds up, each perhaps times a constant."""
+    found = list(story.roots)
+    for node in found:
+        is_scaled = node.name.startswith(_SCALING) and len(node.inputs) == 1
+        if is_scaled or node.name.startswith(_ADDING):
+            found += (one for one in node.inputs if one not in found)
+    return found
+
+
+def is_a_term(taking: Statement, feeding: list[Statement]) -> bool:
+    """Its result gets to the loss undetached, and not by way of a model, as a perturbation does."""
+    results = set(taking.access.changes)
+    for one in feeding[feeding.index(taking) + 1 :] if taking in feeding else ():
+        is_cut = runs_a_model(one) or any(called_name(node) == "detach" for node in one.walk())
+        if flow.overlap(one.access.reads, results) and not is_cut:
+            results |= one.access.changes
+    return taking in feeding and bool(flow.overlap(feeding[-1].access.reads, results))
 
 
 def _is_given_a_gradient(backward: Event) -> bool:

@@ -1,13 +1,16 @@
 """Keeping the earlier backward from adding a gradient that the failing one is to add."""
 
 import ast
+from functools import partial
 
 from gradwatch.diagnose.evidence import recounts, schedule
-from gradwatch.diagnose.evidence.schedule import Act
+from gradwatch.diagnose.evidence.recounts import TwoPasses, is_a_term
+from gradwatch.diagnose.evidence.schedule import Act, Event
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.evidence.turns import runs_a_model
 from gradwatch.diagnose.fixes import retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
-from gradwatch.diagnose.source import edits, flow, syntax
+from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 from gradwatch.wording import code, listing
 
@@ -16,12 +19,16 @@ _COPIES = ("CloneBackward0", "ToCopyBackward0")
 
 def cut_between_stages(story: Story) -> Fix:
     """The copy that the later stage was given becomes a leaf."""
-    copy = known(only({one.node for one in recounts.handed_back(story)}))
+    copy = known(only(recounts.handed_back(story)))
     require(copy.name in _COPIES and copy.inputs == story.roots)
     # Another loss could be meant to go on through the copy.
     require(not schedule.of_kind(story.training.in_this_turn, Act.BACKWARD))
     require(syntax.is_direct(known(copy.call)))
     tree, made = known(story.syntax.of(copy.call))
+    # A helper may be given other tensors too, such as labels.
+    home = tree.function(made)
+    given = syntax.parameters_in(home.args) if isinstance(home, ast.FunctionDef) else set()
+    require(not any(getattr(part, "id", None) in given for part in _operands(made)))
     is_marked = getattr(tree.parents[made], "attr", None) == "requires_grad_"
     methods = "detach" if is_marked else "detach().requires_grad_"
     patch = edits.call_method(Patch(), tree, [as_kind(made, ast.expr)], methods)
@@ -34,13 +41,29 @@ def first_for_inputs_only(story: Story) -> Fix:
     tree, call = retention.engine_call(story, story.turning_call)
     require(schedule.of_kind(training.steps, Act.STEP) and two.gradient_reads)
     require(not training.outdated)
-    names: dict[str, None] = {}
-    for read in two.gradient_reads:
-        leaf, holder = known(recounts.tensor_of(read)).leaf, known(read.subject)
-        require(leaf in training.reached and not training.is_in_an_optimizer(leaf))
-        require(read.tree.function(read.node) is tree.function(call) and flow.path_of(holder))
-        require(two.first.bindings.evaluate(holder) is read.bindings.evaluate(holder))
-        names[tree.text(holder)] = None
+    require(not any(map(partial(_is_a_penalty, two), two.gradient_reads)))
+    names = dict.fromkeys(_name_of_input(story, two, read) for read in two.gradient_reads)
     patch = retention.retain(story, Patch(), story.turning_call)
     edits.set_keyword(patch, tree, call, "inputs", f"[{', '.join(names)}]")
     return offer(story, "first_for_inputs", patch, inputs=listing([*map(code, names)]))
+
+
+def _operands(copy: ast.AST) -> list[ast.expr]:
+    call = as_kind(copy, ast.Call)
+    return [as_kind(call.func, ast.Attribute).value, *call.args[:1]]
+
+
+def _is_a_penalty(two: TwoPasses, read: Event) -> bool:
+    """Then the gradient would need a graph of its own."""
+    takings = (one for one in two.feeding if read in one.events)
+    direct = (one for one in takings if not (runs_a_model(one) or runs_a_model(two.feeding[-1])))
+    return any(is_a_term(taking, two.feeding) for taking in direct)
+
+
+def _name_of_input(story: Story, two: TwoPasses, read: Event) -> str:
+    """As the function that runs the earlier backward knows it."""
+    tensor, training = known(recounts.tensor_of(read)), story.training
+    require(tensor.leaf in training.reached or tensor.node in training.running)
+    require(not training.is_in_an_optimizer(tensor.leaf))
+    paths = (path for path, value in two.first.bindings.everything() if value is tensor)
+    return "".join(known(next(paths, None)))

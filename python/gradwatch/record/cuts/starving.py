@@ -43,6 +43,7 @@ class _Tally:
         starved.step, starved.steps = step, starved.steps + 1
         if (trainable := list(map(_requires_grad, weights))) != self._trainable:
             self._trainable, self._in_doubt = trainable, list(compress(count(), trainable))
+            starved.trainable = len(self._in_doubt)
         if self._in_doubt:
             self._look_at_doubtful(weights)
         return bool(self._in_doubt) or not all(trainable)
