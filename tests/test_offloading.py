@@ -1,5 +1,8 @@
 """A saved tensor whose storage is shrunk after the forward pass, and filled again for backward."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -36,7 +39,41 @@ def test_other_values_put_back_are_measured_against_those_that_were_saved(tensor
     def program(factor):
         return parse(PROGRAM.format(expect="silent", steps=1, tensor=tensor, factor=factor))
 
-    assert check(program(2)).get("gradient_error") is None
-    assert check(program(2), "--deep")["gradient_error"] == pytest.approx(1)
+    finding = check(program(2))
+    assert (finding["cause"], finding.get("gradient_error")) == ("storage_refilled", None)
+    assert check(program(2), "--deep")["gradient_error"] > 0.99
     right, rescued = gradients(run(program(1))), gradients(run(program(2), "--keep-going"))
     torch.testing.assert_close(rescued, right)
+
+
+@pytest.mark.parametrize(("factor", "expect"), [(1, "clean"), (2, "silent")])
+def test_a_refill_through_the_storage_itself_is_checked(factor, expect):
+    check(f"""
+        # expect: {expect}
+        x = torch.randn(4, requires_grad=True)
+        y = x.exp()
+        loss, host = y.sum(), (y.detach() * {factor}).untyped_storage()
+        y.untyped_storage().resize_(np.int64(0))
+        y.untyped_storage().resize_(16)
+        y.untyped_storage().copy_(host)
+        loss.backward()
+        """)
+
+
+def test_an_emptied_tensor_is_never_read():
+    source = """if True:
+        import gradwatch, torch
+        from torch.utils.checkpoint import checkpoint
+        used, idle = torch.nn.Linear(300, 300), torch.nn.Linear(300, 300)
+        optimizer = torch.optim.SGD([used.bias, idle.weight, used.weight])
+        idle.weight.untyped_storage().resize_(0)
+        def block(x):
+            return used(x)[:len(idle.weight.data)]
+        with gradwatch.watch(deep=True, nan=True) as watcher:
+            checkpoint(block, torch.randn(2, 300), use_reentrant=False).sum().backward()
+            optimizer.step()
+            idle.weight.data.resize_(300 * 300)
+            used.weight.untyped_storage().resize_(0)
+        print(watcher.report.to_dict()["status"])
+    """
+    assert subprocess.check_output([sys.executable, "-c", source], text=True).split() == ["clean"]

@@ -1350,3 +1350,22 @@ def test_a_write_in_an_inner_pass_reaches_what_the_outer_one_has_yet_to_read(way
 def test_a_write_in_an_inner_pass_reaches_an_ordinary_save_of_the_outer_one(way):
     source = STEPPED_IN_BACKWARD.format(outer=0, inner="blocks[0](x)")
     assert check(program(source, way, "silent"))["gradient_error"] > 0.01
+
+
+def test_a_sum_that_a_backward_keeps_for_itself_is_no_change_to_the_outer_pass():
+    source = """
+        class Tally(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, h, largest):
+                ctx.largest = largest
+                return h.clone()
+            @staticmethod
+            def backward(ctx, grad):
+                ctx.largest.copy_(torch.maximum(ctx.largest, grad.abs().max()))
+                return grad, None
+        largest = torch.zeros(())
+        def block(h):
+            return 5 * Tally.apply(h.sin(), largest)
+        again(block, again(block, block(x))).sum().backward()
+    """
+    check(program(source, "reentrant", "clean"))

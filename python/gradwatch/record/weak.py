@@ -4,6 +4,7 @@ Python swallows a KeyboardInterrupt that lands in a callback or in `__del__`, so
 library's weak collections would now and then lose a Ctrl-C.
 """
 
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from operator import call
@@ -45,3 +46,10 @@ class WeakBag(dict[ref[Item], None], Generic[Item]):
                     raise
                 continue
             return list(filter(None, map(call, reversed(latest))))
+
+    def newest_while(self, holds: Callable[[Item], object]) -> list[Item]:
+        """The newest for which it holds, without going through all the older ones."""
+        count = 1
+        while len(newest := self.newest(count)) == count and holds(newest[0]):
+            count *= 2
+        return [*filter(holds, newest)]

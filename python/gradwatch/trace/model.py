@@ -256,6 +256,8 @@ class Save:
     chain: list[Call] | tuple[()] = ()
     unread: bool = False
     """Backward ignores its values, as with running statistics in training mode."""
+    was_emptied: bool = False
+    """Its storage was shrunk, so what a later write finds there is not what was saved."""
     rebound_from: int = 0
     """The address that it had until `.data =` gave it other memory."""
     detached_by: Call | None = None

@@ -56,6 +56,7 @@ from gradwatch.diagnose.causes.shards_updated import ShardsUpdated
 from gradwatch.diagnose.causes.shared_gradient import SharedGradient
 from gradwatch.diagnose.causes.shared_memory import SharedMemory
 from gradwatch.diagnose.causes.stale_view import StaleView
+from gradwatch.diagnose.causes.storage_refilled import StorageRefilled
 from gradwatch.diagnose.causes.uncounted_write import UncountedWrite
 from gradwatch.diagnose.causes.unknown import Unknown
 from gradwatch.diagnose.causes.view_or_alias import ViewOrAlias
@@ -112,6 +113,7 @@ CAUSES: list[type[Cause]] = [
     BuffersBroadcast,
     BackwardRunsAgain,
     CheckpointRecomputed,
+    StorageRefilled,
     KeptOnCtx,
     HooksSkipCheck,
     SharedMemory,

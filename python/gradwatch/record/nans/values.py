@@ -61,6 +61,8 @@ def can_be_read() -> bool:
 
 def is_finite(tensor: Tensor) -> bool:
     """One sum, which is several times faster than a test of each value."""
+    if tensors.is_emptied(tensor):
+        return True
     try:
         plain = tensor.detach() if tensor.requires_grad else tensor
         return isfinite(plain.sum().item()) or bool(_dense(plain).isfinite().all())

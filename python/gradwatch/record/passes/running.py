@@ -3,6 +3,7 @@
 import sys
 from collections import deque
 from functools import cached_property
+from itertools import filterfalse
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +17,7 @@ from gradwatch.record.nans import backward as nans
 from gradwatch.record.nans import forward
 from gradwatch.record.passes import failure
 from gradwatch.record.passes.examined import ExaminedPass
-from gradwatch.record.passes.stale_reads import StaleReads
+from gradwatch.record.passes.stale_reads import StaleReads, is_own_update
 from gradwatch.record.saves import (
     alarms,
     attention,
@@ -279,7 +280,7 @@ class RunningPass:
         """A write in an inner pass can reach what the passes around it have yet to read."""
         self.examine().suspect(spoiled)
         if self.outer:
-            self.outer._suspect(spoiled)
+            self.outer._suspect([*filterfalse(is_own_update, spoiled)])
 
     def after_call(
         self, made: list[Tensor], new_nodes: list[Node], spoiled: list[LiveSave]

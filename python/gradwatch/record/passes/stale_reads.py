@@ -41,10 +41,17 @@ def _running() -> Node | None:
     return graph.record_of(nodes.running_node())
 
 
-def _is_by_backward(one: LiveSave) -> bool:
+def is_own_update(one: LiveSave) -> bool:
     """A custom backward that updates what it keeps, such as a bank, means to. A hook may not."""
+    if one.save.kept_as is not KeptAs.STASHED:
+        return False
     own, call = nodes.custom_backward_code(nodes.running_node()), one.save.hits[-1].write.call
     return any(code is own for code, _ in all_frames(call.frames, call.scope))
+
+
+def _may_be_refilled(one: LiveSave) -> bool:
+    """Through the storage itself, which no call shows."""
+    return one.save.kept_as is KeptAs.CHECKED and one.save.was_emptied and not one.save.hits
 
 
 class StaleReads:
@@ -80,7 +87,7 @@ class StaleReads:
                 waiting.account_for(one, call)
         for one in saves if watches.options.values else ():
             one.note_read()
-        self.suspect([one for one in touched if one.save.hits])
+        self.suspect([one for one in touched if one.save.hits or _may_be_refilled(one)])
         if live.on_gradients and rescue.is_wanted():
             self._copy_saved_gradients()
 
@@ -97,7 +104,7 @@ class StaleReads:
             if node is None or node not in self.examined.executing:
                 continue
             if kept_as in (KeptAs.REREAD, KeptAs.STASHED):
-                is_own = kept_as is KeptAs.STASHED and node is _running() and _is_by_backward(one)
+                is_own = node is _running() and is_own_update(one)
                 if not is_own and one.is_spoiled():
                     self.taint.add(one)
                     self._check_results(one, node)
@@ -130,9 +137,9 @@ class StaleReads:
         if not (forward := real.metadata.get(TRAIL)):
             return
         # If the forward pass updated it, the new values may be the ones that it went on with.
-        is_own_update = one.save.hits[0].write.call.time <= forward.ended
+        is_by_forward = one.save.hits[0].write.call.time <= forward.ended
         kept = {other.save.kept_as for other in live.of(node) if other.storage is one.storage}
-        if kept == {KeptAs.REREAD} and not is_own_update:
+        if kept == {KeptAs.REREAD} and not is_by_forward:
             self._report_if_returned(one, node, real)
 
     def close(self) -> None:
@@ -157,6 +164,8 @@ class StaleReads:
         if live.exposed:
             self.suspect(polling.values(self._now(), saves))
         for one in saves:
+            if _may_be_refilled(one) and one.has_changed():
+                polling.add_change(one, self._now(), KnownBy.WINDOW)
             one.note_read()
         checked = [one for one in saves if one.save.kept_as is KeptAs.CHECKED]
         if self._will_raise(node, checked) and not (keeps_going and self._rescue(node, checked)):

@@ -66,8 +66,6 @@ class LiveSave:
     was_read = False
     """A backward has come to it, so later writes are not what that one found."""
     was_blamed = False
-    was_emptied = False
-    """Its storage was shrunk, so what a later write finds there is not what was saved."""
     _answers: dict[Write, bool | Tensor | None] | None = None
     """On a GPU: whether it had changed after each write. They are read only when they matter."""
     _values: Any = None
@@ -114,7 +112,7 @@ class LiveSave:
         is_accounted_for = self.version == save.seen_version and (save.hits or not self.is_stale)
         if self.copy or not is_accounted_for or any(hit.changed is not False for hit in save.hits):
             return
-        if self.was_emptied or self.is_known_to_differ():
+        if save.was_emptied or self.is_known_to_differ():
             return
         if (key := (self.storage, save.region)) not in shared:
             shared[key] = copies.take(self.storage(), save.region, share_of_budget)
@@ -136,15 +134,19 @@ class LiveSave:
 
     def take_fingerprint(self) -> None:
         save = self.save
-        if not (self.fingerprint or save.unread or self.was_emptied):
+        if not (self.fingerprint or save.unread or save.was_emptied):
             self.fingerprint = fingerprints.take(self.storage(), save.region, save.signs_only)
 
     def before_emptying(self) -> None:
         """Offloading means to put the same values back, and a fingerprint will tell."""
-        if not (self.was_emptied or any(hit.changed is not False for hit in self.save.hits)):
+        save = self.save
+        if not any(hit.changed is not False for hit in save.hits):
             self._copy_in_advance()
             self.take_fingerprint()
-        self.was_emptied = True
+        save.was_emptied = True
+        save.unread |= not (self.fingerprint or save.hits)  # nothing could tell of a change
+        exposed.discard(self)
+        touched.add(self)
 
     def expose(self) -> None:
         """Its values could change with no sign."""

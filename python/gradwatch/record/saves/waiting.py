@@ -6,6 +6,7 @@ Each still meets one write from every other expression, which may be the one tha
 from gradwatch.record.calls.storages import Storage
 from gradwatch.record.saves import polling
 from gradwatch.record.saves.live import LiveSave
+from gradwatch.record.weak import WeakBag
 from gradwatch.trace.frames import instruction_key
 from gradwatch.trace.model import Call, Hit, KnownBy
 
@@ -14,21 +15,11 @@ def wake(storage: Storage, call: Call) -> None:
     """Before a write: those that began to wait since this expression last wrote will meet it."""
     last = storage.written_at.get(place := instruction_key(call), 0)
     storage.written_at[place] = call.time
-    woken = _waiting_since(storage, last)
+    woken = (storage.waiting or WeakBag()).newest_while(lambda one: one.waiting_since > last)
     polling.counters(call, woken)
     for one in woken:
         account_for(one, call)
         one.join(storage)
-
-
-def _waiting_since(storage: Storage, time: int) -> list[LiveSave]:
-    """They are the newest, so there is no need to go through them all."""
-    count = 1
-    while True:
-        newest = storage.waiting.newest(count) if storage.waiting else []
-        if len(newest) < count or newest[0].waiting_since <= time:
-            return [one for one in newest if one.waiting_since > time]
-        count *= 2
 
 
 def account_for(one: LiveSave, call: Call) -> None:

@@ -37,7 +37,8 @@ def sketches_of(values: list[Tensor]) -> list[Sketch]:
 def _is_plain(tensor: Tensor) -> bool:
     is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
     is_wrapped = tensors.is_wrapper(tensor) or tensors.unwrap(tensor) is not tensor
-    return tensor.layout is torch.strided and not (is_special or is_wrapped)
+    is_strided = tensor.layout is torch.strided
+    return is_strided and not (is_special or is_wrapped or tensors.is_emptied(tensor))
 
 
 def agree(first: list[Sketch] | None, second: list[Sketch], tolerance: float) -> bool:

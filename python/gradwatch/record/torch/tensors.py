@@ -143,7 +143,18 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 def is_plain(tensor: Tensor) -> bool:
     """Its values can be read with any op, and no subclass has a say."""
     is_dense = tensor.layout is torch.strided and not tensor.is_meta
-    return is_dense and type(tensor) in (Tensor, torch.nn.Parameter)
+    return is_dense and type(tensor) in (Tensor, torch.nn.Parameter) and not is_emptied(tensor)
+
+
+def is_emptied(tensor: Tensor) -> bool:
+    """Offloading has shrunk its storage. To read it would kill the process."""
+    try:
+        room = tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()
+        if room >= tensor.numel() or not tensor.numel():
+            return False
+        return room <= sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride()))  # noqa: B905
+    except RuntimeError:  # it has no storage of its own
+        return False
 
 
 def is_continuous(tensor: Tensor) -> bool:
