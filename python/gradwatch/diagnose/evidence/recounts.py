@@ -88,13 +88,14 @@ def with_a_term(story: Story) -> TwoPasses | None:
     return two if isinstance(value, TensorValue) and value.node in _terms(story) else None
 
 
-def _terms(story: Story) -> list[Node]:
+def _terms(story: Story) -> set[Node]:
     """What the loss adds up, each perhaps times a constant."""
-    found = list(story.roots)
-    for node in found:
+    pending, found = list(story.roots), set[Node]()
+    while pending:
+        found.add(node := pending.pop())
         is_scaled = node.name.startswith(_SCALING) and len(node.inputs) == 1
         if is_scaled or node.name.startswith(_ADDING):
-            found += (one for one in node.inputs if one not in found)
+            pending += (one for one in node.inputs if one not in found)
     return found
 
 

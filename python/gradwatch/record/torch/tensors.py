@@ -148,6 +148,8 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_emptied(tensor: Tensor) -> bool:
     """Offloading has shrunk its storage. To read it would kill the process."""
+    if is_wrapper(tensor):
+        return False
     try:
         room = tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()
         if room >= tensor.numel() or not tensor.numel():
