@@ -103,10 +103,10 @@ def observe(
                 fresh = _note_results(call, result, operands, addresses, not is_eager)
                 roots = log.here.log.add_results(entry, fresh + look.written if look else fresh)
                 cannot_wait = not is_eager and log.mark_used(entry, operands, addresses)
-                if op.takes_index:
-                    cannot_wait = ops.has_array(args[1]) or cannot_wait
-                    if len(operands) > 1 and type(args[1]) is tuple:
-                        call.indices = tensors.addresses(args[1])
+                if op.takes_index and len(operands) > 1 and type(args[1]) is tuple:
+                    call.indices = tensors.addresses(args[1])
+                if op.takes_index and ops.has_array(args[1]):
+                    cannot_wait = True
                 elif roots and type(roots[0]).__name__ == nodes.UNBOUND:
                     cannot_wait = True  # only the call's own tensors tell what it saved
             else:
