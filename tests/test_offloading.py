@@ -1,11 +1,9 @@
 """A saved tensor whose storage is shrunk after the forward pass, and filled again for backward."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
+from processes import run_python
 from programs import check, gradients, parse, run
 
 PROGRAM = """
@@ -60,7 +58,7 @@ def test_a_refill_through_the_storage_itself_is_checked(factor, expect):
         """)
 
 
-def test_an_emptied_tensor_is_never_read():
+def test_an_emptied_tensor_is_never_read(tmp_path):
     source = """if True:
         import gradwatch, torch
         from torch.utils.checkpoint import checkpoint
@@ -76,4 +74,5 @@ def test_an_emptied_tensor_is_never_read():
             used.weight.untyped_storage().resize_(0)
         print(watcher.report.to_dict()["status"])
     """
-    assert subprocess.check_output([sys.executable, "-c", source], text=True).split() == ["clean"]
+    result = run_python("-c", source, cwd=tmp_path)
+    assert (result.returncode, result.stdout.split()) == (0, ["clean"])

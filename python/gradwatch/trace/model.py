@@ -6,6 +6,7 @@ frees the records of a finished training step.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum
@@ -150,6 +151,10 @@ class Memory:
     def maker(self) -> Call | None:
         return self.made_leaf or self.origin
 
+    def was_changed(self, since: int, until: float = math.inf) -> bool:
+        times = (self.rebound_at, *(write.call.time for write in self.writes or ()))
+        return any(time and since <= time < until for time in times)
+
 
 class Verdict(StrEnum):
     """What a write met."""
@@ -269,6 +274,11 @@ class Save:
     def address(self) -> int:
         """That of its memory when it was saved."""
         return self.rebound_from or self.memory.address
+
+    @property
+    def may_have_changed(self) -> bool:
+        """A write reached it, and is not known to have left its values alone."""
+        return any(hit.changed is not False for hit in self.hits)
 
     @property
     def is_full(self) -> bool:

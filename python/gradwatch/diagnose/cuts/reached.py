@@ -73,7 +73,4 @@ def in_place_of_the_stepped(
 
 
 def _stands_still(node: Node, since: int) -> bool:
-    if not (node.leaf and node.is_parameter):
-        return False
-    changes = (node.leaf.rebound_at or 0, *(write.call.time for write in node.leaf.writes or ()))
-    return max(changes) < since
+    return node.leaf is not None and node.is_parameter and not node.leaf.was_changed(since)

@@ -12,7 +12,7 @@ from gradwatch.diagnose.source.syntax import (
     is_reference,
     is_torch_alone,
     names_in,
-    parameters_in,
+    own_parameters,
 )
 from gradwatch.trace.frames import all_frames
 from gradwatch.trace.model import Call, Memory, Write
@@ -98,8 +98,7 @@ def _is_only_way(made: Located, tree: Tree, call: Located) -> bool:
 
 def _is_parameter(tree: Tree, call: Located) -> bool:
     """Whether the call is handed one of its function's own arguments."""
-    home = tree.function(call)
-    parameters = parameters_in(home.args) if isinstance(home, ast.FunctionDef) else set()
+    parameters = own_parameters(tree.function(call))
     return any(
         getattr(argument, "id", None) in parameters for argument in getattr(call, "args", ())
     )

@@ -52,9 +52,7 @@ class Training:
     def is_updated(self, weight: Memory, since: int) -> bool:
         """Between that time and this backward."""
         backward = self.scene.incident.backward
-        times = (weight.rebound_at, *(write.call.time for write in weight.writes or ()))
-        end = backward.run.call.time if backward else math.inf
-        return any(time and since <= time < end for time in times)
+        return weight.was_changed(since, backward.run.call.time if backward else math.inf)
 
     def used_old_weights(self, node: Node) -> bool:
         made = node.call.time if node.call else 0

@@ -26,8 +26,7 @@ def cut_between_stages(story: Story) -> Fix:
     require(syntax.is_direct(known(copy.call)))
     tree, made = known(story.syntax.of(copy.call))
     # A helper may be given other tensors too, such as labels.
-    home = tree.function(made)
-    given = syntax.parameters_in(home.args) if isinstance(home, ast.FunctionDef) else set()
+    given = syntax.own_parameters(tree.function(made))
     require(not any(getattr(part, "id", None) in given for part in _operands(made)))
     is_marked = getattr(tree.parents[made], "attr", None) == "requires_grad_"
     methods = "detach" if is_marked else "detach().requires_grad_"

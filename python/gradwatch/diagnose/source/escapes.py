@@ -6,7 +6,7 @@ A use is harmless only if it is known to be: `x.contiguous()` may well return `x
 import ast
 from collections.abc import Container
 
-from gradwatch.diagnose.source.syntax import Tree, is_reference, is_store, parameters_in
+from gradwatch.diagnose.source.syntax import Tree, is_reference, is_store, own_parameters
 
 _NO_TENSOR_KEPT = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "item", "tolist"}
 _NO_TENSOR_KEPT |= {"clone", "sum", "mean", "max", "min", "argmax", "argmin", "std", "backward"}
@@ -66,7 +66,7 @@ def is_borrowed(tree: Tree, scope: ast.AST, name: ast.Name) -> bool:
             copies_name = isinstance(binding, ast.Assign) and is_reference(binding.value)
             if tree.function(node) is scope and (copies_name or isinstance(binding, ast.For)):
                 return True
-    is_parameter = isinstance(scope, ast.FunctionDef) and name.id in parameters_in(scope.args)
+    is_parameter = name.id in own_parameters(scope)
     return is_parameter and not _is_always_rebound(scope, name)
 
 

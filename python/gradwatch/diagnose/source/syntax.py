@@ -307,6 +307,11 @@ def parameters_in(node: ast.AST) -> set[str]:
     return {inner.arg for inner in ast.walk(node) if isinstance(inner, ast.arg)}
 
 
+def own_parameters(scope: ast.AST) -> set[str]:
+    """Those of a `def` alone. Any other scope has none."""
+    return parameters_in(scope.args) if isinstance(scope, ast.FunctionDef) else set()
+
+
 def called_name(call: ast.AST) -> str:
     return last_name(getattr(call, "func", None))
 

@@ -110,7 +110,7 @@ class LiveSave:
         """Unless its values may have changed already."""
         save, shared = self.save, {} if shared is None else shared
         is_accounted_for = self.version == save.seen_version and (save.hits or not self.is_stale)
-        if self.copy or not is_accounted_for or any(hit.changed is not False for hit in save.hits):
+        if self.copy or not is_accounted_for or save.may_have_changed:
             return
         if save.was_emptied or self.is_known_to_differ():
             return
@@ -140,7 +140,7 @@ class LiveSave:
     def before_emptying(self) -> None:
         """Offloading means to put the same values back, and a fingerprint will tell."""
         save = self.save
-        if not any(hit.changed is not False for hit in save.hits):
+        if not save.may_have_changed:
             self._copy_in_advance()
             self.take_fingerprint()
         save.was_emptied = True
@@ -150,7 +150,7 @@ class LiveSave:
 
     def expose(self) -> None:
         """Its values could change with no sign."""
-        if not any(hit.changed is not False for hit in self.save.hits):
+        if not self.save.may_have_changed:
             self._copy_in_advance()
             if self.can_compare_at_once:
                 self.take_fingerprint()
@@ -184,13 +184,12 @@ class LiveSave:
     def is_spoiled(self) -> bool:
         """Whether backward would read other values than were saved. It may wait for a GPU."""
         self.settle()
-        hits = self.save.hits
-        if self.save.unread or not hits:
+        if self.save.unread or not self.save.hits:
             return False
         changed = self.has_changed()
         if changed is None and self.copy:
             changed = self.copy.differs(self.storage(), self.save.region)
-        return any(hit.changed is not False for hit in hits) if changed is None else changed
+        return self.save.may_have_changed if changed is None else changed
 
     def has_same_signs(self) -> bool:
         return fingerprints.has_same_signs(self.fingerprint, self.storage(), self.save.region)

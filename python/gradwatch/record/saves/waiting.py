@@ -25,7 +25,7 @@ def wake(storage: Storage, call: Call) -> None:
 def account_for(one: LiveSave, call: Call) -> None:
     """If its values have changed, find the write among those that it did not meet."""
     one.settle()
-    if one.save.unread or any(hit.changed is not False for hit in one.save.hits):
+    if one.save.unread or one.save.may_have_changed:
         return
     if (changed := one.is_known_to_differ()) is not False:
         later = (write for write in one.storage.writes or () if write.call.time > one.met_at)
