@@ -285,3 +285,17 @@ def test_a_layer_is_named_for_the_module_whose_method_called_it(use, name):
         main(Actor(), torch.ones(1, 2, requires_grad=True))
     """)
     assert name in [tensor["name"] for tensor in report["tensors"]]
+
+
+def test_a_write_in_a_hook_is_replayed_before_the_node_that_reads_it():
+    report = report_of("""
+        h = torch.randn(3, requires_grad=True).exp()
+        out = h * 2
+        @out.register_hook
+        def double(grad):
+            h.data.mul_(2)
+        out.sum().backward()
+    """)
+    *_, write, read = report["steps"]
+    assert write["phase"] == "write"
+    assert "`ExpBackward0`, which reads `h`" in read["text"]

@@ -174,12 +174,26 @@ class Replay:
         call = backward.run.call
         size = max(ceil(len(order) / MOST_STEPS_PER_PASS), 1)
         parts = [order[start : start + size] for start in range(0, len(order), size)]
-        beats = [Beat(call.time - 0.5, call, part, backward=backward) for part in parts]
+        beats, time = [], call.time - 0.5
+        for part in parts:
+            time = max([time, *(write.call.time + 0.5 for write in self._read_by(part, backward))])
+            beats.append(Beat(time, call, part, backward=backward))
         if failed:
             within = [write for write in self._history.guilty if write.call.in_backward]
             time = max([call.time, *(write.call.time for write in within)])
             beats.append(Beat(time + 0.5, call, [failed], backward=backward, fails=True))
         return beats
+
+    def _read_by(self, nodes: list[Node], backward: RecordedPass) -> list[Write]:
+        """The writes within this pass, as by a hook, whose values these nodes went on to read."""
+        return [
+            write
+            for write, incident in self._history.guilty.items()
+            if incident.kind is IncidentKind.SILENT and incident.backward is backward
+            if incident.node in nodes
+            and is_located(write)
+            and write.call.time > backward.run.call.time
+        ]
 
     def to_json(self, ids: dict[Node, int], incidents: list[Incident]) -> list[fmt.Step]:
         passes = {backward: index for index, backward in enumerate(self._selection.backwards)}
