@@ -78,10 +78,12 @@ def test_a_gradient_that_is_handed_back_is_counted_once(name):
     assert train(repaired(broken)).is_like(right)
 
 
-def test_a_backward_for_an_inputs_gradient_leaves_the_weights_alone():
-    right = train(program(ADVERSARIAL, retain="retain_graph=True", clear="near.zero_grad()"))
+@pytest.mark.parametrize("model", ["client", "helper"])
+def test_a_backward_for_an_inputs_gradient_leaves_the_weights_alone(model):
+    source = "    def helper(x): return client(x)" + ADVERSARIAL.replace("client", model)
+    right = train(program(source, retain="retain_graph=True", clear="near.zero_grad()"))
     for clear in ("", "near.zero_grad()"):
-        assert train(repaired(program(ADVERSARIAL, retain="", clear=clear))).is_like(right)
+        assert train(repaired(program(source, retain="", clear=clear))).is_like(right)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,11 @@
 """Keeping the earlier backward from adding a gradient that the failing one is to add."""
 
 import ast
-from functools import partial
 
 from gradwatch.diagnose.evidence import recounts, schedule
-from gradwatch.diagnose.evidence.recounts import TwoPasses, is_a_term
+from gradwatch.diagnose.evidence.recounts import TwoPasses
 from gradwatch.diagnose.evidence.schedule import Act, Event
 from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.evidence.turns import runs_a_model
 from gradwatch.diagnose.fixes import retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.source import edits, syntax
@@ -40,7 +38,7 @@ def first_for_inputs_only(story: Story) -> Fix:
     tree, call = retention.engine_call(story, story.turning_call)
     require(schedule.of_kind(training.steps, Act.STEP) and two.gradient_reads)
     require(not training.outdated)
-    require(not any(map(partial(_is_a_penalty, two), two.gradient_reads)))
+    require(story.has_new_forward)  # or else it is a penalty, and needs a graph of its own
     names = dict.fromkeys(_name_of_input(story, two, read) for read in two.gradient_reads)
     patch = retention.retain(story, Patch(), story.turning_call)
     edits.set_keyword(patch, tree, call, "inputs", f"[{', '.join(names)}]")
@@ -50,13 +48,6 @@ def first_for_inputs_only(story: Story) -> Fix:
 def _operands(copy: ast.AST) -> list[ast.expr]:
     call = as_kind(copy, ast.Call)
     return [as_kind(call.func, ast.Attribute).value, *call.args[:1]]
-
-
-def _is_a_penalty(two: TwoPasses, read: Event) -> bool:
-    """Then the gradient would need a graph of its own."""
-    takings = (one for one in two.feeding if read in one.events)
-    direct = (one for one in takings if not (runs_a_model(one) or runs_a_model(two.feeding[-1])))
-    return any(is_a_term(taking, two.feeding) for taking in direct)
 
 
 def _name_of_input(story: Story, two: TwoPasses, read: Event) -> str:
