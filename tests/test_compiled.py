@@ -64,6 +64,27 @@ def test_an_error_that_the_compiler_meets_has_its_lines(source):
     assert programs.check(source, plain_too=False)["cause"] == "activation_overwritten"
 
 
+def test_the_compiler_is_not_given_the_code_that_traces_lines():
+    torch._dynamo.utils.counters.clear()
+    source = """
+        # expect: silent
+        wave = torch.compile(lambda w, x: (w * x).sin(), backend="aot_eager")
+        w, array = torch.ones(3, requires_grad=True), np.ones(3, "f")
+        early = w * torch.from_numpy(array)
+        y = wave(w, torch.from_numpy(array))
+        array += 1  # @write
+        (y + early).sum().backward()
+    """
+    programs.check(source, plain_too=False)
+    assert torch._dynamo.utils.counters["frames"]["total"] == 1
+
+
+def test_it_has_its_lines_and_its_edit_under_a_default_device_too():
+    with torch.device("cpu"):
+        finding = programs.check(gated(), plain_too=False)
+    assert finding["fixes"][0]["edits"]
+
+
 def test_finding_the_lines_changes_nothing_and_the_edit_repairs_it():
     program = programs.parse(gated())
     outcome = programs.run_unchanged(program)

@@ -7,7 +7,7 @@ from gradwatch.record import watches
 from gradwatch.record.calls import log
 from gradwatch.record.calls.entries import Entry
 from gradwatch.record.intercept import mode, unseen_calls
-from gradwatch.record.saves import attention
+from gradwatch.record.saves import attention, live
 from gradwatch.record.torch import nodes
 from gradwatch.trace.model import CUDA_GRAPH_OP
 
@@ -30,6 +30,8 @@ class Region:
             entry = Entry(self.call, self._first_node, nodes.next_sequence_number())
             self._thread.add_unseen(entry)
             unseen_calls.after_unseen_writes(self.call)
+            if live.exposed:
+                attention.trace_lines()
         return has_lasted
 
 

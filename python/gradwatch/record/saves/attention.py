@@ -131,7 +131,7 @@ def trace_lines(exposing: Call | None = None) -> None:
     ):
         _exposing_calls[site] = exposing
         trace_for_longer()
-    if passes_to_trace > 0:
+    if passes_to_trace > 0 and not log.here.log.compiled:  # or the tracer would be compiled too
         tracer.start()
 
 

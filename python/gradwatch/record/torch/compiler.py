@@ -1,6 +1,7 @@
 """What `torch.compile` has traced, as calls that can be made again on tensors with no data."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, TypeGuard
 
@@ -12,11 +13,14 @@ from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_map
 
 NODE_MAKER = (SubgraphTracer, "create_node")
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+_DEFAULT_DEVICE = DeviceContext.__torch_function__.__code__
+"""It only hands each call on."""
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -51,16 +55,19 @@ def traced_frames(tracer: Any) -> Iterator[tuple[CodeType, int]]:
     """Where the compiler stands in the code that it reads, innermost first."""
     reader = tracer.output_graph.current_tx
     while reader is not None:
-        code, step = reader.f_code, reader.current_instruction
-        offset = step.offset
         # After a graph break it reads a rewritten copy of the function.
-        if resumed := ContinueExecutionCache.generated_code_metadata.get(code):
-            code = resumed.code
-            places = enumerate(code.co_positions())
-            offset = max((2 * at for at, place in places if place == step.positions), default=None)
-        if offset is not None:
+        resumed = ContinueExecutionCache.generated_code_metadata.get(reader.f_code)
+        code = resumed.code if resumed else reader.f_code
+        # It adds and drops instructions too, so its own offsets are not the code's.
+        offset = _offsets(code).get(reader.current_instruction.positions)
+        if offset is not None and code is not _DEFAULT_DEVICE:
             yield code, offset
         reader = getattr(reader, "parent", None)
+
+
+@lru_cache(maxsize=64)
+def _offsets(code: CodeType) -> dict[Any, int]:
+    return {place: 2 * at for at, place in enumerate(code.co_positions())}
 
 
 def without_data() -> FakeTensorMode:
