@@ -14,10 +14,13 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def read_command_line(
-    description: str | None, names: Collection[str], **defaults: int | str
+    description: str | None,
+    usual: Collection[str],
+    on_request: Collection[str] = (),
+    **defaults: int | str,
 ) -> argparse.Namespace:
     """Each of `defaults` becomes an option."""
-    parser = argparse.ArgumentParser(description=description)
+    names, parser = [*usual, *on_request], argparse.ArgumentParser(description=description)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(names)}")
     for option, default in defaults.items():
         parser.add_argument(
@@ -26,7 +29,7 @@ def read_command_line(
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in names]:
         parser.error(f"no benchmark is called {unknown[0]}; choose from {', '.join(names)}")
-    options.names = options.names or list(names)
+    options.names = options.names or list(usual)
     return options
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from measuring import prepare, print_table, read_command_line
 from overhead import Context, timed
-from workloads import WORKLOADS
+from workloads import FULL_SIZE, WORKLOADS
 
 import gradwatch
 
@@ -20,13 +20,13 @@ CONTEXTS: dict[str, Context] = {
 
 
 def row(name: str, options: Namespace) -> list[str]:
-    times = timed(WORKLOADS[name], CONTEXTS, options)
+    times = timed((WORKLOADS | FULL_SIZE)[name], CONTEXTS, options)
     ratios = (np.median(times[key] / times["plain"]) for key in ("nan", "anomaly"))
     return [f"`{name}`", *(f"{ratio:.2f}×" for ratio in ratios)]
 
 
 if __name__ == "__main__":
-    options = read_command_line(__doc__, WORKLOADS, rounds=5, device="cpu")
+    options = read_command_line(__doc__, WORKLOADS, FULL_SIZE, rounds=5, device="cpu")
     prepare()
     print_table(
         ["Loop", "`--nan`", "Anomaly mode"],

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from measuring import in_rounds, prepare, print_table, read_command_line, seconds
-from workloads import WORKLOADS, Step, Workload
+from workloads import FULL_SIZE, WORKLOADS, Step, Workload
 
 import gradwatch
 
@@ -42,7 +42,7 @@ def timed(workload: Workload, contexts: dict[str, Context], options: Namespace) 
 
 
 def row(name: str, options: Namespace) -> list[str]:
-    workload = WORKLOADS[name]
+    workload = (WORKLOADS | FULL_SIZE)[name]
     times = timed(workload, CONTEXTS, options)
     low, median, high = np.percentile(times["watched"] / times["plain"], [25, 50, 75])
     return [
@@ -55,7 +55,7 @@ def row(name: str, options: Namespace) -> list[str]:
 
 
 if __name__ == "__main__":
-    options = read_command_line(__doc__, WORKLOADS, rounds=9, device="cpu")
+    options = read_command_line(__doc__, WORKLOADS, FULL_SIZE, rounds=9, device="cpu")
     prepare()
     print_table(
         ["Loop", "What it trains", "Plain steps", "Watched (quartiles)", "Anomaly mode"],

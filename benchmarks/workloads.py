@@ -253,6 +253,26 @@ def llama(checkpointing: bool = False) -> Step:
     return trainer(model, lambda: model(tokens, labels=tokens).loss)
 
 
+def in_bfloat16(loss: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    return torch.autocast(torch.get_default_device().type, torch.bfloat16)(loss)
+
+
+def gpt2() -> Step:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(use_cache=False)).train()
+    tokens = torch.randint(50_000, (16, 1024))
+    return trainer(model, in_bfloat16(lambda: model(tokens, labels=tokens).loss))
+
+
+def resnet() -> Step:
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).train()
+    images, labels = torch.randn(128, 3, 224, 224), torch.randint(1000, (128,))
+    return trainer(model, in_bfloat16(lambda: model(images, labels=labels).loss))
+
+
 class Dynamics(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -300,3 +320,8 @@ WORKLOADS = {
     "llama_checkpointed": Workload("The same, with checkpointing", partial(llama, True), 8),
     "ode": Workload("A neural ODE, solved by `torchdiffeq`", ode, 5),
 }
+FULL_SIZE = {
+    "gpt2": Workload("GPT-2 small in bfloat16, 16 texts of 1,024 tokens", gpt2, 10),
+    "resnet": Workload("ResNet-50 in bfloat16, 128 images of 224 pixels", resnet, 10),
+}
+"""Too slow for a CPU, so they run only when they are named."""
