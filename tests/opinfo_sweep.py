@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -16,13 +17,31 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import gradwatch
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SAMPLES_PER_OP = 3
 UNINITIALISED = ("empty", "new_empty")
 
 
+class Values:
+    """Equal bit for bit on the CPU. A GPU may add in any order."""
+
+    def __init__(self, tensors):
+        self._copies = [tensor.detach().to_dense().clone() for tensor in tensors]
+
+    def __eq__(self, other):
+        if DEVICE == "cpu":
+            return self._printed() == other._printed()
+        forms = [[(one.shape, one.dtype) for one in side._copies] for side in (self, other)]
+        near = partial(torch.allclose, atol=1e-6, equal_nan=True)
+        return forms[0] == forms[1] and all(map(near, self._copies, other._copies))
+
+    def _printed(self):
+        return repr([one.tolist() for one in self._copies])
+
+
 class Outcome(NamedTuple):
-    results: str
-    grads: str
+    results: Values
+    grads: Values
     victims: int
     error: str | None
 
@@ -30,8 +49,8 @@ class Outcome(NamedTuple):
 def ops():
     from torch.testing._internal.common_methods_invocations import op_db
 
-    on_cpu = (op for op in op_db if not op.name.startswith("jiterator"))
-    return [op for op in on_cpu if torch.float32 in op.supported_dtypes("cpu")]
+    runnable = (op for op in op_db if DEVICE == "cuda" or not op.name.startswith("jiterator"))
+    return [op for op in runnable if torch.float32 in op.supported_dtypes(DEVICE)]
 
 
 def tensors(tree):
@@ -65,18 +84,14 @@ def run(op, sample, context, victim=None):
         except (RuntimeError, IndexError) as caught:
             error = str(caught)
     count = len(tensors(arguments) + results) if grads else 0
-    return Outcome(printed(results), printed(grads), count, error)
-
-
-def printed(values):
-    return repr([tensor.detach().to_dense().clone().tolist() for tensor in values])
+    return Outcome(Values(results), Values(grads), count, error)
 
 
 def sweep(op):
     """A count of checks, and a description of each failure."""
     counts, failures = Counter(), []
     for sample in islice(
-        op.sample_inputs("cpu", torch.float32, op.supports_autograd), SAMPLES_PER_OP
+        op.sample_inputs(DEVICE, torch.float32, op.supports_autograd), SAMPLES_PER_OP
     ):
         plain, watcher = run(op, sample, nullcontext()), gradwatch.watch()
         watched = run(op, sample, watcher)
@@ -110,17 +125,20 @@ def names_the_write(report):
     return bool(site) and site.get("function") == "spoil" and finding["node"]["id"] is not None
 
 
-def main(every=1):
+def main(every=1, first=0):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     total, failed = Counter(), 0
-    for op in ops()[::every]:
+    for op in ops()[first::every]:
         counts, failures = sweep(op)
         total += counts + Counter(ops=1)
         failed += bool(failures)
         for failure in dict.fromkeys(failures):
             print(f"{op.name} {op.variant_test_name}: {failure}", flush=True)
-    print(f"torch {torch.__version__}: " + ", ".join(f"{n} {what}" for what, n in total.items()))
+    print(
+        f"torch {torch.__version__}, {DEVICE}: "
+        + ", ".join(f"{n} {what}" for what, n in total.items())
+    )
     print(f"{total['ops'] - failed} passed, {failed} failed")
     return bool(failed)
 
