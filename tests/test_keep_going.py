@@ -304,3 +304,18 @@ def test_the_memory_of_an_earlier_watch_s_copies_is_not_counted():
         large.sum().backward()
     assert "took 16 B" in small.report.notices[0]
     assert "took 1 MB" in later.report.notices[0]
+
+
+def test_a_write_to_what_one_node_saved_twice_is_one_finding():
+    outcome = run(
+        """
+        x = torch.full((2,), 3.0, requires_grad=True)
+        h = x * 1
+        y = torch.addcmul(x, h, h.data.requires_grad_())
+        h.detach().mul_(2)
+        y.sum().backward()
+        """,
+        "--keep-going",
+    )
+    assert [finding["kind"] for finding in outcome.findings] == ["error"]
+    assert gradients(outcome)["x"].tolist() == [4, 4]

@@ -1369,3 +1369,13 @@ def test_a_sum_that_a_backward_keeps_for_itself_is_no_change_to_the_outer_pass()
         again(block, again(block, block(x))).sum().backward()
     """
     check(program(source, "reentrant", "clean"))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_slopes_that_their_own_kernel_fills_after_saving_them_are_no_write(inplace):
+    source = f"""
+        net = nn.Sequential(nn.Linear(3, 4), nn.RReLU(inplace={inplace}), nn.Linear(4, 1))
+        checkpoint(net, x, use_reentrant=False).sum().backward()
+    """
+    outcome = run(program(source), "--deep")
+    assert (outcome.error, outcome.findings) == (None, [])

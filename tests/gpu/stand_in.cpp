@@ -26,6 +26,12 @@ namespace {
 const Device kDevice(kCUDA, 0);
 const DispatchKeySet kKeys(DispatchKey::CUDA);
 std::atomic<long> waits{0};  // how often a GPU would have made the host wait
+bool has_failed = false;
+
+void wait_for_device() {
+  TORCH_CHECK(!has_failed, "CUDA error: device-side assert triggered");
+  waits++;
+}
 
 // The device, its allocator and its one stream.
 
@@ -51,7 +57,7 @@ struct OneDevice : c10::impl::DeviceGuardImplInterface {
   Stream getDefaultStream(Device device) const override { return getStream(device); }
   Stream exchangeStream(Stream) const noexcept override { return getStream(kDevice); }
   bool queryStream(const Stream&) const override { return true; }
-  void synchronizeStream(const Stream&) const override { waits++; }
+  void synchronizeStream(const Stream&) const override { wait_for_device(); }
   void record(void**, const Stream&, const DeviceIndex, const c10::EventFlag) const override {}
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
@@ -113,13 +119,13 @@ const Tensor& resize(const Tensor& tensor, IntArrayRef sizes, optional<MemoryFor
 }
 
 Tensor& copy_into(Tensor& to, const Tensor& from, bool) {
-  if (!to.is_cuda()) waits++;
+  if (!to.is_cuda()) wait_for_device();
   on_host(to).copy_(on_host(from));
   return to;
 }
 
 Scalar read_scalar(const Tensor& tensor) {
-  waits++;
+  wait_for_device();
   return on_host(tensor).item();
 }
 
@@ -187,7 +193,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (auto& [tensor, host] : outs) on_host(resize(tensor, host.sizes(), {})).copy_(host);
   for (size_t index = first; index < stack->size(); index++) {
     auto& value = (*stack)[index];
-    if (value.isBool() && !given.empty()) waits++;  // as of torch.equal
+    if (value.isBool() && !given.empty()) wait_for_device();  // as of torch.equal
     if (value.isTensor()) value = as_result(value.toTensor(), given);
     move_lists(value, on_device);
   }
@@ -196,6 +202,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }  // namespace
 
 extern "C" long stand_in_waits() { return waits; }
+extern "C" void stand_in_fail() { has_failed = true; }
 
 TORCH_LIBRARY_IMPL(_, CUDA, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_host>());

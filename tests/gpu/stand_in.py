@@ -28,11 +28,17 @@ def install():
     _imitate_the_runtime()
     _imitate_transfers()
     _imitate_cudnn()
+    _imitate_foreach()
 
 
 def waits():
     """How often the host has asked for a value, for which it would have to wait on a GPU."""
     return _library.stand_in_waits()
+
+
+def fail():
+    """As after a kernel's failed assertion: from now on, every wait raises."""
+    _library.stand_in_fail()
 
 
 def _compiled():
@@ -94,3 +100,19 @@ def _imitate_cudnn():
     torch._use_cudnn_rnn_flatten_weight = lambda: True
     torch.backends.cudnn.is_acceptable = lambda tensor: tensor.is_cuda
     torch.backends.cudnn.rnn.get_cudnn_mode = lambda mode: 0
+
+
+def _imitate_foreach():
+    """These two kernels of torch 2.11 bump no version."""
+    import torch
+
+    def lerp(targets, ends, weight):
+        for target, end in zip(targets, ends, strict=True):
+            target.data.lerp_(end, weight)
+
+    def zero(targets):
+        for target in targets:
+            target.data.zero_()
+
+    torch.library.impl("aten::_foreach_lerp_.Scalar", "cuda", lerp)
+    torch.library.impl("aten::_foreach_zero_", "cuda", zero)

@@ -1,10 +1,16 @@
 """What is particular to a GPU: its values, its threads, cuDNN's weights and CUDA graphs."""
 
 import contextlib
+import textwrap
+from unittest.mock import Mock
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import detect_fake_mode
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.utils.checkpoint import checkpoint
 
 import gradwatch
@@ -48,6 +54,45 @@ def test_the_write_that_changed_the_values_is_blamed():
         h.sum().backward()
     """)
     assert len(finding["writes"]) == 1
+
+
+def test_a_write_that_was_undone_is_not_blamed():
+    finding = programs.check("""
+        # expect: silent
+        h = torch.randn(3, requires_grad=True).exp()  # @saved
+        backup = h.data.clone()
+        h.data.zero_()
+        h.data.copy_(backup)
+        h.data.mul_(2)  # @write
+        h.sum().backward()
+    """)
+    assert len(finding["writes"]) == 1
+
+
+UNBUMPED = {
+    "a moving average": """
+        from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+        teacher = AveragedModel(net, multi_avg_fn=get_ema_multi_avg_fn(0.5)).requires_grad_(False)
+        teacher.update_parameters(net)
+        nn.init.normal_(net.weight)
+        loss = teacher(net(x)).square().sum()
+        teacher.update_parameters(net)  # @write
+    """,
+    "gradients that are set to zero": """
+        net(x).sum().backward()
+        loss = (net.weight * net.weight.grad).sum()
+        torch.optim.SGD(net.parameters(), foreach=True).zero_grad(set_to_none=False)  # @write
+    """,
+}
+
+
+@pytest.mark.parametrize("name", UNBUMPED)
+def test_a_foreach_kernel_is_found_whether_or_not_it_bumps(name):
+    start = "net, x = nn.Linear(4, 4), torch.randn(3, 4)"
+    program = programs.parse(f"{start}{textwrap.dedent(UNBUMPED[name])}loss.backward()")
+    program.expect = "error" if programs.run(program, watched=False).error else "silent"
+    finding = programs.check(program)
+    assert program.expect == "error" or finding["gradient_error"] > 0.01
 
 
 @pytest.mark.parametrize(
@@ -116,6 +161,21 @@ def test_a_healthy_loop_never_waits_for_the_device(style):
     assert watcher.report.status == "clean"
 
 
+def test_a_graph_that_each_turn_leaves_unused_is_not_read_at_each_step(monkeypatch):
+    net, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), torch.randn(8, 4)
+    optimizer, counts = torch.optim.SGD(net.parameters(), lr=0.1), []
+    monkeypatch.setattr(digests, "of", digest := Mock(wraps=digests.of))
+    with gradwatch.watch() as watcher, contextlib.suppress(RuntimeError):
+        for _ in range(30):
+            metric = net(x).sum()
+            net(x).sum().backward()
+            optimizer.step()
+            counts.append(digest.call_count)
+        metric.backward()
+    assert counts[-1] == counts[-10]
+    assert "`optimizer.step()` changed" in watcher.report.headline
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_recomputation_on_the_devices_thread_has_its_lines(reentrant):
     finding = programs.check(f"""
@@ -170,6 +230,34 @@ def test_anomaly_mode_notes_the_nodes_that_the_devices_thread_makes():
             slope.sum().backward()
     """)
     assert (run.error, run.findings) == (None, [])
+
+
+def test_the_nodes_that_the_devices_thread_makes_count_as_watched():
+    source = """
+        class Square(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, h: ctx.save_for_backward(h) or h * h)
+            backward = staticmethod(lambda ctx, grad: 2 * grad * ctx.saved_tensors[0])
+        x = torch.randn(4, requires_grad=True)
+        (slope,) = torch.autograd.grad(Square.apply(x * 2).square().sum(), x, create_graph=True)
+        slope.square().sum().backward()
+    """
+    assert programs.run(source, "--deep").reports[0]["status"] == "clean"
+
+
+def test_values_can_be_compared_while_the_compiler_builds_a_backward():
+    """It does that within the first pass, in a state in which no kernel gets real data."""
+
+    def with_fake_tensors(graph, inputs):
+        FakeTensorProp(graph, detect_fake_mode(inputs)).propagate_dont_convert_inputs(*inputs)
+        return make_boxed_func(graph)
+
+    torch.compiler.reset()
+    wave = torch.compile(
+        lambda x: x.sin().sin(), backend=aot_autograd(fw_compiler=with_fake_tensors)
+    )
+    with gradwatch.watch(deep=True) as watcher:
+        wave(torch.randn(3, requires_grad=True).exp()).sum().backward()
+    assert watcher.report.status == "clean"
 
 
 def test_a_stale_view_is_refused_on_the_devices_thread():

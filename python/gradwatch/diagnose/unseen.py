@@ -2,7 +2,7 @@
 
 from gradwatch.diagnose.picture.tables import short_path
 from gradwatch.diagnose.source.names import Namer
-from gradwatch.trace.model import COMPILED_OP, CUDA_GRAPH_OP
+from gradwatch.trace.model import COMPILED_OP, CUDA_GRAPH_OP, TRITON_OP
 from gradwatch.trace.recording import Recording
 from gradwatch.trace.sources import Site
 from gradwatch.wording import listing, say
@@ -20,6 +20,8 @@ def unseen_notices(recording: Recording, namer: Namer) -> list[str]:
         notices.append(say("unseen.compiled", places=places or say("words.unknown_line")))
     if CUDA_GRAPH_OP in recording.unseen_regions:
         notices.append(say("unseen.cuda_graph"))
+    if TRITON_OP in recording.unseen_regions:
+        notices.append(say("unseen.triton"))
     return notices
 
 

@@ -53,6 +53,7 @@ def stop(recording: Recording, namespace: Namespace, error: BaseException | None
         return
     try:
         watches.safely(_conclude, recording, namespace, error)
+        watches.safely(freeze, recording)
     finally:
         with watches.lock:
             watches.remove(recording)
@@ -71,7 +72,6 @@ def _conclude(recording: Recording, namespace: Namespace, error: BaseException |
     variables = _bring_up_to_date(recording, namespace)
     alarms.add_latent(recording)
     weights.look(recording, variables)
-    freeze(recording)
 
 
 def bring_up_to_date(recording: Recording, namespace: Namespace) -> None:

@@ -1,6 +1,7 @@
 """The watches that are running, which of them a thread reports to, and gradwatch's own faults."""
 
 import os
+import re
 import threading
 from collections.abc import Callable
 from itertools import count
@@ -14,6 +15,8 @@ from gradwatch.trace.recording import STRICT_VARIABLE, Options, Recording, descr
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+_DEVICE_ERROR = re.compile("(CUDA|HIP) error: ")
 
 lock: Any = threading.RLock()
 """Held for all of the recorder's own work, and never while the user's call runs."""
@@ -107,6 +110,9 @@ def safely(
 
 def fault(error: Exception) -> None:
     """Note a failure of gradwatch's own, so that the user's program can go on."""
+    if _DEVICE_ERROR.match(str(error)):  # the program's, which every later wait raises again
+        note_blind_spot("device_error")
+        return
     if isinstance(error, StaleWriteError) or os.environ.get(STRICT_VARIABLE):
         raise error
     for recording in audience():

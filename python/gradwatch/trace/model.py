@@ -24,6 +24,7 @@ CHECKPOINT_OP = "checkpoint"
 COMPILED_OP = "compiled region"
 REENTRANT_CHECKPOINT_OP = "CheckpointFunction.apply"
 CUDA_GRAPH_OP = "CUDA graph"
+TRITON_OP = "Triton kernel"
 BROADCAST_OP = "buffer broadcast"
 GATHER_OP = "all-gather"
 

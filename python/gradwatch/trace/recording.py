@@ -120,7 +120,7 @@ class Recording:
     blind_spots: dict[str, None] = field(default_factory=dict)
     """What could not be checked, each as the key of its notice."""
     unseen_regions: dict[str, dict[Hashable, Call]] = field(default_factory=dict)
-    """For compiled code and CUDA graphs, by their op: a call from each place that is known."""
+    """For compiled code, CUDA graphs and Triton, by op: a call from each place that is known."""
     faults: list[str] = field(default_factory=list)
     """gradwatch's own failures."""
     settings: Settings = field(default_factory=Settings)

@@ -180,6 +180,16 @@ def waiting_call() -> tuple[Call, int] | None:
     return calls[0] if len(calls) == 1 else None
 
 
+def building() -> Entry | None:
+    """For the nodes that the pass which this thread works for has made so far."""
+    own = here.log
+    if own.outermost_pass or nodes.running_node() is None:
+        return own.building
+    entries = [entry for log in threads.members() if (entry := log.building)]
+    # Numbers are per thread, so those of the caller's say nothing about a GPU's.
+    return Entry(entries[0].call, 0, sys.maxsize, entries[0].hooked) if len(entries) == 1 else None
+
+
 class Deferring(Protocol):
     def make_live(self) -> None: ...
 

@@ -14,7 +14,7 @@ from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.saves.writes import Change
 from gradwatch.record.torch import modes, ops, tensors
 from gradwatch.record.torch.ops import Kind, Op
-from gradwatch.trace.model import Call, KnownBy, Region
+from gradwatch.trace.model import STEP_OP, Call, KnownBy, Region
 
 MOST_EXPORTS = 4
 _TOUCH_THEIR_ARGUMENT = (Kind.REBIND, Kind.MOVE, Kind.EXPORT, Kind.DETACH)
@@ -88,9 +88,11 @@ class Overwrites:
             if self._copying is None:
                 grows = modes.is_grad_enabled() and any(t.requires_grad for t in self._operands())
                 moves = grows or self._op.name in ops.RESHAPE_IN_PLACE
-                self._copying = Copying(kind, call.time, makes_history=moves)
+                self._copying = Copying(self._op, call.time, makes_history=moves)
             self._copying.before_write(saves, tensor, region)
-            writes.prepare(saves, region)
+            # A step hardly ever leaves a weight as it was, and a GPU takes a dozen kernels to tell.
+            if tensor.is_cpu or self._op.name != STEP_OP:
+                writes.prepare(saves, region)
 
     def finish(
         self, operands: list[Tensor], before: list[int], after: list[int], succeeded: bool
@@ -154,7 +156,7 @@ class Overwrites:
         return changes
 
     def _may_write_uncounted(self, tensor: Tensor) -> bool:
-        if self._op.kind in (Kind.UNCOUNTED, Kind.NORM):
+        if ops.may_skip_the_bump(self._op, tensor):
             return True
         # An in-place name with no bump is mostly a no-op, so only a fingerprint can convict it.
         saves = live.on(storages.known.get(tensors.address(tensor)))

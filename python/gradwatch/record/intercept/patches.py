@@ -93,6 +93,8 @@ def _wrap_traceable() -> None:
         wrap(module, "forward", unseen_calls.fast_path)
     for owner, name in sharding.gathering():
         wrap(owner, name, shards.gather)
+    if triton := sys.modules.get("triton.runtime.jit"):  # the compiler has imported it, if any
+        _traceable.wrap(triton.JITFunction, "run", regions.triton_launch)
     for owner in (torch.optim.Optimizer, nn.Module):
         wrap(owner, "zero_grad", gradient_helpers.zero_grad)
     # Pickle wants both of its names to be one object.

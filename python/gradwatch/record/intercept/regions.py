@@ -9,7 +9,7 @@ from gradwatch.record.calls.entries import Entry
 from gradwatch.record.intercept import mode, unseen_calls
 from gradwatch.record.saves import attention, live
 from gradwatch.record.torch import nodes
-from gradwatch.trace.model import CUDA_GRAPH_OP
+from gradwatch.trace.model import CUDA_GRAPH_OP, TRITON_OP
 
 Function = Callable[..., Any]
 
@@ -60,7 +60,7 @@ def capture_end(original: Function) -> Function:
             return original(*args, **kwargs)
         finally:
             resume()
-            _note_cuda_graph()
+            _note_unseen(CUDA_GRAPH_OP)
 
     return end
 
@@ -73,12 +73,23 @@ def resume() -> None:
 
 def replay(original: Function) -> Function:
     def run(*args: Any, **kwargs: Any) -> Any:
-        _note_cuda_graph()
+        _note_unseen(CUDA_GRAPH_OP)
         return original(*args, **kwargs)
 
     return run
 
 
-def _note_cuda_graph() -> None:
+def triton_launch(original: Function) -> Function:
+    """To learn which tensors a kernel writes, all of them would have to be read twice."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not watches.options.deep:
+            _note_unseen(TRITON_OP)
+        return original(*args, **kwargs)
+
+    return run
+
+
+def _note_unseen(op: str) -> None:
     for recording in watches.audience():
-        recording.unseen_regions.setdefault(CUDA_GRAPH_OP, {})
+        recording.unseen_regions.setdefault(op, {})

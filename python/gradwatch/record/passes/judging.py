@@ -1,6 +1,5 @@
 """What a node's changed saves did to its gradient."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from gradwatch.record.saves import graph
@@ -10,7 +9,7 @@ from gradwatch.record.silent.measuring import Changed, Measurement
 from gradwatch.record.silent.repeatable import is_repeatable
 from gradwatch.record.torch.nodes import Gradients, RealNode
 from gradwatch.trace.harm import Harm, Size, Unmeasured
-from gradwatch.trace.model import Node, Save
+from gradwatch.trace.model import Node
 
 
 def judge(
@@ -20,20 +19,23 @@ def judge(
     saves: list[LiveSave],
     time: int,
     may_vary: bool,
-    could_matter: Callable[[Gradients, Save], bool],
+    has_run: bool,
 ) -> dict[LiveSave, Harm]:
-    """The saves that made the gradient wrong. `could_matter` decides where no copy can."""
+    """The saves that made the gradient wrong."""
     tried = trial.past_zeros(grads) if saves and may_vary else grads
-    uncopied = [one for one in saves if not one.copy and could_matter(tried, one.save)]
+
+    def could_matter(one: LiveSave) -> bool:
+        """It decides where no copy can."""
+        return has_run or trial.depends_on(real, tried, one.save)
+
+    uncopied = [one for one in saves if not one.copy and could_matter(one)]
     copied = {one: Changed(one.storage(), one.save.region, one.copy) for one in saves if one.copy}
     measured = None
-    if copied and not uncopied and is_repeatable(real, node):
+    if copied and not uncopied and is_repeatable(real, node, has_run):
         measured = measuring.measure(real, tried, list(copied.values()))
     if measured is None:
         why = uncopied[0].why_uncopied if uncopied else None
-        suspects = [
-            one for one in saves if one in uncopied or (one.copy and could_matter(tried, one.save))
-        ]
+        suspects = [one for one in saves if one in uncopied or (one.copy and could_matter(one))]
         return {one: unmeasured(one, node, why) for one in suspects}
     pairs = zip(copied, measured, strict=True)
     harms = {one: _harm(real, found, time) for one, found in pairs if found}

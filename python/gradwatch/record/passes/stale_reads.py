@@ -1,6 +1,5 @@
 """Catching a backward pass in the act of reading values that changed since they were saved."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -47,6 +46,13 @@ def is_own_update(one: LiveSave) -> bool:
         return False
     own, call = nodes.custom_backward_code(nodes.running_node()), one.save.hits[-1].write.call
     return any(code is own for code, _ in all_frames(call.frames, call.scope))
+
+
+def _is_told_as_error(one: LiveSave, checked: list[LiveSave]) -> bool:
+    """cuDNN saves an RNN's weights twice: one by one, and as a whole with a counter of its own."""
+    refused = (other for other in checked if other.storage is one.storage and other.is_stale)
+    told = {hit.write.call for other in refused if other is not one for hit in other.save.hits}
+    return bool(told) and told.issuperset(hit.write.call for hit in one.save.hits)
 
 
 def _may_be_refilled(one: LiveSave) -> bool:
@@ -177,7 +183,7 @@ class StaleReads:
         harms = {}
         if trial.asks_for_saved_tensors(real):
             suspects = [one for one in changed if not one.has_same_signs()]
-            harms = self._judge(node, grads, suspects, partial(trial.depends_on, real))
+            harms = self._judge(node, grads, suspects, has_run=False)
         else:
             for one in changed:
                 self.taint.add(one)  # code that it calls may yet use it
@@ -185,7 +191,8 @@ class StaleReads:
             if rescue.give_copy(one, real):
                 self._rescued.append(one)
         for one, harm in harms.items():
-            self._report(one, node, harm)
+            if not (one.is_rescued and _is_told_as_error(one, checked)):
+                self._report(one, node, harm)
 
     @staticmethod
     def _now() -> Call:
@@ -219,19 +226,19 @@ class StaleReads:
         node: Node,
         grads: Gradients,
         saves: list[LiveSave],
-        could_matter: Callable[[Gradients, Save], bool],
+        has_run: bool,
     ) -> dict[LiveSave, Harm]:
         real, time = self.examined.real[node], self.examined.backward.run.call.time
         try:
             self.is_on_trial = True
             may_vary = self.examined.varies_its_gradient
-            return judging.judge(node, real, grads, saves, time, may_vary, could_matter)
+            return judging.judge(node, real, grads, saves, time, may_vary, has_run)
         finally:
             self.is_on_trial = False
 
     def _leave(self, node: Node, _: Gradients, grads: Gradients) -> None:
         saves, self._read_changed[node] = self._read_changed[node], []
-        for one, harm in self._judge(node, grads, saves, lambda *_: True).items():
+        for one, harm in self._judge(node, grads, saves, has_run=True).items():
             self._report(one, node, harm)
         self.unpacked_before.clear()
 

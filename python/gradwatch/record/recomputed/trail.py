@@ -95,8 +95,9 @@ class Invocation:
         """What it saved comes first, since a recomputation's last call gives no results."""
         call = self.call
         made = [one for one in packed if tensors.address(one) not in call.arguments]
-        # A kernel's workspace is bytes, of which it fills only some.
-        self.got = sketches_of([one for one in made if one.dtype is not torch.uint8] + results)
+        # Its integers may be left blank, as a workspace is, or attention's seed with no dropout.
+        values = [one for one in made if tensors.is_continuous(one) or one.dtype is torch.bool]
+        self.got = sketches_of(values + results)
 
 
 class Trail:

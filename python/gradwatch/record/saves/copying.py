@@ -5,8 +5,8 @@ from torch import Tensor
 from gradwatch.record import watches
 from gradwatch.record.saves import rescue
 from gradwatch.record.saves.live import LiveSave, SharedCopies
-from gradwatch.record.torch import tensors
-from gradwatch.record.torch.ops import Kind
+from gradwatch.record.torch import ops, tensors
+from gradwatch.record.torch.ops import Kind, Op
 from gradwatch.trace.model import MOST_HITS, KeptAs, Region
 
 _CHECKED = (KeptAs.CHECKED, KeptAs.GUESSED)
@@ -15,9 +15,9 @@ _CHECKED = (KeptAs.CHECKED, KeptAs.GUESSED)
 class Copying:
     """The copies that one call needs. Those that its writes do not spoil are dropped after it."""
 
-    def __init__(self, kind: Kind, time: int, makes_history: bool) -> None:
-        self._kind, self._time = kind, time
-        self._makes_history = makes_history and kind is not Kind.REBIND
+    def __init__(self, op: Op, time: int, makes_history: bool) -> None:
+        self._op, self._time = op, time
+        self._makes_history = makes_history and op.kind is not Kind.REBIND
         self._shared: SharedCopies = {}
         self._copied: list[LiveSave] = []
 
@@ -39,9 +39,9 @@ class Copying:
                 one.copy = None
 
     def _needs_copy(self, one: LiveSave, tensor: Tensor, region: Region) -> bool:
-        if self._kind is Kind.REBIND:
+        if self._op.kind is Kind.REBIND:
             return one.save.identity == tensors.identity(tensor) and not one.save.unread
-        if one.save.unread and self._kind is Kind.NORM:
+        if one.save.unread and self._op.kind is Kind.NORM:
             return False
         if watches.options.keep_going:
             return True
@@ -53,7 +53,7 @@ class Copying:
             return False
         if one.is_stale:
             return True
-        if self._kind in (Kind.UNCOUNTED, Kind.NORM) or tensors.version(tensor) != one.version:
+        if ops.may_skip_the_bump(self._op, tensor) or tensors.version(tensor) != one.version:
             return False
         if one.storage.has_own_counter(tensor, self._time):
             return False

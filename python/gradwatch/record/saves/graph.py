@@ -297,7 +297,7 @@ def _claim(
             if source is pending:
                 put_off.append((real, None))
                 continue
-            unseen = chain(reversed(log.here.log.unseen), filter(None, [log.here.log.building]))
+            unseen = chain(reversed(log.here.log.unseen), filter(None, [log.building()]))
             entry = next((one for one in unseen if _is_within(real, one)), None)
         found[real] = entry
         metadata[EDGES] = sources = [*filter(None, map(_node_of_edge, real.next_functions))]

@@ -172,10 +172,12 @@ class LiveSave:
         """Wait for the GPU's answers, and drop the writes that turn out to have done nothing."""
         if answers := self._answers:
             self._answers = None
-            hits = (
+            hits = [
                 hit._replace(changed=fingerprints.awaited(answers.get(hit.write, hit.changed)))
                 for hit in self.save.hits
-            )
+            ]
+            undoing = (hit.write for hit in hits if hit.changed is False and hit.write in answers)
+            self.restored_at = max([self.restored_at, *(write.call.time for write in undoing)])
             self.save.hits = tuple(hit for hit in hits if hit.bumped or hit.changed is not False)
 
     def has_changed(self) -> bool | None:
@@ -324,6 +326,8 @@ def describe(slot: str, tensor: Tensor, call: Call | None) -> Save:
             storage.used = storage.used or storage.tracked_at
         if call.op in ops.SAVES_INPUT_FOR_ITS_SHAPE:
             save.unread = address in call.arguments[:1] and address not in call.arguments[1:]
+        elif call.op in ops.SAVES_OWN_BUFFERS:
+            save.unread = ops.is_kernels_own(call, tensor, address)
         elif address in call.statistics:
             save.unread = True
     save.slot, save.call, save.memory = slot, call, storage.evidence(tensor)

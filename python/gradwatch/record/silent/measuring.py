@@ -1,7 +1,7 @@
 """How wrong a node's gradient is: the node is run on the side with the old and the new values."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ ROUNDING_UNITS = 8
 """Errors up to so many times a dtype's epsilon are rounding. The 16-bit types get one."""
 MOST_AMPLIFIED = 0.01
 """In a gradient whose terms nearly cancel, a change to the last bits can show as so much."""
+TIMES_THE_JITTER = 4
+"""A GPU may add in any order, so an error must stand out from what two equal runs differ by."""
 MASKED_FROM = 5e3
 """Entries as large as a mask's -1e4 would hide a change to all the others, in one norm."""
 
@@ -109,15 +111,17 @@ def measure(
                 return nodes.as_passed_on(real, made)
 
             right, precision = run(changed), [one.region.dtype for one in changed]
-            whole = _compare(run([]), right, precision)
+            got = run([])
+            whole = _compare(got, right, precision)
+            jitter = _gaps(run([]), got) if whole else {}
+            if jitter:
+                whole = _compare(got, right, precision, jitter)
             if whole and whole.error < MOST_AMPLIFIED and all(map(_has_lost_last_bits, changed)):
                 return [whole._replace(is_rounding=True)] * len(changed)
             if whole is None or len(changed) == 1:
                 return [whole] * len(changed)
-            alone = [
-                _compare(run([other for other in changed if other is not one]), right, precision)
-                for one in changed
-            ]
+            but_one = ([other for other in changed if other is not one] for one in changed)
+            alone = [_compare(run(restored), right, precision, jitter) for restored in but_one]
     except Exception:  # a custom backward may raise anything
         return None
     if all(own is None or own.is_rounding for own in alone) and not whole.is_rounding:
@@ -169,21 +173,34 @@ def _widened(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(dtype, torch.float32))
 
 
-def _compare(got: Gradients, right: Gradients, dtypes: list[torch.dtype]) -> Measurement | None:
+def _compare(
+    got: Gradients,
+    right: Gradients,
+    dtypes: list[torch.dtype],
+    jitter: Mapping[int, float] | None = None,
+) -> Measurement | None:
     """None if they are equal. In one norm for all, a large gradient would hide a wrong one."""
+    errors = _gaps(got, right)
+    for edge, gap in (jitter or {}).items():
+        if errors.get(edge, math.inf) < min(TIMES_THE_JITTER * gap, MOST_AMPLIFIED):
+            del errors[edge]
+    if not errors:
+        return None
+    worst, dtypes = max(errors.values()), dtypes + [one.dtype for one in right if one is not None]
+    return Measurement(worst, worst <= max(map(_rounding_of, dtypes)), [*errors])
+
+
+def _gaps(got: Gradients, right: Gradients) -> dict[int, float]:
+    """The relative error at each edge that has one."""
     errors = {}
     for edge, (mine, theirs) in enumerate(zip(got, right, strict=True)):
         if mine is not None and theirs is not None:
             gap, size = _norms(mine, theirs)
             if gap != 0:
                 errors[edge] = gap / size if size and math.isfinite(gap) else math.inf
-            dtypes = [*dtypes, theirs.dtype]
         elif mine is not theirs:
             raise _NoTrialError
-    if not errors:
-        return None
-    worst = max(errors.values())
-    return Measurement(worst, worst <= max(map(_rounding_of, dtypes)), [*errors])
+    return errors
 
 
 def _norms(got: Tensor, right: Tensor) -> tuple[float, float]:

@@ -27,10 +27,10 @@ _PURE_NAMES = {*_PURE_BUILTINS.split(), "round", "slice", "sum", "tuple", "zip"}
 _VALUES = (Tensor, int, float, complex, str, type(None), torch.dtype, torch.device, slice)
 
 
-def is_repeatable(real: RealNode, node: Node) -> bool:
+def is_repeatable(real: RealNode, node: Node, has_run: bool) -> bool:
     if not isinstance(real, nodes.CustomNode):
         wraps_custom = nodes.hides_saves(real) and node.call and node.call.op.endswith(".apply")
-        return not (wraps_custom or nodes.runs_only_once(real))
+        return not (wraps_custom or nodes.runs_only_once(real, has_run))
     function = nodes.custom_backward(real)
     return function is not None and _is_inert((function, *after_node.attributes_of(real)), set())
 

@@ -94,10 +94,12 @@ def depends_on(real: RealNode, grads: Sequence[Tensor | None], save: Save) -> bo
             looking = _Disturb(save, None)
             plain = run(real, grads, looking)
             # Some formulas, such as that of prod, read other tensors when a mode is on.
-            if _differ(plain, run(real, grads), _ROUNDING):
+            if _differ(plain, again := run(real, grads), _ROUNDING):
                 return True
+            jitter = _ROUNDING if _differ(plain, again) else 0  # a GPU may add in any order
             probes = _probes(looking.thresholds) if looking.is_passed else ()
-            return any(_differ(plain, run(real, grads, _Disturb(save, one))) for one in probes)
+            disturbed = (run(real, grads, _Disturb(save, one)) for one in probes)
+            return any(_differ(plain, made, jitter) for made in disturbed)
     except RuntimeError:
         return True
 

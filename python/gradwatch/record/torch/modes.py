@@ -57,4 +57,10 @@ def draws_or_communicates(op: Any) -> bool:
 def unobserved() -> Iterator[None]:
     """Hide gradwatch's own work on plain tensors from the user's modes and subclasses."""
     with no_function_modes(), no_python_dispatch(), no_transforms():
-        yield
+        if not _C._meta_in_tls_dispatch_include():
+            yield
+            return
+        # Within a fake tensor's kernel, as while a backward is compiled, no op would see data.
+        with _C._PreserveDispatchKeyGuard():
+            _C._set_meta_in_tls_dispatch_include(False)
+            yield

@@ -238,11 +238,12 @@ _WRITE_ERRORS = {
 """These say nothing about any graph."""
 
 
-def runs_only_once(node: RealNode) -> bool:
+def runs_only_once(node: RealNode, has_run: bool = False) -> bool:
     """Its kernel writes to a workspace that the forward pass filled, or is an extension's."""
     name: str = node.name()
-    uses_workspace = name.startswith(("Cudnn", "MiopenRnn", "LstmMps", "BatchNormWithUpdate"))
-    return uses_workspace or "CppNode<" in name
+    if name.startswith("Cudnn"):  # it works on a copy, until the engine runs it for the last time
+        return has_run
+    return name.startswith(("MiopenRnn", "LstmMps", "BatchNormWithUpdate")) or "CppNode<" in name
 
 
 def read_error(error: BaseException) -> Refusal | None:

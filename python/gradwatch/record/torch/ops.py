@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gradwatch.record.torch import lost_arguments, nodes, tensors
-from gradwatch.trace.model import REBIND_OP
+from gradwatch.trace.model import REBIND_OP, Call
 
 
 class Kind(Enum):
@@ -109,6 +109,8 @@ RESHAPE_IN_PLACE = frozenset(
     ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_")
 )
 """They change no memory, but how the tensor reads it. That gives a view another node."""
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+SAVES_OWN_BUFFERS = frozenset((*_RECURRENT, "rrelu", "rrelu_"))
 JOINING = frozenset(("stack", "vstack", "hstack", "cat", "concat", "concatenate"))
 _WRITE_THEIR_ARGUMENT = (Kind.IN_PLACE, Kind.UNCOUNTED)
 _WRITING_KEYWORDS = ("inplace", "out", "max_norm")
@@ -212,6 +214,20 @@ def expected_targets(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> l
     if op.name.startswith("embedding") and kwargs.get("max_norm") is not None:
         return tensors.among(args[1:2])
     return tensors.among([kwargs["out"]]) if "out" in kwargs else []
+
+
+def may_skip_the_bump(op: Op, target: Tensor) -> bool:
+    """On a GPU some `_foreach_` kernels forget it, as that of a moving average does."""
+    if op.kind in (_UNCOUNTED, _NORM):
+        return True
+    return op.name.startswith("_foreach_") and not target.is_cpu
+
+
+def is_kernels_own(call: Call, saved: Tensor, address: int) -> bool:
+    """A buffer that PyTorch writes after saving it, by design: RReLU's slopes, cuDNN's states."""
+    if call.op in _RECURRENT:
+        return saved.dtype is torch.uint8
+    return address not in call.arguments
 
 
 def uses_what_it_writes(op: Op, args: tuple[Any, ...]) -> bool:
