@@ -64,6 +64,16 @@ def test_an_error_that_the_compiler_meets_has_its_lines(source):
     assert programs.check(source, plain_too=False)["cause"] == "activation_overwritten"
 
 
+def test_a_compiled_model_under_a_checkpoint_is_not_run_again_by_looking_at_it():
+    outcome = programs.run_unchanged("""
+        net = torch.compile(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), backend="eager")
+        for _ in range(2):
+            x = torch.ones(3, 4, requires_grad=True)
+            torch.utils.checkpoint.checkpoint(net, x, use_reentrant=False).sum().backward()
+    """)
+    assert (outcome.error, outcome.findings) == (None, [])
+
+
 def test_the_compiler_is_not_given_the_code_that_traces_lines():
     torch._dynamo.utils.counters.clear()
     source = """

@@ -1379,3 +1379,17 @@ def test_slopes_that_their_own_kernel_fills_after_saving_them_are_no_write(inpla
     """
     outcome = run(program(source), "--deep")
     assert (outcome.error, outcome.findings) == (None, [])
+
+
+def test_a_last_call_that_gets_another_index_is_found():
+    source = """
+        layer, orders = nn.Linear(3, 4), [[0, 1, 2, 3], [3, 2, 1, 0]]
+        y = checkpoint(lambda h: layer(h)[:, np.array(orders.pop())], x, use_reentrant=False)
+        (y * torch.arange(4)).sum().backward()
+    """
+    assert [alarm["kind"] for alarm in run(program(source), "--deep").alarms] == ["silent"]
+
+
+def test_the_input_of_a_kernel_with_buffers_of_its_own_is_still_checked():
+    source = "h = x * 1; y = torch.rrelu(input=h); h.data.neg_(); y.sum().backward()"
+    assert [alarm["cause"] for alarm in run(program(source)).alarms] == ["data_write"]

@@ -87,6 +87,32 @@ def test_a_backward_for_an_inputs_gradient_leaves_the_weights_alone(model):
 
 
 @pytest.mark.parametrize(
+    ("rest", "is_for_inputs"),
+    [
+        ("print(x.grad); total = first + out.sum()", True),
+        ("penalty = x.grad.square().sum(); total = first + penalty", False),
+        (
+            "penalty = x.grad.sum(); other = client(x * 2).sum(); total = first + other + penalty",
+            False,
+        ),
+    ],
+    ids=["only printed", "a penalty", "a penalty beside a new forward pass"],
+)
+def test_a_penalty_is_not_taken_for_a_perturbation(rest, is_for_inputs):
+    source = """
+        x = torch.randn(5, 3, requires_grad=True)
+        out = client(x)
+        first = out.square().mean()
+        first.backward()
+        {rest}
+        total.backward()
+        near.step()
+        """
+    (edit,) = first_fix(program(source, rest=rest.replace("; ", "\n")))["edits"]
+    assert ("inputs=[x]" in edit["new"]) == is_for_inputs
+
+
+@pytest.mark.parametrize(
     "between",
     [
         "given = out.grad.clone(); near.zero_grad()",

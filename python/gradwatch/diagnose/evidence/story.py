@@ -1,5 +1,6 @@
 """A scene with its names, for the parts that explain and fix it."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 from gradwatch.diagnose.evidence import libraries
@@ -124,7 +125,10 @@ class Story(Scene):
 
     @property
     def has_new_forward(self) -> bool:
-        return any(not self.is_old(node) and _uses_parameter(node) for node in self.graph)
+        return any(self.new_uses_of_weights())
+
+    def new_uses_of_weights(self) -> Iterator[Node]:
+        return (node for node in self.graph if not self.is_old(node) and _uses_parameter(node))
 
     @cached_property
     def shared(self) -> list[Handover]:

@@ -91,8 +91,9 @@ class Overwrites:
                 self._copying = Copying(self._op, call.time, makes_history=moves)
             self._copying.before_write(saves, tensor, region)
             # A step hardly ever leaves a weight as it was, and a GPU takes a dozen kernels to tell.
-            if tensor.is_cpu or self._op.name != STEP_OP:
-                writes.prepare(saves, region)
+            if self._op.name == STEP_OP and not tensor.is_cpu:
+                saves = [one for one in saves if not self._copying.will_be_refused(one, tensor)]
+            writes.prepare(saves, region)
 
     def finish(
         self, operands: list[Tensor], before: list[int], after: list[int], succeeded: bool

@@ -8,7 +8,7 @@ from gradwatch.record.calls import log
 from gradwatch.record.calls.entries import Entry
 from gradwatch.record.intercept import mode, unseen_calls
 from gradwatch.record.saves import attention, live
-from gradwatch.record.torch import nodes
+from gradwatch.record.torch import modes, nodes
 from gradwatch.trace.model import CUDA_GRAPH_OP, TRITON_OP
 
 Function = Callable[..., Any]
@@ -27,7 +27,8 @@ class Region:
         self._thread.compiled = None
         mode.switch_back(self._place)
         if has_lasted:
-            entry = Entry(self.call, self._first_node, nodes.next_sequence_number())
+            is_hooked = modes.active_saved_hooks(False) is not None
+            entry = Entry(self.call, self._first_node, nodes.next_sequence_number(), is_hooked)
             self._thread.add_unseen(entry)
             unseen_calls.after_unseen_writes(self.call)
             if live.exposed:

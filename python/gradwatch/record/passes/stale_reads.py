@@ -51,7 +51,8 @@ def is_own_update(one: LiveSave) -> bool:
 def _is_told_as_error(one: LiveSave, checked: list[LiveSave]) -> bool:
     """cuDNN saves an RNN's weights twice: one by one, and as a whole with a counter of its own."""
     refused = (other for other in checked if other.storage is one.storage and other.is_stale)
-    told = {hit.write.call for other in refused if other is not one for hit in other.save.hits}
+    parts = (other for other in refused if other is not one and one.overlaps(other.save.region))
+    told = {hit.write.call for part in parts for hit in part.save.hits}
     return bool(told) and told.issuperset(hit.write.call for hit in one.save.hits)
 
 

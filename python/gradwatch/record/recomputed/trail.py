@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from gradwatch.trace.model import Call
 
 TRAIL = "gradwatch_trail"
 """Where a custom node, or a checkpoint's hook, keeps its trail."""
+_SEED_TYPES = (torch.int64, torch.uint64)
 Form = tuple[Any, Any]
 """A shape and a dtype."""
 Sketched = tuple[int, Sketch]
@@ -95,9 +97,12 @@ class Invocation:
         """What it saved comes first, since a recomputation's last call gives no results."""
         call = self.call
         made = [one for one in packed if tensors.address(one) not in call.arguments]
-        # Its integers may be left blank, as a workspace is, or attention's seed with no dropout.
-        values = [one for one in made if tensors.is_continuous(one) or one.dtype is torch.bool]
-        self.got = sketches_of(values + results)
+        self.got = sketches_of([*filterfalse(self._may_be_blank, made), *results])
+
+    def _may_be_blank(self, saved: Tensor) -> bool:
+        """A kernel fills only some bytes of its workspace, and a seed only if it has to draw."""
+        is_seed = saved.dtype in _SEED_TYPES and saved.numel() <= 2 and not self.op.takes_index
+        return is_seed or saved.dtype is torch.uint8
 
 
 class Trail:

@@ -45,10 +45,10 @@ class Copying:
             return False
         if watches.options.keep_going:
             return True
-        return not (one.save.unread or self._is_checked(one, tensor)) and one.overlaps(region)
+        return not (one.save.unread or self.will_be_refused(one, tensor)) and one.overlaps(region)
 
-    def _is_checked(self, one: LiveSave, tensor: Tensor) -> bool:
-        """Whether PyTorch will refuse the save after this write. In doubt, it is copied."""
+    def will_be_refused(self, one: LiveSave, tensor: Tensor) -> bool:
+        """By PyTorch, after this write. In doubt the answer is no, so that it is copied."""
         if one.save.kept_as not in _CHECKED or one.counter is None:
             return False
         if one.is_stale:

@@ -227,7 +227,7 @@ def is_kernels_own(call: Call, saved: Tensor, address: int) -> bool:
     """A buffer that PyTorch writes after saving it, by design: RReLU's slopes, cuDNN's states."""
     if call.op in _RECURRENT:
         return saved.dtype is torch.uint8
-    return address not in call.arguments
+    return not (saved.requires_grad or address in call.arguments or address in call.results)
 
 
 def uses_what_it_writes(op: Op, args: tuple[Any, ...]) -> bool:
