@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import CleanupManager
 
 import gradwatch
@@ -74,8 +75,11 @@ def test_a_compiled_model_under_a_checkpoint_is_not_run_again_by_looking_at_it()
     assert (outcome.error, outcome.findings) == (None, [])
 
 
-def test_the_compiler_is_not_given_the_code_that_traces_lines():
-    torch._dynamo.utils.counters.clear()
+def test_the_compiler_is_not_given_the_code_that_traces_lines(monkeypatch):
+    traced, trace = [], InstructionTranslator.run
+    monkeypatch.setattr(
+        InstructionTranslator, "run", lambda self: traced.append(self.f_code.co_name) or trace(self)
+    )
     source = """
         # expect: silent
         wave = torch.compile(lambda w, x: (w * x).sin(), backend="aot_eager")
@@ -86,7 +90,7 @@ def test_the_compiler_is_not_given_the_code_that_traces_lines():
         (y + early).sum().backward()
     """
     programs.check(source, plain_too=False)
-    assert torch._dynamo.utils.counters["frames"]["total"] == 1
+    assert traced == ["<lambda>"]
 
 
 def test_it_has_its_lines_and_its_edit_under_a_default_device_too():
