@@ -5,18 +5,36 @@ import sys
 import threading
 from types import FrameType
 
-from gradwatch.trace.frames import frames_from, is_users_file
+from gradwatch.record import watches
+from gradwatch.trace.frames import frames_from, is_torch_file, is_users_file
 
 watched: set[int] = set()
 """The threads whose calls are seen."""
 has_company = False
-"""Since the watch began, a second thread has been able to run the user's code."""
+"""Since the watch began, a second thread has run the user's code or PyTorch's."""
 
 
 def join() -> None:
     global has_company
     watched.add(threading.get_ident())
-    has_company = has_company or (len(watched) > 1 and bool(others_at_work()))
+    if sys.getprofile() is not _join_at_work:
+        has_company = has_company or (len(watched) > 1 and bool(others_at_work()))
+
+
+def stand_by() -> None:
+    """A new thread is no company while it only serves a library, as a progress bar's does."""
+    if threading.getprofile() is None:  # or else that profiler will take this place
+        sys.setprofile(_join_at_work)
+
+
+def _join_at_work(frame: FrameType, event: str, _: object) -> None:
+    code = frame.f_code
+    is_torchs = is_torch_file(code.co_filename) or code.co_name == "__torch_function__"
+    if not watches.running:
+        sys.setprofile(None)
+    elif is_torchs or is_users_file(code.co_filename):
+        sys.setprofile(None)
+        join()
 
 
 def leave() -> None:

@@ -36,6 +36,7 @@ def thread_body(original: Function) -> Function:
     def bootstrap(thread: threading.Thread) -> Any:
         audience, log.here.log.started_by = _inherited.pop(id(thread), ((), None))
         watches.report_to(audience)
+        threads.stand_by()
         return _watched(original, thread)
 
     return bootstrap
