@@ -77,6 +77,21 @@ def test_the_mode_stays_out_of_a_steady_loops_batches():
     assert rows == [("opt.step()", 20)]
 
 
+@pytest.mark.parametrize(
+    ("thread", "mode"),
+    [
+        ("t = Thread(target=done.wait); t.start()", 0),
+        ("t = Thread(target=lambda: torch.ones(1)); t.start(); t.join()", 0),
+        ("t = Thread(target=lambda: (began.set(), done.wait())); t.start(); began.wait()", 1),
+    ],
+    ids=["a library's", "one that has ended", "the user's"],
+)
+def test_only_a_thread_at_work_keeps_the_mode_in_the_batches(thread, mode):
+    start = f"from threading import Event, Thread\nbegan, done = Event(), Event()\n{thread}"
+    outcome = run(f"{start}{loading()}done.set(); t.join()")
+    assert outcome.namespace["Rows"].modes[5:] == [mode] * 15
+
+
 @pytest.mark.parametrize("option", ["--deep", "--nan"])
 def test_an_option_that_looks_at_every_call_sees_the_datasets_too(option):
     assert run(loading(), option).namespace["Rows"].modes == [1] * 20

@@ -12,12 +12,15 @@ watched: set[int] = set()
 """The threads whose calls are seen."""
 has_company = False
 """Since the watch began, a second thread has run the user's code or PyTorch's."""
+_at_work: set[int] = set()
+"""Those that have, until they leave."""
 
 
 def join() -> None:
     global has_company
     watched.add(threading.get_ident())
     if sys.getprofile() is not _join_at_work:
+        _at_work.add(threading.get_ident())
         has_company = has_company or (len(watched) > 1 and bool(others_at_work()))
 
 
@@ -39,11 +42,18 @@ def _join_at_work(frame: FrameType, event: str, _: object) -> None:
 
 def leave() -> None:
     watched.discard(threading.get_ident())
+    _at_work.discard(threading.get_ident())
+
+
+def has_company_now() -> bool:
+    return has_company and len(_at_work) > 1
 
 
 def look_for_company() -> None:
     global has_company
-    has_company = bool(others_at_work())
+    has_company = bool(others := others_at_work())
+    _at_work.intersection_update(watched)
+    _at_work.update(others)
 
 
 def stacks_of_others() -> dict[int, list[FrameType]]:
