@@ -77,18 +77,33 @@ def test_the_mode_stays_out_of_a_steady_loops_batches():
     assert rows == [("opt.step()", 20)]
 
 
+THREADS = """# %% plain
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event, Thread, Timer
+from tqdm import TMonitor, tqdm
+began, done, pool = Event(), Event(), ThreadPoolExecutor(1)
+pool.submit(int).result()
+class Bars(tqdm):
+    get_lock = staticmethod(lambda: began.set() or tqdm.get_lock())
+# %%
+"""
+
+
 @pytest.mark.parametrize(
     ("thread", "mode"),
     [
-        ("t = Thread(target=done.wait); t.start()", 0),
+        ("t = TMonitor(tqdm, 100); done = t.was_killed", 0),
+        ("t = TMonitor(Bars, 0.001); done = t.was_killed; began.wait()", 1),
         ("t = Thread(target=lambda: torch.ones(1)); t.start(); t.join()", 0),
-        ("t = Thread(target=lambda: (began.set(), done.wait())); t.start(); began.wait()", 1),
+        ("t = Timer(100, int); t.start(); done = t.finished", 1),
+        ("pool.submit(int).result(); t = None", 1),
     ],
-    ids=["a library's", "one that has ended", "the user's"],
+    ids=["a progress bar's", "one that calls back", "ended", "waiting", "a pool's between tasks"],
 )
-def test_only_a_thread_at_work_keeps_the_mode_in_the_batches(thread, mode):
-    start = f"from threading import Event, Thread\nbegan, done = Event(), Event()\n{thread}"
-    outcome = run(f"{start}{loading()}done.set(); t.join()")
+def test_a_thread_that_could_build_a_graph_keeps_the_mode_in_the_batches(thread, mode):
+    pytest.importorskip("tqdm")
+    outcome = run(f"{THREADS}{thread}{loading()}done.set(); pool.shutdown(); t and t.join()")
+    assert outcome.error is None
     assert outcome.namespace["Rows"].modes[5:] == [mode] * 15
 
 

@@ -89,8 +89,8 @@ def test_the_compiler_is_not_given_the_code_that_traces_lines(monkeypatch):
         array += 1  # @write
         (y + early).sum().backward()
     """
-    programs.check(source, plain_too=False)
-    assert traced == ["<lambda>"]
+    programs.check(source)  # the plain run starts the compiler's thread, which would cost the line
+    assert set(traced) == {"<lambda>"}
 
 
 def test_it_has_its_lines_and_its_edit_under_a_default_device_too():

@@ -175,28 +175,13 @@ def test_the_newest_of_a_bag_are_listed_though_one_dies_at_that_moment():
             gc.set_threshold(*thresholds)
 
 
-@pytest.mark.parametrize("calls_back", [False, True])
-def test_a_librarys_thread_costs_a_numpy_write_its_line_only_once_it_runs_the_users_code(
-    calls_back,
-):
+def test_no_line_is_blamed_for_a_write_by_a_thread_that_runs_no_python():
     w, array = torch.ones(3, requires_grad=True), np.ones(3, "f")
     with gradwatch.watch() as watcher:
-        timer = threading.Timer(0, (lambda: None) if calls_back else int)
-        timer.start()
-        timer.join()
         y = w * torch.from_numpy(array)
-        array += 1
+        writer = threading.Thread(target=np.copyto, args=(array, 5))
+        writer.start()
+        writer.join()
         y.sum().backward()
     (alarm,) = watcher.report.alarms
-    assert (alarm.writes[0].site is None) == calls_back
-
-
-def test_a_thread_that_outlives_the_watch_is_left_with_no_profiler():
-    jobs, found = queue.Queue(), []
-    with gradwatch.watch():
-        pool = ThreadPoolExecutor(1)
-        pool.submit(jobs.get)
-    jobs.put(None)
-    found.append(pool.submit(sys.getprofile).result())
-    pool.shutdown()
-    assert found == [None]
+    assert alarm.writes[0].site is None

@@ -6,46 +6,49 @@ import threading
 from types import FrameType
 
 from gradwatch.record import watches
-from gradwatch.trace.frames import frames_from, is_torch_file, is_users_file
+from gradwatch.trace.frames import frames_from, is_library_file, is_torch_file, is_users_file
 
 watched: set[int] = set()
 """The threads whose calls are seen."""
 has_company = False
-"""Since the watch began, a second thread has run the user's code or PyTorch's."""
+"""Since the watch began, a second thread has been able to run the user's code."""
 _at_work: set[int] = set()
-"""Those that have, until they leave."""
+"""The living threads that could build a graph at any moment."""
 
 
 def join() -> None:
     global has_company
     watched.add(threading.get_ident())
-    if sys.getprofile() is not _join_at_work:
+    has_company = has_company or (len(watched) > 1 and bool(others_at_work()))
+    if sys.getprofile() is not _wait_for_work:
         _at_work.add(threading.get_ident())
-        has_company = has_company or (len(watched) > 1 and bool(others_at_work()))
-
-
-def stand_by() -> None:
-    """A new thread is no company while it only serves a library, as a progress bar's does."""
-    if threading.getprofile() is None:  # or else that profiler will take this place
-        sys.setprofile(_join_at_work)
-
-
-def _join_at_work(frame: FrameType, event: str, _: object) -> None:
-    code = frame.f_code
-    is_torchs = is_torch_file(code.co_filename) or code.co_name == "__torch_function__"
-    if not watches.running:
-        sys.setprofile(None)
-    elif is_torchs or is_users_file(code.co_filename):
-        sys.setprofile(None)
-        join()
 
 
 def leave() -> None:
     watched.discard(threading.get_ident())
+
+
+def begin(thread: threading.Thread) -> None:
+    """A library's own, such as a progress bar's, is not at work until it shows otherwise."""
+    body = getattr(thread, "_target", None) or thread.run
+    filename = getattr(getattr(body, "__code__", None), "co_filename", None)
+    if filename and is_library_file(filename) and threading.getprofile() is None:
+        sys.setprofile(_wait_for_work)
+
+
+def end() -> None:
     _at_work.discard(threading.get_ident())
 
 
-def has_company_now() -> bool:
+def _wait_for_work(frame: FrameType, *_: object) -> None:
+    code = frame.f_code
+    is_torchs = is_torch_file(code.co_filename) or code.co_name == "__torch_function__"
+    if not watches.running or is_torchs or is_users_file(code.co_filename):
+        sys.setprofile(None)
+        _at_work.add(threading.get_ident())
+
+
+def has_company_at_work() -> bool:
     return has_company and len(_at_work) > 1
 
 

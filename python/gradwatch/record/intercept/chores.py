@@ -21,7 +21,7 @@ def begin_watch() -> None:
 def can_skip(doer: object, is_guarded: bool) -> bool:
     """A guarded step is one of PyTorch's own, which `--nan` checks as a whole."""
     asking = followers.asking - {Follower.NANS} if is_guarded else followers.asking
-    is_wanted = asking or watches.options.deep or threads.has_company_now()
+    is_wanted = asking or watches.options.deep or threads.has_company_at_work()
     return _routine.has(doer) and not is_wanted
 
 

@@ -36,8 +36,11 @@ def thread_body(original: Function) -> Function:
     def bootstrap(thread: threading.Thread) -> Any:
         audience, log.here.log.started_by = _inherited.pop(id(thread), ((), None))
         watches.report_to(audience)
-        threads.stand_by()
-        return _watched(original, thread)
+        try:
+            threads.begin(thread)
+            return _watched(original, thread)
+        finally:
+            threads.end()
 
     return bootstrap
 
