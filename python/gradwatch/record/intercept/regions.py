@@ -27,9 +27,8 @@ class Region:
         self._thread.compiled = None
         mode.switch_back(self._place)
         if has_lasted:
-            is_hooked = modes.active_saved_hooks(False) is not None
-            entry = Entry(self.call, self._first_node, nodes.next_sequence_number(), is_hooked)
-            self._thread.add_unseen(entry)
+            first, end = self._first_node, nodes.next_sequence_number()
+            self._thread.add_unseen(Entry(self.call, first, end, modes.are_saves_hooked()))
             unseen_calls.after_unseen_writes(self.call)
             if live.exposed:
                 attention.trace_lines()

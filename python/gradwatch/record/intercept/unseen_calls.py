@@ -62,7 +62,7 @@ def _record_custom_node(real: RealNode, caller: FrameType | None) -> None:
     thread, number = log.here.log, nodes.sequence_number(real)
     op = real.name().removesuffix("Backward") + ".apply"
     call = thread.compiled or stacks.capture(op, caller)
-    entry = Entry(call, number, number + 1, modes.active_saved_hooks(False) is not None)
+    entry = Entry(call, number, number + 1, modes.are_saves_hooked())
     real.metadata[ENTRY], real.metadata[checkpoints.SEEN_LATE] = entry, True
     hidden.record(entry, [real], [])
 

@@ -107,7 +107,7 @@ class RunningPass:
             self.thread.building = self._entry(sys.maxsize) if self.record.create_graph else None
 
     def _entry(self, end: int) -> Entry:
-        return Entry(self.call, self._first_node, end, modes.active_saved_hooks(False) is not None)
+        return Entry(self.call, self._first_node, end, modes.are_saves_hooked())
 
     def _meets_a_write(self) -> bool:
         is_few = len(live.counted) + len(live.exposed) <= FEW_SAVES

@@ -35,6 +35,10 @@ no_transforms = _C._DisableFuncTorch
 is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 
 
+def are_saves_hooked() -> bool:
+    return active_saved_hooks(False) is not None
+
+
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """The tensors that an op writes to, as a dispatch mode is shown it."""
     declared = op._schema.arguments
