@@ -169,3 +169,15 @@ def test_a_constraint_is_not_lost_to_a_new_leaf():
 )
 def test_a_write_to_a_results_data_is_said_to_stay_out_of_the_gradient(source, is_told):
     assert ("without `.data`" in " ".join(finding_of(source)["explanation"])) == is_told
+
+
+@pytest.mark.parametrize("before, after", [("x.detach().cos()", "0"), ("0", "x.detach().cos()")])
+def test_a_residual_on_grad_is_not_blamed_on_the_cut_in_its_target(before, after):
+    (finding,) = run(f"""\
+net, x = nn.Linear(1, 1), torch.rand(8, 1, requires_grad=True)
+opt = torch.optim.SGD(net.parameters(), 0.1)
+target = {before}
+net(x).tanh().sum().backward()
+(x.grad - target - {after}).square().mean().backward()
+""").alarms
+    assert finding["cause"] == "gradient_without_graph"

@@ -87,7 +87,7 @@ def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutInc
         at_leaves = (one for one in found if one.is_at_a_leaf)
         # Where a gradient is all that lies before the trained weights, it is meant to train them.
         plain = (one for one in found if one.head.kind is GapKind.GRADIENT)
-        is_residual = any(not trained.isdisjoint(n.leaf for n in one.leaves) for one in plain)
+        is_residual = any(_may_lead_to(trained, one, followed) for one in plain)
         may_descend = gradients and not is_residual
         stepped = [one for one in at_leaves if may_descend or _is_update(one, followed, trained)]
         found.sort(key=lambda one: one not in stepped)
@@ -111,6 +111,13 @@ def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutInc
     return incident
 
 
+def _may_lead_to(trained: set[Memory], one: Crossing, followed: FollowedPass) -> bool:
+    """The graph behind a `.grad` is gone. In a loop that has run, it mostly serves an update."""
+    if one.head.kind is GapKind.GRADIENT and not one.sources:
+        return bool(trained) and not followed.turns
+    return not trained.isdisjoint(node.leaf for node in one.leaves)
+
+
 def _is_update(one: Crossing, followed: FollowedPass, trained: set[Memory]) -> bool:
     """It lies at an optimizer's weight, and was not in the way in the loop's last turn."""
     made = one.members[0].call
@@ -124,9 +131,9 @@ def _last_cuts(
     """First those before weights that this line reached when it last ran, or that are trained."""
     before = set(map(key_of, attached(followed.previous.roots if followed.previous else ())))
 
-    def rank(one: Crossing) -> tuple[bool, bool]:
-        leaves = one.leaves
-        return before.isdisjoint(map(key_of, leaves)), trained.isdisjoint(n.leaf for n in leaves)
+    def rank(one: Crossing) -> tuple[bool, bool, bool]:
+        is_trained = _may_lead_to(trained, one, followed)
+        return before.isdisjoint(map(key_of, one.leaves)), not is_trained, not one.sources
 
     return sorted((one for one in crossings if one.is_last), key=rank)
 
