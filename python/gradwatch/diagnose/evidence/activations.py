@@ -112,6 +112,7 @@ class Activation:
         callers: list[Site],
         earlier_cells: list[Tree],
         write: Call | None,
+        save: Call | None,
     ) -> None:
         self.tree = tree
         self.current = current
@@ -121,7 +122,7 @@ class Activation:
         """Outermost first."""
         self.home = tree.function(current)
         self._trees = [*earlier_cells, tree]
-        self._write = write
+        self._write, self._save = write, save
         self.statement_of = cache(self._statement_of)
 
     def place_of(self, call: Call | None) -> tuple[Tree, Located] | None:
@@ -145,7 +146,7 @@ class Activation:
     def statements(self) -> list[Statement]:
         """In the order of the source. Blocks around the write or the backward come in parts."""
         written = self.place_of(self._write)
-        around = {*self.tree.ancestors(self.current)}
+        around = {*self.tree.ancestors(self.current), *self._training_loops_around_save()}
         around.update(written[0].ancestors(written[1]) if written else ())
         found: list[Statement] = []
 
@@ -164,6 +165,12 @@ class Activation:
         for tree in self._trees:
             add(tree, getattr(self.home if tree is self.tree else tree.root, "body", ()))
         return found
+
+    def _training_loops_around_save(self) -> list[ast.stmt]:
+        """Such a loop cannot run again as a whole, but a forward pass within it can."""
+        tree, saved = self.place_of(self._save) or (self.tree, self.current)
+        loops = (Statement(tree, loop, 0, self.bindings, False) for loop in tree.loops(saved))
+        return [loop.node for loop in loops if schedule.of_kind(loop.events, Act.BACKWARD)]
 
     @cached_property
     def _by_node(self) -> dict[ast.AST, Statement]:

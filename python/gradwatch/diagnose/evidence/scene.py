@@ -166,8 +166,8 @@ class Scene:
             bindings = Bindings(self.syntax, own, frame.module_variables if frame else {})
             is_top = isinstance(place[0].function(place[1]), ast.Module)
             cells = self._earlier_cells(place[0]) if is_top else []
-            callers = stack[:depth:-1]
-            found.append(Activation(*place, bindings, callers, cells, self.turning_call))
+            callers, write = stack[:depth:-1], self.turning_call
+            found.append(Activation(*place, bindings, callers, cells, write, self.saving_call))
         return found
 
     def callers_of(self, activation: Activation) -> list[Activation]:

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any
 
 from gradwatch.diagnose.evidence import arrays, losses, model_settings, schedule
@@ -139,6 +140,7 @@ def repetition(story: Story, activation: Activation, seeds: set[Statement]) -> R
     statements = [statement for statement in activation.statements if statement in chosen]
     again = Repetition(activation, statements, destination, boundary, loop)
     _check_repeatable(story, again)
+    _check_last_turn(again)
     _check_passed_over(story, again)
     _check_same_model(story, again)
     if not loop:
@@ -249,6 +251,16 @@ def check_harmless(story: Story, activation: Activation, statements: list[Statem
             is_mere_value = called_name(call) in _REPEATABLE or flow.grown_by(call)
             target = statement.bindings.evaluate(statement.tree.assigned(call))
             require(statement in made_by or is_mere_value or has_role(target, Role.DISTRIBUTION))
+
+
+def _check_last_turn(again: Repetition) -> None:
+    """A copy from a loop that has ended finds the variables as its last turn left them."""
+    for statement in again.statements:
+        for loop in filterfalse(again.is_inside, statement.tree.loops(statement.node)):
+            turn = again.activation.inside(loop)
+            require(not any(one.may_leave for one in turn))
+            branches = (one.node for one in turn if isinstance(one.node, ast.If))
+            require(not any(map(statement.is_inside, branches)))
 
 
 def _check_passed_over(story: Story, again: Repetition) -> None:
