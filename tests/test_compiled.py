@@ -220,3 +220,15 @@ def test_eager_on_the_command_line(tmp_path, command):
     done = run_warm("-m", *command, "test_gate.py", cwd=tmp_path)
     assert done.returncode != 0
     assert "│ h.data.mul_(2)" in done.stdout + done.stderr
+
+
+def test_a_watch_that_stopped_inside_compiled_code_does_not_hide_the_next_ones():
+    first = gradwatch.watch()
+    stop = torch.compiler.disable(lambda: first.stop())
+    stopping = torch.compile(lambda x: (x.sin(), stop()), backend="eager")
+    first.start()
+    stopping(torch.ones(2))
+    doubling = torch.compile(lambda x: x.sin() * 2, backend="eager")
+    with gradwatch.watch() as second:
+        doubling(torch.ones(2, requires_grad=True)).sum().backward()
+    assert "ran unseen" in second.report.headline

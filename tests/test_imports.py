@@ -1,9 +1,14 @@
-"""Imports point one way, between files and between folders, also under TYPE_CHECKING."""
+"""Imports point one way, between files and between folders, also under TYPE_CHECKING.
+
+And a module reads what it imports, but does not change it.
+"""
 
 import ast
 from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
+from inspect import ismodule
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
@@ -21,6 +26,7 @@ RECORDER_LAYERS = [
     "passes",
     "intercept",
 ]
+MUTATORS = {"add", "append", "clear", "discard", "extend", "pop", "remove", "setdefault", "update"}
 
 
 def imports_in(package):
@@ -103,3 +109,41 @@ def test_a_hidden_cycle_is_found(tmp_path):
     assert set(cycle_in(between_siblings(graph))) == {"pack.one", "pack.two"}
     (tmp_path / "pack/one/c.py").write_text("import pack.one.a")
     assert len(cycle_in(imports_in(tmp_path / "pack"))) == 4
+
+
+def changes_to_imported_state(source):
+    """Assignments to another module's variables, and changes to its collections."""
+    tree = ast.parse(source)
+    froms = (one for one in ast.walk(tree) if isinstance(one, ast.ImportFrom))
+    own = [one for one in froms if one.module.startswith("gradwatch")]
+    imported = {alias.asname or alias.name: one.module for one in own for alias in one.names}
+    for node in ast.walk(tree):
+        is_stored = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+        if hasattr(node, "value") and (is_stored or getattr(node, "attr", None) in MUTATORS):
+            first, *rest = ast.unparse(node.value).split(".")
+            if first not in imported or not all(map(str.isidentifier, rest)):
+                continue
+            is_module = not rest and ismodule(resolve_name(f"{imported[first]}.{first}"))
+            is_field = is_stored and isinstance(node, ast.Attribute) and not is_module
+            is_function = is_module and not is_stored
+            if not (is_field or is_function):
+                yield ast.unparse(node)
+
+
+def test_only_its_own_module_changes_a_variable_of_the_recorder():
+    sources = {path: path.read_text(encoding="utf-8") for path in PACKAGE.glob("record/**/*.py")}
+    assert len(sources) > 100
+    assert not [one for text in sources.values() for one in changes_to_imported_state(text)]
+
+
+def test_a_change_from_outside_is_found():
+    source = """
+from gradwatch.record import watches
+from gradwatch.record.calls.storages import known
+watches.add(one)
+watches.is_paused = True
+watches.running.append(one)
+del known[0]
+"""
+    found = {*changes_to_imported_state(source)}
+    assert found == {"watches.is_paused", "watches.running.append", "known[0]"}

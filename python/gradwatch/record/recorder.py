@@ -8,7 +8,7 @@ import torch
 
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks
-from gradwatch.record.cuts import starving
+from gradwatch.record.cuts import passes, starving
 from gradwatch.record.intercept import chores, mode, optimizers, patches, unseen_calls
 from gradwatch.record.nans import forward, weights
 from gradwatch.record.passes import missing_gradients, running
@@ -39,8 +39,9 @@ def start(recording: Recording) -> None:
 def _begin(is_first: bool) -> None:
     if is_first:
         patches.install()
-        running.under_way.clear()
-        live.lines_to_copy.clear()
+        running.reset()
+        live.reset()
+        passes.reset()
         polling.everything(stacks.capture(UNKNOWN_OP), KnownBy.UNWATCHED)
     attention.begin_watch()
     starving.begin_watch()
@@ -103,9 +104,7 @@ def _hand_over_thread(recording: Recording) -> None:
 def _leave_thread() -> None:
     mode.leave_thread()
     optimizers.forget_steps()
-    thread = log.here.log
-    thread.compiled = thread.outermost_pass = thread.building = None
-    thread.passes = 0
+    log.here.log.forget_open_calls()
 
 
 def _leave_forked_child() -> None:

@@ -4,6 +4,7 @@ import os
 import re
 import threading
 from collections.abc import Callable
+from dataclasses import astuple
 from itertools import count
 from typing import Any, ParamSpec, TypeVar
 
@@ -57,6 +58,11 @@ def remove(recording: Recording) -> None:
     _merge_options()
 
 
+def set_paused(paused: bool) -> None:
+    global is_paused
+    is_paused = paused
+
+
 def note_calls_unseen() -> None:
     global all_seen_since
     all_seen_since = next(clock)
@@ -64,14 +70,8 @@ def note_calls_unseen() -> None:
 
 def _merge_options() -> None:
     global options
-    wanted = [recording.options for recording in running]
-    options = Options(
-        break_on_write=any(one.break_on_write for one in wanted),
-        deep=any(one.deep for one in wanted),
-        values=any(one.values for one in wanted),
-        eager=any(one.eager for one in wanted),
-        keep_going=any(one.keep_going for one in wanted),
-    )
+    wanted = (astuple(recording.options) for recording in running)
+    options = Options(*map(any, zip(*wanted, strict=True)))
 
 
 def own() -> tuple[Recording, ...]:

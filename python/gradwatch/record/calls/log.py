@@ -78,9 +78,21 @@ class ThreadLog:
         self.chore: Call | None = None
         """Its harmless writes are not listed one by one, since other runs of it go unseen."""
         self.compiled: Call | None = None
-        self.explained: str | None = None
-        """The error last explained, which may yet pass through enclosing calls."""
+        self._explained = "", 0
+        """The error last explained, and when. It may yet pass through enclosing calls."""
         threads.add(self)
+
+    def forget_open_calls(self) -> None:
+        """An interrupt, or a watch that stops within one, can skip its end."""
+        self.step = self.chore = self.compiled = self.outermost_pass = self.building = None
+        self.passes = 0
+
+    def note_explained(self, error: BaseException) -> None:
+        self._explained = str(error), next(watches.clock)
+
+    def has_explained(self, error: BaseException, within: Call) -> bool:
+        message, time = self._explained
+        return message == str(error) and time > within.time
 
     def add_results(self, entry: Entry, results: list[Tensor]) -> list[RealNode]:
         """Log the tensors that a call made or wrote, and return their nodes."""
@@ -112,9 +124,13 @@ class ThreadLog:
             real.metadata.setdefault(BELOW, entry)
             return []
         real.metadata.update({ENTRY: entry, EDGES: real.next_functions})
-        self.unseen.append(entry)  # a second derivative can lead to the node that it hides
+        self.keep_findable(entry)  # a second derivative can lead to the node that it hides
         self.results.add(whole, 0)
         return [real]
+
+    def keep_findable(self, entry: Entry) -> None:
+        """For one whose nodes may be met by another way than through its results."""
+        self.unseen.append(entry)
 
     def add_unseen(self, entry: Entry) -> None:
         if entry.end < sys.maxsize:  # one with no bounds would claim every later unwatched node
@@ -196,6 +212,14 @@ class Deferring(Protocol):
 
 deferred: WeakBag[Deferring] = WeakBag()
 """The checkpoints that will read tensors again, and have no live saves for them yet."""
+
+
+def defer(one: Deferring) -> None:
+    deferred.add(one)
+
+
+def end_deferring(one: Deferring) -> None:
+    deferred.discard(one)
 
 
 def make_deferred_live() -> None:

@@ -101,6 +101,10 @@ class Storage(weakref.ref[Any]):
             if self.memory:
                 self.memory.origin = call
 
+    @property
+    def last_write(self) -> Write | None:
+        return self.writes[-1] if self.writes else None
+
     def add_write(self, write: Write) -> None:
         if (writes := self.writes) is None:
             writes = self.writes = []

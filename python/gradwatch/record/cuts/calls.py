@@ -53,7 +53,7 @@ def note(
         if bypass is GapKind.WEIGHT:
             return
     if made_node and type(result) is Tensor and nodes.is_flat(nodes.of(result)):
-        following.has_gaps = True
+        following.note_gap()
     is_grad_enabled = modes.is_grad_enabled()
     if made_node and is_grad_enabled and _is_uneventful(op, operands, result):
         return
@@ -187,11 +187,15 @@ def _is_from_before_last_pass(tensor: Tensor) -> bool:
     return entry is not None and entry.call.time < log.here.log.last_pass_at
 
 
+def forget_exits() -> None:
+    exits.clear()
+
+
 def _feed(results: list[Tensor], carried: Marks) -> None:
     if cuts := tuple(gap for gap in carried if gap.kind is not GapKind.FROZEN):
         for real in filter(None, map(nodes.of, results)):
             sketches.feed(real, cuts)
-            following.has_gaps = True
+            following.note_gap()
 
 
 def _kind_of(

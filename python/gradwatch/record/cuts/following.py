@@ -8,8 +8,6 @@ from collections.abc import Hashable
 
 from torch import Tensor
 
-from gradwatch.record.calls import followers
-from gradwatch.record.calls.followers import Follower
 from gradwatch.trace.frames import instruction_key
 from gradwatch.trace.model import Call
 
@@ -19,25 +17,32 @@ COST_OF_CALL, COST_OF_CALL_WITHOUT_NODE, COST_OF_GRAD = 1, 5, 3000
 
 is_on = False
 has_gaps = False
-"""Since the watch began, following has met a cut or a flat node."""
+"""Since watching began, following has met a cut or a flat node."""
 _passes_left = _budget_left = 0
 _cutting_sites: set[Hashable] = set()
 _backward_sites: set[Hashable] = set()
 
 
+def reset() -> None:
+    global is_on, has_gaps
+    is_on = has_gaps = False
+
+
 def begin_watch() -> None:
-    global has_gaps
-    has_gaps = False
     _cutting_sites.clear()
     _backward_sites.clear()
-    _switch(False)
     begin(1)
 
 
 def begin(passes: int) -> None:
-    global _passes_left, _budget_left
+    global is_on, _passes_left, _budget_left
     _passes_left, _budget_left = max(passes, _passes_left if is_on else 0), BUDGET
-    _switch(True)
+    is_on = True
+
+
+def note_gap() -> None:
+    global has_gaps
+    has_gaps = True
 
 
 def begin_at_new_cut(call: Call, operands: list[Tensor]) -> None:
@@ -51,24 +56,16 @@ def begin_at_new_cut(call: Call, operands: list[Tensor]) -> None:
 
 
 def spend(cost: int) -> None:
-    global _budget_left
+    global is_on, _budget_left
     _budget_left -= cost
-    if _budget_left <= 0:
-        _switch(False)
+    is_on &= _budget_left > 0
 
 
 def count_pass(backward: Call) -> None:
     """A pass from a new line is followed by another from each line, as a turn may have several."""
-    global _passes_left
+    global is_on, _passes_left
     _passes_left -= 1
     if (site := instruction_key(backward)) not in _backward_sites:
         _backward_sites.add(site)
         _passes_left = max(_passes_left, len(_backward_sites))
-    if _passes_left <= 0:
-        _switch(False)
-
-
-def _switch(on: bool) -> None:
-    global is_on
-    is_on = on
-    followers.ask(Follower.CUTS, on)
+    is_on &= _passes_left > 0

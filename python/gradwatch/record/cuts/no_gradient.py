@@ -22,7 +22,7 @@ drops_awaited = 0
 """So many are noted even if following has ended."""
 
 
-def begin_watch() -> None:
+def reset() -> None:
     global drops_awaited
     drops_awaited = 0
     _behind_flat_nodes.clear()
@@ -54,7 +54,7 @@ def cleared_by(weight: Tensor) -> Call | None:
     if (grad := weight.grad) is None:
         return _dropped_by.get(tensors.identity(weight))
     storage = storages.known.get(tensors.address(grad))
-    last = storage.writes[-1] if storage and storage.writes else None
+    last = storage.last_write if storage else None
     is_current = last and not last.own_counter and last.after == tensors.version(grad)
     return last.call if last and is_current and last.op in _ZEROING else None
 

@@ -19,14 +19,14 @@ from gradwatch.trace.model import Call, IncidentKind, Node, Pass
 MOST_PASSES = 12
 
 followed: deque[FollowedPass] = deque(maxlen=MOST_PASSES)
-"""The latest of this watch that were followed."""
+"""The latest that were followed, since watching began."""
 
 
-def begin_watch() -> None:
+def reset() -> None:
     followed.clear()
-    no_gradient.begin_watch()
-    calls.exits.clear()
-    following.begin_watch()
+    no_gradient.reset()
+    calls.forget_exits()
+    following.reset()
 
 
 def succeeded(run: Pass, arguments: dict[str, Any], results: Any, earlier: Iterable[Pass]) -> None:
@@ -41,7 +41,7 @@ def succeeded(run: Pass, arguments: dict[str, Any], results: Any, earlier: Itera
     if following.has_gaps:
         followed.append(_sketch(run, arguments["outputs"], (), earlier))
         no_gradient.note_pass(followed[-1])
-    calls.exits.clear()
+    calls.forget_exits()
     following.count_pass(run.call)
 
 

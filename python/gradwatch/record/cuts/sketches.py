@@ -38,7 +38,7 @@ def gap(kind: GapKind, call: Call, inputs: Iterable[Node], severs: bool = False)
 
 
 def sever(kind: GapKind, call: Call, attached: list[Tensor], carried: Marks = ()) -> Gap:
-    following.has_gaps = True
+    following.note_gap()
     return gap(kind, call, [*carried, *map(of, attached)], severs=True)
 
 

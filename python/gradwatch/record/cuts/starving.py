@@ -29,7 +29,8 @@ _settled: dict[ref[Optimizer], int] = {}
 class _Tally:
     """One optimizer in one watch. Weights are known by their identity."""
 
-    def __init__(self, step: Call, cleared: set[int]) -> None:
+    def __init__(self, recording: Recording, step: Call, cleared: set[int]) -> None:
+        self._watched_since = recording.started
         self.starved = Starved(step, step.time)
         self._cleared = cleared
         self._suspects: dict[int, tuple[Hashable, object]] = {}
@@ -65,7 +66,8 @@ class _Tally:
                 starved.cleared_by[self._suspects[tensors.identity(weight)][0]] = call
         has_news = passes.followed and passes.followed[-1] not in starved.passes
         if has_news and starved.weights and len(starved.passes) < 2 * passes.MOST_PASSES:
-            starved.passes += [one for one in passes.followed if one not in starved.passes][::-1]
+            own = (one for one in passes.followed if one.run.call.time > self._watched_since)
+            starved.passes += [one for one in own if one not in starved.passes][::-1]
 
     def _is_new_suspect(self, weight: Tensor) -> bool:
         known = self._suspects.get(identity := tensors.identity(weight))
@@ -91,7 +93,7 @@ _tallies: dict[Recording, dict[ref[Optimizer], _Tally]] = {}
 
 def begin_watch() -> None:
     _settled.clear()
-    passes.begin_watch()
+    following.begin_watch()
 
 
 def end_watch(recording: Recording) -> None:
@@ -103,6 +105,8 @@ def is_settled(optimizer: Optimizer) -> bool:
 
 
 def at_step(optimizer: Optimizer, step: Call) -> None:
+    if is_settled(optimizer):
+        return
     groups = optimizer.param_groups
     weights = list(chain.from_iterable(group["params"] for group in groups))
     proven = (p for group in groups[: _settled.get(ref(optimizer), 0)] for p in group["params"])
@@ -110,8 +114,10 @@ def at_step(optimizer: Optimizer, step: Call) -> None:
     is_in_doubt = False
     for recording in watches.audience():
         tallies = _tallies.setdefault(recording, {})
-        tally = tallies.pop(ref(optimizer), None) or _Tally(step, cleared.copy())
-        if tally.look(weights, step) and len(tallies) < MOST_OPTIMIZERS:
+        tally = tallies.pop(ref(optimizer), None) or _Tally(recording, step, cleared.copy())
+        if tally.look(weights, step):
+            if len(tallies) >= MOST_OPTIMIZERS:  # the longest idle goes, if it has nothing to tell
+                del tallies[min(tallies, key=lambda one: bool(tallies[one].starved.weights))]
             tallies[ref(optimizer)], is_in_doubt = tally, True
         recording.starved = [one.starved for one in tallies.values() if one.starved.weights]
     if not is_in_doubt:
@@ -120,7 +126,7 @@ def at_step(optimizer: Optimizer, step: Call) -> None:
 
 def _last_change(weight: Tensor) -> object:
     storage = storages.of(weight)
-    return storage, tensors.version(weight), storage.writes[-1] if storage.writes else None
+    return storage, tensors.version(weight), storage.last_write
 
 
 def _copies(weights: list[Tensor], trained: list[Tensor]) -> list[bool]:

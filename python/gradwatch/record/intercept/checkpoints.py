@@ -93,7 +93,7 @@ def attach(first: FirstRun, result: Any) -> None:
     real = next((real for real in made if isinstance(real, nodes.CustomNode)), None)
     entry = real.metadata.get(ENTRY) if real else None
     if not (real and entry and entry.call.time > first.started):
-        log.deferred.discard(first)
+        log.end_deferring(first)
         return
     graph.record_call(entry, [real], saves_only=False)
     real.metadata[TRAIL], first.start, entry.rereads = first, entry.call, ref(first.saves)
@@ -133,7 +133,7 @@ def _is_unsaved(addresses: set[int], real: nodes.RealNode) -> bool:
 
 def _end_deferring(run: RunningPass, first: FirstRun) -> None:
     if not run.record.retain_graph:
-        log.deferred.discard(first)
+        log.end_deferring(first)
 
 
 def before_inner_pass(run: RunningPass, inner: RunningPass, outputs: Sequence[Any]) -> None:

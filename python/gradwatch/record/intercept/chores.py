@@ -5,8 +5,9 @@ stays off for one that has been seen to build none.
 """
 
 from gradwatch.record import watches
-from gradwatch.record.calls import followers, threads
-from gradwatch.record.calls.followers import Follower
+from gradwatch.record.calls import threads
+from gradwatch.record.cuts import following
+from gradwatch.record.nans import forward
 from gradwatch.record.saves import graph
 from gradwatch.record.torch import nodes
 from gradwatch.record.weak import WeakBag
@@ -20,8 +21,8 @@ def begin_watch() -> None:
 
 def can_skip(doer: object, is_guarded: bool) -> bool:
     """A guarded step is one of PyTorch's own, which `--nan` checks as a whole."""
-    asking = followers.asking - {Follower.NANS} if is_guarded else followers.asking
-    is_wanted = asking or watches.options.deep or threads.has_company_at_work()
+    is_followed = following.is_on or (forward.is_on and not is_guarded)
+    is_wanted = is_followed or watches.options.deep or threads.has_company_at_work()
     return _routine.has(doer) and not is_wanted
 
 

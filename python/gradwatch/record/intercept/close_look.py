@@ -20,7 +20,7 @@ from gradwatch.record.intercept.saved_hooks import Packer
 from gradwatch.record.passes import shared_gradients
 from gradwatch.record.saves import alarms, attention, graph, hidden, live, refused, unwritable
 from gradwatch.record.saves.live import LiveSave
-from gradwatch.record.torch import checkpointing, ops, tensors
+from gradwatch.record.torch import checkpointing, nodes, ops, tensors
 from gradwatch.record.torch.nodes import RealNode
 from gradwatch.record.torch.ops import Kind, Op
 from gradwatch.trace.model import Call, Node
@@ -82,7 +82,7 @@ class CloseLook:
             now = tensors.versions(self._operands)
             if entry and now != self._versions and not self._op.writes_as_declared:
                 # A write that nothing announced starts a search, which may meet this call's node.
-                log.here.log.unseen.append(entry)
+                log.here.log.keep_findable(entry)
             changed = self._overwrites.finish(self._operands, self._versions, now, succeeded)
             self.written, self._spoiled = changed
         if self._spoiled and self._run and ops.uses_what_it_writes(self._op, self._args):
@@ -99,12 +99,12 @@ class CloseLook:
             if checkpointing.is_early_stop(error):
                 return
         thread = log.here.log
-        if self._op.kind is Kind.ENCLOSING and thread.explained == str(error):
+        if self._op.kind is Kind.ENCLOSING and thread.has_explained(error, self._call):
             return
         evidence = self._call, error, self._operands, self._targets
         if incident := refused.explain(*evidence) or unwritable.explain(*evidence):
             alarms.report(incident)
-            thread.explained = incident.message
+            thread.note_explained(error)
 
     def finish(
         self,
@@ -136,7 +136,7 @@ class CloseLook:
         if region := log.here.log.compiled:
             entry.call, region.results = region, region.results + self._call.results
         made: dict[RealNode, Node] = {}
-        if any(map(hidden.may_hide, roots)):
+        if any(map(nodes.may_hide_saves, roots)):
             given = self._operands
             if self.written:
                 given = ops.possibly_saved(self._op, self._args, given)

@@ -29,6 +29,11 @@ class _CompiledCall(Region):
 _running: dict[log.ThreadLog, _CompiledCall] = {}
 
 
+def forget_running() -> None:
+    """With the wrapper gone, a compiled call that is under way ends unseen."""
+    _running.clear()
+
+
 def switch(unpatch: Callable[[], None], patch: Callable[[], None], original: Function) -> Function:
     """Step out of a compiled call, so that the compiler sees what it would see unwatched."""
 

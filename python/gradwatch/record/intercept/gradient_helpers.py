@@ -7,9 +7,9 @@ from collections.abc import Callable
 from inspect import isfunction, unwrap
 from typing import Any
 
-from gradwatch.record.calls import followers
 from gradwatch.record.cuts import following, no_gradient
 from gradwatch.record.intercept import mode
+from gradwatch.record.nans import forward
 from gradwatch.record.passes import running
 from gradwatch.trace.frames import is_torch_file
 
@@ -35,7 +35,7 @@ def total_norm(original: Function) -> Function:
 
     def measure(*args: Any, **kwargs: Any) -> Any:
         is_listed = args and type(args[0]) is list  # a generator could run any code
-        if is_stock and is_listed and not (followers.asking or running.under_way):
+        if is_stock and is_listed and not (following.is_on or forward.is_on or running.under_way):
             return mode.call_outside(original, args, kwargs)
         return original(*args, **kwargs)
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from gradwatch.record import watches
-from gradwatch.record.calls import followers, log, stacks, storages
+from gradwatch.record.calls import log, stacks, storages
 from gradwatch.record.calls.entries import Entry
 from gradwatch.record.calls.storages import known
 from gradwatch.record.cuts import calls, following
@@ -60,9 +60,11 @@ def observe(
                 else:
                     look = CloseLook(op, call, args, operands, within)
                     packer = look.prepare(kwargs, bool(may_write))
-        elif (polls := is_eager or (live.exposed and attention.polls_values())) or may_write:
+        elif (polls := (is_eager or live.exposed) and attention.is_poll_due()) or may_write:
             with watches.lock, modes.no_function_modes():
-                if polls or not (look := UnheldWrite.of(op, call, args, kwargs, operands)):
+                if not (polls or is_eager):
+                    look = UnheldWrite.of(op, call, args, kwargs, operands)
+                if not look:
                     look = CloseLook(op, call, args, operands, None)
                     packer = look.prepare(kwargs, bool(may_write))
     except Exception as error:
@@ -116,12 +118,11 @@ def observe(
                     call.gradients_off = True
                 elif op.may_cut:
                     following.begin_at_new_cut(call, operands)
-            if followers.asking:
-                if following.is_on:
-                    calls.note(op, call, args, kwargs, operands, result, end != first_node)
-                if forward.is_on:
-                    forward.note(call, (*args, *kwargs.values()), operands, result, targets or [])
-            if look or cannot_wait:
+            if following.is_on:
+                calls.note(op, call, args, kwargs, operands, result, end != first_node)
+            if forward.is_on:
+                forward.note(call, (*args, *kwargs.values()), operands, result, targets or [])
+            if look or cannot_wait or (is_eager and entry):
                 with watches.lock:
                     look = look or CloseLook(op, call, args, operands, within)
                     look.finish(entry, roots, fresh, cannot_wait, is_eager)

@@ -131,4 +131,3 @@ def end_step(frame: FrameType, error: BaseException | None) -> None:
 def forget_steps() -> None:
     """An interrupt can land between any two lines above."""
     _open.steps.clear()
-    log.here.log.step = log.here.log.chore = None

@@ -77,6 +77,7 @@ def install() -> None:
 def remove() -> None:
     user_warnings.remove_filter()
     regions.resume()
+    compiled.forget_running()
     _lasting.undo()
     _traceable.undo()
     for handle in _handles:

@@ -44,7 +44,7 @@ def capture_begin(original: Function) -> Function:
     def begin(*args: Any, **kwargs: Any) -> Any:
         if mode.is_on() and (region := watches.safely(Region, CUDA_GRAPH_OP)):
             _captures.append(region)
-        watches.is_paused = True
+        watches.set_paused(True)
         try:
             return original(*args, **kwargs)
         except BaseException:
@@ -66,7 +66,7 @@ def capture_end(original: Function) -> Function:
 
 
 def resume() -> None:
-    watches.is_paused = False
+    watches.set_paused(False)
     while _captures:
         watches.safely(_captures.pop().leave)
 

@@ -41,11 +41,14 @@ class Repeats:
         is_own = isinstance(error, checkpointing.CheckpointError) or repeat.raised == message
         if not (is_own and repeat.first.is_checkpoint) or nodes.read_error(error):
             return False
-        if thread.explained != message and (found := mismatch.explain(repeat, error)):
+        if thread.has_explained(error, self._run.call):
+            return True
+        if found := mismatch.explain(repeat, error):
             incident = self._incident(IncidentKind.RECOMPUTED, repeat, found)
-            incident.message = thread.explained = message
+            incident.message = message
+            thread.note_explained(error)
             alarms.report(incident)
-        return thread.explained == message
+        return bool(found)
 
     def _incident(self, kind: IncidentKind, repeat: Recomputation, found: Difference) -> Incident:
         backward, first = self._run.examine().examined.backward, repeat.first

@@ -24,12 +24,7 @@ _filled_at: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 def gather(original: Callable[..., Any]) -> Callable[..., Any]:
     def wait_for_unshard(group: Any, /, *args: Any, **kwargs: Any) -> Any:
         fills = watches.is_recording() and watches.safely(sharding.is_about_to_fill, group)
-        place = None
-        try:
-            place = mode.switch_off()
-            result = original(group, *args, **kwargs)
-        finally:
-            mode.switch_back(place)
+        result = mode.call_outside(original, (group, *args), kwargs)
         if fills:
             watches.safely(_note_filled, group)
         return result

@@ -11,8 +11,8 @@ from gradwatch.record import watches
 from gradwatch.record.calls import log, storages
 from gradwatch.record.calls.entries import Entry
 from gradwatch.record.intercept.close_look import CloseLook
-from gradwatch.record.saves import hidden, writes
-from gradwatch.record.torch import ops, tensors
+from gradwatch.record.saves import writes
+from gradwatch.record.torch import nodes, ops, tensors
 from gradwatch.record.torch.nodes import RealNode
 from gradwatch.record.torch.ops import Kind, Op
 from gradwatch.trace.model import Call
@@ -60,5 +60,5 @@ class UnheldWrite(CloseLook):
         cannot_wait: bool,
         is_eager: bool,
     ) -> None:
-        if cannot_wait or any(map(hidden.may_hide, roots)):
+        if cannot_wait or any(map(nodes.may_hide_saves, roots)):
             super().finish(entry, roots, fresh, cannot_wait, is_eager)

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradwatch.record import watches
-from gradwatch.record.calls import followers, storages
-from gradwatch.record.calls.followers import Follower
+from gradwatch.record.calls import storages
 from gradwatch.record.nans import values
 from gradwatch.record.torch import modes, ops, tensors
 from gradwatch.record.torch.ops import Op
@@ -30,7 +29,6 @@ def review() -> None:
         and all(kind is not IncidentKind.NAN for kind, _ in recording.incidents)
         for recording in watches.running
     )
-    followers.ask(Follower.NANS, is_on)
     if not is_on:
         sources.clear()
 

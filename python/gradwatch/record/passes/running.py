@@ -43,6 +43,10 @@ under_way: list["RunningPass"] = []
 recent: deque[Pass] = deque(maxlen=32)
 
 
+def reset() -> None:
+    under_way.clear()
+
+
 def current() -> "RunningPass | None":
     if not under_way or nodes.running_node() is None:
         return None
@@ -82,7 +86,6 @@ class RunningPass:
         self.alarmed = False
 
     def begin(self) -> None:
-        self.thread.explained = None
         self._site = instruction_key(self.call)
         if live.exposed:
             attention.tracer.stop()
@@ -305,13 +308,14 @@ class RunningPass:
         self._look_at_gradients()
         polling.counters(stacks.capture(self.call.op), examined.live_saves())
         backward.error = type(error).__name__
-        if self.thread.explained != str(error):
+        if not self.thread.has_explained(error, self.call):
             lost = cut_passes.explain(error, self.record, self._arguments, recent)
             for incident in lost or failure.explain(examined, error, reads.reached):
                 alarms.report(incident)
-                self.thread.explained = str(error)
+                self.thread.note_explained(error)
         if self.outer:
-            self.outer.thread.explained = self.thread.explained
+            if self.thread.has_explained(error, self.call):
+                self.outer.thread.note_explained(error)
             outer = self.outer.examine().examined.backward
             outer.failed_at = graph.record_of(nodes.running_node())
         if backward.failed_at in examined.executing:

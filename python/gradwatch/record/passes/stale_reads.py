@@ -327,7 +327,7 @@ class StaleReads:
             why = Unmeasured.UNREPEATABLE if is_reread else None
             incident.harm = harm or judging.unmeasured(one, node, why)
             if incident.harm.unmeasured is Unmeasured.UNANNOUNCED and not one.copy:
-                live.lines_to_copy.add(line)
+                live.copy_from_now_on(line)
             self._tell(incident, one)
 
     def _is_reread_too(self, one: LiveSave, node: Node | None) -> bool:

@@ -25,7 +25,7 @@ from gradwatch.trace.model import Call, KeptAs, Region, Save
 MOST_KEPT_OF_A_FUNCTION = 2000
 """A solver's forward pass is long, and is written so as to need no memory."""
 
-missed_values = -1
+_missed_values = -1
 """When a large tensor was last replaced with its values unknown. Later ones are fingerprinted."""
 
 
@@ -38,6 +38,11 @@ _ENCLOSING, _REREAD = Kind.ENCLOSING, KeptAs.REREAD
 _UPDATES = frozenset(
     (OBSERVING, "add_", "sub_", "mul_", "div_", "lerp_", "addcmul_", "addcdiv_", "addmm_")
 )
+
+
+def note_missed_values() -> None:
+    global _missed_values
+    _missed_values = next(watches.clock)
 
 
 class FirstRun(Trail):
@@ -97,7 +102,7 @@ class FirstRun(Trail):
             self.written.add(read)
         if not (read.is_weight or is_target or address in self.arguments):
             self.reads_a_graph |= read.requires_grad and not read.is_trained
-            is_wanted = attention.is_eager or missed_values > watches.unbroken_since
+            is_wanted = attention.is_eager or _missed_values > watches.unbroken_since
             if is_wanted or read.is_small:
                 read.remember_values(tensors.version(tensor))
         if self._may_read_again(read):
@@ -135,7 +140,7 @@ class FirstRun(Trail):
 
     def _defer(self, read: Outside, tensor: Tensor, call: Call, kept_as: KeptAs) -> None:
         if not self._is_deferring:
-            log.deferred.add(self)
+            log.defer(self)
         self._rereads.append(
             (read, call, tensors.identity(tensor), tensors.version(tensor), kept_as)
         )
@@ -152,15 +157,14 @@ class FirstRun(Trail):
             self.make_live()
 
     def make_live(self) -> None:
-        log.deferred.discard(self)
+        log.end_deferring(self)
         self._is_deferring = False
         for read, call, identity, version, kept_as in self._rereads[len(self.saves) :]:
             save = Save(
                 "input", call, read.memory, read.region, identity, version, version, kept_as
             )
             save.requires_grad, save.unread = read.requires_grad, kept_as is KeptAs.GUESSED
-            self.saves.append(one := live.start(save, read.storage, read.counter, is_counted=True))
-            live.reread.add(one)
+            self.saves.append(live.start_reread(save, read.storage, read.counter))
 
     def before_write(self, tensor: Tensor) -> None:
         """Make live saves of what was packed on this memory, if the function made it."""

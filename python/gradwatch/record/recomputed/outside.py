@@ -4,8 +4,10 @@ from collections.abc import Hashable
 
 from torch import Tensor, nn
 
+from gradwatch.record import watches
 from gradwatch.record.calls import storages
 from gradwatch.record.calls.storages import Storage
+from gradwatch.record.saves import live
 from gradwatch.record.silent import fingerprints
 from gradwatch.record.torch import tensors
 from gradwatch.trace.differences import Operand
@@ -21,7 +23,7 @@ class Outside:
     """Two reads are of the same tensor if they have the same record. It keeps no data alive."""
 
     _fingerprint: fingerprints.Fingerprint | None = None
-    _fingerprinted_version: int | None = None
+    _fingerprinted_in: object = None
 
     def __init__(self, tensor: Tensor, storage: Storage) -> None:
         self.storage, self.region = storage, tensors.region(tensor)
@@ -42,9 +44,11 @@ class Outside:
 
     def remember_values(self, version: int) -> None:
         """It may be gone by the time that another tensor is read in its place."""
-        if version != self._fingerprinted_version:
-            self._fingerprinted_version = version
-            self._fingerprint = fingerprints.take(self.storage(), self.region)
+        storage = self.storage
+        state = version, storage.last_write, watches.all_seen_since
+        if state != self._fingerprinted_in or storage.exported or live.all_are_exposed:
+            self._fingerprinted_in = state
+            self._fingerprint = fingerprints.take(storage(), self.region)
 
     def is_same_memory(self, other: "Outside") -> bool:
         return self.storage is other.storage and self.region == other.region

@@ -150,7 +150,7 @@ class Recomputation(Trail):
     def _has_other_values(old: Outside, new: Outside) -> bool:
         differs = old.differs_from(new)
         if differs is None and old.storage() is None:
-            first_run.missed_values = next(watches.clock)
+            first_run.note_missed_values()
             watches.note_blind_spot("replaced_tensor")
         return bool(differs)
 

@@ -67,7 +67,7 @@ def _is_toy(recording: Recording, most_nodes: int) -> bool:
 
 def draw(entry: Entry, roots: list[RealNode]) -> list[Node]:
     """Record a call's nodes at once, and return those that saved something."""
-    log.here.log.unseen.append(entry)
+    log.here.log.keep_findable(entry)
     made, scope = graph.record(roots), entry.call.scope
     for recording in () if entry.call.in_backward else watches.audience():
         recording.loose_nodes.extend(made)
@@ -77,8 +77,10 @@ def draw(entry: Entry, roots: list[RealNode]) -> list[Node]:
     return [node for node in graphs.made_by(entry.call, made) if node.saves]
 
 
-def polls_values() -> bool:
-    """Between calls, where the lines cannot be traced."""
+def is_poll_due() -> bool:
+    """Between a watch's first calls, and between later ones where the lines cannot be traced."""
+    if is_eager:
+        return bool(live.exposed or (live.counted and _counters_to_poll > 0))
     return passes_to_trace > 0 and not tracer.is_on
 
 

@@ -152,7 +152,7 @@ class Unfollowed(list[RealNode]):
             while self:
                 real = self.pop()
                 _follow(real, nodes.saved_tensors(real))
-            log.deferred.discard(self)
+            log.end_deferring(self)
 
 
 def record(roots: list[RealNode], unfollowed: Unfollowed | None = None) -> list[Node]:
@@ -181,7 +181,7 @@ def record(roots: list[RealNode], unfollowed: Unfollowed | None = None) -> list[
         node.serial, node.inputs = next(_serials), inputs
         records[real] = metadata[_LINKED] = metadata[_SEARCHED] = node
     if unfollowed:
-        log.deferred.add(unfollowed)
+        log.defer(unfollowed)
     for node in filter(_last_pass, [*records.values()][known:][::-1]):
         _hand_down(node)
     for recording in watches.audience():
@@ -379,7 +379,7 @@ def _ask_for_versions(real: RealNode, saves: list[LiveSave]) -> None:
 
 def _take_share(real: RealNode, node: Node, entry: Entry) -> None:
     """A node that hides its saves also hides the number of the node inside that made them."""
-    takes_all = nodes.hides_saves(real) or isinstance(real, nodes.CustomNode)
+    takes_all = nodes.may_hide_saves(real)
     share = (ref() for number, ref in entry.saves if takes_all or number == node.priority)
     live.give_to(node, [save for save in share if save and save.node is None])
     for slot, held in nodes.saved_objects(real) if nodes.PEEKS_AT_SAVED else ():

@@ -11,10 +11,6 @@ from gradwatch.record.torch.nodes import RealNode
 from gradwatch.trace.model import Call, KeptAs, Node
 
 
-def may_hide(real: RealNode) -> bool:
-    return nodes.hides_saves(real) or isinstance(real, nodes.CustomNode)
-
-
 def record(entry: Entry, roots: list[RealNode], guesses: list[Tensor]) -> dict[RealNode, Node]:
     """Record what a custom Function keeps on `ctx`, and what an opaque node may have saved."""
     made: dict[RealNode, Node] = {}

@@ -124,10 +124,10 @@ class LiveSave:
     def _copy_in_advance(self) -> None:
         """No call will announce its next write, so it is copied now if that was asked for."""
         options = watches.options
-        if self.save.unread or not (options.deep or options.keep_going or lines_to_copy):
+        if self.save.unread or not (options.deep or options.keep_going or _lines_to_copy):
             return
         is_likely = self.storage.exported or self.waiting_since
-        if line_key(self.save.call) in lines_to_copy or (options.keep_going and is_likely):
+        if line_key(self.save.call) in _lines_to_copy or (options.keep_going and is_likely):
             self.keep_copy()
         elif options.deep or options.keep_going:
             self.keep_copy(share_of_budget=1 if is_likely else 0.5)
@@ -305,10 +305,18 @@ exposed: WeakBag[LiveSave] = WeakBag()
 on_gradients: WeakBag[LiveSave] = WeakBag()
 reread: WeakBag[LiveSave] = WeakBag()
 """Those of recomputed functions."""
-lines_to_copy: set[Hashable] = set()
+_lines_to_copy: set[Hashable] = set()
 """Those whose saves were spoiled with no warning, so that the next time has a size."""
 all_are_exposed = False
 """Under `--deep`, or while an unwatched thread could write to any of them."""
+
+
+def reset() -> None:
+    _lines_to_copy.clear()
+
+
+def copy_from_now_on(line: Hashable) -> None:
+    _lines_to_copy.add(line)
 
 
 def expose_all(wanted: bool) -> None:
@@ -364,6 +372,11 @@ def start(save: Save, storage: Storage, counter: Tensor | None, is_counted: bool
         on_gradients.add(live)
     if watches.options.values:
         live.keep_values()
+    return live
+
+
+def start_reread(save: Save, storage: Storage, counter: Tensor | None) -> LiveSave:
+    reread.add(live := start(save, storage, counter, is_counted=True))
     return live
 
 

@@ -37,7 +37,7 @@ def unpack(packed: Packed) -> Tensor:
     return tensor  # type: ignore[no-any-return]
 
 
-nodes.checking_unpack_hooks.append(unpack)
+nodes.allow_to_run(unpack)
 
 
 def old_values(one: LiveSave, tensor: Tensor) -> Tensor:
@@ -45,11 +45,8 @@ def old_values(one: LiveSave, tensor: Tensor) -> Tensor:
     copies.note_memory_held(one.copy)  # an earlier cell may have made the copy
     with modes.unobserved():
         # Saves share their copies, and a custom backward may write to what it is given.
-        is_custom = isinstance(running := nodes.running_node(), nodes.CustomNode)
-        values = one.copy.values
-        return copies.read_like(
-            values.clone() if is_custom or nodes.hides_saves(running) else values, tensor
-        )
+        values, may_write = one.copy.values, nodes.may_hide_saves(nodes.running_node())
+        return copies.read_like(values.clone() if may_write else values, tensor)
 
 
 def hook_before_history_moves(saves: Iterable[LiveSave]) -> None:

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.silent import fingerprints
+from gradwatch.record.silent.digests import BITS
 from gradwatch.record.torch import modes
 from gradwatch.trace.harm import Unmeasured
 from gradwatch.trace.model import Region
 from gradwatch.trace.recording import Recording
-
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Copy:
@@ -30,7 +29,7 @@ class Copy:
         if not self.fits(storage, region):
             return True
         with modes.unobserved():
-            now, bits = fingerprints.as_tensor(storage, region), _BITS.get(region.dtype.itemsize)
+            now, bits = fingerprints.as_tensor(storage, region), BITS.get(region.dtype.itemsize)
             return not torch.equal(*(t.view(bits) if bits else t for t in (now, self.values)))
 
     def fits(self, storage: Any, region: Region) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from gradwatch.record.silent import copies, fingerprints, trial
 from gradwatch.record.silent.copies import Copy
@@ -56,7 +57,7 @@ class _Restore(modes.DispatchMode):
         if modes.draws_or_communicates(function) or not self._made.issuperset(written):
             raise _NoTrialError
         given = set(tensors.tensor_addresses(tensors.among((*args, *kwargs.values()))))
-        args, kwargs = trial.swapped(args, self._old), trial.swapped(kwargs, self._old)
+        args, kwargs = tree_map_only(Tensor, self._old, (args, kwargs))
         given.update(tensors.tensor_addresses(tensors.among((*args, *kwargs.values()))))
         result = function(*args, **kwargs)
         self._made |= set(tensors.tensor_addresses(tensors.among([result]))) - given

@@ -1,7 +1,8 @@
 """Printing the values of tiny tensors, with enough digits to show that they changed."""
 
-from collections.abc import Iterator
 from typing import Any
+
+from torch.utils._pytree import tree_leaves
 
 FEWEST_DIGITS = 4
 _ALL_DIGITS = 17
@@ -9,7 +10,7 @@ _LARGEST_IN_FULL = 1e7
 
 
 def digits_to_tell_apart(first: Any, second: Any) -> int:
-    pairs = list(zip(_numbers(first), _numbers(second), strict=False))
+    pairs = list(zip(tree_leaves(first), tree_leaves(second), strict=False))
     changed = [(one, other) for one, other in pairs if repr(one) != repr(other)]
     for digits in range(FEWEST_DIGITS, _ALL_DIGITS):
         if all(printed(one, digits) != printed(other, digits) for one, other in changed):
@@ -23,11 +24,3 @@ def printed(values: Any, digits: int = FEWEST_DIGITS) -> str:
     if isinstance(values, float) and abs(values) < _LARGEST_IN_FULL:
         digits = max(digits, len(f"{abs(values):.0f}"))
     return f"{values:.{digits}g}" if isinstance(values, float | complex) else str(values)
-
-
-def _numbers(values: Any) -> Iterator[Any]:
-    if isinstance(values, list):
-        for value in values:
-            yield from _numbers(value)
-    else:
-        yield values

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from gradwatch.record.silent import fingerprints
 from gradwatch.record.torch import modes, nodes, tensors
@@ -39,7 +40,8 @@ class _Disturb(modes.DispatchMode):
         if any(map(self._is_saved, tensors.among((*args, *(kwargs or {}).values())))):
             self.is_passed = True
             self.thresholds += [value for value in args if type(value) in (int, float)]
-        return function(*swapped(args, self._swap), **swapped(kwargs or {}, self._swap))
+        args, kwargs = tree_map_only(Tensor, self._swap, (args, kwargs or {}))
+        return function(*args, **kwargs)
 
     def _is_saved(self, tensor: Tensor) -> bool:
         on_memory = tensors.address(tensor) == self._save.memory.address
@@ -51,15 +53,6 @@ class _Disturb(modes.DispatchMode):
         if value.dtype is torch.bool:
             return ~value
         return torch.empty_like(value).copy_(self._probe(value, _noise(value)))
-
-
-def swapped(value: Any, swap: Callable[[Tensor], Tensor]) -> Any:
-    """An op's arguments, with other tensors in the place of their own."""
-    if type(value) is dict:
-        return {name: swapped(item, swap) for name, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(swapped(item, swap) for item in value)
-    return swap(value) if isinstance(value, Tensor) else value
 
 
 def _probes(thresholds: list[float]) -> Iterator[Probe]:

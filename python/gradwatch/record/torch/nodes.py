@@ -34,8 +34,7 @@ UNBOUND = "CppFunction"
 PEEKS_AT_SAVED = hasattr(_C._autograd.SavedTensor, "data")
 """Whether a saved tensor can be had with no version check and no unpack hook. Not so in 2.8."""
 
-checking_unpack_hooks: list[Callable[..., Any]] = []
-"""gradwatch's own, which refuse a stale tensor as PyTorch does and have no other effect."""
+_checking_unpack_hooks: list[Callable[..., Any]] = []
 
 _NODE_CLASSES = vars(_C._functions)
 FLAT_OPS = ("round", "floor", "ceil", "trunc", "sign", "normal", "bernoulli", "poisson")
@@ -191,6 +190,10 @@ def hides_saves(node: RealNode) -> bool:
     return type(node).__name__ in ("CopySlices", UNBOUND)
 
 
+def may_hide_saves(node: RealNode) -> bool:
+    return hides_saves(node) or isinstance(node, CustomNode)
+
+
 @cache
 def slots_of_op(op: str) -> frozenset[str] | None:
     """The slots of the nodes that an in-place op may make, or None for an unknown op."""
@@ -262,6 +265,11 @@ def read_write_error(error: BaseException) -> IncidentKind | None:
     return next((kind for words, kind in _WRITE_ERRORS.items() if words in text), None)
 
 
+def allow_to_run(unpack_hook: Callable[..., Any]) -> None:
+    """One of gradwatch's, which refuses a stale tensor as PyTorch does and has no other effect."""
+    _checking_unpack_hooks.append(unpack_hook)
+
+
 def unpacking_errors(node: RealNode) -> Iterator[tuple[str, RuntimeError]]:
     """Ask PyTorch itself to unpack each slot, unless that would run a hook of the user's."""
     for slot, raw, unpacked in slots(node):
@@ -269,7 +277,7 @@ def unpacking_errors(node: RealNode) -> Iterator[tuple[str, RuntimeError]]:
             held = getattr(node, raw)
             items = held if type(held) is tuple else (held,)
             hooks = [item.unpack_hook for item in items] if PEEKS_AT_SAVED else []
-            if all(hook is None or hook in checking_unpack_hooks for hook in hooks):
+            if all(hook is None or hook in _checking_unpack_hooks for hook in hooks):
                 with modes.no_dispatch_modes() if modes.dispatch_mode_count() else nullcontext():
                     getattr(node, unpacked)
         except RuntimeError as error:
