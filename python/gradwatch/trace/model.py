@@ -58,6 +58,7 @@ class Module:
     calls: int = 0
     weights: int = 0
     """How many parameters it has, with those of its children."""
+    described_at: int = 0
 
     @property
     def root(self) -> Module:

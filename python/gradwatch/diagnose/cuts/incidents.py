@@ -65,10 +65,23 @@ def with_cuts(recording: Recording, syntax: Syntax) -> list[Incident]:
         incident = CutIncident(IncidentKind.UNREACHED, backward=backward, starved=starved)
         incident.stranded, incident.are_unstepped = weights, True
         incidents.append(incident)
+    incidents = _once_each(incidents)
     for drawn in (one.backward for one in incidents if isinstance(one.backward, FollowedPass)):
         if recorded := recording.backwards.get(instruction_key(drawn.run.call)):
             drawn.count = recorded.count  # it stands for all the passes from its line
     return incidents
+
+
+def _once_each(incidents: list[Incident]) -> list[Incident]:
+    """Each model of a sweep loses its gradients by the same lines."""
+    found: dict[Hashable, Incident] = {}
+    for one in incidents:
+        key: Hashable = one
+        if isinstance(one, CutIncident) and one.starved and one.node:
+            calls = one.node.call, one.starved.step
+            key = *map(line_key, calls), *(weight.shape for weight in one.stranded)
+        found.setdefault(key, one)
+    return [*found.values()]
 
 
 def _is_unexplained(one: Incident) -> bool:

@@ -17,11 +17,11 @@ _known: dict[int, tuple[Module, weakref.ref[nn.Module]]] = {}
 
 
 def of(real: nn.Module) -> Module:
-    try:
-        return _known[id(real)][0]
-    except KeyError:
-        with watches.lock, modes.no_function_modes():
-            return describe(real)
+    """Between two watches a model may have been rebuilt from its parts."""
+    if (known := _known.get(id(real))) and known[0].described_at > watches.unbroken_since:
+        return known[0]
+    with watches.lock, modes.no_function_modes():
+        return describe(real)
 
 
 def find_owners(real: nn.Module, frame: FrameType | None) -> None:
@@ -59,12 +59,12 @@ def add_replica(real: nn.Module, replica: nn.Module) -> None:
 
 def describe(real: nn.Module, seen: set[int] | None = None) -> Module:
     """Record a module's tree, and mark the memory of its parameters and buffers as theirs."""
-    key = id(real)
-    if key not in _known:
-        inplace = vars(real).get("inplace") is True
+    key, inplace = id(real), vars(real).get("inplace") is True
+    if key not in _known or _known[key][0].inplace != inplace:  # an earlier report keeps its own
         record = Module(type(real).__name__, inplace, type(real).__module__.startswith("torch.nn."))
         _known[key] = record, weakref.ref(real, forgetting(_known, key))
     module = _known[key][0]
+    module.described_at = next(watches.clock)
     seen = seen if seen is not None else set()
     seen.add(key)
     children, parameters, buffers = entrances.module_members(real)
@@ -80,6 +80,15 @@ def describe(real: nn.Module, seen: set[int] | None = None) -> Module:
         if isinstance(child, nn.Module) and id(child) not in seen:
             record = describe(child, seen)
             module.weights += record.weights
-            if record.parent is None and module.root is not record:
+            if _can_adopt(module, record):
                 record.parent, record.attribute = module, name
     return module
+
+
+def _can_adopt(module: Module, child: Module) -> bool:
+    """The first holder that a watch meets gives a layer its name."""
+    former, above = child.parent, module
+    while above is not child and above.parent:
+        above = above.parent
+    is_free = former in (None, module) or (former and former.described_at < watches.unbroken_since)
+    return bool(is_free) and above is not child

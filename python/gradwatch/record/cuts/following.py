@@ -34,10 +34,16 @@ def begin_watch() -> None:
     begin(1)
 
 
-def begin(passes: int) -> None:
+def begin(passes: int, budget: int = BUDGET) -> None:
     global is_on, _passes_left, _budget_left
-    _passes_left, _budget_left = max(passes, _passes_left if is_on else 0), BUDGET
+    _passes_left = max(passes, _passes_left if is_on else 0)
+    _budget_left = max(budget, _budget_left if is_on else 0)
     is_on = True
+
+
+def begin_for_suspects(passes: int) -> None:
+    """There is a backward by now, though an attack or a rollout before it may be long."""
+    begin(passes, BUDGET if _budget_left > 0 else 10 * BUDGET)
 
 
 def note_gap() -> None:

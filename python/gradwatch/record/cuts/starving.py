@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from itertools import chain, compress, count, filterfalse
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from weakref import ref
 
 import torch
@@ -20,10 +20,10 @@ from gradwatch.trace.recording import Recording
 PASSES_TO_FOLLOW = 8
 """Enough for the turn of a generator whose critic takes five steps to its one."""
 MOST_OPTIMIZERS = 32
-_requires_grad = attrgetter("requires_grad")
+_requires_grad, _params = attrgetter("requires_grad"), itemgetter("params")
 
-_settled: dict[ref[Optimizer], int] = {}
-"""For each optimizer, how many groups it had once all their weights had had a gradient."""
+_settled: dict[ref[Optimizer], list[int]] = {}
+"""For each optimizer, the identities of its weights once they all had had a gradient."""
 
 
 class _Tally:
@@ -55,7 +55,7 @@ class _Tally:
             copies = _copies(new, [*filterfalse(no_gradient.has_none, weights)])
             for weight, is_copy in zip(new, copies, strict=True):
                 self._suspect(weight, is_copy)
-            following.begin(PASSES_TO_FOLLOW)
+            following.begin_for_suspects(PASSES_TO_FOLLOW)
             if len(new) == sum(self._trainable):
                 no_gradient.await_drops(len(weights))
         self._in_doubt = [
@@ -101,27 +101,26 @@ def end_watch(recording: Recording) -> None:
 
 
 def is_settled(optimizer: Optimizer) -> bool:
-    return _settled.get(ref(optimizer)) == len(optimizer.param_groups)
+    proven = _settled.get(ref(optimizer))
+    return proven is not None and len(proven) == sum(map(len, map(_params, optimizer.param_groups)))
 
 
 def at_step(optimizer: Optimizer, step: Call) -> None:
     if is_settled(optimizer):
         return
-    groups = optimizer.param_groups
-    weights = list(chain.from_iterable(group["params"] for group in groups))
-    proven = (p for group in groups[: _settled.get(ref(optimizer), 0)] for p in group["params"])
-    cleared = set(map(tensors.identity, proven))
+    weights = list(chain.from_iterable(map(_params, optimizer.param_groups)))
+    proven = _settled.get(ref(optimizer), ())
     is_in_doubt = False
     for recording in watches.audience():
         tallies = _tallies.setdefault(recording, {})
-        tally = tallies.pop(ref(optimizer), None) or _Tally(recording, step, cleared.copy())
+        tally = tallies.pop(ref(optimizer), None) or _Tally(recording, step, {*proven})
         if tally.look(weights, step):
             if len(tallies) >= MOST_OPTIMIZERS:  # the longest idle goes, if it has nothing to tell
                 del tallies[min(tallies, key=lambda one: bool(tallies[one].starved.weights))]
             tallies[ref(optimizer)], is_in_doubt = tally, True
         recording.starved = [one.starved for one in tallies.values() if one.starved.weights]
     if not is_in_doubt:
-        _settled[ref(optimizer, _settled.pop)] = len(groups)
+        _settled[ref(optimizer, _settled.pop)] = [*map(tensors.identity, weights)]
 
 
 def _last_change(weight: Tensor) -> object:

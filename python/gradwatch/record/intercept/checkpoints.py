@@ -13,7 +13,7 @@ from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks
 from gradwatch.record.calls.entries import ENTRY
 from gradwatch.record.intercept import repeats
-from gradwatch.record.passes.running import RunningPass
+from gradwatch.record.passes.running import RunningPass, recent
 from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.recomputed.recomputation import Recomputation
 from gradwatch.record.recomputed.trail import TRAIL, sketched
@@ -26,7 +26,10 @@ SEEN_LATE = "gradwatch_seen_late"
 
 reentrant: dict[int, FirstRun] = {}
 """The Function that each thread is in. It has a single node, which carries all that it read."""
+PASSES_ON_TRIAL = 16
+"""For a Function whose backward shows no call. A critic's passes may not have come to it."""
 _first_applied: dict[CodeType | None, int] = {}
+_last_ran: dict[CodeType | None, int] = {}
 _run_again: set[CodeType | None] = set()
 """The Functions, by the code of their backward, that were seen to run a pass of their own, or to
 read again what their forward read from outside."""
@@ -69,7 +72,8 @@ def may_run_again(function: Any) -> bool:
         return code is not None
     if _first_applied.get(code, 0) < watches.unbroken_since:
         _first_applied[code] = next(watches.clock)
-    return log.here.log.last_pass_at < _first_applied[code]
+    passes = 1 if _last_ran.get(code, 0) > _first_applied[code] else PASSES_ON_TRIAL
+    return len(recent) < passes or recent[-passes].call.time < _first_applied[code]
 
 
 def following(function: Any, apply: Callable[..., Any]) -> tuple[FirstRun, Callable[..., Any]]:
@@ -111,6 +115,7 @@ def repeat_in(run: RunningPass, call: Call) -> Recomputation | None:
     real = nodes.running_node()
     if not isinstance(real, nodes.CustomNode) or (first := real.metadata.get(TRAIL)) is None:
         return None
+    _last_ran[nodes.custom_backward_code(real)] = call.time
     # A checkpoint's function may turn gradients off for a part of its work.
     is_in_function = first.is_checkpoint and not checkpointing.is_own_call(call)
     if not (modes.is_grad_enabled() or is_in_function):

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from gradwatch.record.calls import modules
+from gradwatch.record.calls import modules, storages
+from gradwatch.record.cuts import sketches
 from gradwatch.record.nans import backward, values
 from gradwatch.record.saves.names import Variables
 from gradwatch.record.torch import entrances, tensors
@@ -23,12 +24,22 @@ def look(recording: Recording, variables: Variables) -> None:
     tops = (node for one in recording.backwards.values() for node in one.executing[:8])
     is_scaled = any(backward.is_by_scaler(node.call) for node in tops if node.call)
     recording.spoiled_weights, recording.spoiled_gradients = [], []
-    for tensor in _candidates(variables):
-        if node := leaves.pop((tensors.address(tensor), tensors.identity(tensor)), None):
+    for tensor in {tensors.identity(one): one for one in _candidates(variables)}.values():
+        node = leaves.get((tensors.address(tensor), tensors.identity(tensor)))
+        if node or _was_updated(tensor, recording.started):
             if not (values.is_finite(tensor) or _is_masked(tensor)):
-                recording.spoiled_weights.append(node)
-            elif not (is_scaled or tensor.grad is None or values.is_finite(tensor.grad)):
+                recording.spoiled_weights.append(node or sketches.leaf(tensor))
+            elif node and not (is_scaled or tensor.grad is None or values.is_finite(tensor.grad)):
                 recording.spoiled_gradients.append(node)
+
+
+def _was_updated(weight: Tensor, since: int) -> bool:
+    """A line's picture shows only one of the models that it has trained."""
+    storage = storages.known.get(tensors.address(weight))
+    last = storage.last_write if storage else None
+    # To ask a view whether it is a leaf would rebuild its node.
+    is_trained = tensors.base(weight) is weight and weight.is_leaf and weight.requires_grad
+    return bool(last and last.call.time > since and is_trained)
 
 
 def _candidates(variables: Variables) -> list[Tensor]:

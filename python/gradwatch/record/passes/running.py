@@ -265,6 +265,10 @@ class RunningPass:
             polling.counters(self.call, self._saves_of_gradients(), KnownBy.CALL, ACCUMULATE_OP)
 
     @property
+    def is_recorded(self) -> bool:
+        return self._recorded is not None
+
+    @property
     def is_tainted(self) -> bool:
         return bool(self.reads and self.reads.taint.causes)
 

@@ -28,7 +28,8 @@ Inlet = tuple[Node, int]
 """A node, and which of its incoming gradients."""
 
 _cleared: dict[Hashable, int] = {}
-"""When each write was found harmless, by its expression and its count of holders."""
+"""When each write was found harmless, by its expression and the way its gradient was held.
+The graph may change, so a pass that is recorded anyway asks again."""
 
 
 class SharedWrite(NamedTuple):
@@ -59,8 +60,9 @@ def before_write(run: RunningPass, call: Call, target: Tensor) -> SharedWrite | 
         return None
     if found is None or found.other_holders < 1:
         return None
-    key = instruction_key(call), found.other_holders
-    if run.reads is None and _cleared.get(key, 0) > watches.unbroken_since:
+    is_whole = target.nbytes == tensors.storage(target).nbytes()
+    key = instruction_key(call), found.other_holders, is_whole
+    if not run.is_recorded and _cleared.get(key, 0) > watches.unbroken_since:
         return None
     examined = run.examine().examined
     running = graph.record_of(nodes.running_node())

@@ -103,8 +103,7 @@ class FirstRun(Trail):
         if not (read.is_weight or is_target or address in self.arguments):
             self.reads_a_graph |= read.requires_grad and not read.is_trained
             is_wanted = attention.is_eager or _missed_values > watches.unbroken_since
-            if is_wanted or read.is_small:
-                read.remember_values(tensors.version(tensor))
+            read.remember_values(tensors.version(tensor), may_hash=is_wanted or read.is_small)
         if self._may_read_again(read):
             self._addresses.add(address)
 
@@ -141,9 +140,9 @@ class FirstRun(Trail):
     def _defer(self, read: Outside, tensor: Tensor, call: Call, kept_as: KeptAs) -> None:
         if not self._is_deferring:
             log.defer(self)
-        self._rereads.append(
-            (read, call, tensors.identity(tensor), tensors.version(tensor), kept_as)
-        )
+        # A tensor and its `.data` have one record, but not one counter.
+        version = tensors.version(tensor if read.counter is None else read.counter)
+        self._rereads.append((read, call, tensors.identity(tensor), version, kept_as))
         storage = read.storage
         storage.is_reread = self._is_deferring = True
         if storage.cleared_at <= watches.all_seen_since:

@@ -42,13 +42,13 @@ class Outside:
     def operand(self) -> Operand:
         return Operand(self.memory, self.region)
 
-    def remember_values(self, version: int) -> None:
+    def remember_values(self, version: int, may_hash: bool) -> None:
         """It may be gone by the time that another tensor is read in its place."""
         storage = self.storage
         state = version, storage.last_write, watches.all_seen_since
         if state != self._fingerprinted_in or storage.exported or live.all_are_exposed:
-            self._fingerprinted_in = state
-            self._fingerprint = fingerprints.take(storage(), self.region)
+            self._fingerprinted_in = state if may_hash else None
+            self._fingerprint = fingerprints.take(storage(), self.region) if may_hash else None
 
     def is_same_memory(self, other: "Outside") -> bool:
         return self.storage is other.storage and self.region == other.region
