@@ -1,6 +1,7 @@
 """The variable through which an old graph reaches a new one."""
 
 import ast
+import re
 from itertools import product
 
 from gradwatch.diagnose.evidence.keepers import keeper_of
@@ -19,12 +20,25 @@ from gradwatch.diagnose.source.syntax import (
     names_in,
 )
 from gradwatch.trace.model import Node
+from gradwatch.trace.variables import TensorValue
 
 
 def carrier_names(scene: Scene, handovers: list[Handover]) -> list[str]:
     lasting = lasting_names(scene, [*dict.fromkeys(old for old, _ in handovers)])
-    found = (_checked(_name_nearby(scene, old, new), lasting[old]) for old, new in handovers)
-    return list(dict.fromkeys(filter(None, found)))
+    found = ((old, _checked(_name_nearby(scene, old, new), lasting[old])) for old, new in handovers)
+    return list(dict.fromkeys(_in_sight(scene, old, name) for old, name in found if name))
+
+
+def _in_sight(scene: Scene, old: Node, name: str) -> str:
+    """A variable of a function that has returned gives way to one that still holds the result."""
+    root = re.split(r"[.\[,]", name)[0]
+    if root == "self" or any(one.bindings.evaluate(ast.Name(root)) for one in scene.activations):
+        return name
+    values = (item for one in scene.activations for item in one.bindings.everything())
+    held = ((path, value.node) for path, value in values if isinstance(value, TensorValue))
+    # A state has gone on to its next value by now.
+    paths = (p for p, n in held if n is old or (n and p[1:] and scene.is_alike(old, n)))
+    return next(map("".join, paths), name)
 
 
 def _checked(nearby: str | None, lasting: list[Path]) -> str | None:

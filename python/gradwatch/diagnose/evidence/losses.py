@@ -7,7 +7,8 @@ from itertools import pairwise
 from gradwatch.diagnose.evidence import accesses, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.scene import Scene
-from gradwatch.diagnose.evidence.schedule import Act
+from gradwatch.diagnose.evidence.schedule import Act, Event
+from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.values import nodes_in
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
@@ -67,6 +68,27 @@ def feeding_callers(scene: Scene, activation: Activation) -> set[Statement]:
         for statement, part in _returned(inner, caller, reads) if caller.running in feeding else ():
             found.update(inner.feeding(statement, accesses.of(inner.bindings, part).reads))
     return found
+
+
+def may_train_more_in_another_branch(story: Story) -> bool:
+    """There this backward has a graph that was not seen, and a second optimizer may use it."""
+    training = story.training
+    for caller, statement, backward in _in_other_branches(story):
+        later = training.events_after(caller, statement, backward)
+        later = [event for event in later if not event.is_next_turn]
+        own = schedule.weights_in(schedule.next_steps(later)) or frozenset()
+        if schedule.steps_that_use(later, frozenset().union(*training.optimizers) - own):
+            return True
+    return False
+
+
+def _in_other_branches(scene: Scene) -> Iterator[tuple[Activation, Statement, Event]]:
+    """The callers' other ways to the failing backward, of those that need not run with this one."""
+    inner = scene.activations[0]
+    for caller in scene.callers_of(inner):
+        for one in caller.statements:
+            if not (one.is_sure_before(caller.running) or caller.running.is_sure_before(one)):
+                yield from ((caller, one, e) for e in one.events if e.node is inner.current)
 
 
 def _returned(

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from gradwatch.diagnose.evidence import caches
 from gradwatch.diagnose.evidence.piles import are_only_summed
 from gradwatch.diagnose.evidence.schedule import Weights
-from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.evidence.story import Story, uses_parameter
 from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.source import names
 from gradwatch.trace import graphs
@@ -25,7 +25,9 @@ def is_reference(story: Story) -> bool:
         return False
     fresh, meetings = story.training.fresh_nodes, _meetings(story, live).values()
     joints = [node for found in meetings for node in found]
-    is_compared = all(names.stem(node) in _COMPARING for node in joints)
+    # A blend or a gate is a product too, but layers follow it.
+    goes_on = any(map(uses_parameter, story.leading_to(joints) - {*joints}))
+    is_compared = not goes_on and all(names.stem(node) in _COMPARING for node in joints)
     is_mere_term = any(are_only_summed(story.leading_to([node])) for node in joints)
     return all(meetings) and (
         (is_compared and not _layers(behind).isdisjoint(_layers(fresh)))

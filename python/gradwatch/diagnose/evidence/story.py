@@ -37,7 +37,7 @@ def _is_unchanged(incident: Incident) -> bool:
     return all_seen and all(hit.changed is False for hit in hits)
 
 
-def _uses_parameter(node: Node) -> bool:
+def uses_parameter(node: Node) -> bool:
     within_call = (inner for near in node.inputs if near.call is node.call for inner in near.inputs)
     return any(source.leaf and source.leaf.parameter for source in (*node.inputs, *within_call))
 
@@ -121,11 +121,11 @@ class Story(Scene):
     @property
     def feeds_another_model(self) -> bool:
         """An old result is the input of a new forward pass, not just a term of the loss."""
-        return any(not self.is_old(node) and _uses_parameter(node) for node in self.above)
+        return any(not self.is_old(node) and uses_parameter(node) for node in self.above)
 
     @property
     def has_new_forward(self) -> bool:
-        return any(not self.is_old(node) and _uses_parameter(node) for node in self.graph)
+        return any(not self.is_old(node) and uses_parameter(node) for node in self.graph)
 
     @cached_property
     def shared(self) -> list[Handover]:

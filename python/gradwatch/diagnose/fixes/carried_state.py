@@ -27,6 +27,7 @@ from gradwatch.diagnose.source.patch import (
     indentation_step,
     require,
 )
+from gradwatch.trace import graphs
 from gradwatch.trace.model import Node
 from gradwatch.trace.variables import Container, TensorValue
 from gradwatch.wording import code, listing
@@ -159,6 +160,16 @@ def _is_written_into_again(story: Story, old: Node) -> bool:
     """A new binding would then leave the graph on that tensor."""
     newer = (node for node in story.users.get(old, ()) if story.is_alike(old, node))
     return names.stem(old) == "CopySlices" and any(node.inputs[0] is old for node in newer)
+
+
+@in_some_function
+def update_in_next_step_by_hand(story: Story, activation: Activation) -> Fix:
+    """The state is updated after the loss has read it, so its layers learn only a step later."""
+    turn, carriers = Turn(story, activation), story.training.carriers
+    new = (node for one in turn.holders for node in nodes_in(one.value) if not story.is_old(node))
+    require({*carriers} <= {*graphs.reachable(new)} and not any(map(story.has_successor, carriers)))
+    require(_cut_off(story))
+    return offer(story, "update_in_next_step_by_hand")
 
 
 @in_some_function

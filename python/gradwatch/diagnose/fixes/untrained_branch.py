@@ -243,7 +243,7 @@ def limit_inputs(story: Story, patch: Patch) -> Patch:
     """Give the failing backward `inputs=`, so that it fills only its own optimizer's `.grad`."""
     training, (tree, call) = story.training, retention.engine_call(story, story.backward_call)
     require(training.steps and story.activations[0].current is call)
-    require(not _starves_a_later_step(story))
+    require(not (_starves_a_later_step(story) or losses.may_train_more_in_another_branch(story)))
     inputs = weights.owned_by(training)
     return edits.set_keyword(patch, tree, call, "inputs", inputs)
 

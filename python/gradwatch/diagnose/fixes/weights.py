@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterable
+from contextlib import suppress
 
 from gradwatch.diagnose.evidence import rotation, schedule
 from gradwatch.diagnose.evidence.activations import Activation
@@ -9,7 +10,7 @@ from gradwatch.diagnose.evidence.schedule import Act, Weights
 from gradwatch.diagnose.evidence.training import Training
 from gradwatch.diagnose.evidence.values import has_role, weights_of
 from gradwatch.diagnose.source.flow import Path
-from gradwatch.diagnose.source.patch import known, only, require
+from gradwatch.diagnose.source.patch import UnsureError, known, only, require
 from gradwatch.diagnose.source.syntax import names_in
 from gradwatch.trace.variables import Instance, Role, TensorValue, Value
 
@@ -19,11 +20,13 @@ def list_of(activation: Activation, weights: Weights, roots: set[str] | None = N
     parts: list[tuple[Path, Instance | TensorValue]] = []
     left = set(weights)
     # The largest first, since a loop over a model's weights leaves a name on the last of them.
-    found = sorted(activation.bindings.everything(), key=lambda pair: -len(weights_of(pair[1])))
+    found = sorted(
+        activation.bindings.everything(roots), key=lambda pair: -len(weights_of(pair[1]))
+    )
     for path, value in found:
         is_part = isinstance(value, TensorValue) or has_role(value, Role.MODULE)
         owned = weights_of(value)
-        if is_part and owned and owned <= left and (roots is None or path[0] in roots):
+        if is_part and owned and owned <= left:
             if isinstance(value, Instance | TensorValue):
                 parts.append((path, value))
             left -= owned
@@ -69,6 +72,9 @@ def owned_by(training: Training) -> str:
             return list_of(
                 activation, weights, {n for n, one in given if weights_of(one) == weights}
             )
+        # Another name for the same model may be a wrapper's in another setting.
+        with suppress(UnsureError):
+            return list_of(activation, weights, set[str]().union(*map(names_in, local)))
         return list_of(activation, weights, {p[0] for p, _ in bindings.everything()} - varying)
     require(len(steps) == 1)
     optimizer = only(local)

@@ -8,7 +8,7 @@ from gradwatch.trace.model import Call
 
 ENTRY = "gradwatch.entry"
 BELOW = "gradwatch.below"
-"""The entry of a call that returned a view of this node's result."""
+"""The entry of the call that made this node, where the call's result has another."""
 ADDRESS = "gradwatch.address"
 """Which of its call's results the node stands for, if there were several."""
 EDGES = "gradwatch.edges"

@@ -98,6 +98,8 @@ class RunningPass:
             is_wanted = attention.examines_pictures()
         if is_wanted or builds_on_gradients or (live.by_save and self._meets_a_write()):
             self.examine(has_begun=False)
+        if self.record.create_graph and not self._recorded:
+            graph.pin_entries(self._roots)
         if forward.is_on:
             outer = self.outer._nan_check if self.outer else None
             self._nan_check = nans.NanCheck(self._roots, outer)

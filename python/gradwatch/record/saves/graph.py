@@ -20,6 +20,7 @@ from gradwatch.trace.model import IncidentKind, KeptAs, Node, Pass, blank
 _NODE = "gradwatch"
 _SAVES = "gradwatch.saves"
 _LAST_PASS = "gradwatch.pass"
+_PINNED = "gradwatch.pinned"
 _SEARCHED = "gradwatch.searched"
 """Every save at or under this node has been recorded or freed."""
 _LINKED = "gradwatch.linked"
@@ -267,6 +268,14 @@ def _hand_down(node: Node) -> None:
 
 def _is_within(real: RealNode, entry: Entry) -> bool:
     return entry.first <= nodes.sequence_number(real) < entry.end
+
+
+def pin_entries(roots: list[RealNode]) -> None:
+    """Before a pass that builds a graph, which may keep a call's inner node and drop its result."""
+    for real, entry in _claim(roots, _PINNED, {}).items():
+        real.metadata[_PINNED] = True
+        if entry and ENTRY not in real.metadata:
+            real.metadata.setdefault(BELOW, entry)
 
 
 def _claim(
