@@ -3,6 +3,7 @@
 import io
 import re
 import tokenize
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import filterfalse
@@ -18,8 +19,8 @@ _COMMENT = re.compile(r"#\s*gradwatch:\s*ignore(?![\w-])")
 
 
 class Excuses:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, seen_writers: Callable[[], list[Call]]) -> None:
+        self._settings, self._seen_writers = settings, seen_writers
         self._sites = Sites()
 
     def of(self, incident: Incident) -> Excuse | None:
@@ -63,9 +64,14 @@ class Excuses:
         start, end = self._sites.of(since), self._sites.of(until)
         if not (start and end and start.source is end.source):
             return False
-        lines = range(start.span[0], end.span[1] + 1)
-        is_marked = any(line in lines for line in _marked_lines(end.source.compiled))
-        return is_marked or self._settings.ignores(end.source.filename, lines, "")
+        lines = {*range(start.span[0], end.span[1] + 1)}
+        # A line with a write that was seen is marked for that one.
+        for site in filter(None, map(self._sites.of, self._seen_writers())):
+            if site.source is end.source:
+                lines.difference_update(range(site.span[0], site.span[1] + 1))
+        if lines & _marked_lines(end.source.compiled):
+            return True
+        return any(self._settings.ignores(end.source.filename, range(n, n + 1), "") for n in lines)
 
 
 @lru_cache(maxsize=32)

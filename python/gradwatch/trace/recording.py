@@ -13,7 +13,7 @@ from gradwatch.trace.excuses import Excuses
 from gradwatch.trace.frames import instruction_key, library_frame, line_key, line_of
 from gradwatch.trace.harm import Excuse
 from gradwatch.trace.incident import Incident
-from gradwatch.trace.model import Call, IncidentKind, Node, RecordedPass, Verdict, Write
+from gradwatch.trace.model import Call, IncidentKind, KnownBy, Node, RecordedPass, Verdict, Write
 from gradwatch.trace.processes import Child, Follower
 from gradwatch.trace.versions import remember_files
 
@@ -91,7 +91,9 @@ def story_lines(incident: Incident) -> Hashable:
 
 def writing_line(incident: Incident) -> Hashable:
     writer = incident.writes[0].call if incident.writes else None
-    return line_key(writer), line_of(library_frame(writer and (writer.step or writer)))
+    # A range of lines goes by the call that ends it, which may be a write of its own.
+    is_range = writer is not None and incident.writes[0].known_by is KnownBy.WINDOW
+    return line_key(writer), line_of(library_frame(writer and (writer.step or writer))), is_range
 
 
 @dataclass(eq=False)
@@ -133,7 +135,11 @@ class Recording:
 
     @cached_property
     def excuses(self) -> Excuses:
-        return Excuses(self.settings)
+        return Excuses(self.settings, self._seen_writers)
+
+    def _seen_writers(self) -> list[Call]:
+        latest = (one.writes[-1] for one in self.operations.values() if one.writes)
+        return [write.call for write in latest if write.known_by is KnownBy.CALL]
 
     @property
     def copy_budget(self) -> int:

@@ -71,11 +71,11 @@ class CloseLook:
                 within.checkpoint.before_write(tensor)
         self._overwrites = Overwrites(op, call, self._args, kwargs, self._run)
         self._targets = targets = self._overwrites.targets
-        if targets and not (within and within.hooks):
-            if self._run:
-                self._shared = shared_gradients.before_write(self._run, call, targets[0])
-            if watches.options.keep_going and not checkpoints.reentrant:
-                self._keeper = Keeper.if_needed(call, targets, operands)
+        if targets and self._run:
+            self._shared = shared_gradients.before_write(self._run, call, targets[0])
+        is_enclosed = (within and within.hooks) or checkpoints.reentrant
+        if targets and watches.options.keep_going and not is_enclosed:
+            self._keeper = Keeper.if_needed(call, targets, operands)
 
     def record_writes(self, entry: Entry | None, succeeded: bool = True) -> None:
         if self._overwrites:
@@ -122,7 +122,7 @@ class CloseLook:
             self._within.finish(entry, roots, fresh + self.written, made)
         if self._run:
             if self._op.kind is Kind.EXPORT and live.exposed:
-                self._run.examine().guard_exposed()
+                self._run.examine().guard(live.exposed.members())
             self._run.after_call(fresh + self.written, made, self._spoiled)
         elif live.exposed:
             attention.trace_lines(call if made or self._op.kind is Kind.EXPORT else None)

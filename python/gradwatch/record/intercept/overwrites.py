@@ -8,7 +8,7 @@ from torch import Tensor
 from gradwatch.record import watches
 from gradwatch.record.calls import log, storages
 from gradwatch.record.passes.running import RunningPass
-from gradwatch.record.saves import graph, live, polling, waiting, writes
+from gradwatch.record.saves import attention, graph, live, polling, waiting, writes
 from gradwatch.record.saves.copying import Copying
 from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.saves.writes import Change
@@ -34,6 +34,7 @@ class Overwrites:
     ) -> None:
         self._op, self._call, self._args, self._run = op, call, args, run
         self._kwargs = kwargs
+        self._met: list[LiveSave] = []
         self.targets = ops.expected_targets(op, args, kwargs)
         if op.kind is Kind.NORM:
             call.statistics = tensors.addresses(self.targets)
@@ -74,6 +75,11 @@ class Overwrites:
             self._run.examine().examined.release_finished(saves)
         saves = live.on(storage)
         self._run.poll_counters(call, saves) if self._run else polling.counters(call, saves)
+        if self._run:
+            self._met += saves
+        # Or else this write would get the blame for what NumPy did before it.
+        if live.exposed and kind is not Kind.EXPORT and polling.values(call, saves):
+            attention.trace_for_longer()
         if kind is Kind.EXPORT:
             memory = storage.evidence(tensor)
             memory.exports = (*memory.exports, call)[-MOST_EXPORTS:]
@@ -102,6 +108,8 @@ class Overwrites:
         found = self._record(operands, before, after, succeeded)
         if self._copying:
             self._copying.after_write()
+        if self._run and (now_waiting := [one for one in self._met if one.waiting_since]):
+            self._run.examine().guard(now_waiting)
         return found
 
     def _record(

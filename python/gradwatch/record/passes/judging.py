@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from gradwatch.record import watches
 from gradwatch.record.saves import graph
 from gradwatch.record.saves.live import LiveSave
 from gradwatch.record.silent import measuring, trial
@@ -55,6 +56,12 @@ def unmeasured(one: LiveSave, node: Node | None, why: Unmeasured | None = None) 
         return harm
     is_rounding = measuring.is_only_rounded(Changed(one.storage(), one.save.region, one.copy))
     return replace(harm, unmeasured=why or Unmeasured.UNREPEATABLE, is_rounding=is_rounding)
+
+
+def is_excused(one: LiveSave) -> bool:
+    """Whatever a recomputation makes of it is only a note."""
+    ignores = watches.audience()[0].excuses.ignores
+    return all(ignores(hit.write) for hit in one.save.hits) or unmeasured(one, None).is_rounding
 
 
 def _harm(real: RealNode, found: Measurement, time: int) -> Harm:

@@ -80,7 +80,7 @@ class StaleReads:
         """What the user's hooks gave the running node, for its trial to read again."""
         self.is_on_trial = False
         self._hooks: dict[object, after_node.Handle] = {}
-        self._reported: set[tuple[object, Storage, Node | None, bool]] = set()
+        self._reported: set[tuple[Storage, object]] = set()
 
     def begin(self) -> None:
         self.examined.unfollowed.make_live()
@@ -113,16 +113,16 @@ class StaleReads:
             if kept_as in (KeptAs.REREAD, KeptAs.STASHED):
                 is_own = node is _running() and is_own_update(one)
                 if not is_own and one.is_spoiled():
-                    self.taint.add(one)
+                    self.taint.add(one, judging.is_excused(one))
                     self._check_results(one, node)
             else:
                 self._hook_before(node)
             if kept_as in (KeptAs.HOOKED, KeptAs.STASHED):
                 self._hook_after(node)
 
-    def guard_exposed(self) -> None:
-        """Code that the pass runs has turned to NumPy, and may write with no further call."""
-        for one in live.exposed.members():
+    def guard(self, saves: list[LiveSave]) -> None:
+        """Code that the pass runs may change these from now on, and they would not meet it."""
+        for one in saves:
             if one.node in self.examined.executing and one.node:
                 self._hook_before(one.node)
 
@@ -171,6 +171,8 @@ class StaleReads:
         if live.exposed:
             self.suspect(polling.values(self._now(), saves))
         for one in saves:
+            if one.waiting_since > self.examined.backward.run.call.time:
+                waiting.account_for(one, self._now())
             if _may_be_refilled(one) and one.has_changed():
                 polling.add_change(one, self._now(), KnownBy.WINDOW)
             one.note_read()
@@ -320,7 +322,9 @@ class StaleReads:
         line = line_key(one.save.call)
         # A checkpoint both rereads and saves a tensor: that is one bug.
         place = None if self._is_reread_too(one, node) else line
-        key = (place, one.storage, None if self.taint.causes else node, one.is_rescued)
+        reader = None if self.taint.causes and not (harm and place) else node
+        writers = frozenset(line_key(write.call) for write in incident.writes)
+        key = one.storage, (place, reader, writers, one.is_rescued)
         if node and incident.writes and key not in self._reported:
             self._reported.add(key)
             is_reread = one.save.kept_as is KeptAs.REREAD
@@ -338,7 +342,7 @@ class StaleReads:
         )
 
     def has_reported(self, address: int) -> bool:
-        return any(storage.address == address for _, storage, _, _ in self._reported)
+        return any(storage.address == address for storage, _ in self._reported)
 
     def _tell(self, incident: Incident, one: LiveSave) -> None:
         incident.backward, incident.rescued = self.examined.backward, one.is_rescued

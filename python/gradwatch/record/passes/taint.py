@@ -18,9 +18,13 @@ class Taint:
         """Those that it started from."""
         self._kept: set[Storage] = set()
         """What a custom node kept for itself. A recomputation may read the same memory."""
+        self._excused: set[LiveSave] = set()
+        """Where two causes meet, one of these gives way, or it would hide the other."""
         self._of_call: LiveSave | None = None
 
-    def add(self, one: LiveSave) -> None:
+    def add(self, one: LiveSave, is_excused: bool = False) -> None:
+        if is_excused:
+            self._excused.add(one)
         if one.save.kept_as is KeptAs.REREAD:
             self.causes[one.storage] = one
         else:
@@ -35,13 +39,15 @@ class Taint:
         """
         held = [*filter(None, map(storages.known.get, tensors.addresses(read)))]
         causes = filter(None, map(self.causes.get, held))
-        self._of_call = next((one for one in causes if one.save.kept_as is KeptAs.REREAD), None)
+        rereads = (one for one in causes if one.save.kept_as is KeptAs.REREAD)
+        self._of_call = min(rereads, key=self._excused.__contains__, default=None)
         return next(filter(self._kept.__contains__, held), None)
 
     def after_call(self, made: list[Tensor]) -> None:
         if cause := self._of_call:
-            for tensor in made:
-                self.causes.setdefault(storages.of(tensor), cause)
+            for storage in storages.of_all(made):
+                if self.causes.setdefault(storage, cause) in self._excused:
+                    self.causes[storage] = cause
 
     def reread_behind(self, again: LiveSave) -> LiveSave | None:
         """The changed input from which a recomputation made what it has just saved."""

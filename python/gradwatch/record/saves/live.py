@@ -20,7 +20,7 @@ from gradwatch.record.silent import copies, fingerprints, printing
 from gradwatch.record.silent.copies import Copy
 from gradwatch.record.torch import ops, tensors
 from gradwatch.record.weak import WeakBag, forgetting
-from gradwatch.trace.frames import line_key
+from gradwatch.trace.frames import instruction_key, line_key
 from gradwatch.trace.harm import Unmeasured
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import (
@@ -63,6 +63,10 @@ class LiveSave:
     """The times of the last write that it met, and of the one after which it began to wait."""
     restored_at = 0
     """The time of the last write that left it with the values that were saved."""
+    idle_places: frozenset[Hashable] = frozenset()
+    """The expressions whose write was seen to change nothing."""
+    before_write: fingerprints.Fingerprint | None = None
+    """Once it has changed: of the values that the write under way found."""
     was_read = False
     """A backward has come to it, so later writes are not what that one found."""
     was_blamed = False
@@ -224,8 +228,7 @@ class LiveSave:
         if hit.write.known_by is KnownBy.INSIDE or (hit.bumped and hit.write.call is save.call):
             self.forget_values()
         is_first_bump = hit.bumped and not any(earlier.bumped for earlier in save.hits)
-        # One that waits is hit only once from each expression, other than by bumps.
-        if len(save.hits) < MOST_HITS or is_first_bump or (self.waiting_since and not hit.bumped):
+        if len(save.hits) < MOST_HITS or is_first_bump or self._is_from_a_new_place(hit):
             save.hits += (hit,)
             if hit.changed is None and self.fingerprint and hit.write.known_by is KnownBy.CALL:
                 answer = fingerprints.compare(self.fingerprint, self.storage(), save.region)
@@ -234,6 +237,12 @@ class LiveSave:
             exposed.discard(self)
         if self.is_live:
             touched.add(self)
+
+    def _is_from_a_new_place(self, hit: Hit) -> bool:
+        """The earlier writes may all be harmless, or ignored."""
+        changes = (one.write.call for one in self.save.hits if one.changed is not False)
+        is_change = hit.changed is not False and not hit.bumped
+        return is_change and instruction_key(hit.write.call) not in map(instruction_key, changes)
 
     def keep_values(self) -> None:
         self._values = fingerprints.values(self.storage(), self.save.region)

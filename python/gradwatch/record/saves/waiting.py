@@ -29,7 +29,8 @@ def account_for(one: LiveSave, call: Call) -> None:
         return
     if (changed := one.is_known_to_differ()) is not False:
         later = (write for write in one.storage.writes or () if write.call.time > one.met_at)
-        write = next((write for write in later if one.overlaps(write.region)), None)
+        near = (write for write in later if one.overlaps(write.region))
+        write = min(near, key=lambda w: instruction_key(w.call) in one.idle_places, default=None)
         if write:
             one.add_hit(Hit(write, False, changed, one.values_now()))
         elif changed:

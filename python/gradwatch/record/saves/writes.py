@@ -12,8 +12,9 @@ from gradwatch.record.calls import log, storages
 from gradwatch.record.calls.storages import Storage
 from gradwatch.record.saves import gradients, graph, live
 from gradwatch.record.saves.live import LiveSave
+from gradwatch.record.silent import fingerprints
 from gradwatch.record.torch import nodes, ops, tensors
-from gradwatch.trace.frames import user_frame
+from gradwatch.trace.frames import instruction_key, user_frame
 from gradwatch.trace.model import (
     MOST_HITS,
     Call,
@@ -50,6 +51,8 @@ def prepare(saves: list[LiveSave], region: Region) -> None:
         is_known_changed = hits and hits[-1].changed is not False
         if not (one.fingerprint or is_known_changed) and one.overlaps(region):
             one.take_fingerprint()
+        elif is_known_changed and one.can_compare_at_once and not one.is_stale:
+            one.before_write = fingerprints.take(one.storage(), one.save.region)
 
 
 def drop_freed_unwatched(saves: list[LiveSave]) -> None:
@@ -155,7 +158,11 @@ def _meet(
     changed = one.is_known_to_differ() if overlapping else False
     if overlapping and changed is False:
         one.restored_at = write.call.time
-    is_spoiled = bumped or (changed is not False and not save.unread)
+    found, one.before_write = one.before_write, None
+    is_idle = changed is False or fingerprints.differs(found, one.storage(), save.region) is False
+    if overlapping and is_idle:
+        one.idle_places |= {instruction_key(write.call)}
+    is_spoiled = bumped or not (is_idle or save.unread)
     if is_spoiled:
         write.target = write.target or describe_target(write, tensor, operands)
         one.add_hit(Hit(write, bumped, changed, one.values_now()))

@@ -117,7 +117,7 @@ def measure(
             jitter = _gaps(run([]), got) if whole else {}
             if jitter:
                 whole = _compare(got, right, precision, jitter)
-            if whole and whole.error < MOST_AMPLIFIED and all(map(_has_lost_last_bits, changed)):
+            if whole and whole.error < MOST_AMPLIFIED and all(map(is_only_rounded, changed)):
                 return [whole._replace(is_rounding=True)] * len(changed)
             if whole is None or len(changed) == 1:
                 return [whole] * len(changed)
@@ -146,14 +146,10 @@ def _clear_of_overflow(grads: Gradients) -> Gradients:
     return [grad if grad is None or exponent <= 0 else grad * 0.5**exponent for grad in grads]
 
 
-def _has_lost_last_bits(one: Changed) -> bool:
-    """In 16 bits, a whole optimizer step can be as small as that."""
-    return one.region.dtype.itemsize > 2 and is_only_rounded(one)
-
-
 def is_only_rounded(one: Changed) -> bool:
-    """Whether the values themselves moved only by rounding."""
-    if not (one.copy.fits(one.storage, one.region) and one.region.dtype.is_floating_point):
+    """Whether the values themselves moved only by rounding. In 16 bits a whole step can."""
+    is_wide = one.region.dtype.is_floating_point and one.region.dtype.itemsize > 2
+    if not (is_wide and one.copy.fits(one.storage, one.region)):
         return False
     if not fingerprints.is_readable(one.storage, one.region):
         return False
