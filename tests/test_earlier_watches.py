@@ -236,3 +236,33 @@ def test_a_layer_is_named_by_its_place_in_a_rebuilt_model():
         torch.optim.SGD(net.parameters(), 0.1).step()
         loss.backward()
     assert "`net.1.weight`" in watcher.report.headline
+
+
+def test_a_passing_wrapper_does_not_take_the_names_of_its_layers():
+    net = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))
+    with gradwatch.watch():
+        net(torch.ones(2)).sum().backward()
+    with suppress(RuntimeError), gradwatch.watch() as watcher:
+        loss = net[1:](torch.ones(2)).sum()
+        nn.init.ones_(net[2].weight)
+        loss.backward()
+    assert "`net.2.weight`" in watcher.report.headline
+
+
+def test_a_sweep_over_models_with_an_idle_layer_loses_no_cut():
+    with gradwatch.watch() as watcher:
+        train_behind(torch.detach)
+        for _ in range(MOST_OPTIMIZERS + 1):
+            used, idle = nn.Linear(2, 1), nn.Linear(2, 1)
+            used(torch.ones(2)).backward()
+            torch.optim.SGD([*used.parameters(), *idle.parameters()], 0.1).step()
+        train_behind(torch.round)
+    assert causes(watcher) == ["cut_by_detach", "zero_slope"]
+
+
+def test_a_weight_that_only_starts_at_infinity_is_not_said_to_be_spoiled():
+    with gradwatch.watch() as watcher:
+        net = nn.Linear(2, 1)
+        net.bound = nn.init.constant_(nn.Parameter(torch.empty(1)), torch.inf)
+        net(torch.ones(2)).backward()
+    assert watcher.report.headline.startswith("No problems")

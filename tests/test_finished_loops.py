@@ -59,3 +59,9 @@ NOT_AS_THE_LAST_TURN_LEFT_IT = {
 def test_lines_that_would_compute_something_else_are_not_copied(name):
     (fix,) = run(program(**NOT_AS_THE_LAST_TURN_LEFT_IT[name])).alarms[0]["fixes"]
     assert (fix["title"].startswith("Compute "), fix["edits"]) == (True, [])
+
+
+def test_a_loop_may_be_left_below_its_forward_pass():
+    leaving = ["if turn == 1:", "    break"]
+    meant = train(program(afterwards=leaving, again=FORWARD, retain=""))
+    assert train(repaired(program(afterwards=leaving))).is_like(meant)

@@ -171,13 +171,19 @@ def test_a_write_to_a_results_data_is_said_to_stay_out_of_the_gradient(source, i
     assert ("without `.data`" in " ".join(finding_of(source)["explanation"])) == is_told
 
 
-@pytest.mark.parametrize("before, after", [("x.detach().cos()", "0"), ("0", "x.detach().cos()")])
-def test_a_residual_on_grad_is_not_blamed_on_the_cut_in_its_target(before, after):
+@pytest.mark.parametrize(
+    ("then", "cause"),
+    [
+        ("target = x.detach().cos()\nloss = (x.grad - target).square()", "gradient_without_graph"),
+        ("x = x.detach() - 0.1 * x.grad\nloss = x.square()", "weight_replaced"),
+    ],
+)
+def test_a_residual_on_grad_is_told_from_an_update_by_hand(then, cause):
     (finding,) = run(f"""\
 net, x = nn.Linear(1, 1), torch.rand(8, 1, requires_grad=True)
 opt = torch.optim.SGD(net.parameters(), 0.1)
-target = {before}
 net(x).tanh().sum().backward()
-(x.grad - target - {after}).square().mean().backward()
+{then}
+loss.mean().backward()
 """).alarms
-    assert finding["cause"] == "gradient_without_graph"
+    assert finding["cause"] == cause

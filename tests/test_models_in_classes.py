@@ -95,6 +95,18 @@ def test_an_old_result_that_is_blended_in_is_not_taken_for_a_target():
     assert train(repaired(broken)).is_like(train(meant))
 
 
+def test_an_old_policy_stays_a_reference_before_a_learned_factor():
+    (fix,) = run("""\
+policy, beta = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), nn.Parameter(torch.ones(()))
+opt, x = torch.optim.SGD([*policy.parameters(), beta], 0.1), torch.randn(8, 4)
+old = policy(x)
+for _ in range(2):
+    F.logsigmoid(beta * (policy(x) - old)).mean().backward(retain_graph=True)
+    opt.step()
+""").alarms[0]["fixes"]
+    assert (fix["title"], fix["edits"]) == ("After the first step, detach `old`", [])
+
+
 MEMORY = """\
 class Net(nn.Module):
     def __init__(self):

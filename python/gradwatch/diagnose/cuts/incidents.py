@@ -65,21 +65,22 @@ def with_cuts(recording: Recording, syntax: Syntax) -> list[Incident]:
         incident = CutIncident(IncidentKind.UNREACHED, backward=backward, starved=starved)
         incident.stranded, incident.are_unstepped = weights, True
         incidents.append(incident)
-    incidents = _once_each(incidents)
+    incidents = _once_each(incidents, syntax)
     for drawn in (one.backward for one in incidents if isinstance(one.backward, FollowedPass)):
         if recorded := recording.backwards.get(instruction_key(drawn.run.call)):
             drawn.count = recorded.count  # it stands for all the passes from its line
     return incidents
 
 
-def _once_each(incidents: list[Incident]) -> list[Incident]:
+def _once_each(incidents: list[Incident], syntax: Syntax) -> list[Incident]:
     """Each model of a sweep loses its gradients by the same lines."""
     found: dict[Hashable, Incident] = {}
     for one in incidents:
         key: Hashable = one
-        if isinstance(one, CutIncident) and one.starved and one.node:
-            calls = one.node.call, one.starved.step
-            key = *map(line_key, calls), *(weight.shape for weight in one.stranded)
+        if isinstance(one, CutIncident) and one.starved and one.node and one.node.call:
+            route = syntax.sites.user_stack(one.node.call)
+            shapes = (weight.shape for weight in one.stranded)
+            key = line_key(one.starved.step), one.node.name, *route, *shapes
         found.setdefault(key, one)
     return [*found.values()]
 
@@ -96,11 +97,12 @@ def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutInc
     stepped: list[Crossing] = []
     if error.kind is IncidentKind.NO_GRAPH:
         trained = _weights_in_optimizers(error.frames)
-        found = _last_cuts(crossings, followed, trained)
+        leading = {one for one in crossings if _may_lead_to(trained, one, crossings, followed)}
+        found = _last_cuts(crossings, followed, leading)
         at_leaves = (one for one in found if one.is_at_a_leaf)
         # Where a gradient is all that lies before the trained weights, it is meant to train them.
         plain = (one for one in found if one.head.kind is GapKind.GRADIENT)
-        is_residual = any(_may_lead_to(trained, one, followed) for one in plain)
+        is_residual = not leading.isdisjoint(plain)
         may_descend = gradients and not is_residual
         stepped = [one for one in at_leaves if may_descend or _is_update(one, followed, trained)]
         found.sort(key=lambda one: one not in stepped)
@@ -124,10 +126,13 @@ def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutInc
     return incident
 
 
-def _may_lead_to(trained: set[Memory], one: Crossing, followed: FollowedPass) -> bool:
-    """The graph behind a `.grad` is gone. In a loop that has run, it mostly serves an update."""
+def _may_lead_to(
+    trained: set[Memory], one: Crossing, crossings: list[Crossing], followed: FollowedPass
+) -> bool:
+    """The graph behind a `.grad` is gone. Beside a cut leaf, or in a loop, it serves an update."""
     if one.head.kind is GapKind.GRADIENT and not one.sources:
-        return bool(trained) and not followed.turns
+        updates = {line_key(other.head.call) for other in crossings if other.is_at_a_leaf}
+        return bool(trained) and not (followed.turns or line_key(one.head.call) in updates)
     return not trained.isdisjoint(node.leaf for node in one.leaves)
 
 
@@ -139,14 +144,13 @@ def _is_update(one: Crossing, followed: FollowedPass, trained: set[Memory]) -> b
 
 
 def _last_cuts(
-    crossings: list[Crossing], followed: FollowedPass, trained: set[Memory]
+    crossings: list[Crossing], followed: FollowedPass, leading: set[Crossing]
 ) -> list[Crossing]:
     """First those before weights that this line reached when it last ran, or that are trained."""
     before = set(map(key_of, attached(followed.previous.roots if followed.previous else ())))
 
     def rank(one: Crossing) -> tuple[bool, bool, bool]:
-        is_trained = _may_lead_to(trained, one, followed)
-        return before.isdisjoint(map(key_of, one.leaves)), not is_trained, not one.sources
+        return before.isdisjoint(map(key_of, one.leaves)), one not in leading, not one.sources
 
     return sorted((one for one in crossings if one.is_last), key=rank)
 

@@ -112,7 +112,7 @@ class Activation:
         callers: list[Site],
         earlier_cells: list[Tree],
         write: Call | None,
-        save: Call | None,
+        reused: Call | None,
     ) -> None:
         self.tree = tree
         self.current = current
@@ -122,7 +122,8 @@ class Activation:
         """Outermost first."""
         self.home = tree.function(current)
         self._trees = [*earlier_cells, tree]
-        self._write, self._save = write, save
+        self._write, self._reused = write, reused
+        """The second made a result that a loop uses again and again."""
         self.statement_of = cache(self._statement_of)
 
     def place_of(self, call: Call | None) -> tuple[Tree, Located] | None:
@@ -146,7 +147,7 @@ class Activation:
     def statements(self) -> list[Statement]:
         """In the order of the source. Blocks around the write or the backward come in parts."""
         written = self.place_of(self._write)
-        around = {*self.tree.ancestors(self.current), *self._training_loops_around_save()}
+        around = {*self.tree.ancestors(self.current), *self._training_loops_around_reused()}
         around.update(written[0].ancestors(written[1]) if written else ())
         found: list[Statement] = []
 
@@ -166,10 +167,10 @@ class Activation:
             add(tree, getattr(self.home if tree is self.tree else tree.root, "body", ()))
         return found
 
-    def _training_loops_around_save(self) -> list[ast.stmt]:
+    def _training_loops_around_reused(self) -> list[ast.stmt]:
         """Such a loop cannot run again as a whole, but a forward pass within it can."""
-        tree, saved = self.place_of(self._save) or (self.tree, self.current)
-        loops = (Statement(tree, loop, 0, self.bindings, False) for loop in tree.loops(saved))
+        tree, made = self.place_of(self._reused) or (self.tree, self.current)
+        loops = (Statement(tree, loop, 0, self.bindings, False) for loop in tree.loops(made))
         return [loop.node for loop in loops if schedule.of_kind(loop.events, Act.BACKWARD)]
 
     @cached_property

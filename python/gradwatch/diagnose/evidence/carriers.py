@@ -20,7 +20,7 @@ from gradwatch.diagnose.source.syntax import (
     names_in,
 )
 from gradwatch.trace.model import Node
-from gradwatch.trace.variables import TensorValue
+from gradwatch.trace.variables import Instance, TensorValue
 
 
 def carrier_names(scene: Scene, handovers: list[Handover]) -> list[str]:
@@ -34,11 +34,14 @@ def _in_sight(scene: Scene, old: Node, name: str) -> str:
     root = re.split(r"[.\[,]", name)[0]
     if root == "self" or any(one.bindings.evaluate(ast.Name(root)) for one in scene.activations):
         return name
-    values = (item for one in scene.activations for item in one.bindings.everything())
-    held = ((path, value.node) for path, value in values if isinstance(value, TensorValue))
-    # A state has gone on to its next value by now.
-    paths = (p for p, n in held if n is old or (n and p[1:] and scene.is_alike(old, n)))
-    return next(map("".join, paths), name)
+    for bindings in (one.bindings for one in scene.activations):
+        for path, value in bindings.everything():
+            if isinstance(value, TensorValue) and value.node:
+                # An object's state has gone on to its next value by now.
+                is_state = isinstance(bindings.at(path[:1]), Instance)
+                if value.node is old or (is_state and scene.is_alike(old, value.node)):
+                    return "".join(path)
+    return name
 
 
 def _checked(nearby: str | None, lasting: list[Path]) -> str | None:

@@ -9,7 +9,7 @@ from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.scene import Scene
 from gradwatch.diagnose.evidence.schedule import Act, Event
 from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.evidence.values import nodes_in
+from gradwatch.diagnose.evidence.values import nodes_in, weights_of
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.syntax import paired
@@ -77,7 +77,8 @@ def may_train_more_in_another_branch(story: Story) -> bool:
         later = training.events_after(caller, statement, backward)
         later = [event for event in later if not event.is_next_turn]
         own = schedule.weights_in(schedule.next_steps(later)) or frozenset()
-        if schedule.steps_that_use(later, frozenset().union(*training.optimizers) - own):
+        read = (value for one in caller.feeding(statement) for value in one.reach.values)
+        if schedule.steps_that_use(later, frozenset().union(*map(weights_of, read)) - own):
             return True
     return False
 

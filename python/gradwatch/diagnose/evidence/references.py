@@ -12,6 +12,7 @@ from gradwatch.trace import graphs
 from gradwatch.trace.model import Call, Module, Node
 
 _COMPARING = {"Sub", "Div", "Mul", "MseLoss", "SmoothL1Loss", "HuberLoss"}
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
 
 
 def is_reference(story: Story) -> bool:
@@ -25,14 +26,18 @@ def is_reference(story: Story) -> bool:
         return False
     fresh, meetings = story.training.fresh_nodes, _meetings(story, live).values()
     joints = [node for found in meetings for node in found]
-    # A blend or a gate is a product too, but layers follow it.
-    goes_on = any(map(uses_parameter, story.leading_to(joints) - {*joints}))
-    is_compared = not goes_on and all(names.stem(node) in _COMPARING for node in joints)
+    is_compared = {*map(names.stem, joints)} <= _COMPARING and not _is_a_blend(story, joints)
     is_mere_term = any(are_only_summed(story.leading_to([node])) for node in joints)
     return all(meetings) and (
         (is_compared and not _layers(behind).isdisjoint(_layers(fresh)))
         or ((is_compared or not is_mere_term) and not _starts(behind).isdisjoint(_starts(fresh)))
     )
+
+
+def _is_a_blend(story: Story, joints: list[Node]) -> bool:
+    """Products that layers follow. A learned factor, such as a temperature, is no layer."""
+    later = (node for node in story.leading_to(joints) if names.stem(node) not in _ARITHMETIC)
+    return {*map(names.stem, joints)} == {"Mul"} and any(map(uses_parameter, later))
 
 
 def is_importance(story: Story) -> bool:

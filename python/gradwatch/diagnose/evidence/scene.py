@@ -167,7 +167,8 @@ class Scene:
             is_top = isinstance(place[0].function(place[1]), ast.Module)
             cells = self._earlier_cells(place[0]) if is_top else []
             callers, write = stack[:depth:-1], self.turning_call
-            found.append(Activation(*place, bindings, callers, cells, write, self.saving_call))
+            reused = self.saving_call if self.is_repeated else None
+            found.append(Activation(*place, bindings, callers, cells, write, reused))
         return found
 
     def callers_of(self, activation: Activation) -> list[Activation]:

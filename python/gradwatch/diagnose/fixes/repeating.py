@@ -258,7 +258,9 @@ def _check_last_turn(again: Repetition) -> None:
     for statement in again.statements:
         for loop in filterfalse(again.is_inside, statement.tree.loops(statement.node)):
             turn = again.activation.inside(loop)
-            require(not any(one.may_leave for one in turn))
+            above = (node for one in turn if one.index < statement.index for node in one.walk())
+            exits = (node for node in above if isinstance(node, ast.Break | ast.Continue))
+            require(not any(statement.tree.loops(node)[0] is loop for node in exits))
             branches = (one.node for one in turn if isinstance(one.node, ast.If))
             require(not any(map(statement.is_inside, branches)))
 

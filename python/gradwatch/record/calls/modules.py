@@ -14,6 +14,7 @@ from gradwatch.record.weak import forgetting
 from gradwatch.trace.model import Module
 
 _known: dict[int, tuple[Module, weakref.ref[nn.Module]]] = {}
+_real: dict[Module, weakref.ref[nn.Module]] = {}
 
 
 def of(real: nn.Module) -> Module:
@@ -63,6 +64,7 @@ def describe(real: nn.Module, seen: set[int] | None = None) -> Module:
     if key not in _known or _known[key][0].inplace != inplace:  # an earlier report keeps its own
         record = Module(type(real).__name__, inplace, type(real).__module__.startswith("torch.nn."))
         _known[key] = record, weakref.ref(real, forgetting(_known, key))
+        _real[record] = weakref.ref(real, forgetting(_real, record))
     module = _known[key][0]
     module.described_at = next(watches.clock)
     seen = seen if seen is not None else set()
@@ -80,15 +82,18 @@ def describe(real: nn.Module, seen: set[int] | None = None) -> Module:
         if isinstance(child, nn.Module) and id(child) not in seen:
             record = describe(child, seen)
             module.weights += record.weights
-            if _can_adopt(module, record):
+            if _can_adopt(module, record, child):
                 record.parent, record.attribute = module, name
     return module
 
 
-def _can_adopt(module: Module, child: Module) -> bool:
-    """The first holder that a watch meets gives a layer its name."""
-    former, above = child.parent, module
-    while above is not child and above.parent:
-        above = above.parent
-    is_free = former in (None, module) or (former and former.described_at < watches.unbroken_since)
-    return bool(is_free) and above is not child
+def _can_adopt(module: Module, record: Module, child: nn.Module) -> bool:
+    """A layer has its name from its first holder, for as long as that holds it."""
+    if record.parent is module:
+        return True
+    former = _real[record.parent]() if record.parent in _real and record.parent else None
+    if former is not None and entrances.module_members(former)[0].get(record.attribute) is child:
+        return False
+    while module is not record and module.parent:
+        module = module.parent
+    return module is not record

@@ -13,7 +13,8 @@ from gradwatch.record import watches
 from gradwatch.record.calls import storages
 from gradwatch.record.cuts import following, no_gradient, passes
 from gradwatch.record.torch import modes, tensors
-from gradwatch.trace.cuts import Starved
+from gradwatch.trace import graphs
+from gradwatch.trace.cuts import Starved, key_of
 from gradwatch.trace.model import Call
 from gradwatch.trace.recording import Recording
 
@@ -114,13 +115,23 @@ def at_step(optimizer: Optimizer, step: Call) -> None:
     for recording in watches.audience():
         tallies = _tallies.setdefault(recording, {})
         tally = tallies.pop(ref(optimizer), None) or _Tally(recording, step, {*proven})
-        if tally.look(weights, step):
-            if len(tallies) >= MOST_OPTIMIZERS:  # the longest idle goes, if it has nothing to tell
-                del tallies[min(tallies, key=lambda one: bool(tallies[one].starved.weights))]
+        if tally.look(weights, step) and _make_room(tallies):
             tallies[ref(optimizer)], is_in_doubt = tally, True
         recording.starved = [one.starved for one in tallies.values() if one.starved.weights]
     if not is_in_doubt:
         _settled[ref(optimizer, _settled.pop)] = [*map(tensors.identity, weights)]
+
+
+def _make_room(tallies: dict[ref[Optimizer], _Tally]) -> bool:
+    """In a sweep, at the cost of an optimizer that is gone and had no weight behind a cut."""
+    if len(tallies) < MOST_OPTIMIZERS:
+        return True
+    for optimizer, starved in ((key, one.starved) for key, one in tallies.items() if key() is None):
+        used = graphs.reachable(root for one in starved.passes for root in one.roots)
+        if starved.weights.isdisjoint(map(key_of, used)):
+            del tallies[optimizer]
+            return True
+    return False
 
 
 def _last_change(weight: Tensor) -> object:

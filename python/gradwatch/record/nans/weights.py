@@ -39,7 +39,9 @@ def _was_updated(weight: Tensor, since: int) -> bool:
     last = storage.last_write if storage else None
     # To ask a view whether it is a leaf would rebuild its node.
     is_trained = tensors.base(weight) is weight and weight.is_leaf and weight.requires_grad
-    return bool(last and last.call.time > since and is_trained)
+    if not (last and last.call.time > since and is_trained):
+        return False
+    return last.call.step is not None or weight.grad is not None  # and so no initialisation
 
 
 def _candidates(variables: Variables) -> list[Tensor]:
