@@ -183,3 +183,70 @@ for _ in range(80):
 sum(penalty(net(torch.randn(4, 4))) for _ in range(3)).backward()
 """).reports
     assert report["status"] == "clean"
+
+
+BANK = """\
+class Score(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, bank):
+        ctx.bank = bank
+        {keep}
+        return x @ bank.t()
+    @staticmethod
+    def backward(ctx, gradient):
+        result = gradient @ {read}
+        for row in range(2):
+            ctx.bank[row] = 0.5 * ctx.bank[row] + 1
+        return result, None
+class Memory(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bank", torch.zeros(5, 3))
+    def forward(self, x):
+        return Score.apply(x, self.bank).sum()
+memory = Memory()
+source, target = (torch.ones(2, 3, requires_grad=True) for _ in range(2))
+(memory(source) + memory(target)).backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("keep", "read"), [("", "ctx.bank"), ("ctx.save_for_backward(bank)", "ctx.saved_tensors[0]")]
+)
+def test_a_bank_that_backward_updates_is_read_from_a_copy_and_still_updated(keep, read):
+    (finding,) = run(BANK.format(keep=keep, read=read)).alarms
+    assert finding["fixes"][0]["title"].endswith("go on writing to the original")
+    assert "target" not in finding.get("weights", [])  # its backward reads before any write
+    followed = run(BANK.format(keep="ctx.seen = bank.clone()", read="ctx.seen"))
+    assert not followed.alarms
+    assert followed.namespace["memory"].bank.any()
+    assert not followed.namespace["source"].grad.any()
+
+
+def test_a_layer_whose_flag_is_a_variable_gets_no_edit_of_another_layer():
+    (fix,) = run("""\
+def block():
+    return nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True))
+def head(in_place=True):
+    return nn.Sequential(nn.Sigmoid(), nn.ReLU(in_place), nn.Linear(4, 1))
+nn.Sequential(block(), head())(torch.ones(4)).backward()
+""").alarms[0]["fixes"]
+    assert not fix["edits"]
+
+
+def test_a_line_that_has_met_a_save_is_not_ruled_out_as_meeting_none():
+    findings = run("""\
+class Normed(nn.Module):
+    def __init__(self, rows):
+        super().__init__()
+        self.w = nn.Parameter(torch.randn(rows, 4))
+        self.u, self.v = (nn.Parameter(torch.randn(n), requires_grad=False) for n in (rows, 4))
+    def forward(self, x):
+        self.v.data = F.normalize(self.w.data.t() @ self.u.data, dim=0)
+        self.u.data = F.normalize(self.w.data @ self.v.data, dim=0)
+        return F.linear(x, self.w / self.u.dot(self.w.mv(self.v)))
+net = nn.Sequential(Normed(4), Normed(1))
+(net(torch.randn(4)) - net(torch.randn(4))).backward()
+""").alarms
+    assert len(findings) == 2
+    assert "nothing had saved" not in str(findings)

@@ -168,3 +168,14 @@ for _ in range(5):
 loss.backward()
 """).alarms
     assert (finding["count"], finding["gradient_error"]) == (5, pytest.approx(1 - 0.5**5))
+
+
+def test_noise_that_is_taken_off_again_in_16_bits_is_only_rounding():
+    outcome = run(program("""
+        wide, noise = nn.Linear(4, 64).bfloat16(), torch.randn(64, 4).bfloat16() / 20
+        loss = checkpoint(lambda h: wide(h).tanh(), x.bfloat16(), use_reentrant=False).sum()
+        wide.weight.data.add_(noise)
+        wide.weight.data.sub_(noise)
+        loss.backward()
+        """))  # fmt: skip
+    assert [finding["excuse"] for finding in outcome.findings] == ["rounding"]

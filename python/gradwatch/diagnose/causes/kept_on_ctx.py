@@ -31,7 +31,8 @@ class KeptOnCtx(Uncounted):
             and write.call.in_backward
             and not syntax.passes_through(write.call, "checkpoint.py")
         ):
-            return [by_hand]  # its own backward may be the writer
+            # Its own backward may be the writer.
+            return [advice("read_a_copy_by_hand") if self.story.is_update_by_backward else by_hand]
         return [first_of(_save_for_backward, _keep_a_copy), *strategies.for_an_overwrite(by_hand)]
 
 

@@ -63,12 +63,15 @@ class Overwrite(Cause):
             return []
         harmless: dict[object, str] = {}
         doubtful = {write.memory}
+        met = (one for one in recording.operations.values() if one.verdict is not Verdict.UNSAVED)
+        doubtful_sites = {story.sites.of(one.call) for one in met}
         for operation in recording.operations.values():
             last, there = operation.writes[-1], story.sites.of(operation.call)
             if operation.verdict is not Verdict.UNSAVED:
                 doubtful.add(last.memory)
             elif (
                 there
+                and there not in doubtful_sites
                 and story.syntax.is_beside(there, site)
                 and there.line != site.line
                 and last.op == write.op

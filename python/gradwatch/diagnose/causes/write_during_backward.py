@@ -17,6 +17,8 @@ class WriteDuringBackward(Overwrite):
 
     def rewrites(self) -> Iterable[Rewrite]:
         saving = self.story.saving_call
+        if self.story.is_update_by_backward:
+            return [advice("read_a_copy_by_hand")]
         if saving and saving.op.endswith(".apply"):
             return [advice("copy_by_hand")]  # its own backward may be the writer
         return [copies.copy_at_the_save, advice("write_after_backward_by_hand")]

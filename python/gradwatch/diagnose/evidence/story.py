@@ -102,6 +102,15 @@ class Story(Scene):
         return name.endswith("Backward") and name != "CheckpointFunctionBackward"
 
     @property
+    def is_update_by_backward(self) -> bool:
+        """A custom Function was given the tensor, a constant, and a backward updates it."""
+        save, saving = self.save, self.saving_call
+        if not (save and saving and self.write and self.write.call.in_backward):
+            return False
+        is_given = saving.op.endswith(".apply") and save.address in saving.arguments
+        return is_given and not save.requires_grad
+
+    @property
     def is_related(self) -> bool:
         return self.kind in RELATED
 

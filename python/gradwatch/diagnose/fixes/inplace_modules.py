@@ -14,6 +14,7 @@ from gradwatch.trace.model import Module, Write
 from gradwatch.trace.sources import cell_files
 
 _PASS_INPUT_ON = ("Identity", "Flatten", "Unflatten", "Dropout")
+_TAKE_ONLY_THE_FLAG = ("ReLU", "ReLU6", "SELU", "SiLU", "Mish", "Hardswish", "Hardsigmoid")
 
 
 def switch_off(story: Story, module: Module, tree: Tree, call: Located) -> Patch:
@@ -96,8 +97,12 @@ def _constructions_in_text(story: Story, module: Module) -> Iterator[tuple[Tree,
 
 
 def _builds(tree: Tree, call: ast.Call, module: Module) -> bool:
+    """Also with a variable for its flag, which no edit can change."""
     named = tree.text(call.func).rpartition(".")[2] == module.class_name
-    return named and edits.inplace_flag(call) is not None
+    flags = [one.value for one in call.keywords if one.arg in ("inplace", None)]
+    flags += call.args if module.class_name in _TAKE_ONLY_THE_FLAG else []
+    may_be_set = any(not isinstance(flag, ast.Constant) for flag in flags)
+    return named and (may_be_set or edits.inplace_flag(call) is not None)
 
 
 def _fits(tree: Tree, call: ast.Call, module: Module) -> bool | None:

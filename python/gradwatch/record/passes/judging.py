@@ -54,7 +54,10 @@ def unmeasured(one: LiveSave, node: Node | None, why: Unmeasured | None = None) 
     harm = Harm(unmeasured=why or one.why_uncopied, spoiled=tuple(node.inputs) if node else ())
     if not one.copy:
         return harm
-    is_rounding = measuring.is_only_rounded(Changed(one.storage(), one.save.region, one.copy))
+    writes = [hit.write for hit in one.save.hits if hit.changed is not False]
+    may_be_undone = len(writes) > 1 and not any(write.call.step for write in writes)
+    changed = Changed(one.storage(), one.save.region, one.copy)
+    is_rounding = measuring.is_only_rounded(changed, may_be_undone)
     return replace(harm, unmeasured=why or Unmeasured.UNREPEATABLE, is_rounding=is_rounding)
 
 

@@ -42,7 +42,7 @@ def _running() -> Node | None:
 
 def is_own_update(one: LiveSave) -> bool:
     """A custom backward that updates what it keeps, such as a bank, means to. A hook may not."""
-    if one.save.kept_as is not KeptAs.STASHED:
+    if one.save.kept_as is not KeptAs.STASHED or not one.save.hits:
         return False
     own, call = nodes.custom_backward_code(nodes.running_node()), one.save.hits[-1].write.call
     return any(code is own for code, _ in all_frames(call.frames, call.scope))
@@ -111,7 +111,9 @@ class StaleReads:
             if node is None or node not in self.examined.executing:
                 continue
             if kept_as in (KeptAs.REREAD, KeptAs.STASHED):
-                is_own = node is _running() and is_own_update(one)
+                # What it keeps on `ctx` may also be a module's buffer, and so a reread.
+                kept = (other for other in live.of(node) if other.storage is one.storage)
+                is_own = node is _running() and any(map(is_own_update, kept))
                 if not is_own and one.is_spoiled():
                     self.taint.add(one, judging.is_excused(one))
                     self._check_results(one, node)
@@ -278,13 +280,16 @@ class StaleReads:
     def before_call(self, read: list[Tensor], targets: list[Tensor]) -> None:
         if (changed := self.taint.before_call(read)) is None or (node := _running()) is None:
             return
-        for one in live.of(node):
+        kept = [one for one in live.of(node) if one.storage is changed]
+        updated = [*filter(is_own_update, kept)]
+        for one in updated or kept:
             # A recomputation may have refilled it.
-            if one.storage is changed and one in self.taint.saves and one.is_spoiled():
-                if changed.address not in tensors.addresses(targets):
-                    self._found(one, node)
-                else:  # an update, as of a count
+            if one in self.taint.saves and one.is_spoiled():
+                # The read may serve only an update, as of a count or a bank.
+                if updated or changed.address in tensors.addresses(targets):
                     self._report_if_returned(one, node, nodes.running_node())
+                else:
+                    self._found(one, node)
 
     def after_call(self, made: list[Tensor], new_nodes: list[Node]) -> None:
         self.taint.after_call(made)

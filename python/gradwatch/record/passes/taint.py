@@ -35,19 +35,20 @@ class Taint:
     def before_call(self, read: list[Tensor]) -> Storage | None:
         """Returns the changed memory that the call reads, if a node kept it.
 
-        A reread does harm only if something comes of it, so it is followed to the call's results.
+        A read may do harm only if something comes of it, so it is followed to the call's results.
         """
         held = [*filter(None, map(storages.known.get, tensors.addresses(read)))]
         causes = filter(None, map(self.causes.get, held))
-        rereads = (one for one in causes if one.save.kept_as is KeptAs.REREAD)
-        self._of_call = min(rereads, key=self._excused.__contains__, default=None)
+        self._of_call = min(causes, key=self._rank, default=None)
         return next(filter(self._kept.__contains__, held), None)
+
+    def _rank(self, one: LiveSave) -> tuple[bool, bool]:
+        return one.save.kept_as is not KeptAs.REREAD, one in self._excused
 
     def after_call(self, made: list[Tensor]) -> None:
         if cause := self._of_call:
             for storage in storages.of_all(made):
-                if self.causes.setdefault(storage, cause) in self._excused:
-                    self.causes[storage] = cause
+                self.causes[storage] = min(self.causes.get(storage, cause), cause, key=self._rank)
 
     def reread_behind(self, again: LiveSave) -> LiveSave | None:
         """The changed input from which a recomputation made what it has just saved."""

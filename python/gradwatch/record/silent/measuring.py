@@ -146,10 +146,15 @@ def _clear_of_overflow(grads: Gradients) -> Gradients:
     return [grad if grad is None or exponent <= 0 else grad * 0.5**exponent for grad in grads]
 
 
-def is_only_rounded(one: Changed) -> bool:
-    """Whether the values themselves moved only by rounding. In 16 bits a whole step can."""
-    is_wide = one.region.dtype.is_floating_point and one.region.dtype.itemsize > 2
-    if not (is_wide and one.copy.fits(one.storage, one.region)):
+def is_only_rounded(one: Changed, may_be_undone: bool = False) -> bool:
+    """Whether the values themselves moved only by rounding.
+
+    In 16 bits a whole optimizer step can be as small, so there it takes a write and its undoing.
+    """
+    can_tell = may_be_undone or one.region.dtype.itemsize > 2
+    if not (can_tell and one.region.dtype.is_floating_point):
+        return False
+    if not one.copy.fits(one.storage, one.region):
         return False
     if not fingerprints.is_readable(one.storage, one.region):
         return False
