@@ -250,3 +250,9 @@ net = nn.Sequential(Normed(4), Normed(1))
 """).alarms
     assert len(findings) == 2
     assert "nothing had saved" not in str(findings)
+
+
+def test_a_bank_that_is_read_as_numbers_still_raises_the_alarm():
+    outcome = run(BANK.format(keep="", read="torch.tensor(ctx.bank.tolist())"))
+    assert outcome.namespace["source"].grad.any()  # the bank held only zeros in its forward pass
+    assert [finding["cause"] for finding in outcome.alarms] == ["kept_on_ctx"]

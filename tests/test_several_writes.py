@@ -22,7 +22,6 @@ CONSTRAINED = """
 CONSTRAINTS = {
     "clamp": "second.weight.data.clamp_(-1, 1)",
     "mask": "second.weight.data.masked_fill_(torch.eye(4) > 0, 0)",
-    "row": "second.weight.data[0] = 0",
 }
 SPOILED = {
     **{
@@ -179,3 +178,26 @@ def test_noise_that_is_taken_off_again_in_16_bits_is_only_rounding():
         loss.backward()
         """))  # fmt: skip
     assert [finding["excuse"] for finding in outcome.findings] == ["rounding"]
+
+
+REFILLS = [
+    "second.weight.data[:] = bank[turn]",
+    "nn.init.constant_(second.weight, turn / 4)",
+    "h = h + table(torch.tensor(turn))",
+]
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("refill", REFILLS)
+def test_a_checkpoint_may_fill_what_it_reads_anew_in_each_call(refill, is_reentrant):
+    outcome = run(program(f"""
+        bank, table = torch.randn(3, 4, 4), nn.Embedding(3, 4, max_norm=1)
+        def block(h, turn):
+            {refill}
+            return (h + second.weight.sum(0)).tanh()
+        h = first(x)
+        for turn in range(3):
+            h = checkpoint(block, h, turn, use_reentrant={is_reentrant})
+        h.sum().backward()
+        """))  # fmt: skip
+    assert (outcome.error, outcome.findings) == (None, [])

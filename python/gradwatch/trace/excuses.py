@@ -65,7 +65,7 @@ class Excuses:
         if not (start and end and start.source is end.source):
             return False
         lines = {*range(start.span[0], end.span[1] + 1)}
-        # A line with a write that was seen is marked for that one.
+        # A line whose write was seen to reach a save is marked for that one.
         for site in filter(None, map(self._sites.of, self._seen_writers())):
             if site.source is end.source:
                 lines.difference_update(range(site.span[0], site.span[1] + 1))

@@ -138,7 +138,7 @@ class Recording:
         return Excuses(self.settings, self._seen_writers)
 
     def _seen_writers(self) -> list[Call]:
-        latest = (one.writes[-1] for one in self.operations.values() if one.writes)
+        latest = (o.writes[-1] for o in self.operations.values() if o.verdict is Verdict.SAVED)
         return [write.call for write in latest if write.known_by is KnownBy.CALL]
 
     @property

@@ -78,7 +78,8 @@ class Overwrites:
         if self._run:
             self._met += saves
         # Or else this write would get the blame for what NumPy did before it.
-        if live.exposed and kind is not Kind.EXPORT and polling.values(call, saves):
+        unpolled = [one for one in saves if one.compared_at is not call] if live.exposed else []
+        if kind is not Kind.EXPORT and polling.values(call, unpolled):
             attention.trace_for_longer()
         if kind is Kind.EXPORT:
             memory = storage.evidence(tensor)

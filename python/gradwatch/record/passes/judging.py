@@ -10,7 +10,9 @@ from gradwatch.record.silent.measuring import Changed, Measurement
 from gradwatch.record.silent.repeatable import is_repeatable
 from gradwatch.record.torch.nodes import Gradients, RealNode
 from gradwatch.trace.harm import Harm, Size, Unmeasured
-from gradwatch.trace.model import Node
+from gradwatch.trace.model import REBIND_OP, Node
+
+_NORMALISING = ("copy_", "div_", REBIND_OP)
 
 
 def judge(
@@ -55,9 +57,10 @@ def unmeasured(one: LiveSave, node: Node | None, why: Unmeasured | None = None) 
     if not one.copy:
         return harm
     writes = [hit.write for hit in one.save.hits if hit.changed is not False]
-    may_be_undone = len(writes) > 1 and not any(write.call.step for write in writes)
+    is_restoring = len(writes) > 1 or all(write.op in _NORMALISING for write in writes)
+    is_no_step = is_restoring and not any(write.call.step for write in writes)
     changed = Changed(one.storage(), one.save.region, one.copy)
-    is_rounding = measuring.is_only_rounded(changed, may_be_undone)
+    is_rounding = measuring.is_only_rounded(changed, is_no_step)
     return replace(harm, unmeasured=why or Unmeasured.UNREPEATABLE, is_rounding=is_rounding)
 
 

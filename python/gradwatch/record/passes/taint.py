@@ -20,6 +20,8 @@ class Taint:
         """What a custom node kept for itself. A recomputation may read the same memory."""
         self._excused: set[LiveSave] = set()
         """Where two causes meet, one of these gives way, or it would hide the other."""
+        self._out_of_sight: set[Storage] = set()
+        """Those whose values went on as numbers or an array, and so may be in any gradient."""
         self._of_call: LiveSave | None = None
 
     def add(self, one: LiveSave, is_excused: bool = False) -> None:
@@ -47,6 +49,8 @@ class Taint:
 
     def after_call(self, made: list[Tensor]) -> None:
         if cause := self._of_call:
+            if cause.storage in self._kept and not (made and all(tensors.tensor_addresses(made))):
+                self._out_of_sight.add(cause.storage)
             for storage in storages.of_all(made):
                 self.causes[storage] = min(self.causes.get(storage, cause), cause, key=self._rank)
 
@@ -60,4 +64,5 @@ class Taint:
     def has_reached(self, grads: Gradients, source: Storage) -> bool:
         returned = [*filter(None, map(storages.known.get, tensors.addresses(grads)))]
         causes = filter(None, map(self.causes.get, returned))
-        return source in returned or any(cause.storage is source for cause in causes)
+        may_have = source in returned or source in self._out_of_sight
+        return may_have or any(cause.storage is source for cause in causes)

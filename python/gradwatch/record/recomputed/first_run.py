@@ -35,8 +35,8 @@ Dropped = tuple[ref[Packed], Call, list[tuple[int, ref[LiveSave]]], int, checkpo
 """A tensor that the checkpoint packed, with its call, that call's saves and its node's number.
 It becomes a live save if the function writes to it."""
 _ENCLOSING, _REREAD = Kind.ENCLOSING, KeptAs.REREAD
-_FILLS = {"copy_", "fill_", "zero_", "set_", "resize_", "resize_as_"}
-_PLACES = {"__setitem__", "index_copy_", "index_put_", "scatter_", "masked_scatter_", "put_"}
+_UPDATES = {OBSERVING, "add_", "sub_", "mul_", "div_", "lerp_", "addcmul_", "addcdiv_", "addmm_"}
+_BOUNDS = {"clamp_", "clip_", "clamp_min_", "clamp_max_", "renorm_"}
 
 
 def note_missed_values() -> None:
@@ -83,7 +83,7 @@ class FirstRun(Trail):
                 if read not in self.read:
                     self.read[read], is_new = one, True
                     self._note_read(read, tensor, is_target)
-                if is_target and self._refills(one, read):
+                if is_target and not self._goes_on_from_old_values(one, read):
                     self._refilled.add(read.storage.address)
         self.ended = one.call.time
         if one.op.kind is _ENCLOSING:
@@ -95,14 +95,12 @@ class FirstRun(Trail):
             self.invocations.append(one)
         return False
 
-    def _refills(self, write: Invocation, target: Outside) -> bool:
-        """Unlike a clamp or a sum, it does not go on from the old values."""
-        name = write.op.name.removeprefix("_foreach_")
-        if name in _PLACES:  # a cache is filled so, but a weight only gets its padding row
-            return not any(one.is_weight and one.storage is target.storage for one in self.read)
-        is_in_place = name.endswith("_") or name.startswith("embedding") or name == OBSERVING
-        is_fill = name in _FILLS or checkpointing.is_random_fill(name)
-        return not is_in_place or is_fill or (name == "mul_" and write.plain.get(1) == 0)
+    def _goes_on_from_old_values(self, write: Invocation, target: Outside) -> bool:
+        name = write.op.name
+        if name == "masked_fill_":  # it prunes a weight, but may fill a buffer
+            return any(one.is_trained and one.storage is target.storage for one in self.read)
+        # `mul_(0)` is a way to empty a tensor.
+        return name in _BOUNDS or (name in _UPDATES and write.plain.get(1) != 0)
 
     def _note_read(self, read: Outside, tensor: Tensor, is_target: bool) -> None:
         address = read.storage.address

@@ -49,9 +49,10 @@ def prepare(saves: list[LiveSave], region: Region) -> None:
     for one in saves:
         hits = one.save.hits
         is_known_changed = hits and hits[-1].changed is not False
-        if not (one.fingerprint or is_known_changed) and one.overlaps(region):
-            one.take_fingerprint()
-        elif is_known_changed and one.can_compare_at_once and not one.is_stale:
+        if not is_known_changed:
+            if not one.fingerprint and one.overlaps(region):
+                one.take_fingerprint()
+        elif one.can_compare_at_once and not one.is_stale and one.overlaps(region):
             one.before_write = fingerprints.take(one.storage(), one.save.region)
 
 

@@ -146,12 +146,9 @@ def _clear_of_overflow(grads: Gradients) -> Gradients:
     return [grad if grad is None or exponent <= 0 else grad * 0.5**exponent for grad in grads]
 
 
-def is_only_rounded(one: Changed, may_be_undone: bool = False) -> bool:
-    """Whether the values themselves moved only by rounding.
-
-    In 16 bits a whole optimizer step can be as small, so there it takes a write and its undoing.
-    """
-    can_tell = may_be_undone or one.region.dtype.itemsize > 2
+def is_only_rounded(one: Changed, is_no_step: bool = False) -> bool:
+    """Whether the values themselves moved only by rounding. In 16 bits a whole step can."""
+    can_tell = is_no_step or one.region.dtype.itemsize > 2
     if not (can_tell and one.region.dtype.is_floating_point):
         return False
     if not one.copy.fits(one.storage, one.region):
