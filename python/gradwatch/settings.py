@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+from collections.abc import Collection
 from difflib import get_close_matches
 from fnmatch import fnmatch
 from functools import lru_cache
@@ -33,7 +34,7 @@ class Settings(BaseModel):
     own: list[str] = []
     _folder: Path | None = PrivateAttr(None)
 
-    def ignores(self, filename: str, lines: range, function: str) -> bool:
+    def ignores(self, filename: str, lines: Collection[int], function: str) -> bool:
         """A path starts at the project's folder, or at the one that packages are installed in."""
         if not self.ignore:
             return False
@@ -45,7 +46,7 @@ class Settings(BaseModel):
             pattern, first, last, part = match.groups("")
             if any(fnmatch(name, pattern) or fnmatch(name, f"{pattern}/*") for name in names):
                 is_named = not part or f".{part}." in f".{function}."
-                is_near = first and int(first) < lines.stop and int(last or first) >= lines.start
+                is_near = first and any(int(first) <= line <= int(last or first) for line in lines)
                 if is_near if first else is_named:
                     return True
         return False

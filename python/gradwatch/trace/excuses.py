@@ -71,7 +71,7 @@ class Excuses:
                 lines.difference_update(range(site.span[0], site.span[1] + 1))
         if lines & _marked_lines(end.source.compiled):
             return True
-        return any(self._settings.ignores(end.source.filename, range(n, n + 1), "") for n in lines)
+        return bool(lines) and self._settings.ignores(end.source.filename, lines, "")
 
 
 @lru_cache(maxsize=32)

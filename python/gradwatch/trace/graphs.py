@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from gradwatch.trace.model import Call, Node
+from gradwatch.trace.model import Call, Memory, Node
 
 
 def reachable(roots: Iterable[Node], within: Callable[[Node], bool] | None = None) -> list[Node]:
@@ -22,6 +22,16 @@ def reachable(roots: Iterable[Node], within: Callable[[Node], bool] | None = Non
 def made_by(call: Call, results: Iterable[Node]) -> list[Node]:
     """A call's own nodes, found from those of its results."""
     return reachable(results, lambda node: node.call is call)
+
+
+def leaves_used_by(node: Node) -> list[Memory]:
+    """Directly, or through a node of the same call, such as the transpose in a linear layer."""
+    inner = (source for one in node.inputs if one.call is node.call for source in one.inputs)
+    return [one.leaf for one in (*node.inputs, *inner) if one.leaf]
+
+
+def uses_parameter(node: Node) -> bool:
+    return any(leaf.parameter for leaf in leaves_used_by(node))
 
 
 def leading_to(nodes: list[Node], targets: set[Node]) -> set[Node]:

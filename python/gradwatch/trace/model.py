@@ -28,6 +28,8 @@ TRITON_OP = "Triton kernel"
 BROADCAST_OP = "buffer broadcast"
 GATHER_OP = "all-gather"
 
+CONSTRAINING_OPS = ("clamp_", "clamp_min_", "clamp_max_", "clip_", "renorm_")
+
 MOST_HITS = 8
 """The writes that a save keeps. Once it is stale, later ones are not followed."""
 

@@ -62,14 +62,12 @@ class Overwrite(Cause):
         if not (site and write):
             return []
         harmless: dict[object, str] = {}
-        doubtful = {write.memory}
-        met = (one for one in recording.operations.values() if one.verdict is not Verdict.UNSAVED)
+        met = [one for one in recording.operations.values() if one.verdict is not Verdict.UNSAVED]
+        doubtful = {write.memory, *(one.writes[-1].memory for one in met)}
         doubtful_sites = {story.sites.of(one.call) for one in met}
         for operation in recording.operations.values():
             last, there = operation.writes[-1], story.sites.of(operation.call)
-            if operation.verdict is not Verdict.UNSAVED:
-                doubtful.add(last.memory)
-            elif (
+            if (
                 there
                 and there not in doubtful_sites
                 and story.syntax.is_beside(there, site)

@@ -9,6 +9,7 @@ from itertools import takewhile
 from gradwatch.diagnose.source import python_flow
 from gradwatch.diagnose.source.syntax import Syntax
 from gradwatch.trace.cuts import Gap, GapKind, attached
+from gradwatch.trace.graphs import leaves_used_by
 from gradwatch.trace.model import Call, Node
 
 _COMPARISONS = ("_loss", "cross_entropy", "_with_logits", "kl_div", "cosine_similarity")
@@ -24,12 +25,6 @@ _TOTALLING = frozenset("sum mean neg add radd sub rsub mul rmul div truediv sque
 
 def _op_of(node: Node) -> str:
     return node.call.op.strip("_") if node.call else ""
-
-
-def _has_weight(node: Node) -> bool:
-    """Directly, or through a node of the same call, such as the transpose in a linear layer."""
-    inner = (source for one in node.inputs if one.call is node.call for source in one.inputs)
-    return any(one.leaf for one in (*node.inputs, *inner))
 
 
 def _can_predict(node: Node) -> bool:
@@ -84,7 +79,7 @@ class Crossing:
         op = _op_of(graph[0])
         is_difference = op in ("sub", "rsub") and graph[0].shape != ()
         # A residual or a straight-through estimator has a difference too, but layers follow it.
-        goes_on = any(_has_weight(node) for node in graph[1:])
+        goes_on = any(map(leaves_used_by, graph[1:]))
         is_compared = op.endswith(_COMPARISONS) or (is_difference and not goes_on)
         return is_compared or self._is_compared_by_hand(graph[0], graph[1:])
 
@@ -152,7 +147,7 @@ class Crossings:
     def _weighs(self, node: Node) -> bool:
         """A gate or an attention is a product too, but layers follow it."""
         is_product = _op_of(node) in ("mul", "rmul") and any(map(_can_predict, node.inputs))
-        return is_product and not any(map(_has_weight, self._way_up(node)))
+        return is_product and not any(map(leaves_used_by, self._way_up(node)))
 
     def _inputs(self, node: Node) -> list[Node]:
         if not (isinstance(node, Gap) and node.kind is GapKind.RETURN):

@@ -169,7 +169,9 @@ class Activation:
 
     def _training_loops_around_reused(self) -> list[ast.stmt]:
         """Such a loop cannot run again as a whole, but a forward pass within it can."""
-        tree, made = self.place_of(self._reused) or (self.tree, self.current)
+        if (place := self.place_of(self._reused)) is None:
+            return []
+        tree, made = place
         loops = (Statement(tree, loop, 0, self.bindings, False) for loop in tree.loops(made))
         return [loop.node for loop in loops if schedule.of_kind(loop.events, Act.BACKWARD)]
 

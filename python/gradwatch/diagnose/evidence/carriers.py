@@ -36,11 +36,11 @@ def _in_sight(scene: Scene, old: Node, name: str) -> str:
         return name
     for bindings in (one.bindings for one in scene.activations):
         for path, value in bindings.everything():
-            if isinstance(value, TensorValue) and value.node:
-                # An object's state has gone on to its next value by now.
-                is_state = isinstance(bindings.at(path[:1]), Instance)
-                if value.node is old or (is_state and scene.is_alike(old, value.node)):
-                    return "".join(path)
+            node = value.node if isinstance(value, TensorValue) else None
+            is_alike = node is not None and scene.is_alike(old, node)
+            # An object's state has gone on to its next value by now.
+            if node is old or (is_alike and isinstance(bindings.at(path[:1]), Instance)):
+                return "".join(path)
     return name
 
 

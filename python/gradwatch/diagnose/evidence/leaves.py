@@ -11,10 +11,9 @@ from gradwatch.diagnose.evidence.turns import runs_a_model
 from gradwatch.diagnose.evidence.values import has_role, nodes_in, weights_of
 from gradwatch.diagnose.source import flow, syntax
 from gradwatch.diagnose.source.patch import known
-from gradwatch.trace.model import Memory
+from gradwatch.trace.model import CONSTRAINING_OPS, Memory
 from gradwatch.trace.variables import Role, TensorValue
 
-_CONSTRAINTS = ("clamp_", "clamp_min_", "clamp_max_", "clip_", "renorm_")
 _BRANCHING = ast.If | ast.IfExp | ast.For | ast.While | ast.Try | ast.Match
 
 
@@ -89,7 +88,7 @@ def constrains_a_weight(story: Story) -> bool:
     write = known(story.write)
     target, (tree, call) = known(write.target), known(story.syntax.of(write.call))
     is_alone = isinstance(tree.parents[call], ast.Expr) and not target.from_other_shapes
-    return is_alone and target.parameter and write.op in _CONSTRAINTS
+    return is_alone and target.parameter and write.op in CONSTRAINING_OPS
 
 
 def has_second_name(story: Story) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from gradwatch.diagnose.evidence import caches
 from gradwatch.diagnose.evidence.piles import are_only_summed
 from gradwatch.diagnose.evidence.schedule import Weights
-from gradwatch.diagnose.evidence.story import Story, uses_parameter
+from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.source import names
 from gradwatch.trace import graphs
@@ -37,7 +37,7 @@ def is_reference(story: Story) -> bool:
 def _is_a_blend(story: Story, joints: list[Node]) -> bool:
     """Products that layers follow. A learned factor, such as a temperature, is no layer."""
     later = (node for node in story.leading_to(joints) if names.stem(node) not in _ARITHMETIC)
-    return {*map(names.stem, joints)} == {"Mul"} and any(map(uses_parameter, later))
+    return {*map(names.stem, joints)} == {"Mul"} and any(map(graphs.uses_parameter, later))
 
 
 def is_importance(story: Story) -> bool:

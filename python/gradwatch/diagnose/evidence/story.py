@@ -8,6 +8,7 @@ from gradwatch.diagnose.evidence.scene import Handover, Scene
 from gradwatch.diagnose.evidence.training import Training
 from gradwatch.diagnose.source import names
 from gradwatch.diagnose.source.names import Name
+from gradwatch.trace.graphs import uses_parameter
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import CHECKPOINT_OP, IncidentKind, KeptAs, KnownBy, Node
 from gradwatch.trace.sources import Site
@@ -35,11 +36,6 @@ def _is_unchanged(incident: Incident) -> bool:
     hits = incident.save.hits if incident.save else ()
     all_seen = bool(hits) and hits[-1].write.after == incident.found_version
     return all_seen and all(hit.changed is False for hit in hits)
-
-
-def uses_parameter(node: Node) -> bool:
-    within_call = (inner for near in node.inputs if near.call is node.call for inner in near.inputs)
-    return any(source.leaf and source.leaf.parameter for source in (*node.inputs, *within_call))
 
 
 class Story(Scene):

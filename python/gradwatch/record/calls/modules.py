@@ -14,7 +14,8 @@ from gradwatch.record.weak import forgetting
 from gradwatch.trace.model import Module
 
 _known: dict[int, tuple[Module, weakref.ref[nn.Module]]] = {}
-_real: dict[Module, weakref.ref[nn.Module]] = {}
+_real: dict[Module | None, weakref.ref[nn.Module]] = {}
+"""The way back from a record, to ask whether a parent still holds its child."""
 
 
 def of(real: nn.Module) -> Module:
@@ -91,7 +92,7 @@ def _can_adopt(module: Module, record: Module, child: nn.Module) -> bool:
     """A layer has its name from its first holder, for as long as that holds it."""
     if record.parent is module:
         return True
-    former = _real[record.parent]() if record.parent in _real and record.parent else None
+    former = _real[record.parent]() if record.parent in _real else None
     if former is not None and entrances.module_members(former)[0].get(record.attribute) is child:
         return False
     while module is not record and module.parent:

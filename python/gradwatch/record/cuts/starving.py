@@ -107,8 +107,6 @@ def is_settled(optimizer: Optimizer) -> bool:
 
 
 def at_step(optimizer: Optimizer, step: Call) -> None:
-    if is_settled(optimizer):
-        return
     weights = list(chain.from_iterable(map(_params, optimizer.param_groups)))
     proven = _settled.get(ref(optimizer), ())
     is_in_doubt = False

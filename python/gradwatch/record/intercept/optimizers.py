@@ -79,7 +79,8 @@ class Step:
             watches.safely(self._look_back)
 
     def _look_back(self) -> None:
-        if self._has_closure:  # which computed the gradients
+        # The closure computed the gradients.
+        if self._has_closure and not starving.is_settled(self._optimizer):
             starving.at_step(self._optimizer, self._call)
         if watches.options.break_on_write and not self._enclosing:
             hit = (one for one in live.touched.members() if one.save.hits)

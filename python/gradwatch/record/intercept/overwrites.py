@@ -77,10 +77,11 @@ class Overwrites:
         self._run.poll_counters(call, saves) if self._run else polling.counters(call, saves)
         if self._run:
             self._met += saves
-        # Or else this write would get the blame for what NumPy did before it.
-        unpolled = [one for one in saves if one.compared_at is not call] if live.exposed else []
-        if kind is not Kind.EXPORT and polling.values(call, unpolled):
-            attention.trace_for_longer()
+        if live.exposed and kind is not Kind.EXPORT:
+            # Or else this write would get the blame for what NumPy did before it.
+            unpolled = [one for one in saves if one.compared_at is not call]
+            if polling.values(call, unpolled):
+                attention.trace_for_longer()
         if kind is Kind.EXPORT:
             memory = storage.evidence(tensor)
             memory.exports = (*memory.exports, call)[-MOST_EXPORTS:]

@@ -48,6 +48,11 @@ def is_own_update(one: LiveSave) -> bool:
     return any(code is own for code, _ in all_frames(call.frames, call.scope))
 
 
+def _own_updates(node: Node, storage: Storage) -> list[LiveSave]:
+    """What it keeps on `ctx` may also be a module's buffer, which is a second save."""
+    return [one for one in live.of(node) if one.storage is storage and is_own_update(one)]
+
+
 def _is_told_as_error(one: LiveSave, checked: list[LiveSave]) -> bool:
     """cuDNN saves an RNN's weights twice: one by one, and as a whole with a counter of its own."""
     refused = (other for other in checked if other.storage is one.storage and other.is_stale)
@@ -111,9 +116,7 @@ class StaleReads:
             if node is None or node not in self.examined.executing:
                 continue
             if kept_as in (KeptAs.REREAD, KeptAs.STASHED):
-                # What it keeps on `ctx` may also be a module's buffer, and so a reread.
-                kept = (other for other in live.of(node) if other.storage is one.storage)
-                is_own = node is _running() and any(map(is_own_update, kept))
+                is_own = node is _running() and _own_updates(node, one.storage)
                 if not is_own and one.is_spoiled():
                     self.taint.add(one, judging.is_excused(one))
                     self._check_results(one, node)
@@ -280,11 +283,10 @@ class StaleReads:
     def before_call(self, read: list[Tensor], targets: list[Tensor]) -> None:
         if (changed := self.taint.before_call(read)) is None or (node := _running()) is None:
             return
-        kept = [one for one in live.of(node) if one.storage is changed]
-        updated = [*filter(is_own_update, kept)]
-        for one in updated or kept:
+        updated = _own_updates(node, changed)
+        for one in updated or live.of(node):
             # A recomputation may have refilled it.
-            if one in self.taint.saves and one.is_spoiled():
+            if one.storage is changed and one in self.taint.saves and one.is_spoiled():
                 # The read may serve only an update, as of a count or a bank.
                 if updated or changed.address in tensors.addresses(targets):
                     self._report_if_returned(one, node, nodes.running_node())

@@ -20,7 +20,7 @@ from gradwatch.record.saves.live import LiveSave, Packed
 from gradwatch.record.saves.rereads import Rereads
 from gradwatch.record.torch import checkpointing, tensors
 from gradwatch.record.torch.ops import OBSERVING, Kind
-from gradwatch.trace.model import Call, KeptAs, Region, Save
+from gradwatch.trace.model import CONSTRAINING_OPS, Call, KeptAs, Region, Save
 
 MOST_KEPT_OF_A_FUNCTION = 2000
 """A solver's forward pass is long, and is written so as to need no memory."""
@@ -36,7 +36,6 @@ Dropped = tuple[ref[Packed], Call, list[tuple[int, ref[LiveSave]]], int, checkpo
 It becomes a live save if the function writes to it."""
 _ENCLOSING, _REREAD = Kind.ENCLOSING, KeptAs.REREAD
 _UPDATES = {OBSERVING, "add_", "sub_", "mul_", "div_", "lerp_", "addcmul_", "addcdiv_", "addmm_"}
-_BOUNDS = {"clamp_", "clip_", "clamp_min_", "clamp_max_", "renorm_"}
 
 
 def note_missed_values() -> None:
@@ -100,7 +99,7 @@ class FirstRun(Trail):
         if name == "masked_fill_":  # it prunes a weight, but may fill a buffer
             return any(one.is_trained and one.storage is target.storage for one in self.read)
         # `mul_(0)` is a way to empty a tensor.
-        return name in _BOUNDS or (name in _UPDATES and write.plain.get(1) != 0)
+        return name in CONSTRAINING_OPS or (name in _UPDATES and write.plain.get(1) != 0)
 
     def _note_read(self, read: Outside, tensor: Tensor, is_target: bool) -> None:
         address = read.storage.address
