@@ -184,6 +184,10 @@ REFILLS = [
     "second.weight.data[:] = bank[turn]",
     "nn.init.constant_(second.weight, turn / 4)",
     "h = h + table(torch.tensor(turn))",
+    "second.weight.data[:2] = bank[turn, :2]; second.weight.data[2:] = turn",
+    "second.weight.data[0] = bank[turn, 0]",
+    "second.weight.data[torch.tensor([0, 2])] = bank[turn, :2]",
+    "bank[turn] = h.detach().mean(); h = h * bank[: turn + 1].sum()",
 ]
 
 
@@ -201,3 +205,45 @@ def test_a_checkpoint_may_fill_what_it_reads_anew_in_each_call(refill, is_reentr
         h.sum().backward()
         """))  # fmt: skip
     assert (outcome.error, outcome.findings) == (None, [])
+
+
+PARTLY_REFILLED = """
+    bank = torch.randn(3, 4)
+    def block(h, turn):
+        {refill}
+        return (h @ bank.T @ bank).tanh()
+    h = first(x)
+    for turn in range(2):
+        h = {run}
+    {write}
+    h.sum().backward()
+"""
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize(
+    ("refill", "write"),
+    [
+        ("bank[0] = turn", "bank[1:] = 1"),
+        ("bank[0] = turn", "bank[0] = 5"),
+        ("bank[0] = turn", "bank.mul_(2)"),
+        ("bank[turn] = 1", "pass"),
+        ("bank[:2] = turn; bank[2:] = 1", "bank.mul_(2)"),
+        ("bank[torch.tensor([0])] = turn", "bank.mul_(2)"),
+        ("bank.index_fill_(0, torch.tensor([0]), turn)", "bank[1] = 1"),
+        ("bank.index_fill_(0, torch.tensor([0]), turn)", "pass"),
+    ],
+)
+def test_a_checkpoint_that_fills_a_part_of_a_tensor_still_needs_the_rest(
+    refill, write, is_reentrant
+):
+    recomputed = f"checkpoint(block, h, turn, use_reentrant={is_reentrant})"
+    source = PARTLY_REFILLED.format(refill=refill, write=write, run=recomputed)
+    copied = source.replace(recomputed, "block(h, turn)").replace(
+        "bank.T @ bank", "(b := bank + 0).T @ b"
+    )
+    got, right = run(program(source)), run(program(copied))
+    is_wrong = not torch.allclose(*(one.namespace["first"].weight.grad for one in (got, right)))
+    assert bool(got.alarms) == is_wrong
+    going_on = run(program(source), "--keep-going")
+    assert (going_on.error is not None) == is_wrong

@@ -86,6 +86,8 @@ class EnclosedCall:
                 self._is_judged = True
             if trail.add(one, operands, targets):
                 self._is_judged = True
+            if targets and isinstance(trail, FirstRun):
+                trail.note_refills(one, args, operands, targets)
         if not (hooks := self.hooks):
             return None
         run, checkpoint = self.run, self.checkpoint

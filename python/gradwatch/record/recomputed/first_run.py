@@ -6,6 +6,7 @@ live saves only when something could write to them, which in a healthy step noth
 
 from collections.abc import Sequence
 from itertools import compress
+from typing import Any
 from weakref import ref
 
 from torch import Tensor
@@ -17,6 +18,7 @@ from gradwatch.record.recomputed.outside import Outside
 from gradwatch.record.recomputed.trail import Invocation, Sketched, Trail
 from gradwatch.record.saves import attention, live
 from gradwatch.record.saves.live import LiveSave, Packed
+from gradwatch.record.saves.refills import Refills
 from gradwatch.record.saves.rereads import Rereads
 from gradwatch.record.torch import checkpointing, tensors
 from gradwatch.record.torch.ops import OBSERVING, Kind
@@ -29,7 +31,7 @@ _missed_values = -1
 """When a large tensor was last replaced with its values unknown. Later ones are fingerprinted."""
 
 
-_Reread = tuple[Outside, Call, int, int, KeptAs]
+_Reread = tuple[Outside, Call, int, int, KeptAs, Refills | None]
 """A read, with the identity and the version of its tensor."""
 Dropped = tuple[ref[Packed], Call, list[tuple[int, ref[LiveSave]]], int, checkpointing.State]
 """A tensor that the checkpoint packed, with its call, that call's saves and its node's number.
@@ -66,8 +68,7 @@ class FirstRun(Trail):
         self._settled: set[Outside] = set()
         """Those whose values it has used."""
         self._extents: set[tuple[int, ...]] = set()
-        self._refilled: set[int] = set()
-        """What it puts there itself, it will put there again."""
+        self._refills: dict[int, Refills] = {}
         self._rereads: list[_Reread] = []
         self.saves = Rereads()
         """Those of its reads that have been made live."""
@@ -78,12 +79,9 @@ class FirstRun(Trail):
         for read, tensor in compress(zip(one.reads, operands), one.reads):  # noqa: B905
             if read and read not in self._settled:
                 one.is_unsettled = True
-                is_target = targets is not None and id(tensor) in map(id, targets)
                 if read not in self.read:
                     self.read[read], is_new = one, True
-                    self._note_read(read, tensor, is_target)
-                if is_target and not self._goes_on_from_old_values(one, read):
-                    self._refilled.add(read.storage.address)
+                    self._note_read(read, tensor, id(tensor) in map(id, targets or ()))
         self.ended = one.call.time
         if one.op.kind is _ENCLOSING:
             self.has_unseen_reads = True
@@ -93,6 +91,15 @@ class FirstRun(Trail):
         ):
             self.invocations.append(one)
         return False
+
+    def note_refills(
+        self, one: Invocation, args: tuple[Any, ...], operands: list[Tensor], targets: list[Tensor]
+    ) -> None:
+        for read, tensor in zip(one.reads, operands, strict=True):
+            is_target = id(tensor) in map(id, targets) and read not in self._settled
+            if read and is_target and not self._goes_on_from_old_values(one, read):
+                earlier = self._refills.get(address := read.storage.address, Refills())
+                self._refills[address] = earlier.after(one.call, args, tensor)
 
     def _goes_on_from_old_values(self, write: Invocation, target: Outside) -> bool:
         name = write.op.name
@@ -119,10 +126,12 @@ class FirstRun(Trail):
 
     def settle(self, one: Invocation, operands: list[Tensor]) -> None:
         """After the call. One that only makes a view, or updates a tensor, has not used it yet."""
+        unused = one.call.arguments[:1] if one.op.name == "__setitem__" else one.call.results
         for read, tensor in compress(zip(one.reads, operands), one.reads):  # noqa: B905
-            if read and (address := read.storage.address) not in one.call.results:
+            if read and (address := read.storage.address) not in unused:
                 self._settled.add(read)
-                is_known = address in self._refilled or read.extent in self._extents
+                refills = self._refills.get(address)
+                is_known = read.extent in self._extents or (refills and refills.cover(read.region))
                 if not is_known and self._may_read_again(read):
                     self._extents.add(read.extent)
                     self._defer(read, tensor, one.call, _REREAD)
@@ -147,8 +156,9 @@ class FirstRun(Trail):
             log.defer(self)
         # A tensor and its `.data` have one record, but not one counter.
         version = tensors.version(tensor if read.counter is None else read.counter)
-        self._rereads.append((read, call, tensors.identity(tensor), version, kept_as))
         storage = read.storage
+        refills = self._refills.get(storage.address)
+        self._rereads.append((read, call, tensors.identity(tensor), version, kept_as, refills))
         storage.is_reread = self._is_deferring = True
         if storage.cleared_at <= watches.all_seen_since:
             storage.look_for_outside_access()
@@ -163,12 +173,13 @@ class FirstRun(Trail):
     def make_live(self) -> None:
         log.end_deferring(self)
         self._is_deferring = False
-        for read, call, identity, version, kept_as in self._rereads[len(self.saves) :]:
+        for read, call, identity, version, kept_as, refills in self._rereads[len(self.saves) :]:
             save = Save(
                 "input", call, read.memory, read.region, identity, version, version, kept_as
             )
             save.requires_grad, save.unread = read.requires_grad, kept_as is KeptAs.GUESSED
-            self.saves.append(live.start_reread(save, read.storage, read.counter))
+            self.saves.append(one := live.start_reread(save, read.storage, read.counter))
+            one.refills = refills
 
     def before_write(self, tensor: Tensor) -> None:
         """Make live saves of what was packed on this memory, if the function made it."""

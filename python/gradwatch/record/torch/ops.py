@@ -112,6 +112,7 @@ RESHAPE_IN_PLACE = frozenset(
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 SAVES_OWN_BUFFERS = frozenset((*_RECURRENT, "rrelu", "rrelu_"))
 JOINING = frozenset(("stack", "vstack", "hstack", "cat", "concat", "concatenate"))
+_SELECTING = ("index_", "scatter_", "masked_", "put_", "fill_diagonal_", "embedding")
 _WRITE_THEIR_ARGUMENT = (Kind.IN_PLACE, Kind.UNCOUNTED)
 _WRITING_KEYWORDS = ("inplace", "out", "max_norm")
 """With the last, an embedding shortens the rows that it looks up."""
@@ -214,6 +215,10 @@ def expected_targets(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> l
     if op.name.startswith("embedding") and kwargs.get("max_norm") is not None:
         return tensors.among(args[1:2])
     return tensors.among([kwargs["out"]]) if "out" in kwargs else []
+
+
+def writes_selected_parts(name: str) -> bool:
+    return name.startswith(_SELECTING)
 
 
 def may_skip_the_bump(op: Op, target: Tensor) -> bool:
