@@ -33,6 +33,31 @@ SPOILED = {
                 return squares.sqrt().mean()  # @write
         train(lambda step: Spread()(net(x)))
         """),
+    "square_that_overflows": ("nan_in_forward", "too large for its dtype", "learning rate", """
+        opt.param_groups[0]["lr"] = 1000
+        def loss_at(step):
+            return ((net(x) - y) ** 2).mean()  # @write
+        train(loss_at, 20)
+        """),
+    "quotient_that_overflows": ("nan_in_forward", "too large for its dtype", "scale the values", """
+        scores = (net(x).relu() * 1e3).half()
+        sharp = scores / 1e-3  # @write
+        sharp.sum().backward()
+        """),
+    "zero_that_is_no_divisor": ("nan_in_forward", "softmax is 0 / 0", "Leave one entry", """
+        scores = net(x).relu().masked_fill(torch.arange(5)[:, None] == 1, -torch.inf) / 8
+        scores.softmax(1).square().sum().backward()  # @write
+        """),
+    "mask_as_divisor": ("nan_in_forward", "`kept` is 0", "divisor", """
+        kept = y > 0
+        (net(x) * kept / kept).sum().backward()  # @write
+        """),
+    "beside_a_missing_label": ("nan_in_forward", "`y` is negative", "argument above 0", """
+        y[0, 0] = float("nan")
+        known = ~y.isnan()
+        logs = y.log()  # @write
+        F.mse_loss(net(x)[known], logs[known]).backward()
+        """),
     "arc_at_the_edge": ("nan_in_backward", "at or beyond ±1", "argument inside", """
         cosine = (net(x) * 100).tanh()
         cosine.acos().sum().backward()  # @write
@@ -484,3 +509,17 @@ def test_the_node_is_the_one_that_anomaly_mode_names(tmp_path):
     name = report.findings[0].node.name
     with torch.autograd.set_detect_anomaly(True), pytest.raises(RuntimeError, match=name):
         exec(source, {})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "net.bias.register_hook(lambda grad: grad / grad.norm()); (net(x) * 0).sum().backward()",
+        "(net.bias + 1).backward(torch.full((2,), torch.nan))",
+    ],
+)
+def test_a_nan_that_no_node_makes_is_found_at_its_leaf(source):
+    outcome = programs.run(programs.parse(f"{MODEL}{source}\n"), "--nan")
+    assert outcome.namespace["net"].bias.grad.isnan().all()
+    (finding,) = outcome.findings
+    assert "arrived at" in finding["headline"] and "`net.bias`" in finding["headline"]

@@ -20,6 +20,8 @@ class Family(StrEnum):
     SPECTRUM = auto()
     DIVERGENCE = auto()
     CTC = auto()
+    OVERFLOW = auto()
+    """A power or a quotient of large values."""
     ZERO_TIMES_INFINITY = auto()
     TOO_FEW = auto()
     """A mean of no value, or a spread of one."""

@@ -91,7 +91,7 @@ class NanCheck:
     def find(self, arguments: dict[str, Any], results: Any) -> list[Found]:
         """The origins that spoiled a gradient which the pass hands out, or else the loss."""
         if arguments.get("accumulate_grad", True) and not arguments.get("inputs"):
-            self._look_at_sums()
+            self._look_at_leaves()
         spoiled: dict[_Origin, dict[RealNode, Tensor]] = {origin: {} for origin in self._origins}
         for real, gradient in self._spoiled(arguments, results).items():
             for origin in self._reached[real]:
@@ -108,12 +108,13 @@ class NanCheck:
                 return [Found(None, source, {None: loss})]
         return []
 
-    def _look_at_sums(self) -> None:
-        """The engine adds up a leaf's gradients with no node, and in float16 that can overflow."""
+    def _look_at_leaves(self) -> None:
+        """No node shows what a hook returns, or the engine's own sum of a leaf's gradients."""
         for real in self._leaves:
-            if real.variable.dtype is torch.float16 and real not in self._reached:
+            if real not in self._reached:
                 grad = real.variable.grad
-                if grad is not None and not (self._is_scaled or values.is_finite(grad)):
+                is_fine = grad is None or values.is_finite(grad) or self._is_scaled
+                if not (is_fine or _was_spoiled_earlier(grad)):
                     family = Family.OTHER if (is_nan := values.has_nan(grad)) else Family.SUM
                     source = Source(None, False, family, None, is_nan, arrived=True)
                     self._reached[real] = [_Origin(real, source)]
@@ -151,6 +152,12 @@ class NanCheck:
             return self._outer._is_scaled
         entries = (real.metadata.get(ENTRY) for real in graph.under(self._roots))
         return any(is_by_scaler(entry.call) for entry in entries if entry)
+
+
+def _was_spoiled_earlier(grad: Tensor) -> bool:
+    """By a known line, which is named once the weights have those values."""
+    source = forward.source_of(grad)
+    return bool(source and source.call and not source.call.in_backward)
 
 
 def is_by_scaler(call: Call) -> bool:
@@ -223,8 +230,9 @@ def _describe(real: RealNode, gradient: Tensor, given: Gradients, arrived: bool)
     operands = [saved[slot] for slot in sorted(saved, key=lambda slot: slot != "self")]
     if earlier := next(filter(None, map(forward.source_of, operands)), None):
         return earlier
-    if operand := values.blame(family, operands, result):
+    if operand := values.blame(family, operands, gradient, result):
         at_pole = operand.hazard in _SINGULAR
+        family = values.or_overflow(family, operands, gradient, operand)
     else:
         at_pole = values.is_at_pole(family, tensors.among(given), gradient)
     return Source(None, False, family, operand, is_nan, at_pole=at_pole)

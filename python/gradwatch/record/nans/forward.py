@@ -98,7 +98,7 @@ def source_of(tensor: Tensor, with_masks: bool = False) -> Source | None:
 def _note_spoiled(call: Call, given: tuple[Any, ...], read: list[Tensor], output: _Output) -> None:
     result, is_nan = output.tensor, values.has_nan(output.tensor)
     source = _inherited(call, read, output, is_nan)
-    if source and source.family is Family.LOG and not (source.is_nan or output.is_written):
+    if source and _may_be_meant(source) and not output.is_written:
         source = _own_source(call, given, read, result) or source
     if source is None:
         if output.had_nan or not (is_nan or output.was_finite):
@@ -106,13 +106,14 @@ def _note_spoiled(call: Call, given: tuple[Any, ...], read: list[Tensor], output
         family = values.family_of_nan(call.op, read) if is_nan else values.family_of(call.op)
         # In place, the values that did it are gone, unless they are a divisor's.
         are_gone = output.is_written and call.op.endswith("_") and family is not Family.DIVISION
-        blamed = values.blame(Family.OTHER if are_gone else family, read)
+        blamed = values.blame(Family.OTHER if are_gone else family, read, result)
         operand = values.blame_number(call.op, given, blamed)
         if is_nan and not (read or operand or output.is_written):
             operand = Operand(Hazard.NAN, is_number=True)  # as in a list for `torch.tensor`
         if not is_nan and operand and operand.hazard is Hazard.INFINITE:
             storages.of(result).nan_source = _mask_source(call, read, result, operand)
             return
+        family = values.or_overflow(family, read, result, operand)
         source = Source(call, True, family, operand, is_nan)
     if output.is_written and tensors.is_parameter(result):
         source = replace(source, in_update=True)
@@ -121,14 +122,20 @@ def _note_spoiled(call: Call, given: tuple[Any, ...], read: list[Tensor], output
         del sources[next(iter(sources))]
 
 
+def _may_be_meant(source: Source) -> bool:
+    """The logarithm of 0 may be a mask, and NaN in the data may mark what is missing."""
+    return source.was_given or (source.family is Family.LOG and not source.is_nan)
+
+
 def _own_source(
     call: Call, given: tuple[Any, ...], read: list[Tensor], result: Tensor
 ) -> Source | None:
-    """If it spoiled entries that were finite. The logarithm of 0 in others may be a mask."""
+    """If it spoiled entries that were finite."""
     if (spoiled := values.spoiled_anew(call.op, read, result)) is None:
         return None
     family = values.family_of(call.op)
-    operand = values.blame_number(call.op, given, values.blame(family, read, among_finite=True))
+    blamed = values.blame(family, read, result, among_finite=True)
+    operand = values.blame_number(call.op, given, blamed)
     return Source(call, True, family, operand, values.has_nan(spoiled))
 
 

@@ -112,14 +112,44 @@ def _stem(name: str) -> str:
     return re.sub(r"_foreach_|_|Backward\d*$", "", name).lower()
 
 
+def _telling(family: Family, operands: list[Tensor]) -> list[Tensor]:
+    """The one at whose values such an op can be singular. A divisor may be a mask."""
+    plain = (one for one in operands if _has_plain_values(one, family is Family.DIVISION))
+    readable = [one for one in plain if not one.is_complex()]
+    return readable[-1:] if family in _SINGULAR_IN_THE_LAST else readable[:1]
+
+
+def _goes_with(marked: Tensor, made: Tensor, must_be_nan: bool = False) -> bool:
+    """Whether one of the marked entries gave a value that is not finite. In doubt, it did."""
+    try:
+        return bool((marked & (made.isnan() if must_be_nan else ~made.isfinite())).any())
+    except RuntimeError:
+        return True
+
+
+def or_overflow(
+    family: Family, operands: list[Tensor], made: Tensor, blamed: Operand | None
+) -> Family:
+    """A power or a quotient is also infinite for values that are merely large."""
+    telling = _telling(family, operands) if family in (Family.ROOT, Family.DIVISION) else []
+    if not (telling and blamed and blamed.hazard is Hazard.NONE) or has_nan(made):
+        return family
+    is_small = telling[0].detach().float().abs() < 1
+    return family if _goes_with(is_small, made.detach()) else Family.OVERFLOW
+
+
 def blame(
-    family: Family, operands: list[Tensor], result: Tensor | None = None, among_finite: bool = False
+    family: Family,
+    operands: list[Tensor],
+    made: Tensor,
+    result: Tensor | None = None,
+    among_finite: bool = False,
 ) -> Operand | None:
     """`result` is for a node that saved it, since it may have saved nothing else."""
     numbers = [one for one in operands if _has_plain_values(one)]
     readable = [one for one in numbers if not one.is_complex()]
     # A spread is singular where it is zero itself.
-    telling = readable[-1:] if family in _SINGULAR_IN_THE_LAST else readable[:1]
+    telling = _telling(family, operands)
     if (
         result is not None
         and _has_plain_values(result)
@@ -134,7 +164,10 @@ def blame(
         *((Hazard.INFINITE, one) for one in numbers),
     ]
     for hazard, tensor in trials:
-        if count := int(_TESTS[hazard](tensor.detach()).sum()):
+        marked = _TESTS[hazard](tensor.detach())
+        is_by_entry = family in _ENTRY_BY_ENTRY and hazard in _SINGULAR_AT.get(family, ())
+        is_beside = is_by_entry and not _goes_with(marked, made.detach(), hazard is Hazard.NEGATIVE)
+        if (count := int(marked.sum())) and not is_beside:
             return _describe(hazard, tensor, count, tensor is result)
     if empty := [one for one in readable if not one.numel()]:
         return _describe(Hazard.EMPTY, empty[0], 0, False)
@@ -164,15 +197,16 @@ def is_at_pole(family: Family, given: list[Tensor], made: Tensor) -> bool:
 
 
 def _describe(hazard: Hazard, tensor: Tensor, count: int, is_result: bool) -> Operand:
-    low, high = map(float, tensor.detach().real.aminmax()) if tensor.numel() else (0.0, 0.0)
+    known = (plain := tensor.detach().real)[~plain.isnan()]
+    low, high = map(float, known.aminmax()) if known.numel() else (0.0, 0.0)
     address = tensors.address(tensor)
     memory = storages.memory_of(tensor) if address else None
     return Operand(hazard, address, memory, is_result, count, tensor.numel(), low, high)
 
 
-def _has_plain_values(tensor: Tensor) -> bool:
+def _has_plain_values(tensor: Tensor, may_be_mask: bool = False) -> bool:
     is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
-    is_number = not (tensor.is_quantized or tensor.dtype is torch.bool)
+    is_number = not tensor.is_quantized and (may_be_mask or tensor.dtype is not torch.bool)
     return is_dense and is_number and not tensors.is_wrapper(tensor)
 
 
