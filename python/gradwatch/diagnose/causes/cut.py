@@ -135,7 +135,7 @@ class Cut(LostGradient):
         crossing = known(incident.crossing)
         require(incident.stranded and incident.strands_all and crossing.is_last)
         require(not (incident.rivals or incident.stepped or self._later_cuts()))
-        require(not crossing.is_also_a_factor)
+        require(not (crossing.is_also_a_factor or crossing.shares_its_line))
         require(not (story.kind is IncidentKind.NO_GRADIENT and self._are_for_another_loss()))
         require(not any(isinstance(one, FlatNode) for one in (*crossing.behind, *crossing.above)))
         # A graph that is made once, and then met by several passes, must stay cut.

@@ -21,7 +21,6 @@ class CutByDetach(Cut):
         tree, node = self.expression()
         require(self.call.op != "detach_" and (self.call.is_method or self.call.op == ".data"))
         crossing = known(self.incident.crossing)
-        require(not crossing.shares_its_line)
         # A new leaf is made for its own `.grad`, or to be written to.
         require(not any(above.leaf for above in crossing.above))
         access = as_kind(node.func if isinstance(node, ast.Call) else node, ast.Attribute)

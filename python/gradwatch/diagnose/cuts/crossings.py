@@ -7,8 +7,9 @@ from functools import cache, cached_property
 from itertools import takewhile
 
 from gradwatch.diagnose.source import python_flow
-from gradwatch.diagnose.source.syntax import Syntax
+from gradwatch.diagnose.source.syntax import Syntax, is_in_model
 from gradwatch.trace.cuts import Gap, GapKind, attached
+from gradwatch.trace.frames import line_key
 from gradwatch.trace.graphs import leaves_used_by
 from gradwatch.trace.model import Call, Node
 
@@ -124,11 +125,16 @@ class Crossings:
                     found[head].members.append(node)
         self.all = list(found.values())
         self._mark_factors()
-        calls = {one: call for one in self.all if (call := one.head.call) and not call.scope}
+        calls = {one: call for one in self.all if (call := one.head.call) and not is_in_model(call)}
         routes = {one: (*syntax.sites.user_stack(call),) for one, call in calls.items()}
-        ways_through = Counter(route[:1] for route in {*routes.values()})
-        for one, route in routes.items():
-            one.shares_its_line = ways_through[route[:1]] > 1
+        # To leave a block of `no_grad` undoes every cut on its line.
+        places = {
+            one: line_key(calls[one]) if one.head.kind is GapKind.GRADIENTS_OFF else route[:1]
+            for one, route in routes.items()
+        }
+        ways_through = Counter(place for place, _ in {(places[one], routes[one]) for one in calls})
+        for one, place in places.items():
+            one.shares_its_line = ways_through[place] > 1
 
     def _mark_factors(self) -> None:
         users: dict[Node, list[Node]] = {}

@@ -2,12 +2,14 @@
 
 import ast
 
+from gradwatch.diagnose.evidence import readers
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.escapes import is_borrowed, name_escapes
 from gradwatch.diagnose.source.syntax import (
     Located,
     Tree,
+    called_name,
     is_after,
     is_reference,
     is_torch_alone,
@@ -47,7 +49,9 @@ def is_private(story: Story, write: Write, tree: Tree, target: ast.expr) -> bool
         same_scope = made_in.function(value) is home or (
             home is tree.root and made_in.function(value) is made_in.root
         )
-        if same_scope and _binds(made_in.assigned(value), target.id):
+        # After `product = 1`, the first `product *= x` makes a tensor.
+        receiver = value.target if isinstance(value, ast.AugAssign) else made_in.assigned(value)
+        if same_scope and _binds(receiver, target.id):
             scopes = {(tree, home), (made_in, made_in.function(value))}
             fresh = fresh_calls(story, write)
             escapes = any(name_escapes(*scope, target, fresh) for scope in scopes)
@@ -64,6 +68,8 @@ def is_given_away(story: Story) -> bool:
     if write is None or write.memory.owners or _other_aliases_live_on(story, write):
         return False
     stack = story.sites.user_stack(write.call)
+    if _is_also_called_for_its_write([*filter(None, map(story.syntax.at, stack))]):
+        return False
     for depth, site in enumerate(stack):
         found = story.syntax.at(site)
         if found is None:
@@ -87,6 +93,13 @@ def is_given_away(story: Story) -> bool:
             if made:
                 return False
     return False
+
+
+def _is_also_called_for_its_write(stack: list[tuple[Tree, Located]]) -> bool:
+    """Somewhere the writing function's result is dropped."""
+    name = getattr(stack[0][0].function(stack[0][1]), "name", None) if stack else None
+    nodes = (node for tree in {tree for tree, _ in stack} for node in tree.parents)
+    return any(isinstance(one, ast.Expr) and called_name(one.value) == name for one in nodes)
 
 
 def _is_only_way(made: Located, tree: Tree, call: Located) -> bool:
@@ -216,7 +229,9 @@ def is_unshared_alias(story: Story, write: Write) -> bool:
     if not (target and target.chain and save and save.is_result and not write.memory.owners):
         return False
     is_detached = target.chain[-1].op in ("detach", ".data")
-    return is_detached and not (_is_read_after_backward(story) or any_other_reader(story))
+    if not is_detached or _is_read_after_backward(story) or any_other_reader(story):
+        return False
+    return not readers.is_result_read_later(story, write.call)
 
 
 def _is_read_after_backward(story: Story) -> bool:

@@ -15,6 +15,7 @@ from gradwatch.diagnose.source import flow, syntax
 from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.flow import Access, Path
 from gradwatch.diagnose.source.syntax import is_after
+from gradwatch.trace.model import Call
 
 _NO_VALUES = syntax.TELL_NO_VALUES | {"grad"}
 
@@ -37,6 +38,13 @@ def of(story: Story) -> list[Reader]:
         found += (Reader(here, path) for path in sorted({*filter(None, paths)}))
         replaced = set()
     return found
+
+
+def is_result_read_later(story: Story, write: Call) -> bool:
+    """After backward, by way of a variable that has the written tensor with its graph."""
+    paths = ((here, path) for here in story.activations for path in _read_later(here, set()))
+    held = (one for here, path in paths for one in tensors_in(here.bindings.nearest(path)))
+    return any(one.node and write in one.writers for one in held)
 
 
 def _read_later(here: Activation, replaced: set[Path]) -> set[Path]:

@@ -8,6 +8,7 @@ from gradwatch.diagnose.fixes import retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.arguments import arguments_on
+from gradwatch.diagnose.source.constants import may_be_constant
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.trace.model import Call, KeptAs, Save
 from gradwatch.wording import code, listing, shorten
@@ -30,6 +31,7 @@ def copy_at_the_save(story: Story) -> Fix:
     else:
         require(not _written_within(story, save, call))
         key, copied = "copy_when_saved", _saved_arguments(story)
+        require(not any(may_be_constant(tree, one) for one in copied))
     name = listing(list(dict.fromkeys(code(shorten(tree.text(node))) for node in copied)))
     patch = edits.call_method(Patch(), tree, copied, "clone")
     return offer(story, key, patch, keeps_result=True, effect="keeps_copy", name=name)

@@ -40,7 +40,19 @@ def keeps_result(story: Story, write: Write, tree: Tree, call: Located) -> bool:
         return False
     uses = _uses(tree, call)
     fresh = aliasing.fresh_calls(story, write) | set(uses)
-    return all(_owns_its_input(tree, use, fresh) for use in uses)
+    return not _is_handed_on(tree, call) and all(_owns_its_input(tree, use, fresh) for use in uses)
+
+
+def _is_handed_on(tree: Tree, call: Located) -> bool:
+    """Other code may then call it by another name."""
+    callee = tree.text(call.func) if isinstance(call, ast.Call) else None
+    mentions = (n for n in filter(syntax.is_reference, tree.parents) if tree.text(n) == callee)
+    uses = ((one, tree.parents[one]) for one in mentions if not syntax.is_store(one))
+    return any(one not in (getattr(up, "func", None), _owner(up)) for one, up in uses)
+
+
+def _owner(node: ast.AST) -> ast.expr | None:
+    return node.value if isinstance(node, ast.Attribute) else None
 
 
 def _uses(tree: Tree, call: Located) -> list[ast.Call]:
@@ -53,7 +65,10 @@ def _owns_its_input(tree: Tree, call: ast.Call, fresh: set[ast.AST]) -> bool:
         return False
     name, home = call.args[0], tree.function(call)
     if not isinstance(name, ast.Name):
-        return True
+        # An inner call may return its very argument, as a dropout does in evaluation.
+        while isinstance(name, ast.Call) and name not in fresh and name.args:
+            name = name.args[0]
+        return not (isinstance(name, ast.Name) and aliasing.is_used_later(tree, call, name))
     stores = (n for n in ast.walk(home) if isinstance(n, ast.Name) and syntax.is_store(n))
     is_made_here = any(
         store.id == name.id and syntax.is_after(tree.statement(call), store) for store in stores
@@ -70,7 +85,10 @@ def _follows_a_layer(tree: Tree, built: ast.Call) -> bool:
     holder = tree.parents[built]
     items = getattr(holder, "args", None) or getattr(holder, "elts", [])
     before = items[items.index(built) - 1] if built in items[1:] else None
-    return isinstance(before, ast.Call) and not tree.text(before.func).endswith(_PASS_INPUT_ON)
+    if not isinstance(before, ast.Call):
+        return False
+    is_chosen = syntax.names_in(before.func) & syntax.own_parameters(tree.function(built))
+    return not (is_chosen or tree.text(before.func).endswith(_PASS_INPUT_ON))
 
 
 def _construction(story: Story, module: Module) -> tuple[Tree, ast.Call] | None:

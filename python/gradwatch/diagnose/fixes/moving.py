@@ -46,7 +46,15 @@ class Stretch:
         written = self.stepped | {write.memory for write in self.story.training.spoiling_writes}
         found = belonging_to(self.story, self.first, self.statements, written)
         require(not any(map(self.feeds_the_loss, found)))
+        bound = {path for mover in found for path in mover.access.binds if not path[1:]}
+        require(not flow.overlap(self.last.access.reads, bound))
         return found
+
+    def steps_what_is_read_by(self, movers: list[Statement]) -> bool:
+        """A helper or a block may hold both the backward and its step."""
+        values = (value for mover in movers for value in _within_reach(mover))
+        read = frozenset().union(*map(weights_of, values))
+        return any(event.is_step and event.may_touch(read) for event in self.last.events)
 
     def feeds_the_loss(self, statement: Statement) -> bool:
         return any(part.is_inside(statement.node) for part in self.activation.feeding_running)

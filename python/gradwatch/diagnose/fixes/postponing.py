@@ -108,6 +108,7 @@ def write_after_backward(story: Story, activation: Activation) -> Fix:
     events = [event for statement in moving for event in statement.events]
     require(all(event.act is Act.FREEZE for event in events))
     require(not any(event.is_step and event.may_touch(written) for event in stretch.last.events))
+    require(not stretch.steps_what_is_read_by(moving))
     return offer(
         story,
         "write_after_backward",

@@ -38,9 +38,24 @@ def call_method(patch: Patch, tree: Tree, nodes: Iterable[ast.expr], method: str
 
 def under_no_grad(patch: Patch, tree: Tree, statement: ast.stmt) -> Patch:
     require(not hasattr(statement, "body") or statement.lineno == statement.end_lineno)
-    step = indentation_step(tree)
-    lines = ["with torch.no_grad():", *(step + line for line in patch.take_lines(tree, statement))]
-    return patch.insert_before(tree, statement, lines).remove(tree, [statement])
+    body = [indentation_step(tree) + line for line in patch.take_lines(tree, statement)]
+    header = f"with {_name_for_torch(patch, tree)}.no_grad():"
+    return patch.insert_before(tree, statement, [header, *body]).remove(tree, [statement])
+
+
+def _name_for_torch(patch: Patch, tree: Tree) -> str:
+    """It adds the import to a file that has only taken names from it."""
+    imports = [node for node in tree.parents if isinstance(node, ast.Import | ast.ImportFrom)]
+    names = [one for node in imports for one in node.names]
+    if any((one.asname or one.name).partition(".")[0] in ("torch", "*") for one in names):
+        return "torch"
+    if alias := next((one.asname for one in names if one.name == "torch"), None):
+        return alias
+    if not tree.source.cell:
+        own = (node for node in imports if getattr(node, "module", None) != "__future__")
+        first = known(next(filter(tree.root.body.__contains__, own), None))
+        patch.insert_before(tree, first, ["import torch"])
+    return "torch"
 
 
 def copy_into(patch: Patch, tree: Tree, statement: ast.Assign) -> Patch:

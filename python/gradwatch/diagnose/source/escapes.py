@@ -63,11 +63,21 @@ def is_borrowed(tree: Tree, scope: ast.AST, name: ast.Name) -> bool:
     for node in ast.walk(scope):
         if isinstance(node, ast.Name) and node.id == name.id and is_store(node):
             binding = tree.statement(node)
-            copies_name = isinstance(binding, ast.Assign) and is_reference(binding.value)
+            copies_name = isinstance(binding, ast.Assign) and _names_a_part(binding.value, name.id)
             if tree.function(node) is scope and (copies_name or isinstance(binding, ast.For)):
                 return True
     is_parameter = name.id in own_parameters(scope)
     return is_parameter and not _is_always_rebound(scope, name)
+
+
+def _names_a_part(value: ast.expr, own: str) -> bool:
+    """It is another variable's tensor, or a slice of that."""
+    match value:
+        case ast.IfExp(_, one, other):
+            return _names_a_part(one, own) or _names_a_part(other, own)
+        case ast.Subscript(whole) if not is_reference(value):
+            return _names_a_part(whole, own) and getattr(whole, "id", None) != own
+    return is_reference(value)
 
 
 def _is_always_rebound(function: ast.AST, name: ast.Name) -> bool:

@@ -264,6 +264,12 @@ def library_scopes(call: Call) -> list[Scope]:
     return scopes
 
 
+def is_in_model(call: Call) -> bool:
+    """The user's line that made it runs within a module's call."""
+    inner = library_scopes(call)
+    return bool(inner[-1].parent if inner else call.scope)
+
+
 def is_called_by_user(scope: Scope) -> bool:
     return bool(scope.frames) and not is_torch_file(scope.frames[0][0].co_filename)
 

@@ -255,5 +255,5 @@ def describe_target(write: Write, tensor: Tensor, operands: list[Tensor]) -> Tar
         no_grad=not torch.is_grad_enabled(),
         parameter=isinstance(whole, torch.nn.Parameter),
         operands_need_grad=any(other.requires_grad for other in operands if other is not tensor),
-        same_out_of_place=hasattr(Tensor, write.op.strip("_")) and all(fit),
+        same_out_of_place=ops.has_like_twin(write.op, tensor) and all(fit),
     )

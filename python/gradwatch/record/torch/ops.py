@@ -97,11 +97,12 @@ _COLLECTIVES = {
     *("all_gather_into_tensor", "reduce_scatter_tensor"),
 }
 _RAW_OPS = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
+_COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le", "not_equal")
 _MAY_CUT = {
     *("detach", ".data", "item", "tolist", "float", "int", "index", "numpy", "array"),
     *("tensor", "as_tensor", "asarray", "new_tensor", "long", "bool", "byte", "to", "type"),
     *("argmax", "argmin", "argsort", "multinomial", "bucketize", "searchsorted"),
-    *("eq", "ne", "gt", "ge", "lt", "le"),
+    *_COMPARISONS,
 }
 SAVES_INPUT_FOR_ITS_SHAPE = frozenset(("gather", "take", "take_along_dim", "masked_select"))
 """They read a little of a tensor that may be huge, so it must not be fingerprinted."""
@@ -215,6 +216,18 @@ def expected_targets(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> l
     if op.name.startswith("embedding") and kwargs.get("max_norm") is not None:
         return tensors.among(args[1:2])
     return tensors.among([kwargs["out"]]) if "out" in kwargs else []
+
+
+def has_like_twin(name: str, target: Tensor) -> bool:
+    """Whether the op without the underscore exists, and would give the target's dtype."""
+    twin, device = name.strip("_"), target.device.type
+    if twin.startswith(("logical_", "greater", "less")) or twin in _COMPARISONS:
+        return target.dtype is torch.bool
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        cast = torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device.upper()}")
+        if any(one.partition(".")[0] == f"aten::{twin}" for one in cast):
+            return False
+    return hasattr(Tensor, twin)
 
 
 def writes_selected_parts(name: str) -> bool:
