@@ -56,11 +56,12 @@ class LineTracer(threading.local):
     def stop(self) -> None:
         """Look once more, for the line that is running."""
         line, self._line = self._line, None
-        if line and self.is_on:
+        if self.is_on:  # even with no line, if an interrupt came just here last time
             sys.settrace(None)
             self._is_paused = False
             self._set_local_tracers(None)
-            self._look(line)
+            if line:
+                self._look(line)
 
     @staticmethod
     def _set_local_tracers(tracer: Any) -> None:
