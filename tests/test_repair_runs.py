@@ -208,3 +208,25 @@ def test_stopping_gradwatch_stops_the_program_and_writes_nothing(project, number
     command.join()
     assert (command.exitcode, project.script.read_bytes()) == (status, before)
     assert has_ended(int(Path("pid").read_text()))
+
+
+def test_a_healthy_program_keeps_what_it_wrote_to_a_file_that_it_left_open(project):
+    project.write("log = open('results.csv', 'w'); log.write('0.25')\n")
+    assert project.fix().status == 0
+    assert Path("results.csv").read_text() == "0.25"
+
+
+def test_an_ignored_write_is_not_held_against_a_fix(project):
+    project.write("""
+        body, head = nn.Linear(4, 4), nn.Linear(4, 1)
+        opt = torch.optim.SGD([*body.parameters(), *head.parameters()], 0.1)
+        for _ in range(30):
+            h = body(torch.randn(8, 4)).relu()
+            h += 1
+            loss = head(h).square().mean()
+            head.weight.data.clamp_(-0.1, 0.1)  # gradwatch: ignore
+            opt.zero_grad()
+            loss.backward()
+            opt.step()
+        """)
+    assert "h = h + 1" in project.fix().text

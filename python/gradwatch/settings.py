@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 from gradwatch.errors import SettingsError
 from gradwatch.wording import say
 
-_PATTERN = re.compile(r"(?:\./)?(.*?)/?(?:::?(?:(\d+)(?:-(\d+))?|([\w.]+)))?", re.DOTALL)
+_PATTERN = re.compile(r"(\./)?(.*?)/?(?:::?(?:(\d+)(?:-(\d+))?|([\w.]+)))?", re.DOTALL)
 """A path, and perhaps a line, a range of lines or a function."""
 
 
@@ -39,12 +39,17 @@ class Settings(BaseModel):
         if not self.ignore:
             return False
         path = Path(filename).resolve()
-        names = [path.as_posix(), re.split("(?:site|dist)-packages/", path.as_posix())[-1]]
-        if self._folder and path.is_relative_to(self._folder):
-            names += [path.relative_to(self._folder).as_posix(), path.name]
+        *site, installed = re.split("(?:site|dist)-packages/", path.as_posix())
+        is_own = not site and self._folder and path.is_relative_to(self._folder)
+        short = [installed] if site else [path.name] if is_own else []
         for match in filter(None, map(_PATTERN.fullmatch, self.ignore)):
-            pattern, first, last, part = match.groups("")
-            if any(fnmatch(name, pattern) or fnmatch(name, f"{pattern}/*") for name in names):
+            anchor, pattern, first, last, part = match.groups("")
+            trials = [(name, pattern) for name in (() if anchor else (path.as_posix(), *short))]
+            if self._folder:
+                trials.append(
+                    (_from(self._folder, path), _from(self._folder, Path(pattern or "*")))
+                )
+            if any(fnmatch(name, one) or fnmatch(name, f"{one}/*") for name, one in trials):
                 is_named = not part or f".{part}." in f".{function}."
                 is_near = first and any(int(first) <= line <= int(last or first) for line in lines)
                 if is_near if first else is_named:
@@ -52,9 +57,19 @@ class Settings(BaseModel):
         return False
 
 
-def read_settings(*folders: Path) -> Settings:
-    """Those of the nearest pyproject.toml that has any: above these folders, or the working one."""
-    starts = [folder.resolve() for folder in (*folders, *_working_folder())]
+def _from(folder: Path, path: Path) -> str:
+    """Relative to the folder where it lies within, with links and `..` followed."""
+    whole = (folder / path).resolve()
+    return (whole.relative_to(folder) if whole.is_relative_to(folder) else whole).as_posix()
+
+
+def read_settings(*folders: Path, caller: str | None = None) -> Settings:
+    """Those of the nearest pyproject.toml that has any.
+
+    It is looked for above these folders, then the working one, and then the caller's file.
+    """
+    last = [Path(caller).parent] if caller and os.path.isabs(caller) else []
+    starts = [folder.resolve() for folder in (*folders, *working_folder(), *last)]
     for path in (up / "pyproject.toml" for start in starts for up in (start, *start.parents)):
         if (table := _table_in(path)) is not None:
             try:
@@ -66,7 +81,7 @@ def read_settings(*folders: Path) -> Settings:
     return Settings()
 
 
-def _working_folder() -> list[Path]:
+def working_folder() -> list[Path]:
     try:
         return [Path.cwd()]
     except FileNotFoundError:  # a kernel can outlive its folder

@@ -1,9 +1,10 @@
 """`watch()`: one recording, from its start to its report."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -40,7 +41,7 @@ class Watcher:
         self._find_sources = find_sources
         self._language = choose_language(lang)
         with speaking(self._language):
-            settings = settings or read_settings()
+            settings = settings or read_settings(caller=_callers_globals().get("__file__"))
             self._own = checked_packages(own) + checked_packages(settings.own)
         self._while_running = ExitStack()
         self._recording = Recording(options, stop_message=self._stop_message, settings=settings)
@@ -106,6 +107,11 @@ class Watcher:
         return self._recording.alarmed
 
     @property
+    def ran_past_an_alarm(self) -> bool:
+        """A silent one, a NaN or a rescued error, even if the report has no room for it."""
+        return self._recording.ran_past_an_alarm
+
+    @property
     def faulted(self) -> bool:
         """Whether a fault of gradwatch's own left something unrecorded."""
         return bool(self._recording.faults)
@@ -162,7 +168,16 @@ def watch(
     `eager` runs `torch.compile` code uncompiled, so that its inside is watched too.
     """
     options = Options(break_on_write, deep, values, keep_going, nan, eager)
-    return Watcher(options, on_alarm, lang=lang, own=own)
+    return Watcher(options, on_alarm and partial(_call_back, on_alarm), lang=lang, own=own)
+
+
+def _call_back(on_alarm: Callable[[Report], None], report: Report) -> None:
+    """It runs within backward, where its error would leave the gradients half summed."""
+    try:
+        on_alarm(report)
+    except Exception as error:
+        print(say("misuse.on_alarm"), file=sys.stderr)
+        traceback.print_exception(error)
 
 
 def last() -> Report:

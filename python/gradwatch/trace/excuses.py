@@ -19,7 +19,7 @@ _COMMENT = re.compile(r"#\s*gradwatch:\s*ignore(?![\w-])")
 
 
 class Excuses:
-    def __init__(self, settings: Settings, seen_writers: Callable[[], list[Call]]) -> None:
+    def __init__(self, settings: Settings, seen_writers: Callable[[], list[Write]]) -> None:
         self._settings, self._seen_writers = settings, seen_writers
         self._sites = Sites()
 
@@ -65,9 +65,16 @@ class Excuses:
         if not (start and end and start.source is end.source):
             return False
         lines = {*range(start.span[0], end.span[1] + 1)}
+        seen = self._seen_writers()
+        # Once lines are no longer traced, a helper's write shows only as its caller's lines.
+        for write in (one for one in seen if one.known_by is KnownBy.LINE):
+            callers = self._sites.user_stack(write.call)
+            is_within = any(one.source is end.source and one.span[0] in lines for one in callers)
+            if is_within and self.ignores(write):
+                return True
         # A line whose write was seen to reach a save is marked for that one.
-        for site in filter(None, map(self._sites.of, self._seen_writers())):
-            if site.source is end.source:
+        for write in (one for one in seen if one.known_by is KnownBy.CALL):
+            if (site := self._sites.of(write.call)) and site.source is end.source:
                 lines.difference_update(range(site.span[0], site.span[1] + 1))
         if lines & _marked_lines(end.source.compiled):
             return True

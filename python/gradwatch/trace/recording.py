@@ -17,6 +17,7 @@ from gradwatch.trace.model import Call, IncidentKind, KnownBy, Node, RecordedPas
 from gradwatch.trace.processes import Child, Follower
 from gradwatch.trace.versions import remember_files
 
+_UNRAISED = (IncidentKind.SILENT, IncidentKind.NAN)
 STRICT_VARIABLE = "GRADWATCH_STRICT"
 """Set it to have gradwatch's own faults raised, as its tests do."""
 
@@ -137,9 +138,8 @@ class Recording:
     def excuses(self) -> Excuses:
         return Excuses(self.settings, self._seen_writers)
 
-    def _seen_writers(self) -> list[Call]:
-        latest = (o.writes[-1] for o in self.operations.values() if o.verdict is Verdict.SAVED)
-        return [write.call for write in latest if write.known_by is KnownBy.CALL]
+    def _seen_writers(self) -> list[Write]:
+        return [o.writes[-1] for o in self.operations.values() if o.verdict is Verdict.SAVED]
 
     @property
     def copy_budget(self) -> int:
@@ -151,6 +151,11 @@ class Recording:
     @property
     def alarmed(self) -> bool:
         return not all(found.is_note for found in self.incidents.values())
+
+    @property
+    def ran_past_an_alarm(self) -> bool:
+        alarms = (found for found in self.incidents.values() if not found.is_note)
+        return any(found.kind in _UNRAISED or found.rescued for found in alarms)
 
     @property
     def is_empty(self) -> bool:

@@ -67,7 +67,7 @@ def _read(filename: str) -> str | None:
 
 
 @cache
-def _process_start() -> float:
+def process_start() -> float:
     import psutil
 
     with contextlib.suppress(psutil.Error, OSError):
@@ -152,4 +152,4 @@ class Versions:
 
     def _is_older_than_process(self) -> bool:
         changed = max(_stamps[self._filename][:2]) / 1e9
-        return changed < _process_start()
+        return changed < process_start()

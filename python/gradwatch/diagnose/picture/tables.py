@@ -9,6 +9,7 @@ from gradwatch.diagnose.source import names, syntax
 from gradwatch.diagnose.source.names import Namer
 from gradwatch.format import types as fmt
 from gradwatch.format.types import present
+from gradwatch.settings import working_folder
 from gradwatch.trace.frames import (
     PACKAGE_FOLDER,
     all_frames,
@@ -27,7 +28,7 @@ MOST_LINE_CHARACTERS = 2000
 def short_path(filename: str) -> str:
     if not filename.startswith("<") and (installed := installed_as(filename)):
         return installed.replace(os.sep, "/")
-    inside = filename.startswith(os.getcwd() + os.sep)
+    inside = any(filename.startswith(f"{folder}{os.sep}") for folder in working_folder())
     return os.path.relpath(filename) if inside else os.path.basename(filename)
 
 

@@ -10,6 +10,7 @@ import importlib.util
 import os
 import pkgutil
 import sys
+import threading
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -58,7 +59,19 @@ class Program:
             _set_first_path_entry(os.path.dirname(os.path.realpath(self.target)))
             code = _load_script(main, os.path.abspath(self.target))
         sys.modules["__main__"] = main
-        exec(code, vars(main))
+        try:
+            exec(code, vars(main))
+        except SystemExit:
+            _wait_for_threads()
+            raise
+        _wait_for_threads()
+
+
+def _wait_for_threads() -> None:
+    """Python's own way, which also ends idle executors and lets a thread wait for the main one."""
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    if not all(thread.daemon for thread in others):
+        threading._shutdown()  # type: ignore[attr-defined]
 
 
 def without_launch_frames(error: BaseException) -> BaseException:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -186,7 +187,7 @@ class _Run:
             for report in reports:  # the parent may never come to tell them
                 self._teller.news(report)
         self._workers.close()
-        return 0 if self._ticket else self._status(results, all(saved))
+        return 0 if self._ticket else self._status(results, all(saved), watcher)
 
     def _tell(self, reports: list[fmt.Report]) -> bool:
         shown = list(filter(job.is_alarming, reports)) if self._options.quiet else reports
@@ -194,12 +195,13 @@ class _Run:
             self._teller.verdict(report, is_one_of_many=self._rank is not None)
         return bool(shown)
 
-    def _status(self, results: list[Result], is_saved: bool) -> int:
+    def _status(self, results: list[Result], is_saved: bool, own: Watcher) -> int:
         failures = (one.report for one in results if one.child and one.failed and one.report)
         if any(map(job.is_alarming, failures)):
             return WORKER_FAILURE_STATUS
         reports = (Report(result.report) for result in results if result.report)
-        if self._options.fail_on_silent and any(map(_has_silent_finding, reports)):
+        is_wrong = own.ran_past_an_alarm or any(map(_has_silent_finding, reports))
+        if self._options.fail_on_silent and is_wrong:
             return SILENT_FAILURE_STATUS
         return 0 if is_saved else USAGE_STATUS
 
@@ -217,7 +219,12 @@ def _announce_ending(ending: BaseException | None) -> int:
     if ending is None:
         return 0
     if not isinstance(ending, SystemExit):
-        sys.excepthook(type(ending), ending, without_launch_frames(ending).__traceback__)
+        try:
+            sys.excepthook(type(ending), ending, without_launch_frames(ending).__traceback__)
+        except BaseException as raised:  # the program's own hook may exit, or fail
+            if isinstance(raised, SystemExit):
+                return _announce_ending(raised)
+            traceback.print_exception(without_launch_frames(raised))
         return 1
     if ending.code is None or isinstance(ending.code, int):
         return ending.code or 0

@@ -36,7 +36,8 @@ class Teller:
     def verdict(self, report: fmt.Report, is_one_of_many: bool) -> None:
         stories = stories_of(report)
         if stories and stories == self._told_early:  # only the counts and the sizes are news
-            self._console.show(report | {"findings": []})
+            notes = [one for one in report["findings"] if one.get("quiet")]
+            self._console.show(report | {"findings": notes})
             for finding in Report(report).alarms[1:]:
                 self._console.announce(finding.headline)
             return

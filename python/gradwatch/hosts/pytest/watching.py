@@ -4,19 +4,20 @@ import sys
 from collections import ChainMap
 from collections.abc import Generator
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from gradwatch.hosts.console import text_for
-from gradwatch.report import Report
 from gradwatch.settings import read_settings
 from gradwatch.trace.recording import Options
+from gradwatch.trace.versions import process_start
 from gradwatch.watcher import Watcher
 from gradwatch.wording import choose_language, labelled
 from gradwatch.wording.languages import speaking
 
 _SECTION = "gradwatch"
-_DIAGNOSIS = pytest.StashKey[Report]()
+_WATCHER = pytest.StashKey[Watcher]()
 
 
 class WatchedTests:
@@ -24,6 +25,7 @@ class WatchedTests:
         self._options, self._settings = options, read_settings(root)
         # Refuse an unsupported torch only once.
         Watcher(Options(), namespace={}, settings=self._settings).start().stop()
+        process_start()  # a test may mock `open`
         self._language = choose_language(lang)
         self._opt_out_marker = opt_out_marker
 
@@ -41,13 +43,22 @@ class WatchedTests:
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         outcome = yield
-        if _DIAGNOSIS in item.stash:
-            report = item.stash[_DIAGNOSIS]
-            del item.stash[_DIAGNOSIS]
-            if outcome.failed:
-                # pytest escapes a whole text, line breaks too, that the console cannot encode.
-                _attach(outcome, text_for(sys.__stdout__, report.to_dict()))
+        # A subtest is reported while its test, and so the watch, still runs.
+        watcher = item.stash.get(_WATCHER, None)
+        if watcher and outcome.when == "teardown":
+            del item.stash[_WATCHER]
+        elif watcher and watcher.alarmed and outcome.failed:
+            # pytest escapes a whole text, line breaks too, that the console cannot encode.
+            _attach(outcome, text_for(sys.__stdout__, watcher.report.to_dict()))
+        elif watcher and watcher.faulted:
+            outcome.user_properties.append((_SECTION, " ".join(watcher.report.notices)))
         return outcome
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        """A test that passed with a hole in its recording proves nothing."""
+        for outcome in terminalreporter.getreports("passed"):
+            if notices := dict(outcome.user_properties).get(_SECTION):
+                terminalreporter.write_line(f"{outcome.nodeid}: {notices}", yellow=True)
 
     def _watch(self, item: pytest.Item) -> Generator[None, object, object]:
         __tracebackhide__ = True
@@ -58,18 +69,15 @@ class WatchedTests:
         watcher = Watcher(
             self._options, namespace=names, lang=self._language, settings=self._settings
         )
-        try:
-            with watcher:
-                result = yield
-        finally:
-            if watcher.alarmed:
-                item.stash[_DIAGNOSIS] = watcher.report
+        item.stash[_WATCHER] = watcher
+        with watcher:
+            result = yield
         # An error that the test caught is its own business; a wrong gradient cannot be caught.
-        for finding in watcher.report.findings if watcher.alarmed else ():
-            if finding.went_unraised:
-                with speaking(self._language):
-                    verdict = labelled(finding.kind_label, finding.headline)
-                pytest.fail(verdict, pytrace=False)
+        if watcher.ran_past_an_alarm:
+            unraised = (one for one in watcher.report.findings if one.went_unraised)
+            with speaking(self._language):
+                verdicts = (labelled(one.kind_label, one.headline) for one in unraised)
+                pytest.fail(next(verdicts, watcher.report.headline), pytrace=False)
         return result
 
 

@@ -52,6 +52,8 @@ def repair(options: Options) -> int:
 def _nothing_to_fix(console: Console, first: Stage | Lost, output: list[str]) -> int:
     if isinstance(first, Stage) and not first.run.failure:
         console.show(first.run.report.to_dict())
+        if first.run.alarm_at and not first.run.report.findings:  # the report could not be built
+            return NOT_REPAIRED_STATUS
         console.announce(say("repair.end.no_alarm"))
         return 0
     console.gap()

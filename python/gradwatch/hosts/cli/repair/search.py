@@ -131,7 +131,11 @@ class Search:
             harm = checks.changed_step(stage.run, end.run, whole=True)
             harm = harm or checks.lost_gradient(stage.run, copies, end.run)
             if not harm and all(fix.keeps_result for fix in promised):
-                harm = checks.different_result(copies, end.run)
+                # Copies also undo a write that is ignored, so then both sides need them.
+                has_excuses = any(one.get("excuse") for one in end.run.report.findings)
+                harm = checks.different_result(
+                    copies, self._copies(end) if has_excuses else end.run
+                )
             if harm:
                 return harm
         return None
@@ -154,7 +158,7 @@ class Search:
             patched=stage.draft.contents,
             until=stage.horizon(STEPS_PAST),
             copy_saves=True,
-            keep_graphs=stage.run.report.alarms[0].kind == "related",
+            keep_graphs=any(first.kind == "related" for first in stage.run.report.alarms[:1]),
         )
         if isinstance(run, Lost):  # the copies may not fit in memory, say
             raise GradwatchError(say("repair.error.no_copies", reason=run.reason))

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import gc
+import io
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -187,8 +188,7 @@ class WatchedRun:
     def _conclude(self, *, finished: bool) -> NoReturn:
         """The program gets no exception, so it cannot go on, or save a half-trained model."""
         self._log.close(finished=finished)
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            sys.stdout.flush()
+        _flush_open_files()
         self._deliver(
             Run(
                 report=self._watcher.report,
@@ -205,6 +205,14 @@ class WatchedRun:
                 faulted=self._watcher.faulted,
             )
         )
+
+
+def _flush_open_files() -> None:
+    """The process ends with none of Python's cleaning up."""
+    for one in gc.get_objects():
+        if type(one) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                one.flush()
 
 
 def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
