@@ -126,16 +126,21 @@ def test_a_watch_finds_its_projects_settings_from_another_working_folder(tmp_pat
     assert run_python("project/train.py", cwd=tmp_path).stdout == "clean\n"
 
 
-def test_an_ignored_numpy_write_in_a_helper_stays_a_note_in_a_long_loop(tmp_path):
-    source = """
+@pytest.mark.parametrize("start", [0, 20])
+def test_an_ignored_numpy_write_in_a_helper_stays_a_note_in_a_long_loop(tmp_path, start):
+    source = f"""
         import numpy as np, torch
         def jitter(batch):
             batch += 1  # gradwatch: ignore
         weight = torch.ones(3, requires_grad=True)
-        for _ in range(40):
+        def log(loss):
+            return loss.item()
+        for step in range(40):
             batch = np.ones(3, "f")
             loss = (weight * torch.from_numpy(batch)).sum()
-            jitter(batch)
+            if step >= {start}:
+                jitter(batch)
+            log(loss)
             loss.backward()
         """
     found = watch_source(tmp_path, source)

@@ -72,6 +72,7 @@ def _conclude(recording: Recording, namespace: Namespace, error: BaseException |
     polling.everything(stacks.capture(UNKNOWN_OP))
     variables = _bring_up_to_date(recording, namespace)
     alarms.add_latent(recording)
+    recording.excuse_in_hindsight()
     weights.look(recording, variables)
 
 

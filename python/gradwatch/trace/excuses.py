@@ -33,8 +33,11 @@ class Excuses:
                 return Excuse.TOLERATED
             if harm.unmeasured is Unmeasured.NOT_FINITE and self._settings.tolerance:
                 return Excuse.TOLERATED
-        is_ignored = incident.writes and all(map(self.ignores, incident.writes))
-        return Excuse.IGNORED if is_ignored else None
+        return Excuse.IGNORED if self.ignores_all(incident) else None
+
+    def ignores_all(self, incident: Incident) -> bool:
+        is_silent = incident.kind is IncidentKind.SILENT
+        return is_silent and bool(incident.writes) and all(map(self.ignores, incident.writes))
 
     def to_blame(self, incident: Incident) -> list[Write]:
         """Without the ignored writes, if an alarm stands because of the others."""
@@ -61,7 +64,11 @@ class Excuses:
         return False
 
     def _ignores_between(self, since: Call | None, until: Call) -> bool:
-        start, end = self._sites.of(since), self._sites.of(until)
+        # Either look may have come within a helper, so the lines are those where the two part.
+        starts, ends = (self._sites.user_stack(one)[::-1] if one else [] for one in (since, until))
+        pairs = [*zip(starts, ends, strict=False)]
+        parting = (pair for pair in pairs if pair[0].span != pair[1].span)
+        start, end = next(parting, pairs[-1] if pairs else (None, None))
         if not (start and end and start.source is end.source):
             return False
         lines = {*range(start.span[0], end.span[1] + 1)}

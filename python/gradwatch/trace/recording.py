@@ -217,6 +217,13 @@ class Recording:
         self._last_writer = call
         operation.writes.extend(writes)
 
+    def excuse_in_hindsight(self) -> None:
+        """A write that had only a range of lines may since have been traced to an ignored one."""
+        for one in self.incidents.values():
+            has_window = any(write.known_by is KnownBy.WINDOW for write in one.writes)
+            if has_window and not one.excuse and self.excuses.ignores_all(one):
+                one.excuse = Excuse.IGNORED
+
     def is_news(self, incident: Incident) -> bool:
         known = self.incidents.get((incident.kind, story_lines(incident)))
         return known is None or incident.gravity > known.gravity
