@@ -59,7 +59,10 @@ class Bindings:
         )
 
     def at(self, path: Path) -> Value | None:
-        return self.evaluate(ast.parse("".join(path), mode="eval").body)
+        try:
+            return self.evaluate(ast.parse("".join(path), mode="eval").body)
+        except SyntaxError:  # a layer's name, such as `net.2.bias`
+            return None
 
     def can_assign(self, path: Path) -> bool:
         owner = self.at(path[:-1]) if path[1:] else None

@@ -6,10 +6,10 @@ from gradwatch.diagnose.evidence import aliasing, kept_values, starts
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
-from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source import constants, edits, syntax
 from gradwatch.diagnose.source.arguments import arguments_on
-from gradwatch.diagnose.source.constants import may_be_constant
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
+from gradwatch.diagnose.source.syntax import Tree
 from gradwatch.trace.model import Call, KeptAs, Save
 from gradwatch.wording import code, listing, shorten
 
@@ -31,10 +31,19 @@ def copy_at_the_save(story: Story) -> Fix:
     else:
         require(not _written_within(story, save, call))
         key, copied = "copy_when_saved", _saved_arguments(story)
-        require(not any(may_be_constant(tree, one) for one in copied))
     name = listing(list(dict.fromkeys(code(shorten(tree.text(node))) for node in copied)))
-    patch = edits.call_method(Patch(), tree, copied, "clone")
+    patch = _cloning(tree, copied)
     return offer(story, key, patch, keeps_result=True, effect="keeps_copy", name=name)
+
+
+def _cloning(tree: Tree, copied: list[ast.expr]) -> Patch:
+    patch = Patch()
+    for one in copied:
+        if constant := constants.constant_in(tree, one):
+            require(constant.value is None)
+            if constants.may_be_left_out(tree, one):
+                patch.surround(tree, one, f"None if {tree.text(one)} is None else ", "")
+    return edits.call_method(patch, tree, copied, "clone")
 
 
 def copy_the_start(story: Story) -> Fix:

@@ -14,6 +14,7 @@ from gradwatch.trace.model import Module, Write
 from gradwatch.trace.sources import cell_files
 
 _PASS_INPUT_ON = ("Identity", "Flatten", "Unflatten", "Dropout")
+_KEEPING = (ast.Assign, ast.Return, ast.keyword, ast.List, ast.Tuple, ast.Dict)
 _TAKE_ONLY_THE_FLAG = ("ReLU", "ReLU6", "SELU", "SiLU", "Mish", "Hardswish", "Hardsigmoid")
 
 
@@ -48,11 +49,7 @@ def _is_handed_on(tree: Tree, call: Located) -> bool:
     callee = tree.text(call.func) if isinstance(call, ast.Call) else None
     mentions = (n for n in filter(syntax.is_reference, tree.parents) if tree.text(n) == callee)
     uses = ((one, tree.parents[one]) for one in mentions if not syntax.is_store(one))
-    return any(one not in (getattr(up, "func", None), _owner(up)) for one, up in uses)
-
-
-def _owner(node: ast.AST) -> ast.expr | None:
-    return node.value if isinstance(node, ast.Attribute) else None
+    return any(isinstance(up, _KEEPING) or one in getattr(up, "args", ()) for one, up in uses)
 
 
 def _uses(tree: Tree, call: Located) -> list[ast.Call]:
@@ -87,7 +84,7 @@ def _follows_a_layer(tree: Tree, built: ast.Call) -> bool:
     before = items[items.index(built) - 1] if built in items[1:] else None
     if not isinstance(before, ast.Call):
         return False
-    is_chosen = syntax.names_in(before.func) & syntax.own_parameters(tree.function(built))
+    is_chosen = tree.text(before.func) in syntax.own_parameters(tree.function(built))
     return not (is_chosen or tree.text(before.func).endswith(_PASS_INPUT_ON))
 
 

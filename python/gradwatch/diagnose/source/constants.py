@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from gradwatch.diagnose.source.syntax import Tree, is_after, names_in, paired
 
 
-def may_be_constant(tree: Tree, use: ast.expr) -> bool:
-    """As a running product is in its first turn, or an argument that was left out."""
+def constant_in(tree: Tree, use: ast.expr) -> ast.Constant | None:
+    """As a running product has in its first turn, or an argument that was left out."""
     if not isinstance(use, ast.Name):
-        return False
+        return None
     home, around = tree.function(use), {use, *tree.ancestors(use)}
-    may_be = any(isinstance(one, ast.Constant) for one in _defaults(home, use.id))
+    held = next(_defaults(home, use.id), None)
     own = (n for n in ast.walk(home) if isinstance(n, ast.stmt | ast.IfExp))
     for node in sorted(own, key=lambda one: (one.lineno, one.col_offset)):
         if node is home or tree.function(node) is not home:
@@ -19,12 +19,18 @@ def may_be_constant(tree: Tree, use: ast.expr) -> bool:
         if node not in around and not is_after(use, node):
             continue
         if use.id in _tested(node):
-            may_be = False
+            held = None
         elif isinstance(node, ast.Assign) and node not in around:
             for value in _assigned_to(use.id, node):
-                is_sure = not around.isdisjoint(tree.block(node))
-                may_be = isinstance(value, ast.Constant) or (may_be and not is_sure)
-    return may_be
+                if isinstance(value, ast.Constant) or not around.isdisjoint(tree.block(node)):
+                    held = value
+    return held if isinstance(held, ast.Constant) else None
+
+
+def may_be_left_out(tree: Tree, use: ast.expr) -> bool:
+    """An operator, or a call's first argument, would have failed on None."""
+    user = tree.parents[use]
+    return isinstance(user, ast.keyword) or use in getattr(user, "args", [])[1:]
 
 
 def _tested(node: ast.AST) -> set[str]:

@@ -55,7 +55,8 @@ class CloseLook:
         if may_write:
             self._before_write(kwargs)
         if run and run.is_tainted:
-            run.examine().before_call(ops.values_read(op, self._operands), self._targets)
+            read = ops.values_read(op, self._operands)
+            run.examine().before_call(read, self._targets, within.rereads if within else [])
         packer = within and within.begin(
             op, self._args, kwargs, self._targets if may_write else None
         )

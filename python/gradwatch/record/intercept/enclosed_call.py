@@ -70,6 +70,12 @@ class EnclosedCall:
         if self.run and not self._repeat and (again := checkpoints.repeat_in(self.run, call)):
             trails[again] = None
 
+    @property
+    def rereads(self) -> list[live.LiveSave]:
+        """What the function that it helps to recompute had read from outside."""
+        repeats = (trail for trail in self._trails if isinstance(trail, Recomputation))
+        return next((one.first.saves for one in repeats), [])
+
     def begin(
         self,
         op: Op,
@@ -86,8 +92,6 @@ class EnclosedCall:
                 self._is_judged = True
             if trail.add(one, operands, targets):
                 self._is_judged = True
-            if targets and isinstance(trail, FirstRun):
-                trail.note_refills(one, args, operands, targets)
         if not (hooks := self.hooks):
             return None
         run, checkpoint = self.run, self.checkpoint

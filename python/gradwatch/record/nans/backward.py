@@ -53,7 +53,8 @@ class NanCheck:
         self._origins: list[_Origin] = []
         self._reached: dict[RealNode, list[_Origin]] = {}
         reals = [*graph.under(roots)]
-        self._leaves = [real for real in reals if type(real) is nodes.AccumulateGrad]
+        leaves = (real for real in reals if type(real) is nodes.AccumulateGrad)
+        self._finite_leaves = [real for real in leaves if _has_finite_gradient(real)]
         hooked = filter(_is_hooked, reals)
         self._handles = [after_node.register(real, self._after_node) for real in hooked]
 
@@ -110,15 +111,13 @@ class NanCheck:
 
     def _look_at_leaves(self) -> None:
         """No node shows what a hook returns, or the engine's own sum of a leaf's gradients."""
-        for real in self._leaves:
-            if real not in self._reached:
-                grad = real.variable.grad
-                is_fine = grad is None or values.is_finite(grad) or self._is_scaled
-                if not (is_fine or _was_spoiled_earlier(grad)):
-                    family = Family.OTHER if (is_nan := values.has_nan(grad)) else Family.SUM
-                    source = Source(None, False, family, None, is_nan, arrived=True)
-                    self._reached[real] = [_Origin(real, source)]
-                    self._origins += self._reached[real]
+        for real in self._finite_leaves:
+            if not (real in self._reached or _has_finite_gradient(real) or self._is_scaled):
+                is_nan = values.has_nan(grad := real.variable.grad)
+                family = Family.SUM if grad.dtype is torch.float16 and not is_nan else Family.OTHER
+                source = Source(None, False, family, None, is_nan, arrived=True)
+                self._reached[real] = [_Origin(real, source)]
+                self._origins += self._reached[real]
 
     def _spoiled(self, arguments: dict[str, Any], results: Any) -> dict[RealNode, Tensor]:
         leaves = [real for real in self._reached if type(real) is nodes.AccumulateGrad]
@@ -154,10 +153,15 @@ class NanCheck:
         return any(is_by_scaler(entry.call) for entry in entries if entry)
 
 
-def _was_spoiled_earlier(grad: Tensor) -> bool:
-    """By a known line, which is named once the weights have those values."""
-    source = forward.source_of(grad)
-    return bool(source and source.call and not source.call.in_backward)
+def _has_finite_gradient(leaf: RealNode) -> bool:
+    """A sharded one counts as finite, since its sum may wait for the other ranks."""
+    grad = leaf.variable.grad
+    return (
+        grad is None
+        or tensors.is_wrapper(grad)
+        or not values.can_be_read()
+        or values.is_finite(grad)
+    )
 
 
 def is_by_scaler(call: Call) -> bool:

@@ -280,8 +280,11 @@ class StaleReads:
         elif one not in self._read_changed[node]:
             self._read_changed[node].append(one)
 
-    def before_call(self, read: list[Tensor], targets: list[Tensor]) -> None:
-        if (changed := self.taint.before_call(read)) is None or (node := _running()) is None:
+    def before_call(
+        self, read: list[Tensor], targets: list[Tensor], rereads: list[LiveSave]
+    ) -> None:
+        changed = self.taint.before_call(read, rereads)
+        if changed is None or (node := _running()) is None:
             return
         updated = _own_updates(node, changed)
         for one in updated or live.of(node):

@@ -23,6 +23,8 @@ class Taint:
         self._out_of_sight: set[Storage] = set()
         """Those whose values went on as numbers or an array, and so may be in any gradient."""
         self._of_call: LiveSave | None = None
+        self._rereads: list[LiveSave] = []
+        """Those of the function that is being recomputed."""
 
     def add(self, one: LiveSave, is_excused: bool = False) -> None:
         if is_excused:
@@ -34,15 +36,24 @@ class Taint:
             self._kept.add(one.storage)
         self.saves.add(one)
 
-    def before_call(self, read: list[Tensor]) -> Storage | None:
+    def before_call(self, read: list[Tensor], rereads: list[LiveSave]) -> Storage | None:
         """Returns the changed memory that the call reads, if a node kept it.
 
         A read may do harm only if something comes of it, so it is followed to the call's results.
         """
+        self._rereads = rereads
         held = [*filter(None, map(storages.known.get, tensors.addresses(read)))]
-        causes = filter(None, map(self.causes.get, held))
+        causes = filter(None, map(self._cause_in, held))
         self._of_call = min(causes, key=self._rank, default=None)
         return next(filter(self._kept.__contains__, held), None)
+
+    def _cause_in(self, storage: Storage | None) -> LiveSave | None:
+        """A recomputation that refills it may have put back all that was changed."""
+        cause = self.causes.get(storage) if storage else None
+        if not (cause and cause.refills and cause.storage is storage):
+            return cause
+        own = (one for one in self._rereads if one.storage is storage)
+        return next(filter(LiveSave.is_spoiled, own), None)
 
     def _rank(self, one: LiveSave) -> tuple[bool, bool]:
         return one.save.kept_as is not KeptAs.REREAD, one in self._excused
@@ -56,7 +67,7 @@ class Taint:
 
     def reread_behind(self, again: LiveSave) -> LiveSave | None:
         """The changed input from which a recomputation made what it has just saved."""
-        cause, call = self.causes.get(again.storage), again.save.call
+        cause, call = self._cause_in(again.storage), again.save.call
         if cause is None and call and again.storage.address not in call.arguments:
             cause = self._of_call
         return cause if cause and cause.save.kept_as is KeptAs.REREAD else None

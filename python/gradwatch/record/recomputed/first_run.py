@@ -6,7 +6,6 @@ live saves only when something could write to them, which in a healthy step noth
 
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any
 from weakref import ref
 
 from torch import Tensor
@@ -18,11 +17,10 @@ from gradwatch.record.recomputed.outside import Outside
 from gradwatch.record.recomputed.trail import Invocation, Sketched, Trail
 from gradwatch.record.saves import attention, live
 from gradwatch.record.saves.live import LiveSave, Packed
-from gradwatch.record.saves.refills import Refills
 from gradwatch.record.saves.rereads import Rereads
-from gradwatch.record.torch import checkpointing, tensors
+from gradwatch.record.torch import checkpointing, ops, tensors
 from gradwatch.record.torch.ops import OBSERVING, Kind
-from gradwatch.trace.model import CONSTRAINING_OPS, Call, KeptAs, Region, Save
+from gradwatch.trace.model import CONSTRAINING_OPS, Call, Frames, KeptAs, Region, Save
 
 MOST_KEPT_OF_A_FUNCTION = 2000
 """A solver's forward pass is long, and is written so as to need no memory."""
@@ -31,8 +29,8 @@ _missed_values = -1
 """When a large tensor was last replaced with its values unknown. Later ones are fingerprinted."""
 
 
-_Reread = tuple[Outside, Call, int, int, KeptAs, Refills | None]
-"""A read, with the identity and the version of its tensor."""
+_Reread = tuple[Outside, Call, int, int, KeptAs, frozenset[Frames]]
+"""A read, with the identity and the version of its tensor, and the refills before it."""
 Dropped = tuple[ref[Packed], Call, list[tuple[int, ref[LiveSave]]], int, checkpointing.State]
 """A tensor that the checkpoint packed, with its call, that call's saves and its node's number.
 It becomes a live save if the function writes to it."""
@@ -68,7 +66,8 @@ class FirstRun(Trail):
         self._settled: set[Outside] = set()
         """Those whose values it has used."""
         self._extents: set[tuple[int, ...]] = set()
-        self._refills: dict[int, Refills] = {}
+        self._refills: dict[int, frozenset[Frames]] = {}
+        """The expressions by which it fills each memory. It will put the same there again."""
         self._rereads: list[_Reread] = []
         self.saves = Rereads()
         """Those of its reads that have been made live."""
@@ -79,9 +78,12 @@ class FirstRun(Trail):
         for read, tensor in compress(zip(one.reads, operands), one.reads):  # noqa: B905
             if read and read not in self._settled:
                 one.is_unsettled = True
+                is_target = targets is not None and id(tensor) in map(id, targets)
                 if read not in self.read:
                     self.read[read], is_new = one, True
-                    self._note_read(read, tensor, id(tensor) in map(id, targets or ()))
+                    self._note_read(read, tensor, is_target)
+                if is_target and not self._goes_on_from_old_values(one, read):
+                    self._note_refill(one, read)
         self.ended = one.call.time
         if one.op.kind is _ENCLOSING:
             self.has_unseen_reads = True
@@ -92,14 +94,11 @@ class FirstRun(Trail):
             self.invocations.append(one)
         return False
 
-    def note_refills(
-        self, one: Invocation, args: tuple[Any, ...], operands: list[Tensor], targets: list[Tensor]
-    ) -> None:
-        for read, tensor in zip(one.reads, operands, strict=True):
-            is_target = id(tensor) in map(id, targets) and read not in self._settled
-            if read and is_target and not self._goes_on_from_old_values(one, read):
-                earlier = self._refills.get(address := read.storage.address, Refills())
-                self._refills[address] = earlier.after(one.call, args, tensor)
+    def _note_refill(self, write: Invocation, target: Outside) -> None:
+        address = target.storage.address
+        self._refills[address] = self._refills.get(address, frozenset()) | {write.call.frames[:1]}
+        if not ops.writes_selected_parts(write.op.name):
+            self._extents.add(target.extent)
 
     def _goes_on_from_old_values(self, write: Invocation, target: Outside) -> bool:
         name = write.op.name
@@ -130,9 +129,8 @@ class FirstRun(Trail):
         for read, tensor in compress(zip(one.reads, operands), one.reads):  # noqa: B905
             if read and (address := read.storage.address) not in unused:
                 self._settled.add(read)
-                refills = self._refills.get(address)
-                is_known = read.extent in self._extents or (refills and refills.cover(read.region))
-                if not is_known and self._may_read_again(read):
+                is_own = address in self._refills and not self.is_checkpoint
+                if not (is_own or read.extent in self._extents) and self._may_read_again(read):
                     self._extents.add(read.extent)
                     self._defer(read, tensor, one.call, _REREAD)
 
@@ -157,7 +155,7 @@ class FirstRun(Trail):
         # A tensor and its `.data` have one record, but not one counter.
         version = tensors.version(tensor if read.counter is None else read.counter)
         storage = read.storage
-        refills = self._refills.get(storage.address)
+        refills = self._refills.get(storage.address, frozenset())
         self._rereads.append((read, call, tensors.identity(tensor), version, kept_as, refills))
         storage.is_reread = self._is_deferring = True
         if storage.cleared_at <= watches.all_seen_since:

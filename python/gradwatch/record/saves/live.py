@@ -16,7 +16,6 @@ from torch import Tensor
 from gradwatch.record import watches
 from gradwatch.record.calls import storages
 from gradwatch.record.calls.storages import Storage
-from gradwatch.record.saves.refills import Refills
 from gradwatch.record.silent import copies, fingerprints, printing
 from gradwatch.record.silent.copies import Copy
 from gradwatch.record.torch import ops, tensors
@@ -27,6 +26,7 @@ from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import (
     MOST_HITS,
     Call,
+    Frames,
     Hit,
     IncidentKind,
     KeptAs,
@@ -71,8 +71,8 @@ class LiveSave:
     was_read = False
     """A backward has come to it, so later writes are not what that one found."""
     was_blamed = False
-    refills: Refills | None = None
-    """For a read of a recomputed function that has itself written to a part of it."""
+    refills: frozenset[Frames] = frozenset()
+    """The expressions by which a checkpoint filled a part of it before it read it."""
     _answers: dict[Write, bool | Tensor | None] | None = None
     """On a GPU: whether it had changed after each write. They are read only when they matter."""
     _values: Any = None

@@ -147,7 +147,7 @@ def _meet(
     bumped = _take_bump(one, write)
     if save.call is write.call and not bumped:
         return False
-    if one.refills and one.refills.undo(write.call, write.region):
+    if one.refills and write.call.frames[:1] in one.refills:
         if not save.hits:
             one.release()  # its values tell nothing now, and the run that wrote has its own save
         return False

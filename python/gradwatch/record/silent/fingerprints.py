@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import xxhash
-from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from gradwatch.record.silent import digests
@@ -20,7 +19,6 @@ from gradwatch.trace.model import Region
 MOST_VALUES = 16
 _GATHER_BYTES = 1 << 16
 _MOST_OVERLAP_WORK: Any = 1000
-_MOST_MARKED = 1 << 24
 _NUMPY_FLOATS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
 
 
@@ -232,23 +230,6 @@ def _share_an_element(first: Region, second: Region) -> bool:
         )
     except (RuntimeError, ValueError):
         return True
-
-
-@lru_cache(maxsize=256)
-def lies_within(region: Region, parts: frozenset[Region]) -> bool:
-    """Whether those parts of its memory hold all of it. True if that is too hard to tell."""
-    if region in parts or not parts:
-        return bool(parts)
-    every = (region, *parts)
-    if not all(_is_strided(one) and one.dtype is region.dtype and not one.local for one in every):
-        return True
-    if 0 in region.shape or (end := max(one.offset + extent(one) for one in every)) > _MOST_MARKED:
-        return True
-    marks = np.zeros(end, bool)
-    own, *others = (as_strided(marks[one.offset :], one.shape, one.stride) for one in every)
-    for other in others:
-        other[...] = True
-    return bool(own.all())
 
 
 def values(storage: Any, region: Region) -> Any:

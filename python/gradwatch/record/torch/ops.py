@@ -6,6 +6,7 @@ These only prepare for a write. Whether one happened is read from version counte
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cache
 from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any
 
@@ -113,7 +114,7 @@ RESHAPE_IN_PLACE = frozenset(
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 SAVES_OWN_BUFFERS = frozenset((*_RECURRENT, "rrelu", "rrelu_"))
 JOINING = frozenset(("stack", "vstack", "hstack", "cat", "concat", "concatenate"))
-_SELECTING = ("index_", "scatter_", "masked_", "put_", "fill_diagonal_", "embedding")
+_SELECTING = ("__setitem__", "index_", "scatter_", "masked_", "put_", "fill_diagonal_", "embedding")
 _WRITE_THEIR_ARGUMENT = (Kind.IN_PLACE, Kind.UNCOUNTED)
 _WRITING_KEYWORDS = ("inplace", "out", "max_norm")
 """With the last, an embedding shortens the rows that it looks up."""
@@ -224,10 +225,14 @@ def has_like_twin(name: str, target: Tensor) -> bool:
     if twin.startswith(("logical_", "greater", "less")) or twin in _COMPARISONS:
         return target.dtype is torch.bool
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        cast = torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device.upper()}")
-        if any(one.partition(".")[0] == f"aten::{twin}" for one in cast):
-            return False
+        return hasattr(Tensor, twin) and f"aten::{twin}" not in _autocast_ops(device)
     return hasattr(Tensor, twin)
+
+
+@cache
+def _autocast_ops(device: str) -> set[str]:
+    overloads = torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device.upper()}")
+    return {one.partition(".")[0] for one in overloads}
 
 
 def writes_selected_parts(name: str) -> bool:

@@ -253,8 +253,8 @@ def region(tensor: Tensor) -> Region:
         return Region(0, shape(tensor), (), tensor.dtype)
 
 
-def indexed_region(tensor: Tensor, index: Any) -> Region | None:
-    """What `tensor[index] = ...` writes to, or None for an index that is no plain slice."""
+def indexed_region(tensor: Tensor, index: Any) -> Region:
+    """What `tensor[index] = ...` writes to. For an index that is no plain slice, all of it."""
     parts = index if type(index) is tuple else (index,)
     if type(tensor) in (Tensor, torch.nn.Parameter) and all(map(_is_plain_slice, parts)):
         whole = region(tensor)
@@ -265,7 +265,7 @@ def indexed_region(tensor: Tensor, index: Any) -> Region | None:
             return Region(whole.offset + part.offset, part.shape, part.stride, whole.dtype)
         except (RuntimeError, IndexError, ValueError, TypeError):
             pass
-    return None
+    return region(tensor)
 
 
 def _is_plain_slice(part: Any) -> bool:
