@@ -282,3 +282,50 @@ def test_a_script_gets_no_plan():
     fix = watcher.report.to_dict()["findings"][0]["fixes"][0]
     assert fix["edits"]
     assert "rerun" not in fix
+
+
+def test_an_optimizer_that_only_later_cells_use_gets_the_new_model(notebook):
+    notebook.run(net=NET, build=BUILD, optimizer=OPTIMIZER, other="baseline = Net()")
+    notebook.run(schedule="schedule = torch.optim.lr_scheduler.StepLR(opt, 1)")
+    notebook.run(check="%%gradwatch\nnet(rows).sum().backward()")
+    plan = notebook.repair(("net", *OUT_OF_PLACE))
+    assert [*plan] == ["net", "build", "optimizer", "schedule", "check"]
+    assert plan["optimizer"] == "which builds `opt` anew"
+    assert notebook.value("schedule.optimizer.param_groups[0]['params'][0] is net.layer.weight")
+
+
+@pytest.mark.parametrize(
+    ("change", "check"),
+    [
+        (
+            "missing, _ = net.load_state_dict({'layer.bias': torch.ones(3)}, strict=False)",
+            "net.layer.bias.sum() == 3",
+        ),
+        ("nn.utils.spectral_norm(net.layer)", "hasattr(net.layer, 'weight_orig')"),
+        ("Net.depth = 2", "net.depth == 2"),
+        (
+            "def add_to(kind):\n    return lambda f: setattr(kind, f.__name__, f)\n"
+            "@add_to(Net)\ndef size(self):\n    return 3",
+            "net.size() == 3",
+        ),
+    ],
+)
+def test_what_a_cell_did_to_the_model_or_its_class_is_done_again(notebook, change, check):
+    notebook.run(
+        net=NET, build=BUILD, change=change, check="%%gradwatch\nnet(rows).sum().backward()"
+    )
+    notebook.repair(("net", *OUT_OF_PLACE))
+    assert notebook.value(check)
+
+
+def test_what_a_repeated_cell_takes_out_is_put_back_first(notebook):
+    notebook.run(table="table = {'rows': rows}", net=NET)
+    notebook.run(build=f"rows = table.pop('rows')\n{BUILD}\n{OPTIMIZER}", train=TRAIN)
+    assert "table" in notebook.repair(("net", *OUT_OF_PLACE))
+
+
+def test_the_plan_warns_of_a_cell_that_would_write_the_old_file_again(notebook):
+    notebook.run(write=f"%%writefile {notebook.folder / 'model.py'}\n{IMPORTS}\n{NET}")
+    importlib.invalidate_caches()
+    notebook.run(build=f"from model import Net\n{BUILD}\n{OPTIMIZER}", train=TRAIN)
+    assert "%%writefile" in notebook.repair(("model.py", *OUT_OF_PLACE))["model"]

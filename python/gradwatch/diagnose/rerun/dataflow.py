@@ -95,13 +95,17 @@ class Dataflow:
                 one.when_called.changes_locals or is_users_module(one.module) for one in called
             ):
                 names |= given
-        return closure(self._objects(names, at), self._held_by)
+        # A setting on a class or a module is lost when that is defined again.
+        is_definition = at.kind is Kind.DEFINITION
+        owners = self.resolve(at.effects.changes if is_definition else at.effects.spoils, at)
+        defined = {o for o in owners if o.kind is Kind.DEFINITION or is_users_module(o.module)}
+        return closure(self._objects(names, at), self.held_by) | defined
 
     def applies_an_object(self, at: TopStatement) -> bool:
         """Whether it calls something such as a model, as opposed to a function or a class."""
         return bool(self._objects(at.effects.calls, at))
 
-    def _held_by(self, holder: TopStatement) -> set[TopStatement]:
+    def held_by(self, holder: TopStatement) -> set[TopStatement]:
         return self._objects(holder.effects.reads - holder.effects.calls, holder)
 
     def _objects(self, names: Iterable[str], at: TopStatement) -> set[TopStatement]:

@@ -1,16 +1,19 @@
 """What the top-level statements of a cell or module do to its global names, going by their text."""
 
 import ast
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from gradwatch.diagnose.source.edits import is_true, keyword
 from gradwatch.diagnose.source.syntax import called_name, parameters_in
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _STORING_METHODS = ("append", "extend", "insert", "add_module", "register_")
+_SURGERY = re.compile(r"nn\.utils\.|prune\.|parametriz|(weight|spectral)_norm")
 _GRAPHLESS_CALLS = ("item", "tolist", "numpy", "detach", "float", "int")
 
 
@@ -51,6 +54,8 @@ class TopStatement:
     """Of a function's body, or of all the methods of a class."""
     keeps_state: bool = False
     """A class whose methods hand something on to their next call, on `self`."""
+    constructs: bool = False
+    """It makes an object that keeps what it is given, as an optimizer does."""
     module: str = ""
     member: str | None = None
     """What it imports from `module`, if not the module itself."""
@@ -95,7 +100,8 @@ def _simple(node: ast.AST) -> TopStatement:
     )
     effects = _effects(node, private)
     kind = Kind.CONSTANT if is_constant and not effects.reads else Kind.OTHER
-    return TopStatement(kind, ast.dump(node), binds, effects)
+    constructs = isinstance(node, ast.Assign) and called_name(node.value)[:1].isupper()
+    return TopStatement(kind, ast.dump(node), binds, effects, constructs=constructs)
 
 
 def _definition(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> TopStatement:
@@ -108,6 +114,9 @@ def _definition(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> 
         methods = called = [node]
     header += [method.args for method in methods]
     effects = Effects(reads={name for part in header for name in _names(part, ast.Load)})
+    # As `@add_to_class(Net)` does.
+    given = (one for call in node.decorator_list for one in getattr(call, "args", ()))
+    effects.changes = {name for one in given for name in _root(one)}
     bodies = _of_bodies(called), _of_bodies(methods)
     keeps_state = any(_keeps_state(method) for method in methods if method not in called)
     return TopStatement(Kind.DEFINITION, ast.dump(node), {node.name}, effects, *bodies, keeps_state)
@@ -177,12 +186,21 @@ def _effects(tree: ast.AST, local: set[str]) -> Effects:
                 if isinstance(function, ast.Name):
                     calls.add(function.id)
                 spoils |= _spoiled_by(node)
+                changes |= _changed_by(node)
                 if called_name(node) == "backward":  # it fills the `.grad` of what it came from
                     changes |= _names(function, ast.Load)
     changes |= spoils
     return Effects(
         reads - local, calls - local, changes - local, spoils - local, passes, bool(changes & local)
     )
+
+
+def _changed_by(call: ast.Call) -> set[str]:
+    """Those that also return something, or that are given the model."""
+    if called_name(call).startswith(("load_state", "fit", "train")):
+        return _root(call.func)
+    is_surgery = call.args and _SURGERY.search(ast.unparse(call.func))
+    return _root(call.args[0]) if is_surgery else set()
 
 
 def _spoiled_by(call: ast.Call) -> set[str]:
@@ -195,7 +213,8 @@ def _spoiled_by(call: ast.Call) -> set[str]:
         isinstance(value, ast.Call) and called_name(value) in _GRAPHLESS_CALLS
         for value in call.args
     )
-    return _root(call.func) if stores or name == "backward" else set()
+    consumes = name == "pop" or is_true(keyword(call, "inplace"))
+    return _root(call.func) if stores or consumes or name == "backward" else set()
 
 
 def _root(node: ast.AST) -> set[str]:

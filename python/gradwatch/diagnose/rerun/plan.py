@@ -24,6 +24,7 @@ from gradwatch.trace.recording import STRICT_VARIABLE
 from gradwatch.trace.sources import Cell, cells
 from gradwatch.wording import code, listing, say
 
+_WRITING_MAGIC = re.compile(r"\s*%%(?:write)?file +(?:-\S+ +)?(\S+)")
 _PYTHON_MAGICS = re.compile(r"\A(\s*%%(gradwatch|time|capture|prun)\b.*\n)*")
 
 
@@ -90,13 +91,23 @@ def _steps(edits: list[fmt.Edit], failure: _Failure, tables: Tables) -> list[fmt
         {
             "source": tables.source(sites.source(reloading.files[module])),
             "module": module,
-            "text": say("rerun.edited" if reloading.is_edited(module) else "rerun.importer"),
+            "text": say(_why_reloaded(reloading, module)),
         }
         for module in reloading.modules
     ]
     for ran in plan.cells():
         steps.append({"source": tables.source(sites.source(ran.filename)), "text": plan.why(ran)})
     return steps
+
+
+def _why_reloaded(reloading: Reloading, module: str) -> str:
+    if not reloading.is_edited(module):
+        return "rerun.importer"
+    writers = filter(None, (_WRITING_MAGIC.match(cell.text) for cell in cells.values()))
+    is_written = os.path.abspath(reloading.files[module]) in {
+        os.path.abspath(w[1]) for w in writers
+    }
+    return "rerun.written" if is_written else "rerun.edited"
 
 
 def _patched(text: str, edits: list[fmt.Edit]) -> str:
@@ -198,7 +209,15 @@ class _Plan:
         count = 0
         while count != len(self._chosen):
             count = len(self._chosen)
+            outdated = self._outdated()
+            self._needed |= closure(self._holders_of(outdated), self._foundations)
             self._choose(self._outdated() | self._lost())
+
+    def _holders_of(self, replaced: set[TopStatement]) -> set[_Ran]:
+        """An optimizer that only later cells use would go on stepping the old model."""
+        built = (one for one in self._owners if one.constructs)
+        holders = (self._owners[one] for one in built if self._flow.held_by(one) & replaced)
+        return {ran for ran in holders if not ran.cell.failed}
 
     def why(self, ran: _Ran) -> str:
         if ran is self._last:
@@ -206,6 +225,7 @@ class _Plan:
         later = [one for other in self.cells() if other is not ran for one in other.statements]
         used = {binder for one in later for binder in self._flow.uses(one)}
         own = [one for one in ran.statements if one in used]
+        own = own or [one for one in ran.statements if one.constructs]
         changes = [
             target
             for target, changers in self._changers.items()
