@@ -409,3 +409,26 @@ def test_a_change_to_an_8_bit_float_is_found():
         "+ bias", "+ bias.float()"
     )
     assert run(source.format("bias.data.copy_(torch.ones(4))")).alarms
+
+
+def test_weights_that_are_not_named_are_still_counted():
+    (finding,) = run("""
+        net = nn.Sequential(*(nn.Linear(3, 3) for _ in range(4)))
+        h = torch.randn(2, 3)
+        for _ in range(9):
+            h = h + torch.ones(3, requires_grad=True)
+        h = net(h).tanh()
+        h.data.mul_(0.5)
+        h.sum().backward()
+    """).alarms
+    assert "and 12 more" in " ".join(finding["effect"])
+
+
+def test_a_write_to_a_part_is_not_said_to_reach_every_weight():
+    (finding,) = run("""
+        left, right, x = nn.Linear(3, 3), nn.Linear(3, 3), torch.randn(2, 3)
+        h = torch.cat([left(x), right(x)], 1).tanh()
+        h.data[:, :3].mul_(0.5)
+        h.sum().backward()
+    """).alarms
+    assert "It can reach" in " ".join(finding["effect"])

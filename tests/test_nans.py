@@ -523,3 +523,14 @@ def test_a_nan_that_no_node_makes_is_found_at_its_leaf(source):
     assert outcome.namespace["net"].bias.grad.isnan().all()
     (finding,) = outcome.findings
     assert "arrived at" in finding["headline"] and "`net.bias`" in finding["headline"]
+
+
+def test_an_overflow_that_a_scaler_left_is_not_blamed_on_a_later_pass():
+    source = f"""{MODEL}
+scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+train(lambda step: net(x).sum() * 100, 1, scaler)
+net(x.requires_grad_()).sum().backward()
+"""
+    outcome = programs.run(programs.parse(source), "--nan")
+    assert outcome.namespace["net"].bias.grad.isinf().all()
+    assert outcome.alarms == []

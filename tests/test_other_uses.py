@@ -188,3 +188,73 @@ def test_an_edit_uses_no_name_for_torch_that_the_file_lacks(tmp_path, imports):
         source = source.replace(edit.old, edit.new)
     exec(source, names := {})
     assert names["layer"].bias.tolist() == [0.5] * 3
+
+
+VALIDATED = """
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.links, self.table, self.voltage = nn.Parameter(torch.randn(4, 4)), None, 0.0
+    def forward(self, h):
+        {}
+model = Model()
+opt, seen = torch.optim.SGD([*net.parameters(), model.links], 0.1), []
+for epoch in range(3):
+    opt.zero_grad()
+    sum(model(x) for _ in range(2)).sum().backward()
+    opt.step()
+    seen.append(model.links.grad)
+    if epoch:
+        with torch.no_grad():
+            model(x + 5)
+"""
+
+
+@pytest.mark.parametrize(
+    ("forward", "reset"),
+    [
+        (
+            "if self.table is None:\n            self.table = self.links.softmax(1)\n"
+            "        return net(h @ self.table)",
+            "model.table = None",
+        ),
+        (
+            "self.voltage = 0.9 * self.voltage + h @ self.links\n"
+            "        return self.voltage.sigmoid()",
+            "model.voltage = 0.0",
+        ),
+    ],
+)
+def test_what_validation_leaves_in_a_model_is_not_trained_with(forward, reset):
+    source = SETUP + VALIDATED.format(forward)
+    expert = source.replace("    opt.zero_grad()", f"    {reset}\n    opt.zero_grad()")
+    mended = apply(program := parse(source), run(program))
+    got, meant = (run(one, watched=False).namespace["seen"] for one in (mended, parse(expert)))
+    torch.testing.assert_close(got, meant)
+
+
+def test_a_sum_that_is_divided_by_the_steps_so_far_is_not_restarted_alone():
+    (alarm, *_) = run(parse(SETUP + """
+opt, total = torch.optim.SGD(net.parameters(), 0.1), 0
+for step in range(3):
+    total += net(x).square().mean()
+    opt.zero_grad()
+    (total / (step + 1)).backward()
+    opt.step()
+""")).alarms  # fmt: skip
+    assert alarm["fixes"][0]["edits"] == []
+
+
+def test_a_history_of_a_weight_keeps_its_values_once_that_is_written_in_place():
+    program = parse("""
+w = torch.ones(3, requires_grad=True)
+opt, seen = torch.optim.SGD([w], 0.25), []
+for _ in range(3):
+    opt.zero_grad()
+    w.square().sum().backward()
+    opt.step()
+    w = w * 0.5
+    seen.append(w.detach().numpy())
+""")
+    seen = run(apply(program, run(program)), watched=False).namespace["seen"]
+    assert [one[0] for one in seen] == [0.25, 0.25**2, 0.25**3]

@@ -15,6 +15,7 @@ from gradwatch.trace.recording import MEGABYTE, Recording
 from gradwatch.wording import code, listing, say, sentence
 
 MOST_WEIGHTS = 50
+MOST_NAMED = 5
 
 
 def percent(error: float) -> str:
@@ -119,13 +120,19 @@ class Effect:
         return list(found.values())
 
     def _reach(self, names: list[str], count: int) -> list[str]:
-        listed = [code(name) for name in names]
-        if count > len(names):
-            listed.append(say("harm.unnamed", count=count - len(names)))
+        listed = [code(name) for name in names[:MOST_NAMED]]
+        if others := count - len(listed):
+            listed.append(say("words.more" if names[MOST_NAMED:] else "harm.unnamed", count=others))
         is_measured = self._harm and self._worst and not self._harm.unmeasured
-        is_sure = is_measured and not self._incident.rescued
+        is_sure = is_measured and not self._incident.rescued and not _changes_a_part(self._incident)
         key = "harm.reaches" if is_sure else "harm.may_reach"
-        return [say(key, weights=listing(listed, most=5))] if listed else []
+        return [say(key, weights=listing(listed, len(listed)))] if listed else []
+
+
+def _changes_a_part(incident: Incident) -> bool:
+    """Some of the weights behind the tensor may then lie behind the rest alone."""
+    whole = math.prod(incident.save.region.shape) if incident.save else 0
+    return all(one.region and math.prod(one.region.shape) < whole for one in incident.writes)
 
 
 def _in_words(**sizes: Size) -> dict[str, str]:

@@ -118,6 +118,16 @@ class Turn(Round):
             node = block
         return node
 
+    def start_after_other_use(self, paths: list[Path], end: ast.stmt) -> list[ast.stmt]:
+        """The turn's first use of these, if code below its end, as for validation, sets them."""
+        activation, last = self.activation, self.activation.inside(end)[-1]
+        below = (one.access for one in activation.statements[last.index + 1 :])
+        is_set = any(flow.overlap(paths, one.changes - one.binds) for one in below)
+        if not (is_set and self.loop):
+            return []
+        uses = [one for one in self.statements if flow.overlap(paths, one.access.changes)]
+        return [node for node in self.loop.body if uses and uses[0].is_inside(node)]
+
     def may_be_none(self, holder: Holder) -> bool:
         """Something sets it to None between its renewal and the end of the turn."""
         end = self.end([holder])

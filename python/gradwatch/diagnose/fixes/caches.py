@@ -61,7 +61,10 @@ def empty_after_step(story: Story, activation: Activation) -> Fix:
     """It is filled under `if self.table is None:` or `if key not in self.tables:`."""
     turn = Turn(story, activation)
     emptyings = [line for cache in _outdated_caches(story) for line in _emptyings(turn, cache)]
-    patch = Patch().insert_after(activation.tree, turn.end([]), for_all_members(turn, emptyings))
+    lines, end = for_all_members(turn, emptyings), turn.end([])
+    patch = Patch().insert_after(activation.tree, end, lines)
+    for start in turn.start_after_other_use([path for path, _ in emptyings], end):
+        patch.insert_before(activation.tree, start, lines)
     patch = retention.drop_needless(story, patch)
     return offer(story, "empty_cache", patch, results=story.results_among(story.training.to_renew))
 

@@ -61,7 +61,11 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
         are_sums = all(is_collection(turn, state) for state in states)
         states += turn.sources_of(states) if key == "detach_state" else []
         key = "detach_sum" if are_sums and not piles else key
-        patch.insert_after(turn.activation.tree, turn.end(states), lines_for(turn, states))
+        lines, end = lines_for(turn, states), turn.end(states)
+        patch.insert_after(turn.activation.tree, end, lines)
+        reset = [state.path for state in states] if key == "reset_state" else []
+        for start in turn.start_after_other_use(reset, end):
+            patch.insert_before(turn.activation.tree, start, lines)
     key = f"{key}_and_restart" if piles and states else "start_afresh" if piles else key
     if key == "detach_state" and not any(map(story.has_successor, training.carriers)):
         effect = effect or "values_go_on"  # nothing recurs, so there is no time to truncate

@@ -13,7 +13,7 @@ from gradwatch.diagnose.fixes.each_member import for_all_members, for_each
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import Patch, known, require
-from gradwatch.diagnose.source.syntax import start_of
+from gradwatch.diagnose.source.syntax import names_in, start_of
 from gradwatch.trace.variables import Constant, Container, TensorValue
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
@@ -25,7 +25,26 @@ def is_read_for_a_record(turn: Turn, pile: Holder) -> bool:
     running = (s for one in callers for s in one.statements if not isinstance(s.node, _DEFINITIONS))
     outside = (value for statement in running for _, value in statement.references())
     is_read = _later_readers(turn, pile.path) or any(value is pile.value for value in outside)
-    return isinstance(pile.value, TensorValue) and bool(is_read)
+    averaging = _averaging(turn, pile)
+    # Its newest term would count for less in each step.
+    require(not any(one in averaging for one in turn.activation.feeding_running))
+    return isinstance(pile.value, TensorValue) and bool(is_read or averaging)
+
+
+def _averaging(turn: Turn, pile: Holder) -> list[Statement]:
+    """Those that divide it by the number of turns so far."""
+    targets = names_in(turn.loop.target) if isinstance(turn.loop, ast.For) else set()
+    counts = {
+        name for name in targets if isinstance(turn.activation.bindings.at((name,)), Constant)
+    }
+
+    def averages(node: ast.AST) -> bool:
+        match node:
+            case ast.BinOp(total, ast.Div(), divisor) if counts & names_in(divisor):
+                return bool(flow.overlap([pile.path], flow.access([total]).reads))
+        return False
+
+    return [one for one in turn.statements if any(map(averages, one.walk()))]
 
 
 def _later_readers(turn: Turn, path: Path) -> list[Statement]:

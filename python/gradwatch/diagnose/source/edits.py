@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterable
 
+from gradwatch.diagnose.source.escapes import records_of
 from gradwatch.diagnose.source.patch import Patch, as_kind, indentation_step, known, only, require
 from gradwatch.diagnose.source.syntax import Located, Tree, called_name, end_of, start_of
 
@@ -60,9 +61,10 @@ def _name_for_torch(patch: Patch, tree: Tree) -> str:
 
 def copy_into(patch: Patch, tree: Tree, statement: ast.Assign) -> Patch:
     """`w = values` as `w.copy_(values)`, under `no_grad`."""
-    write = f"{tree.text(only(statement.targets))}.copy_({tree.text(statement.value)})"
-    block = tree.parents[statement]
-    patch.replace(tree, statement, write)
+    target, block = tree.text(only(statement.targets)), tree.parents[statement]
+    patch.replace(tree, statement, f"{target}.copy_({tree.text(statement.value)})")
+    for loop in tree.loops(statement)[-1:]:  # each entry of a history would show the last values
+        call_method(patch, tree, records_of(tree, loop, target), "clone")
     if any(called_name(item.context_expr) == "no_grad" for item in getattr(block, "items", ())):
         return patch
     return under_no_grad(patch, tree, statement)

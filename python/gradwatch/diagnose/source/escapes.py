@@ -10,6 +10,7 @@ from gradwatch.diagnose.source.syntax import Tree, is_reference, is_store, own_p
 
 _NO_TENSOR_KEPT = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "item", "tolist"}
 _NO_TENSOR_KEPT |= {"clone", "sum", "mean", "max", "min", "argmax", "argmin", "std", "backward"}
+_SAME_MEMORY = {"detach", "data", "numpy", "cpu", "view", "reshape", "flatten", "squeeze", "T"}
 _FORGETFUL_CALLS = {"print", "len", "float", "int", "bool"}
 _TORCH = {"torch", "F"}
 _HOLDERS = (ast.Tuple, ast.List, ast.Dict, ast.Set, ast.IfExp, ast.BoolOp, ast.keyword, ast.Starred)
@@ -46,6 +47,23 @@ def may_be_kept(tree: Tree, use: ast.Name, fresh: Container[ast.AST]) -> bool:
                 return True
         node = parent
     return True
+
+
+def records_of(tree: Tree, loop: ast.AST, text: str) -> list[ast.expr]:
+    """The mentions by which a loop collects a tensor's memory, as `log.append(w.detach())` does."""
+    mentions = (one for one in filter(is_reference, ast.walk(loop)) if tree.text(one) == text)
+    return [one for one in mentions if not is_store(one) and _is_collected(tree, one)]
+
+
+def _is_collected(tree: Tree, node: ast.AST) -> bool:
+    match parent := tree.parents[node]:
+        case ast.Call(ast.Attribute(attr="append"), [item]) | ast.Assign([ast.Subscript()], item):
+            return item is node
+        case ast.Attribute(attr=name):
+            return name in _SAME_MEMORY and _is_collected(tree, parent)
+        case ast.Call(inner) | ast.Subscript(inner):
+            return inner is node and _is_collected(tree, parent)
+    return isinstance(parent, ast.Tuple | ast.List) and _is_collected(tree, parent)
 
 
 def name_escapes(tree: Tree, scope: ast.AST, at: ast.Name, fresh: Container[ast.AST]) -> bool:
