@@ -122,7 +122,7 @@ class Turn(Round):
         """The turn's first use of these, if code below its end, as for validation, sets them."""
         activation, last = self.activation, self.activation.inside(end)[-1]
         below = (one.access for one in activation.statements[last.index + 1 :])
-        is_set = any(flow.overlap(paths, one.changes - one.binds) for one in below)
+        is_set = any(flow.overlap(paths, one.changes & one.reads) for one in below)
         if not (is_set and self.loop):
             return []
         uses = [one for one in self.statements if flow.overlap(paths, one.access.changes)]
