@@ -153,3 +153,22 @@ def test_an_error_in_on_alarm_is_shown_as_the_users_own(tmp_path, capsys):
         exec(compile(SILENT, write_program(tmp_path, SILENT), "exec"), {})
     assert "ZeroDivisionError" in capsys.readouterr().err
     assert (watcher.report.status, watcher.faulted) == ("silent", False)
+
+
+def test_an_ignored_numpy_write_excuses_no_later_one_to_another_array(tmp_path):
+    source = """
+        import numpy as np, torch
+        def jitter(batch):
+            batch += 1  # gradwatch: ignore
+        weight = torch.ones(3, requires_grad=True)
+        for step in range(40):
+            batch, scale = np.ones(3, "f"), np.ones(3, "f")
+            loss = (weight * torch.from_numpy(batch)).sum()
+            loss = loss + (weight * torch.from_numpy(scale)).sum()
+            if step < 3:
+                jitter(batch)
+            if step == 30:
+                scale[:] = 100
+            loss.backward()
+        """
+    assert watch_source(tmp_path, source).status == "silent"

@@ -286,6 +286,7 @@ def test_a_script_gets_no_plan():
 
 def test_an_optimizer_that_only_later_cells_use_gets_the_new_model(notebook):
     notebook.run(net=NET, build=BUILD, optimizer=OPTIMIZER, other="baseline = Net()")
+    notebook.run(state="from collections import OrderedDict\nstate = OrderedDict(net.state_dict())")
     notebook.run(schedule="schedule = torch.optim.lr_scheduler.StepLR(opt, 1)")
     notebook.run(check="%%gradwatch\nnet(rows).sum().backward()")
     plan = notebook.repair(("net", *OUT_OF_PLACE))

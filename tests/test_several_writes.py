@@ -187,6 +187,7 @@ REFILLS = [
     "second.weight.data[:2] = bank[turn, :2]; second.weight.data[2:] = turn",
     "second.weight.data[0] = bank[turn, 0]",
     "second.weight.data[torch.tensor([0, 2])] = bank[turn, :2]",
+    "bank[:] = turn; h = h + bank.sum(); bank[:] = 0.5; h = h + bank.mean()",
     "bank[turn] = h.detach().mean(); h = h * bank[: turn + 1].sum()",
 ]
 

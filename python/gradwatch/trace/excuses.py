@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import filterfalse
 
 from gradwatch.settings import Settings
-from gradwatch.trace.frames import all_frames, span_of, user_frame
+from gradwatch.trace.frames import all_frames, instruction_key, span_of, user_frame
 from gradwatch.trace.harm import Excuse, Unmeasured
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, KnownBy, Write
@@ -19,8 +19,13 @@ _COMMENT = re.compile(r"#\s*gradwatch:\s*ignore(?![\w-])")
 
 
 class Excuses:
-    def __init__(self, settings: Settings, seen_writers: Callable[[], list[Write]]) -> None:
-        self._settings, self._seen_writers = settings, seen_writers
+    def __init__(
+        self,
+        settings: Settings,
+        seen_writers: Callable[[], list[Call]],
+        incidents: Callable[[], list[Incident]],
+    ) -> None:
+        self._settings, self._seen_writers, self._incidents = settings, seen_writers, incidents
         self._sites = Sites()
 
     def of(self, incident: Incident) -> Excuse | None:
@@ -37,7 +42,9 @@ class Excuses:
 
     def ignores_all(self, incident: Incident) -> bool:
         is_silent = incident.kind is IncidentKind.SILENT
-        return is_silent and bool(incident.writes) and all(map(self.ignores, incident.writes))
+        others = filterfalse(self.ignores, incident.writes)
+        repeats = (self._repeats_an_ignored_write(incident, write) for write in others)
+        return is_silent and bool(incident.writes) and all(repeats)
 
     def to_blame(self, incident: Incident) -> list[Write]:
         """Without the ignored writes, if an alarm stands because of the others."""
@@ -63,25 +70,28 @@ class Excuses:
                 break
         return False
 
+    def _repeats_an_ignored_write(self, incident: Incident, write: Write) -> bool:
+        """Once lines are no longer traced, the same save's spoiler shows only as a range."""
+        if write.known_by is not KnownBy.WINDOW or not (incident.save and incident.save.call):
+            return False
+        saving = instruction_key(incident.save.call)
+        return any(
+            one.excuse is Excuse.IGNORED
+            and one.writes[0].known_by is KnownBy.LINE
+            and one.save
+            and one.save.call
+            and instruction_key(one.save.call) == saving
+            for one in self._incidents()
+        )
+
     def _ignores_between(self, since: Call | None, until: Call) -> bool:
-        # Either look may have come within a helper, so the lines are those where the two part.
-        starts, ends = (self._sites.user_stack(one)[::-1] if one else [] for one in (since, until))
-        pairs = [*zip(starts, ends, strict=False)]
-        parting = (pair for pair in pairs if pair[0].span != pair[1].span)
-        start, end = next(parting, pairs[-1] if pairs else (None, None))
+        start, end = self._sites.of(since), self._sites.of(until)
         if not (start and end and start.source is end.source):
             return False
         lines = {*range(start.span[0], end.span[1] + 1)}
-        seen = self._seen_writers()
-        # Once lines are no longer traced, a helper's write shows only as its caller's lines.
-        for write in (one for one in seen if one.known_by is KnownBy.LINE):
-            callers = self._sites.user_stack(write.call)
-            is_within = any(one.source is end.source and one.span[0] in lines for one in callers)
-            if is_within and self.ignores(write):
-                return True
         # A line whose write was seen to reach a save is marked for that one.
-        for write in (one for one in seen if one.known_by is KnownBy.CALL):
-            if (site := self._sites.of(write.call)) and site.source is end.source:
+        for site in filter(None, map(self._sites.of, self._seen_writers())):
+            if site.source is end.source:
                 lines.difference_update(range(site.span[0], site.span[1] + 1))
         if lines & _marked_lines(end.source.compiled):
             return True

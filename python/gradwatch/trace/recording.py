@@ -136,10 +136,14 @@ class Recording:
 
     @cached_property
     def excuses(self) -> Excuses:
-        return Excuses(self.settings, self._seen_writers)
+        return Excuses(self.settings, self._seen_writers, self._known_incidents)
 
-    def _seen_writers(self) -> list[Write]:
-        return [o.writes[-1] for o in self.operations.values() if o.verdict is Verdict.SAVED]
+    def _known_incidents(self) -> list[Incident]:
+        return [*self.incidents.values()]
+
+    def _seen_writers(self) -> list[Call]:
+        latest = (o.writes[-1] for o in self.operations.values() if o.verdict is Verdict.SAVED)
+        return [write.call for write in latest if write.known_by is KnownBy.CALL]
 
     @property
     def copy_budget(self) -> int:

@@ -31,16 +31,21 @@ def is_read_for_a_record(turn: Turn, pile: Holder) -> bool:
     return isinstance(pile.value, TensorValue) and bool(is_read or averaging)
 
 
+def _index_of(turn: Turn) -> str | None:
+    match turn.loop:
+        case ast.For(ast.Name(index), ast.Call(ast.Name("range" | "trange"))) | ast.For(
+            ast.Tuple([ast.Name(index), _]), ast.Call(ast.Name("enumerate"))
+        ):
+            return index
+    return None
+
+
 def _averaging(turn: Turn, pile: Holder) -> list[Statement]:
     """Those that divide it by the number of turns so far."""
-    targets = names_in(turn.loop.target) if isinstance(turn.loop, ast.For) else set()
-    counts = {
-        name for name in targets if isinstance(turn.activation.bindings.at((name,)), Constant)
-    }
 
     def averages(node: ast.AST) -> bool:
         match node:
-            case ast.BinOp(total, ast.Div(), divisor) if counts & names_in(divisor):
+            case ast.BinOp(total, ast.Div(), divisor) if _index_of(turn) in names_in(divisor):
                 return bool(flow.overlap([pile.path], flow.access([total]).reads))
         return False
 

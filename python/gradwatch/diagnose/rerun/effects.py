@@ -13,6 +13,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _STORING_METHODS = ("append", "extend", "insert", "add_module", "register_")
+_OPTIMIZING = re.compile(r"optim\.|scheduler\.|LR\(|parameters\(")
 _SURGERY = re.compile(r"nn\.utils\.|prune\.|parametriz|(weight|spectral)_norm")
 _GRAPHLESS_CALLS = ("item", "tolist", "numpy", "detach", "float", "int")
 
@@ -54,8 +55,8 @@ class TopStatement:
     """Of a function's body, or of all the methods of a class."""
     keeps_state: bool = False
     """A class whose methods hand something on to their next call, on `self`."""
-    constructs: bool = False
-    """It makes an object that keeps what it is given, as an optimizer does."""
+    makes_an_optimizer: bool = False
+    """Or a schedule."""
     module: str = ""
     member: str | None = None
     """What it imports from `module`, if not the module itself."""
@@ -100,8 +101,10 @@ def _simple(node: ast.AST) -> TopStatement:
     )
     effects = _effects(node, private)
     kind = Kind.CONSTANT if is_constant and not effects.reads else Kind.OTHER
-    constructs = isinstance(node, ast.Assign) and called_name(node.value)[:1].isupper()
-    return TopStatement(kind, ast.dump(node), binds, effects, constructs=constructs)
+    found = TopStatement(kind, ast.dump(node), binds, effects)
+    if isinstance(node, ast.Assign) and called_name(node.value)[:1].isupper():
+        found.makes_an_optimizer = bool(_OPTIMIZING.search(ast.unparse(node.value)))
+    return found
 
 
 def _definition(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> TopStatement:
@@ -185,7 +188,7 @@ def _effects(tree: ast.AST, local: set[str]) -> Effects:
                     passes.setdefault(name, set()).update(given - local)
                 if isinstance(function, ast.Name):
                     calls.add(function.id)
-                spoils |= _spoiled_by(node)
+                spoils |= _spoiled_by(node) | (_consumed_by(node) - local)
                 changes |= _changed_by(node)
                 if called_name(node) == "backward":  # it fills the `.grad` of what it came from
                     changes |= _names(function, ast.Load)
@@ -213,8 +216,13 @@ def _spoiled_by(call: ast.Call) -> set[str]:
         isinstance(value, ast.Call) and called_name(value) in _GRAPHLESS_CALLS
         for value in call.args
     )
-    consumes = name == "pop" or is_true(keyword(call, "inplace"))
-    return _root(call.func) if stores or consumes or name == "backward" else set()
+    return _root(call.func) if stores or name == "backward" else set()
+
+
+def _consumed_by(call: ast.Call) -> set[str]:
+    """A second run would not find there what this takes out."""
+    takes = called_name(call) == "pop" and len(call.args) < 2
+    return _root(call.func) if takes or is_true(keyword(call, "inplace")) else set()
 
 
 def _root(node: ast.AST) -> set[str]:

@@ -191,7 +191,11 @@ class _Plan:
         for statement, ran in self._owners.items():
             if not ran.cell.failed:  # it would only fail again
                 for target in self._flow.changes(statement, reloading.files.__contains__):
-                    self._changers[target].append(statement)
+                    is_redefined = (
+                        self._owners[target].is_edited or target.module in reloading.modules
+                    )
+                    if target.kind is Kind.OTHER or is_redefined:
+                        self._changers[target].append(statement)
         self._chosen = {self._last, *(ran for ran in history if ran.is_edited)}
         self._needed = closure(self._chosen, self._foundations)
 
@@ -209,15 +213,19 @@ class _Plan:
         count = 0
         while count != len(self._chosen):
             count = len(self._chosen)
-            outdated = self._outdated()
-            self._needed |= closure(self._holders_of(outdated), self._foundations)
             self._choose(self._outdated() | self._lost())
+        self._renew_optimizers(self._outdated())
 
-    def _holders_of(self, replaced: set[TopStatement]) -> set[_Ran]:
-        """An optimizer that only later cells use would go on stepping the old model."""
-        built = (one for one in self._owners if one.constructs)
-        holders = (self._owners[one] for one in built if self._flow.held_by(one) & replaced)
-        return {ran for ran in holders if not ran.cell.failed}
+    def _renew_optimizers(self, replaced: set[TopStatement]) -> None:
+        """One that only later cells use would go on stepping the old model."""
+        for one, ran in self._owners.items():
+            if (
+                one.makes_an_optimizer
+                and self._flow.held_by(one) & replaced
+                and not ran.cell.failed
+            ):
+                replaced.add(one)
+                self._chosen.add(ran)
 
     def why(self, ran: _Ran) -> str:
         if ran is self._last:
@@ -225,7 +233,7 @@ class _Plan:
         later = [one for other in self.cells() if other is not ran for one in other.statements]
         used = {binder for one in later for binder in self._flow.uses(one)}
         own = [one for one in ran.statements if one in used]
-        own = own or [one for one in ran.statements if one.constructs]
+        own = own or [one for one in ran.statements if one.makes_an_optimizer]
         changes = [
             target
             for target, changers in self._changers.items()

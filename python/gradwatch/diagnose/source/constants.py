@@ -8,17 +8,18 @@ from gradwatch.diagnose.source.syntax import Tree, is_after, names_in, paired
 
 def constant_in(tree: Tree, use: ast.expr) -> ast.Constant | None:
     """As a running product has in its first turn, or an argument that was left out."""
-    if not isinstance(use, ast.Name):
+    if not isinstance(use, ast.Name) or isinstance(tree.parents[use], ast.Attribute):
         return None
     home, around = tree.function(use), {use, *tree.ancestors(use)}
-    held = next(_defaults(home, use.id), None)
+    held = next((one for one in _defaults(home, use.id) if getattr(one, "value", 0) is None), None)
     own = (n for n in ast.walk(home) if isinstance(n, ast.stmt | ast.IfExp))
     for node in sorted(own, key=lambda one: (one.lineno, one.col_offset)):
         if node is home or tree.function(node) is not home:
             continue
         if node not in around and not is_after(use, node):
             continue
-        if use.id in _tested(node):
+        has_looped = isinstance(node, ast.For | ast.While) and node not in around
+        if use.id in (tree.stored_by(node) if has_looped else _tested(node)):
             held = None
         elif isinstance(node, ast.Assign) and node not in around:
             for value in _assigned_to(use.id, node):

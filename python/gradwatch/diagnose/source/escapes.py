@@ -52,7 +52,19 @@ def may_be_kept(tree: Tree, use: ast.Name, fresh: Container[ast.AST]) -> bool:
 def records_of(tree: Tree, loop: ast.AST, text: str) -> list[ast.expr]:
     """The mentions by which a loop collects a tensor's memory, as `log.append(w.detach())` does."""
     mentions = (one for one in filter(is_reference, ast.walk(loop)) if tree.text(one) == text)
-    return [one for one in mentions if not is_store(one) and _is_collected(tree, one)]
+    collected = (one for one in mentions if not is_store(one) and _is_collected(tree, one))
+    return [one for one in collected if not _may_serve_as_itself(tree, loop, one)]
+
+
+def _may_serve_as_itself(tree: Tree, loop: ast.AST, use: ast.expr) -> bool:
+    """A list of the weights themselves, as for clipping, needs their `.grad`."""
+    match tree.parents[use]:
+        case ast.Attribute() | ast.Subscript():
+            return False
+        case ast.Call(ast.Attribute(collection)):
+            mentions = map(tree.text, filter(is_reference, ast.walk(loop)))
+            return [*mentions].count(tree.text(collection)) > 1
+    return True
 
 
 def _is_collected(tree: Tree, node: ast.AST) -> bool:

@@ -29,8 +29,8 @@ _missed_values = -1
 """When a large tensor was last replaced with its values unknown. Later ones are fingerprinted."""
 
 
-_Reread = tuple[Outside, Call, int, int, KeptAs, frozenset[Frames]]
-"""A read, with the identity and the version of its tensor, and the refills before it."""
+_Reread = tuple[Outside, Call, int, int, KeptAs, set[Frames] | None]
+"""A read, with the identity and the version of its tensor, and the refills of that."""
 Dropped = tuple[ref[Packed], Call, list[tuple[int, ref[LiveSave]]], int, checkpointing.State]
 """A tensor that the checkpoint packed, with its call, that call's saves and its node's number.
 It becomes a live save if the function writes to it."""
@@ -66,7 +66,7 @@ class FirstRun(Trail):
         self._settled: set[Outside] = set()
         """Those whose values it has used."""
         self._extents: set[tuple[int, ...]] = set()
-        self._refills: dict[int, frozenset[Frames]] = {}
+        self._refills: dict[int, set[Frames]] = {}
         """The expressions by which it fills each memory. It will put the same there again."""
         self._rereads: list[_Reread] = []
         self.saves = Rereads()
@@ -83,7 +83,9 @@ class FirstRun(Trail):
                     self.read[read], is_new = one, True
                     self._note_read(read, tensor, is_target)
                 if is_target and not self._goes_on_from_old_values(one, read):
-                    self._note_refill(one, read)
+                    self._refills.setdefault(read.storage.address, set())
+            if targets and read and id(tensor) in map(id, targets):
+                self._note_refill(one, read)
         self.ended = one.call.time
         if one.op.kind is _ENCLOSING:
             self.has_unseen_reads = True
@@ -95,10 +97,11 @@ class FirstRun(Trail):
         return False
 
     def _note_refill(self, write: Invocation, target: Outside) -> None:
-        address = target.storage.address
-        self._refills[address] = self._refills.get(address, frozenset()) | {write.call.frames[:1]}
-        if not ops.writes_selected_parts(write.op.name):
-            self._extents.add(target.extent)
+        refills = self._refills.get(target.storage.address)
+        if refills is not None and not self._goes_on_from_old_values(write, target):
+            refills.add(write.call.frames[:1])
+            if not ops.writes_selected_parts(write.op.name):
+                self._extents.add(target.extent)
 
     def _goes_on_from_old_values(self, write: Invocation, target: Outside) -> bool:
         name = write.op.name
@@ -129,7 +132,10 @@ class FirstRun(Trail):
         for read, tensor in compress(zip(one.reads, operands), one.reads):  # noqa: B905
             if read and (address := read.storage.address) not in unused:
                 self._settled.add(read)
-                is_own = address in self._refills and not self.is_checkpoint
+                # A lookup may take just what was put there.
+                is_own = address in self._refills and (
+                    not self.is_checkpoint or ops.looks_up(one.op)
+                )
                 if not (is_own or read.extent in self._extents) and self._may_read_again(read):
                     self._extents.add(read.extent)
                     self._defer(read, tensor, one.call, _REREAD)
@@ -155,7 +161,7 @@ class FirstRun(Trail):
         # A tensor and its `.data` have one record, but not one counter.
         version = tensors.version(tensor if read.counter is None else read.counter)
         storage = read.storage
-        refills = self._refills.get(storage.address, frozenset())
+        refills = self._refills.get(storage.address)
         self._rereads.append((read, call, tensors.identity(tensor), version, kept_as, refills))
         storage.is_reread = self._is_deferring = True
         if storage.cleared_at <= watches.all_seen_since:

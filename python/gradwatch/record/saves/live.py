@@ -71,8 +71,8 @@ class LiveSave:
     was_read = False
     """A backward has come to it, so later writes are not what that one found."""
     was_blamed = False
-    refills: frozenset[Frames] = frozenset()
-    """The expressions by which a checkpoint filled a part of it before it read it."""
+    refills: set[Frames] | None = None
+    """The expressions by which the checkpoint that read it fills parts of it."""
     _answers: dict[Write, bool | Tensor | None] | None = None
     """On a GPU: whether it had changed after each write. They are read only when they matter."""
     _values: Any = None

@@ -235,6 +235,10 @@ def _autocast_ops(device: str) -> set[str]:
     return {one.partition(".")[0] for one in overloads}
 
 
+def looks_up(op: Op) -> bool:
+    return op.takes_index or op.name == "index_select" or op.name in SAVES_INPUT_FOR_ITS_SHAPE
+
+
 def writes_selected_parts(name: str) -> bool:
     return name.startswith(_SELECTING)
 
