@@ -42,13 +42,12 @@ class Settings(BaseModel):
         *site, installed = re.split("(?:site|dist)-packages/", path.as_posix())
         is_own = not site and self._folder and path.is_relative_to(self._folder)
         short = [installed] if site else [path.name] if is_own else []
+        from_folder = _from(self._folder, path) if self._folder else ""
         for match in filter(None, map(_PATTERN.fullmatch, self.ignore)):
             anchor, pattern, first, last, part = match.groups("")
             trials = [(name, pattern) for name in (() if anchor else (path.as_posix(), *short))]
             if self._folder:
-                trials.append(
-                    (_from(self._folder, path), _from(self._folder, Path(pattern or "*")))
-                )
+                trials.append((from_folder, _from(self._folder, Path(pattern or "*"))))
             if any(fnmatch(name, one) or fnmatch(name, f"{one}/*") for name, one in trials):
                 is_named = not part or f".{part}." in f".{function}."
                 is_near = first and any(int(first) <= line <= int(last or first) for line in lines)

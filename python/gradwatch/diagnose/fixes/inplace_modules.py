@@ -46,8 +46,7 @@ def keeps_result(story: Story, write: Write, tree: Tree, call: Located) -> bool:
 
 def _is_handed_on(tree: Tree, call: Located) -> bool:
     """Other code may then call it by another name."""
-    callee = tree.text(call.func) if isinstance(call, ast.Call) else None
-    mentions = (n for n in filter(syntax.is_reference, tree.parents) if tree.text(n) == callee)
+    mentions = tree.mentions(tree.root, tree.text(call.func)) if isinstance(call, ast.Call) else []
     uses = ((one, tree.parents[one]) for one in mentions if not syntax.is_store(one))
     return any(isinstance(up, _KEEPING) or one in getattr(up, "args", ()) for one, up in uses)
 

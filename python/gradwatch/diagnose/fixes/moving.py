@@ -50,11 +50,12 @@ class Stretch:
         require(not flow.overlap(self.last.access.reads, bound))
         return found
 
-    def steps_what_is_read_by(self, movers: list[Statement]) -> bool:
-        """A helper or a block may hold both the backward and its step."""
+    def would_pass_a_step(self, movers: list[Statement]) -> bool:
+        """One on what they read or write. A helper may hold both the backward and its step."""
+        written = frozenset(write.memory for write in self.story.incident.writes)
         values = (value for mover in movers for value in _within_reach(mover))
-        read = frozenset().union(*map(weights_of, values))
-        return any(event.is_step and event.may_touch(read) for event in self.last.events)
+        used = written.union(*map(weights_of, values))
+        return any(event.is_step and event.may_touch(used) for event in self.last.events)
 
     def feeds_the_loss(self, statement: Statement) -> bool:
         return any(part.is_inside(statement.node) for part in self.activation.feeding_running)

@@ -104,11 +104,9 @@ def write_after_backward(story: Story, activation: Activation) -> Fix:
     )
     moving = stretch.moving()
     check_nothing_reads_the_write(stretch, moving)
-    written = {write.memory for write in story.incident.writes}
     events = [event for statement in moving for event in statement.events]
     require(all(event.act is Act.FREEZE for event in events))
-    require(not any(event.is_step and event.may_touch(written) for event in stretch.last.events))
-    require(not stretch.steps_what_is_read_by(moving))
+    require(not stretch.would_pass_a_step(moving))
     return offer(
         story,
         "write_after_backward",

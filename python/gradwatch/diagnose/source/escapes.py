@@ -51,7 +51,7 @@ def may_be_kept(tree: Tree, use: ast.Name, fresh: Container[ast.AST]) -> bool:
 
 def records_of(tree: Tree, loop: ast.AST, text: str) -> list[ast.expr]:
     """The mentions by which a loop collects a tensor's memory, as `log.append(w.detach())` does."""
-    mentions = (one for one in filter(is_reference, ast.walk(loop)) if tree.text(one) == text)
+    mentions = tree.mentions(loop, text)
     collected = (one for one in mentions if not is_store(one) and _is_collected(tree, one))
     return [one for one in collected if not _may_serve_as_itself(tree, loop, one)]
 
@@ -62,8 +62,7 @@ def _may_serve_as_itself(tree: Tree, loop: ast.AST, use: ast.expr) -> bool:
         case ast.Attribute() | ast.Subscript():
             return False
         case ast.Call(ast.Attribute(collection)):
-            mentions = map(tree.text, filter(is_reference, ast.walk(loop)))
-            return [*mentions].count(tree.text(collection)) > 1
+            return len(tree.mentions(loop, tree.text(collection))) > 1
     return True
 
 

@@ -140,6 +140,10 @@ class Tree:
         lines[0] = lines[0][node.col_offset :]
         return b"\n".join(lines).decode()
 
+    def mentions(self, scope: ast.AST, text: str) -> list[ast.expr]:
+        """The references within it that are spelled so."""
+        return [one for one in filter(is_reference, ast.walk(scope)) if self.text(one) == text]
+
     def assigned(self, node: ast.AST) -> ast.expr | None:
         """The target that receives exactly this expression's value."""
         match self.parents.get(node):
@@ -347,8 +351,8 @@ def is_read_after(tree: Tree, node: Located, text: str, skipping: type | None = 
     `skipping` is a kind of statement that does not count if the text is all that it uses.
     """
     own = tree.statement(node)
-    for use in filter(is_reference, ast.walk(tree.function(node))):
-        if not is_store(use) and is_after(use, own) and tree.text(use) == text:
+    for use in tree.mentions(tree.function(node), text):
+        if not is_store(use) and is_after(use, own):
             member = getattr(tree.parents[use], "attr", "")
             calls = (up for up in tree.ancestors(use) if isinstance(up, ast.Call))
             is_printed = any(tree.text(call.func) == "print" for call in calls)

@@ -221,9 +221,9 @@ def _announce_ending(ending: BaseException | None) -> int:
     if not isinstance(ending, SystemExit):
         try:
             sys.excepthook(type(ending), ending, without_launch_frames(ending).__traceback__)
-        except BaseException as raised:  # the program's own hook may exit, or fail
-            if isinstance(raised, SystemExit):
-                return _announce_ending(raised)
+        except SystemExit as raised:  # the program's own hook may exit, or fail
+            return _announce_ending(raised)
+        except BaseException as raised:
             traceback.print_exception(without_launch_frames(raised))
         return 1
     if ending.code is None or isinstance(ending.code, int):

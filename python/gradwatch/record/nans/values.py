@@ -148,8 +148,8 @@ def blame(
     """`result` is for a node that saved it, since it may have saved nothing else."""
     numbers = [one for one in operands if _has_plain_values(one)]
     readable = [one for one in numbers if not one.is_complex()]
-    # A spread is singular where it is zero itself.
     telling = _telling(family, operands)
+    # A spread is singular where it is zero itself.
     if (
         result is not None
         and _has_plain_values(result)
@@ -165,9 +165,10 @@ def blame(
     ]
     for hazard, tensor in trials:
         marked = _TESTS[hazard](tensor.detach())
+        if not (count := int(marked.sum())):
+            continue
         is_by_entry = family in _ENTRY_BY_ENTRY and hazard in _SINGULAR_AT.get(family, ())
-        is_beside = is_by_entry and not _goes_with(marked, made.detach(), hazard is Hazard.NEGATIVE)
-        if (count := int(marked.sum())) and not is_beside:
+        if not is_by_entry or _goes_with(marked, made.detach(), hazard is Hazard.NEGATIVE):
             return _describe(hazard, tensor, count, tensor is result)
     if empty := [one for one in readable if not one.numel()]:
         return _describe(Hazard.EMPTY, empty[0], 0, False)

@@ -76,15 +76,13 @@ class FirstRun(Trail):
     def add(self, one: Invocation, operands: list[Tensor], targets: list[Tensor] | None) -> bool:
         is_new = False
         for read, tensor in compress(zip(one.reads, operands), one.reads):  # noqa: B905
+            is_target = targets is not None and id(tensor) in map(id, targets)
             if read and read not in self._settled:
                 one.is_unsettled = True
-                is_target = targets is not None and id(tensor) in map(id, targets)
                 if read not in self.read:
                     self.read[read], is_new = one, True
                     self._note_read(read, tensor, is_target)
-                if is_target and not self._goes_on_from_old_values(one, read):
-                    self._refills.setdefault(read.storage.address, set())
-            if targets and read and id(tensor) in map(id, targets):
+            if read and is_target and not self._goes_on_from_old_values(one, read):
                 self._note_refill(one, read)
         self.ended = one.call.time
         if one.op.kind is _ENCLOSING:
@@ -97,9 +95,10 @@ class FirstRun(Trail):
         return False
 
     def _note_refill(self, write: Invocation, target: Outside) -> None:
-        refills = self._refills.get(target.storage.address)
-        if refills is not None and not self._goes_on_from_old_values(write, target):
-            refills.add(write.call.frames[:1])
+        """A write to what it has already used is none, unless it had filled that itself."""
+        address = target.storage.address
+        if target not in self._settled or address in self._refills:
+            self._refills.setdefault(address, set()).add(write.call.frames[:1])
             if not ops.writes_selected_parts(write.op.name):
                 self._extents.add(target.extent)
 
