@@ -30,6 +30,16 @@ class Model(nn.Module):
 seen = Model()(net(x))
 seen.sum().backward()
 """,
+    "a module that a lambda hands out": """
+relu = nn.ReLU(inplace=True)
+pick = lambda: relu
+def block(h):
+    out = torch.tanh(pick()(h) + h - 0.2)
+    out = relu(out)
+    return out
+seen = block(net(x))
+seen.sum().backward()
+""",
     "an inner call that returns its argument": """
 relu, drop = nn.ReLU(inplace=True), nn.Dropout().eval()
 def block(h):

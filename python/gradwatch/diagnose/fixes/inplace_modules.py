@@ -14,7 +14,7 @@ from gradwatch.trace.model import Module, Write
 from gradwatch.trace.sources import cell_files
 
 _PASS_INPUT_ON = ("Identity", "Flatten", "Unflatten", "Dropout")
-_KEEPING = (ast.Assign, ast.Return, ast.keyword, ast.List, ast.Tuple, ast.Dict)
+_KEEPING = (ast.Assign, ast.Return, ast.Lambda, ast.keyword, ast.List, ast.Tuple, ast.Dict)
 _TAKE_ONLY_THE_FLAG = ("ReLU", "ReLU6", "SELU", "SiLU", "Mish", "Hardswish", "Hardsigmoid")
 
 
