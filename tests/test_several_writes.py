@@ -249,3 +249,42 @@ def test_a_checkpoint_that_fills_a_part_of_a_tensor_still_needs_the_rest(
     assert bool(got.alarms) == is_wrong
     going_on = run(program(source), "--keep-going")
     assert (going_on.error is not None) == is_wrong
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize(
+    ("refill", "read", "write"),
+    [
+        ("bank[turn % 2] = turn", "bank.sum(0)", "pass"),
+        ("bank[0] = turn", "bank.sum(0)", "pass"),
+        ("bank[0] = 1", "bank[torch.tensor([1, 0])].sum(0)", "bank[1:] = 5"),
+        ("bank[0] = 1", "bank[torch.tensor([1, 0])].sum(0)", "bank[2] = 5"),
+        ("bank[0] = 1; bank[torch.tensor([0])]", "bank[torch.tensor([1])][0]", "bank[1] = 5"),
+        ("bank[turn] = turn", "bank[torch.tensor([turn])][0]", "bank.zero_()"),
+        ("bank.index_add_(0, torch.tensor([turn]), torch.ones(1, 4)); bank.sum()", "2", "pass"),
+    ],
+)
+def test_a_wrong_gradient_from_a_partly_filled_tensor_is_never_called_clean(
+    refill, read, write, is_reentrant
+):
+    recomputed = f"checkpoint(block, h, turn, use_reentrant={is_reentrant})"
+    source = f"""
+        bank = torch.randn(3, 4)
+        def block(h, turn):
+            {refill}
+            scale = {read}  # @save
+            return (h * scale / 4).tanh()
+        h = first(x)
+        for turn in range(3):
+            h = {recomputed}
+        {write}
+        h.sum().backward()
+    """
+    got, right = run(program(source)), run(program(source.replace(recomputed, "block(h, turn)")))
+    is_right = torch.allclose(*(one.namespace["first"].weight.grad for one in (got, right)))
+    (report,) = got.reports
+    assert report["status"] == ("clean" if is_right else "incomplete")
+    line, _ = program(source).marks["save"]
+    assert [f"line {line} " in notice for notice in report["notices"]] == [True] * (
+        not is_right
+    )

@@ -17,7 +17,7 @@ from gradwatch.diagnose.picture.tables import Tables
 from gradwatch.diagnose.source.names import Namer
 from gradwatch.diagnose.source.outdated import outdated_notices
 from gradwatch.diagnose.spoiled_weights import mention_spoiled_weights
-from gradwatch.diagnose.unseen import unseen_notices
+from gradwatch.diagnose.unseen import blind_spot_notices, unseen_notices
 from gradwatch.format import types as fmt
 from gradwatch.trace.frames import line_key
 from gradwatch.trace.incident import Incident
@@ -84,7 +84,7 @@ def diagnose(recording: Recording, ending: Ending | None = None) -> fmt.Report:
     teller = Findings(recording, picture)
     findings = teller.of(incidents)
     drawn = picture.to_json()
-    gaps = _gaps(recording)
+    gaps = _gaps(recording) + blind_spot_notices(recording, tables.namer)
     notices = (
         outdated_notices(tables.namer.sites) + gaps + teller.notices + picture.selection.notices
     )
@@ -160,7 +160,7 @@ def _gaps(recording: Recording) -> list[str]:
         gaps.append(say("notice.after_the_fact"))
     elif recording.unwatched_nodes:
         gaps.append(say("notice.unwatched_nodes"))
-    return gaps + [say(f"blind_spot.{key}") for key in recording.blind_spots]
+    return gaps
 
 
 def _headed_by(first: fmt.Finding, otherwise: fmt.Verdict) -> fmt.Verdict:

@@ -1,8 +1,10 @@
-"""The notices for code whose inside was not watched."""
+"""The notices for code whose inside was not watched, and for what could not be checked."""
+
+from collections.abc import Iterable
 
 from gradwatch.diagnose.picture.tables import short_path
 from gradwatch.diagnose.source.names import Namer
-from gradwatch.trace.model import COMPILED_OP, CUDA_GRAPH_OP, TRITON_OP
+from gradwatch.trace.model import COMPILED_OP, CUDA_GRAPH_OP, TRITON_OP, Call
 from gradwatch.trace.recording import Recording
 from gradwatch.trace.sources import Site
 from gradwatch.wording import listing, say
@@ -15,14 +17,25 @@ def unseen_notices(recording: Recording, namer: Namer) -> list[str]:
     if any(incident.compiled for incident in recording.incidents.values()):
         notices.append(say("compiled.met_by_compiler"))
     elif calls := recording.unseen_regions.get(COMPILED_OP):
-        sites = filter(None, map(namer.sites.of, calls.values()))
-        places = listing(list(dict.fromkeys(map(_line, sites)))[:MOST_PLACES])
-        notices.append(say("unseen.compiled", places=places or say("words.unknown_line")))
+        notices.append(say("unseen.compiled", places=_places(calls.values(), namer)))
     if CUDA_GRAPH_OP in recording.unseen_regions:
         notices.append(say("unseen.cuda_graph"))
     if TRITON_OP in recording.unseen_regions:
         notices.append(say("unseen.triton"))
     return notices
+
+
+def blind_spot_notices(recording: Recording, namer: Namer) -> list[str]:
+    return [
+        say(f"blind_spot.{key}", places=_places([call], namer))
+        for key, call in recording.blind_spots.items()
+    ]
+
+
+def _places(calls: Iterable[Call | None], namer: Namer) -> str:
+    sites = filter(None, map(namer.sites.of, calls))
+    lines = list(dict.fromkeys(map(_line, sites)))[:MOST_PLACES]
+    return listing(lines) or say("words.unknown_line")
 
 
 def _line(site: Site) -> str:

@@ -12,6 +12,7 @@ import torch
 
 from gradwatch.errors import StaleWriteError
 from gradwatch.record.torch import modes
+from gradwatch.trace.model import Call
 from gradwatch.trace.recording import STRICT_VARIABLE, Options, Recording, describe_fault
 
 Arguments = ParamSpec("Arguments")
@@ -119,7 +120,7 @@ def fault(error: Exception) -> None:
         recording.faults = recording.faults or [describe_fault(error)]
 
 
-def note_blind_spot(key: str) -> None:
+def note_blind_spot(key: str, call: Call | None = None) -> None:
     """Have the reports say what could not be seen, in the words of `blind_spot.KEY`."""
     for recording in audience():
-        recording.blind_spots[key] = None
+        recording.blind_spots.setdefault(key, call)

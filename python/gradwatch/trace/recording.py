@@ -120,8 +120,8 @@ class Recording:
     has_large_model: bool = False
     unlisted_writes: int = 0
     unwatched_nodes: bool = False
-    blind_spots: dict[str, None] = field(default_factory=dict)
-    """What could not be checked, each as the key of its notice."""
+    blind_spots: dict[str, Call | None] = field(default_factory=dict)
+    """What could not be checked, each as the key of its notice, with the call that it names."""
     unseen_regions: dict[str, dict[Hashable, Call]] = field(default_factory=dict)
     """For compiled code, CUDA graphs and Triton, by op: a call from each place that is known."""
     faults: list[str] = field(default_factory=list)

@@ -133,7 +133,7 @@ class EnclosedCall:
             invocation.forms, invocation.has_nodes = forms, bool(roots)
             invocation.nodes_made = entry.end - entry.first if entry else 0
             if invocation.is_unsettled and isinstance(trail, FirstRun):
-                trail.settle(invocation, self._operands)
+                trail.settle(invocation, self._operands, results)
             for address in call.results:
                 if address not in self._given:
                     trail.made[address] = call.time

@@ -14,6 +14,7 @@ from gradwatch.record import watches
 from gradwatch.record.calls import log, storages
 from gradwatch.record.recomputed import outside
 from gradwatch.record.recomputed.outside import Outside
+from gradwatch.record.recomputed.takings import Takings
 from gradwatch.record.recomputed.trail import Invocation, Sketched, Trail
 from gradwatch.record.saves import attention, live
 from gradwatch.record.saves.live import LiveSave, Packed
@@ -125,17 +126,20 @@ class FirstRun(Trail):
         is_held = read.is_weight or bool(read.memory.owners)
         return self.is_checkpoint or is_held or read.storage.address not in self.arguments
 
-    def settle(self, one: Invocation, operands: list[Tensor]) -> None:
+    def settle(self, one: Invocation, operands: list[Tensor], results: list[Tensor]) -> None:
         """After the call. One that only makes a view, or updates a tensor, has not used it yet."""
         unused = one.call.arguments[:1] if one.op.name == "__setitem__" else one.call.results
         for read, tensor in compress(zip(one.reads, operands), one.reads):  # noqa: B905
             if read and (address := read.storage.address) not in unused:
+                refills, is_new = self._refills.get(address), read.extent not in self._extents
+                if refills and is_new and self.is_checkpoint:
+                    is_lookup = ops.looks_up(one.op)
+                    if one.call.frames[:1] not in refills:
+                        one.takings = Takings(read.storage, is_lookup, operands, results)
+                    if is_lookup:  # it may take just what was put there
+                        continue
                 self._settled.add(read)
-                # A lookup may take just what was put there.
-                is_own = address in self._refills and (
-                    not self.is_checkpoint or ops.looks_up(one.op)
-                )
-                if not (is_own or read.extent in self._extents) and self._may_read_again(read):
+                if is_new and (self.is_checkpoint or not refills) and self._may_read_again(read):
                     self._extents.add(read.extent)
                     self._defer(read, tensor, one.call, _REREAD)
 

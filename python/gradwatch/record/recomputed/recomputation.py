@@ -17,11 +17,12 @@ from gradwatch.record.recomputed import first_run, plain
 from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.recomputed.matching import AnyOrder, InOrder
 from gradwatch.record.recomputed.outside import Outside
+from gradwatch.record.recomputed.takings import Takings
 from gradwatch.record.recomputed.trail import Invocation, Sketched, Trail
 from gradwatch.record.silent import sketches
 from gradwatch.record.torch import checkpointing, ops, tensors
 from gradwatch.trace.differences import Difference, Differs
-from gradwatch.trace.model import Region
+from gradwatch.trace.model import Call, Region
 
 REBUILT_INPUTS = 1e-4
 """How far apart, relatively, inputs may be and still count as the same."""
@@ -54,6 +55,8 @@ class Recomputation(Trail):
         """The message of the last error that one of its calls raised, the early stop included."""
         self._tainted: dict[Hashable, Difference] = {}
         """By storage, or for a view by storage and region."""
+        self._doubted: dict[Storage, Call] = {}
+        """What was made from other takings, with the call that took them."""
         self._refilled: set[Storage] = set()
         """Scratch memory, as for streamed weights. Only what is put there matters."""
 
@@ -64,7 +67,8 @@ class Recomputation(Trail):
         if again.op.name in _REFILLS and again.reads and (target := again.reads[0]):
             self._refilled.add(target.storage)
         original, differs = self.matcher.match(again)
-        if (differs or self._tainted or watches.options.deep) and not self.harmful:
+        is_in_doubt = self._doubted or (original and original.takings)
+        if (differs or is_in_doubt or self._tainted or watches.options.deep) and not self.harmful:
             again.original, again.is_suspect = original, True
         return again.is_suspect
 
@@ -92,10 +96,28 @@ class Recomputation(Trail):
                 storage = storages.of(tensor)
                 key = (storage, tensors.region(tensor)) if outcome.is_view else storage
                 self._tainted.setdefault(key, cause)
+        else:
+            self._follow_doubt(first, read, outcome)
         given = tensors.tensor_addresses(outcome.operands)
         for address, region in outcome.saved:
             is_input = address in given
             self.harmful = self.harmful or (self._cause_in(address, region) if is_input else cause)
+
+    def _follow_doubt(self, first: Invocation | None, read: list[Tensor], outcome: Outcome) -> None:
+        """Changed entries of a partly filled tensor may be masked later, so they are no alarm."""
+        doubt = next(filter(None, map(self._doubted.get, storages.of_all(read))), None)
+        if first and first.takings and self._took_other_values(first.takings, outcome):
+            doubt = doubt or first.call
+        if doubt:
+            self._doubted.update(dict.fromkeys(storages.of_all(outcome.results), doubt))
+            if outcome.saved:
+                watches.note_blind_spot("partly_filled", doubt)
+
+    def _took_other_values(self, takings: Takings, outcome: Outcome) -> bool:
+        """Where another line's write is known to have spoiled it, that raises the alarm."""
+        saves = (one for one in self.first.saves if one.storage is takings.storage)
+        differ = takings.differ(outcome.operands, outcome.results)
+        return differ and not any(one.is_spoiled() for one in saves)
 
     def _cause_in(self, address: int, region: Region) -> Difference | None:
         storage = storages.known.get(address)

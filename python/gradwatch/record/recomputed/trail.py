@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradwatch.record.recomputed import outside, plain
 from gradwatch.record.recomputed.outside import Outside
+from gradwatch.record.recomputed.takings import Takings
 from gradwatch.record.silent.sketches import Sketch, sketches_of
 from gradwatch.record.torch import checkpointing, ops, tensors
 from gradwatch.record.torch.ops import Kind, Op
@@ -40,6 +41,8 @@ class Invocation:
     """Under `--deep`: the values that it read, and those that it made."""
     is_unsettled = False
     """In a forward pass: it may be the first to use the values of a tensor from outside."""
+    takings: Takings | None = None
+    """In a forward pass: what it took from a tensor that the function fills only in part."""
     is_suspect = False
     """In a recomputation: it differs, or may use what does. Its saves must be looked at."""
     original: Invocation | None = None
