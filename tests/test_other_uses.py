@@ -268,3 +268,14 @@ for _ in range(3):
 """)
     seen = run(apply(program, run(program)), watched=False).namespace["seen"]
     assert [one[0] for one in seen] == [0.25, 0.25**2, 0.25**3]
+
+
+def test_a_helper_that_copies_a_tensor_still_takes_an_array():
+    program = parse(SETUP + """
+def as_tensor(values):
+    return torch.tensor(values)
+as_tensor(net(as_tensor(x.numpy()))).mean().backward()
+""")  # fmt: skip
+    mended = run(apply(program, run(program)), watched=False)
+    assert mended.error is None
+    assert mended.namespace["net"].weight.grad.any()

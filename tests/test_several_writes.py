@@ -285,6 +285,4 @@ def test_a_wrong_gradient_from_a_partly_filled_tensor_is_never_called_clean(
     (report,) = got.reports
     assert report["status"] == ("clean" if is_right else "incomplete")
     line, _ = program(source).marks["save"]
-    assert [f"line {line} " in notice for notice in report["notices"]] == [True] * (
-        not is_right
-    )
+    assert [f"line {line} " in notice for notice in report["notices"]] == [True] * (not is_right)

@@ -3,7 +3,7 @@
 import ast
 
 from gradwatch.diagnose.causes.cut import Cut, taken_out
-from gradwatch.diagnose.source import edits
+from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 from gradwatch.trace.cuts import GapKind
 
@@ -23,6 +23,9 @@ class CutByNewTensor(Cut):
             return taken_out(tree, call, values)
         require(tree.text(call.func) == "torch.tensor")
         if self.call.arguments[0]:
+            # Other callers may give it an array or a list.
+            if tree.text(values) in syntax.own_parameters(tree.function(call)):
+                return Patch().replace(tree, call, f"torch.as_tensor({tree.text(values)}).clone()")
             return Patch().replace(tree, call, f"{edits.operand(tree, values)}.clone()")
         # Only tensors of no dimensions are stacked to the shape that they are copied to.
         parts = known(self.incident.cut).inputs

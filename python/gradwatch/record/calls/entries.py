@@ -31,3 +31,8 @@ class Entry:
     """Live saves that no slot of its nodes shows, each with its node's sequence number."""
     rereads: ref[Any] | None = None
     """Those of the checkpoint that it ran in, or of the custom Function that it is."""
+
+
+def maker(metadata: dict[str, Entry]) -> Entry | None:
+    """That of the call which made a node, given the node's metadata."""
+    return metadata.get(ENTRY) or metadata.get(BELOW)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradwatch.record.calls.entries import BELOW, ENTRY
+from gradwatch.record.calls.entries import maker
 from gradwatch.record.torch import nodes, tensors
 from gradwatch.record.watches import clock
 from gradwatch.record.weak import WeakBag, forgetting
@@ -159,7 +159,7 @@ def track(tensor: Tensor, address: int, origin: Call | None = None) -> Storage:
     storage.links_aliases = not tensors.is_wrapper(tensor) or tensors.is_local_part(address)
     if origin is None and (real := nodes.of(tensors.base(tensor))) is not None:
         storage.used = storage.tracked_at
-        entry = real.metadata.get(ENTRY) or real.metadata.get(BELOW)
+        entry = maker(real.metadata)
         if entry and address in entry.call.results and address not in entry.call.arguments:
             storage.origin = entry.call
     elif origin is None and tensors.is_local_part(address):

@@ -10,7 +10,7 @@ from itertools import count
 from torch import Tensor
 
 from gradwatch.record.calls import storages
-from gradwatch.record.calls.entries import BELOW, EDGES, ENTRY, Entry
+from gradwatch.record.calls.entries import EDGES, ENTRY, Entry, maker
 from gradwatch.record.cuts import following, marks, switches
 from gradwatch.record.cuts.marks import Marks
 from gradwatch.record.torch import nodes, tensors
@@ -82,7 +82,7 @@ def of_node(root: RealNode) -> Node:
         real, users_entry = pending[-1]
         metadata = real.metadata
         if _SKETCH not in metadata:
-            entry = metadata.get(ENTRY) or metadata.get(BELOW) or users_entry
+            entry = maker(metadata) or users_entry
             sources = metadata[EDGES] = [one for one, _ in real.next_functions if one is not None]
             if waiting := [(one, entry) for one in sources if _SKETCH not in one.metadata]:
                 pending += waiting

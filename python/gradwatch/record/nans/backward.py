@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradwatch.record import watches
-from gradwatch.record.calls.entries import BELOW, ENTRY
+from gradwatch.record.calls.entries import ENTRY, maker
 from gradwatch.record.nans import forward, values
 from gradwatch.record.saves import graph
 from gradwatch.record.torch import after_node, modes, nodes, tensors
@@ -219,7 +219,7 @@ def _is_hooked(real: RealNode) -> bool:
 
 
 def _describe(real: RealNode, gradient: Tensor, given: Gradients, arrived: bool) -> Source:
-    entry = real.metadata.get(ENTRY) or real.metadata.get(BELOW)
+    entry = maker(real.metadata)
     if entry and not arrived and (source := forward.sources.get(entry.call)):
         return source
     family, is_nan = values.family_of(real.name()), values.has_nan(gradient)

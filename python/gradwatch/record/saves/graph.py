@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.calls import log, storages
-from gradwatch.record.calls.entries import ADDRESS, BELOW, EDGES, ENTRY, Entry
+from gradwatch.record.calls.entries import ADDRESS, BELOW, EDGES, ENTRY, Entry, maker
 from gradwatch.record.calls.log import Results, ThreadLog
 from gradwatch.record.saves import live
 from gradwatch.record.saves.live import LiveSave, Packed
@@ -71,7 +71,7 @@ def live_saves(real: RealNode) -> list[LiveSave]:
     """Those that the node holds, and those of its call that are held elsewhere."""
     metadata = real.metadata
     found: list[LiveSave] = metadata.get(_SAVES, [])
-    if (entry := metadata.get(ENTRY) or metadata.get(BELOW)) and entry.saves:
+    if (entry := maker(metadata)) and entry.saves:
         return found + [save for _, reference in entry.saves if (save := reference())]
     return found
 
@@ -129,7 +129,7 @@ def drop_freed(thread: ThreadLog, is_freed: Callable[[RealNode], bool]) -> None:
             seen.add(real)
             if not (nodes.slots(real) and is_freed(real)):
                 pending += [source for source, _ in real.next_functions]
-                if entry := metadata.get(ENTRY) or metadata.get(BELOW):
+                if entry := maker(metadata):
                     is_lasting |= entry.call.time < thread.last_pass_at
                     for storage in filter(
                         None, map(storages.known.get, entry.used + entry.call.results)
@@ -298,7 +298,7 @@ def _claim(
             if done in metadata:
                 marks[real] = metadata[done]
                 continue
-            entry = metadata.get(ENTRY) or metadata.get(BELOW) or entry
+            entry = maker(metadata) or entry
         if not (entry and entry.first <= nodes.sequence_number(real) < entry.end):
             if type(real) is nodes.AccumulateGrad:
                 found[real], metadata[EDGES] = None, ()
