@@ -274,7 +274,8 @@ def test_a_helper_that_copies_a_tensor_still_takes_an_array():
     program = parse(SETUP + """
 def as_tensor(values):
     return torch.tensor(values)
-as_tensor(net(as_tensor(x.numpy()))).mean().backward()
+array = x.numpy()
+as_tensor(net(as_tensor(array))).mean().backward()
 """)  # fmt: skip
     mended = run(apply(program, run(program)), watched=False)
     assert mended.error is None

@@ -1,6 +1,9 @@
 """Making a quiz of a report: its answer, and why each prediction is right or wrong."""
 
-from collections.abc import Iterator
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from gradwatch.format.types import CellOutput, Finding, Prediction, Quiz, QuizLine, Report, Site
 from gradwatch.wording import code, paragraph, say, shorten
@@ -33,6 +36,9 @@ def make_quiz(report: Report, outputs: list[CellOutput]) -> Quiz | None:
 
     guilty = _blamed(alarms)
     reasons = _alibis(report, alarms) | guilty
+    for line, sibling in _siblings(report, guilty):
+        if sibling not in reasons:
+            reasons[sibling] = guilty[sibling] = guilty[line]
     other = say("quiz.line.other" if alarms else "quiz.line.none")
     lines: list[QuizLine] = [
         {"site": site, "guilty": line in guilty, "why": reasons.get(line, other)}
@@ -51,8 +57,9 @@ def make_quiz(report: Report, outputs: list[CellOutput]) -> Quiz | None:
 
 
 def _is_let_off(finding: Finding) -> bool:
-    """Then the report's status is not what plain PyTorch did."""
-    return finding.get("rescued", False) or finding.get("excuse") in ("tolerated", "ignored")
+    """Then the report's status does not tell whether plain PyTorch gave the right gradient."""
+    is_excused = finding.get("excuse") in ("tolerated", "ignored")
+    return finding.get("rescued", False) or is_excused or finding["kind"] == "unreached"
 
 
 def _line_of(site: Site) -> Line:
@@ -69,7 +76,7 @@ def _harm(report: Report, finding: Finding) -> str:
         node=code(finding["node"]["name"]),
         tensor=code(report["tensors"][tensor]["name"]),
         version=version,
-        write=code(shorten(site["code"])),
+        write=code(finding["writes"][0]["label"]),
     )
 
 
@@ -97,9 +104,23 @@ def _blamed(alarms: list[Finding]) -> dict[Line, str]:
                 lines = range(first, (last if last_source == source else first) + 1)
                 roles |= {(source, line): "window" for line in lines}
             roles |= {_line_of(site): "caller" for site in place.get("callers", ())}
-            sites = [place["site"], *(write["site"] for write in finding["writes"])]
+            writes = finding["writes"] if finding["kind"] != "related" else []
+            sites = [place["site"], *(write["site"] for write in writes)]
             roles |= {_line_of(site): "write" for site in sites if site}
     return {line: say(f"quiz.line.{role}") for line, role in roles.items()}
+
+
+def _siblings(report: Report, lines: Iterable[Line]) -> list[tuple[Line, Line]]:
+    """Each of these with the lines of its statement, if it is in a cell."""
+    pairs = []
+    for source, line in lines:
+        text = re.sub(r"(?m)^(\s*)[%!].*", r"\1pass", report["sources"][source].get("text", ""))
+        with suppress(SyntaxError):
+            for node in ast.walk(ast.parse(text)):
+                if isinstance(node, ast.stmt) and not hasattr(node, "body"):
+                    own = range(node.lineno, (node.end_lineno or 0) + 1)
+                    pairs += [((source, line), (source, other)) for other in own if line in own]
+    return pairs
 
 
 def _alibis(report: Report, alarms: list[Finding]) -> dict[Line, str]:
@@ -108,6 +129,8 @@ def _alibis(report: Report, alarms: list[Finding]) -> dict[Line, str]:
         for site, verdict in _harmless(report)
     }
     for finding in alarms:
+        for edit in (edit for fix in finding["fixes"][:1] for edit in fix["edits"] if edit["old"]):
+            reasons[edit["source"], edit["line"]] = say("quiz.line.involved")
         for place in finding["places"]:
             if place["site"] and place["role"] != "write":
                 # In a related error, the other places may have saved or needed nothing.

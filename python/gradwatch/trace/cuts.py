@@ -57,6 +57,8 @@ class FollowedPass(RecordedPass):
     """The inputs that it was to differentiate for."""
     turns: list[Pass] = field(default_factory=list)
     """The earlier passes from the same place in this watch."""
+    steps: list[Call] = field(default_factory=list)
+    """Those of any optimizer that came between it and the next backward."""
     previous: "FollowedPass | None" = None
     """For one that failed: the last from the same place that went well."""
     was_followed: bool = True

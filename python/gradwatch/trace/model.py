@@ -30,6 +30,7 @@ GATHER_OP = "all-gather"
 
 CONSTRAINING_OPS = ("clamp_", "clamp_min_", "clamp_max_", "clip_", "renorm_")
 
+MOST_EARLIER_PASSES = 32
 MOST_HITS = 8
 """The writes that a save keeps. Once it is stale, later ones are not followed."""
 

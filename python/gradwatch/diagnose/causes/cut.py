@@ -11,11 +11,12 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite
 from gradwatch.diagnose.fixes.gradient_penalty import also_for_refused_call
 from gradwatch.diagnose.picture.picture import Picture
-from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source import edits, refusals, syntax
 from gradwatch.diagnose.source.names import translated
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
-from gradwatch.diagnose.source.syntax import Located, Tree
+from gradwatch.diagnose.source.syntax import Located, Loop, Tree
 from gradwatch.trace.cuts import FlatNode, FollowedPass, GapKind
+from gradwatch.trace.frames import line_key
 from gradwatch.trace.model import Call, IncidentKind, Node
 from gradwatch.trace.sources import Site
 from gradwatch.wording import code, say
@@ -100,6 +101,8 @@ class Cut(LostGradient):
         for rival in incident.rivals[:2]:
             key = "cut.also_frozen" if rival.head.kind is GapKind.FROZEN else "cut.also_cut"
             found.append(say(key, **self._told(first_before(rival, rival.leaves).call)))
+        if incident.other_step:
+            found.append(say("cut.other_step", step=self.step, **self._told(incident.other_step)))
         if story.kind is IncidentKind.UNREACHED:
             found.append(say("cut.if_meant"))
         return found
@@ -119,6 +122,8 @@ class Cut(LostGradient):
         return [self.warning(key[self.story.kind])] if self.story.kind in key else []
 
     def rewrites(self) -> Iterable[Rewrite]:
+        if self.incident.other_step:
+            return [self.advice("own_loss")]
         return [self._mended, self.advice(f"{self.name}_by_hand")]
 
     def mend(self) -> Patch:
@@ -135,12 +140,15 @@ class Cut(LostGradient):
         crossing = known(incident.crossing)
         require(incident.stranded and incident.strands_all and crossing.is_last)
         require(not (incident.rivals or incident.stepped or self._later_cuts()))
-        require(not (crossing.is_also_a_factor or crossing.shares_its_line))
+        require(not (crossing.is_also_a_factor or incident.is_needed_elsewhere))
         require(not (story.kind is IncidentKind.NO_GRADIENT and self._are_for_another_loss()))
         require(not any(isinstance(one, FlatNode) for one in (*crossing.behind, *crossing.above)))
         # A graph that is made once, and then met by several passes, must stay cut.
         began = min(node.call.time for node in (*crossing.behind, *crossing.members) if node.call)
-        require(all(run.call.time < began for run in known(incident.backward).earlier))
+        # No other line's pass has met the graph of weights that never had a gradient.
+        earlier, own = known(incident.backward).earlier, line_key(story.backward_call)
+        meeting = (run.call for run in earlier if not incident.starved or line_key(run.call) == own)
+        require(all(call.time < began for call in meeting))
         require(self._loops(story.backward_call) <= self._loops(self.call))
 
     def _are_for_another_loss(self) -> bool:
@@ -150,7 +158,7 @@ class Cut(LostGradient):
         others = (one.leaf for one in self.incident.stranded if one.leaf not in stepped)
         return any(map(training.is_in_an_optimizer, others))
 
-    def _loops(self, call: Call | None) -> set[ast.AST]:
+    def _loops(self, call: Call | None) -> set[Loop]:
         return {loop for tree, node in self.expressions_around(call) for loop in tree.loops(node)}
 
     def expressions_around(self, call: Call | None) -> list[tuple[Tree, Located]]:
@@ -162,8 +170,16 @@ class Cut(LostGradient):
         """The user's own expression that made the cut, if its value has only that one use."""
         require(syntax.is_direct(self.call))
         tree, node = known(self.story.syntax.of(self.call))
-        require_graph_is_welcome(tree, tree.statement(node))
+        self.require_graph_is_welcome(tree, tree.statement(node))
         return tree, node
+
+    def require_graph_is_welcome(self, tree: Tree, statement: ast.stmt) -> None:
+        turns = self._loops(self.story.backward_call).intersection(tree.loops(statement))
+        require(not any(refusals.is_carried_round(statement, loop) for loop in turns))
+        # With no graph at all, nothing recorded shows where the values meet again.
+        is_bare = self.story.kind is IncidentKind.NO_GRAPH
+        require(not (is_bare and refusals.meets_itself(tree, statement)))
+        require(refusals.is_graph_welcome(tree, statement))
 
 
 def taken_out(tree: Tree, cut: Located, given: ast.expr) -> Patch:
@@ -173,14 +189,3 @@ def taken_out(tree: Tree, cut: Located, given: ast.expr) -> Patch:
         require(len(tree.block(statement)) > 1)
         return Patch().remove(tree, [statement])
     return Patch().replace(tree, cut, edits.operand(tree, given))
-
-
-def require_graph_is_welcome(tree: Tree, statement: ast.stmt) -> None:
-    """What the statement assigns is not kept, or handed to code that refuses a graph."""
-    targets = (node for node in ast.walk(statement) if syntax.is_store(node))
-    assigned = {name for target in targets for name in syntax.names_in(target)} - {"self"}
-    own = set(ast.walk(statement))
-    for node in ast.walk(tree.function(statement)):
-        if isinstance(node, ast.Call) and (node in own or syntax.names_in(node) & assigned):
-            parts = tree.text(node.func).split(".")
-            require(not {"np", "numpy", "plt", "append", "deepcopy"} & {parts[0], parts[-1]})

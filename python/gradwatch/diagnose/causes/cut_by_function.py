@@ -20,7 +20,7 @@ class CutByFunction(Cut):
     def applies(self) -> bool:
         if not (super().applies() and self._callers) or known(self.incident.cut).switch:
             return False
-        return not switches.around(self.story.syntax, self.call, switches.TURN_GRADIENTS_OFF)
+        return not switches.turning_off(self.story.syntax, self.call, None)
 
     @staticmethod
     def runs_forward(code: CodeType) -> bool:

@@ -3,7 +3,7 @@
 import ast
 
 from gradwatch.diagnose.causes.cut import Cut, taken_out
-from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source import edits, refusals, syntax
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 from gradwatch.trace.cuts import GapKind
 
@@ -17,6 +17,7 @@ class CutByNewTensor(Cut):
         call = as_kind(node, ast.Call)
         require(all(given.arg == "requires_grad" for given in call.keywords))
         values = only(call.args)
+        require(not refusals.has_gradient_read(tree, tree.statement(call)))
         if self.call.op == "Variable":
             # A new leaf may be made for its own `.grad`, unless it is the loss.
             require(not any(above.leaf for above in known(self.incident.crossing).above[:-1]))

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable
 from functools import cached_property
 
-from gradwatch.diagnose.causes.cut import Cut, require_graph_is_welcome
+from gradwatch.diagnose.causes.cut import Cut
 from gradwatch.diagnose.causes.one_line import Spot
 from gradwatch.diagnose.evidence import model_settings, schedule
 from gradwatch.diagnose.evidence.schedule import Act
@@ -23,8 +23,7 @@ class CutByNoGrad(Cut):
 
     @cached_property
     def switch(self) -> switches.Switch | None:
-        names = switches.ALWAYS_OFF if self._recorded else switches.TURN_GRADIENTS_OFF
-        return switches.around(self.story.syntax, self.call, names)
+        return switches.turning_off(self.story.syntax, self.call, known(self.incident.cut).switch)
 
     @cached_property
     def _recorded(self) -> Call | None:
@@ -92,6 +91,6 @@ class CutByNoGrad(Cut):
         block = as_kind(holder, ast.With)
         require(len(block.items) == 1 and switches.name_of(switch.expression) == "no_grad")
         statement = as_kind(only(block.body), ast.Assign)
-        require_graph_is_welcome(tree, statement)
+        self.require_graph_is_welcome(tree, statement)
         lines = Patch().take_lines(tree, statement)
         return Patch().insert_before(tree, block, lines).remove(tree, [block])

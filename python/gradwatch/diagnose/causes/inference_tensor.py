@@ -28,7 +28,7 @@ class InferenceTensor(UnfitTensor):
 
     @cached_property
     def _switch(self) -> switches.Switch | None:
-        return switches.around(self.story.syntax, self._maker, ("inference_mode",))
+        return switches.to_inference_mode(self.story.syntax, self._maker)
 
     def headline_key(self) -> str:
         return "cut.inference"

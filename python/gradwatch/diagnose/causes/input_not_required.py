@@ -4,7 +4,6 @@ import ast
 from collections.abc import Iterable
 from math import prod
 
-from gradwatch.diagnose.causes.cut import require_graph_is_welcome
 from gradwatch.diagnose.causes.grad_not_required import GradNotRequired
 from gradwatch.diagnose.causes.one_line import Spot
 from gradwatch.diagnose.evidence.story import Story
@@ -12,6 +11,7 @@ from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.fixes.gradient_penalty import also_for_refused_call
 from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
+from gradwatch.diagnose.source.refusals import is_graph_welcome
 from gradwatch.trace.model import IncidentKind
 
 
@@ -42,6 +42,6 @@ def _mark_where_made(story: Story) -> Fix:
     require(tree.assigned(value) and len(known(save.call).results) == 1 and not save.version)
     # A slice may have been taken only for this call, after the forward pass.
     require(prod(save.region.shape) == prod(save.memory.shape))
-    require_graph_is_welcome(tree, tree.statement(value))
+    require(is_graph_welcome(tree, tree.statement(value)))
     patch = edits.call_method(Patch(), tree, [as_kind(value, ast.expr)], "requires_grad_")
     return also_for_refused_call(story, offer(story, "mark_input", patch))

@@ -1,27 +1,38 @@
 """The cuts that lie between the roots of a pass and the leaves that their values came from."""
 
-from collections import Counter
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from gradwatch.diagnose.source import python_flow
-from gradwatch.diagnose.source.syntax import Syntax, is_in_model
+from gradwatch.diagnose.source.syntax import Syntax
 from gradwatch.trace.cuts import Gap, GapKind, attached
-from gradwatch.trace.frames import line_key
-from gradwatch.trace.graphs import leaves_used_by
+from gradwatch.trace.graphs import leading_to, leaves_used_by
 from gradwatch.trace.model import Call, Node
 
-_COMPARISONS = ("_loss", "cross_entropy", "_with_logits", "kl_div", "cosine_similarity")
+_COMPARISONS = (
+    "_loss",
+    "cross_entropy",
+    "_with_logits",
+    "kl_div",
+    "cosine_similarity",
+    "dist",
+    "distance",
+)
+_MAGNITUDES = ("pow", "square", "abs")
 _COMPARISONS_BY_HAND = {
     ("mul", "log_softmax"),
     ("gather", "log_softmax"),
     ("getitem", "log_softmax"),
+    ("mul", "log"),
     ("mul", "normalize"),
+    ("mul", "div"),
 }
 """A cross entropy or a cosine: the op, with the one that made the prediction."""
-_TOTALLING = frozenset("sum mean neg add radd sub rsub mul rmul div truediv squeeze".split())  # noqa: SIM905
+_TOTALLING = {"sum", "mean", "neg", "squeeze", "getitem"}
+_TOTALLING |= {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv"}
 
 
 def _op_of(node: Node) -> str:
@@ -31,6 +42,15 @@ def _op_of(node: Node) -> str:
 def _can_predict(node: Node) -> bool:
     """Unlike a bare tensor that was told to require grad, so that backward would run."""
     return node.leaf.parameter if node.leaf else not isinstance(node, Gap)
+
+
+def _is_comparison(node: Node, later: list[Node]) -> bool:
+    if _op_of(node) not in ("sub", "rsub"):
+        return _op_of(node).endswith(_COMPARISONS)
+    # Two terms of a loss have a difference too, and so has a residual, which layers follow.
+    is_an_error = node.shape != () or any(_op_of(one) in _MAGNITUDES for one in later[:1])
+    weights = (leaf for one in later for leaf in leaves_used_by(one))
+    return is_an_error and all(math.prod(leaf.shape) == 1 for leaf in weights)
 
 
 @dataclass(eq=False)
@@ -43,8 +63,6 @@ class Crossing:
     """The calls at which a graph ends."""
     is_also_a_factor: bool = False
     """On one of its several ways to the loss it weighs a prediction, as an advantage does."""
-    shares_its_line: bool = False
-    """It lies in a helper that the loss calls from several places, perhaps for its target too."""
 
     @property
     def sources(self) -> list[Node]:
@@ -72,17 +90,12 @@ class Crossing:
     def is_target(self) -> bool:
         """Its values are only what a prediction is compared with, as a teacher's are."""
         gaps = (self.head, *self.onward)
-        graph = self.above[len(list(takewhile(lambda node: isinstance(node, Gap), self.above))) :]
+        graph = [*dropwhile(lambda node: isinstance(node, Gap), self.above)]
         if not graph or graph[0].leaf or any(gap.kind is GapKind.NUMBER for gap in gaps):
             return False
         if not any(map(_can_predict, graph[0].inputs)):
             return False
-        op = _op_of(graph[0])
-        is_difference = op in ("sub", "rsub") and graph[0].shape != ()
-        # A residual or a straight-through estimator has a difference too, but layers follow it.
-        goes_on = any(map(leaves_used_by, graph[1:]))
-        is_compared = op.endswith(_COMPARISONS) or (is_difference and not goes_on)
-        return is_compared or self._is_compared_by_hand(graph[0], graph[1:])
+        return _is_comparison(graph[0], graph[1:]) or self._is_compared_by_hand(graph[0], graph[1:])
 
     def _is_compared_by_hand(self, meeting: Node, later: list[Node]) -> bool:
         """A gate or an advantage enters such a product too, but is narrower than the prediction."""
@@ -90,6 +103,15 @@ class Crossing:
         alike = (one for one in meeting.inputs if _can_predict(one) and shapes <= {one.shape})
         is_known = any((_op_of(meeting), _op_of(one)) in _COMPARISONS_BY_HAND for one in alike)
         return is_known and _TOTALLING.issuperset(map(_op_of, later))
+
+    @property
+    def is_choice(self) -> bool:
+        return any(gap.kind is GapKind.CHOICE for gap in (self.head, *self.onward))
+
+    @property
+    def width(self) -> int:
+        """How many values went into it."""
+        return max((math.prod(one.shape or ()) for one in self.sources), default=0)
 
     @property
     def is_at_a_leaf(self) -> bool:
@@ -125,16 +147,13 @@ class Crossings:
                     found[head].members.append(node)
         self.all = list(found.values())
         self._mark_factors()
-        calls = {one: call for one in self.all if (call := one.head.call) and not is_in_model(call)}
-        routes = {one: (*syntax.sites.user_stack(call),) for one, call in calls.items()}
-        # To leave a block of `no_grad` undoes every cut on its line.
-        places = {
-            one: line_key(calls[one]) if one.head.kind is GapKind.GRADIENTS_OFF else route[:1]
-            for one, route in routes.items()
-        }
-        ways_through = Counter(place for place, _ in {(places[one], routes[one]) for one in calls})
-        for one, place in places.items():
-            one.shares_its_line = ways_through[place] > 1
+
+    def compares(self, cuts: list[Crossing]) -> bool:
+        """Whether a loss has one of these behind its prediction, and one behind its target."""
+        heads: set[Node] = {one.head for one in cuts}
+        behind = heads | leading_to([*self._users], heads)
+        meetings = (node for node in behind if len(behind.intersection(node.inputs)) > 1)
+        return any(_is_comparison(node, [*self._way_up(node)]) for node in meetings)
 
     def _mark_factors(self) -> None:
         users: dict[Node, list[Node]] = {}

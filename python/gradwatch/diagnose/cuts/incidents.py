@@ -1,14 +1,15 @@
 """Choosing the cut to blame for an error, or for each weight that got no gradient."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from gradwatch.diagnose.cuts import reached
+from gradwatch.diagnose.cuts import claims, reached
 from gradwatch.diagnose.cuts.crossings import Crossing, Crossings
-from gradwatch.diagnose.cuts.redrawing import Redrawn
+from gradwatch.diagnose.cuts.redrawing import Redrawn, number_among_its_line
+from gradwatch.diagnose.cuts.twins import is_needed_elsewhere
 from gradwatch.diagnose.source.syntax import Syntax
 from gradwatch.trace.cuts import FollowedPass, Gap, GapKind, Starved, attached, key_of
-from gradwatch.trace.frames import instruction_key, line_key
+from gradwatch.trace.frames import line_key
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, Memory, Node
 from gradwatch.trace.recording import Recording
@@ -28,6 +29,9 @@ class CutIncident(Incident):
     """As they are drawn, nearest to the cut first."""
     rivals: list[Crossing] = field(default_factory=list)
     """Other lines that may be the mistake."""
+    is_needed_elsewhere: bool = False
+    other_step: Call | None = None
+    """That of the weights which this loss trains, if the stranded ones step apart from it."""
     strands_all: bool = True
     """No weight behind the cut learns by another way."""
     starved: Starved | None = None
@@ -67,8 +71,7 @@ def with_cuts(recording: Recording, syntax: Syntax) -> list[Incident]:
         incidents.append(incident)
     incidents = _once_each(incidents, syntax)
     for drawn in (one.backward for one in incidents if isinstance(one.backward, FollowedPass)):
-        if recorded := recording.backwards.get(instruction_key(drawn.run.call)):
-            drawn.count = recorded.count  # it stands for all the passes from its line
+        number_among_its_line(drawn, recording)
     return incidents
 
 
@@ -91,7 +94,8 @@ def _is_unexplained(one: Incident) -> bool:
 
 
 def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutIncident:
-    crossings = Crossings(followed.roots, syntax).all
+    in_pass = Crossings(followed.roots, syntax)
+    crossings = in_pass.all
     missing: list[Node] = []
     gradients = [one.head.call for one in crossings if one.head.kind is GapKind.GRADIENT]
     stepped: list[Crossing] = []
@@ -118,12 +122,22 @@ def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutInc
         found = [one for one in _by_blame(crossings) if keys & set(map(key_of, one.behind))]
         stranded = [node for node in found[0].behind if key_of(node) in keys] if found else []
     incident = _incident(error.kind, followed, found[:1], stranded, [] if found else missing[:1])
-    lines = {line_key(one.members[0].call): one for one in reversed(found)}
-    incident.rivals = [one for one in lines.values() if one is not found[0]][::-1]
+    if found:
+        incident.rivals = _on_other_lines(found[0], found)
+        incident.is_needed_elsewhere = is_needed_elsewhere(
+            found[0], {followed: in_pass}, syntax.sites
+        )
     incident.gradients, incident.stepped = gradients, stepped
     incident.message, incident.count, incident.frames = error.message, error.count, error.frames
     incident.refused = error.refused
     return incident
+
+
+def _on_other_lines(blamed: Crossing, cuts: Iterable[Crossing]) -> list[Crossing]:
+    by_line: dict[Hashable, Crossing] = {}
+    for one in (blamed, *cuts):
+        by_line.setdefault(line_key(one.members[0].call), one)
+    return [*by_line.values()][1:]
 
 
 def _may_lead_to(
@@ -159,12 +173,13 @@ def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterat
     # A weight that some backward did reach has lost its gradient in another way.
     on_graphs = attached(root for followed in starved.passes for root in followed.roots)
     left = starved.weights - told - set(map(key_of, on_graphs))
-    for followed in _settled(starved.passes):
+    passes = {one: Crossings(one.roots, syntax) for one in starved.passes if left}
+    claimed = {one: claims.other_step(one, starved, syntax.sites) for one in _settled([*passes])}
+    suspects = {one: _suspects(one, passes[one]) for one in claimed}
+    for followed in sorted(claimed, key=lambda one: bool(claimed[one])):
         by_line: dict[Hashable, tuple[list[Crossing], list[Node]]] = {}
         seen: set[Node] = set()
-        for crossing in _by_blame(Crossings(followed.roots, syntax).all) if left else ():
-            if crossing.is_target or _initialises(crossing, followed):
-                continue
+        for crossing in suspects[followed] if left else ():
             own = [node for node in attached(crossing.sources, seen) if key_of(node) in left]
             keys = set(map(key_of, own))
             left -= keys
@@ -175,13 +190,32 @@ def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterat
                 )
                 crossings.append(crossing)
                 weights += own
+        step = claimed[followed]
+        others = [cut for one in claimed if step or not claimed[one] for cut in suspects[one]]
         for crossings, weights in by_line.values():
-            kind = IncidentKind.UNREACHED
-            incident = _incident(kind, followed, crossings, weights, [])
+            incident = _incident(IncidentKind.UNREACHED, followed, crossings, weights, [])
             behind = attached(source for one in crossings for source in one.sources)
             incident.strands_all = all(key_of(one) in starved.weights for one in behind if one.leaf)
             incident.starved = starved
+            incident.rivals = _on_other_lines(crossings[0], _also_before(weights, others))
+            incident.is_needed_elsewhere = is_needed_elsewhere(crossings[0], passes, syntax.sites)
+            if step and not claims.step_together(step, starved.step, syntax):
+                incident.other_step = step
             yield incident
+
+
+def _suspects(followed: FollowedPass, crossings: Crossings) -> list[Crossing]:
+    """A statistic of the values is more likely cut on purpose than all of them are."""
+    last = [one for one in crossings.all if one.is_last and one.width]
+    widest = iter(sorted(last, key=lambda one: -one.width))
+    cuts = [next(widest) if one in last else one for one in crossings.all]
+    return [one for one in _by_blame(cuts) if not (one.is_target or _initialises(one, followed))]
+
+
+def _also_before(weights: list[Node], cuts: list[Crossing]) -> Iterator[Crossing]:
+    keys = set(map(key_of, weights))
+    ways = (one for one in cuts if one.is_last and not one.is_choice)
+    return (one for one in ways if not keys.isdisjoint(map(key_of, one.leaves)))
 
 
 def _of_flat_node(
@@ -233,11 +267,8 @@ def _incident(
 
 def _by_blame(crossings: list[Crossing]) -> list[Crossing]:
     """A mask or an index that is made from the same values is seldom meant to carry a gradient."""
-
-    def is_choice(one: Crossing) -> bool:
-        return any(gap.kind is GapKind.CHOICE for gap in (one.head, *one.onward))
-
-    return sorted((one for one in crossings if one.head.kind is not GapKind.FROZEN), key=is_choice)
+    cuts = (one for one in crossings if one.head.kind is not GapKind.FROZEN)
+    return sorted(cuts, key=lambda one: one.is_choice)
 
 
 def first_before(crossing: Crossing, stranded: list[Node]) -> Gap:

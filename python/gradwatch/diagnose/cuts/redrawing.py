@@ -4,8 +4,10 @@ from collections.abc import Hashable
 
 from gradwatch.diagnose.cuts.crossings import Crossing
 from gradwatch.diagnose.source import names
-from gradwatch.trace.cuts import FollowedPass, Gap, GapKind, key_of
-from gradwatch.trace.model import Node
+from gradwatch.trace.cuts import FollowedPass, Gap, GapKind, attached, key_of
+from gradwatch.trace.frames import instruction_key
+from gradwatch.trace.model import MOST_EARLIER_PASSES, Node
+from gradwatch.trace.recording import Recording
 from gradwatch.wording import say
 
 
@@ -18,6 +20,8 @@ class Redrawn:
         roots = [copy for root in (*followed.roots, *more) for copy in self._copy(root)]
         self.backward = FollowedPass(followed.run, roots, [], followed.earlier)
         self.backward.was_followed = followed.was_followed
+        if not followed.error:
+            self.backward.executing = [*dict.fromkeys(self[one] for one in _run_by(followed))]
 
     def __getitem__(self, node: Node) -> Node:
         return self._copies[key_of(node)][0]
@@ -49,6 +53,25 @@ class Redrawn:
         copy.leaf, copy.leaf_offset = node.leaf, node.leaf_offset
         copy.saves_unseen = node.saves_unseen
         return copy
+
+
+def number_among_its_line(drawn: FollowedPass, recording: Recording) -> None:
+    """It stands for all the passes from there. It is replayed only if its number is known."""
+    site = instruction_key(drawn.run.call)
+    if not (recorded := recording.backwards.get(site)):
+        return
+    drawn.count = recorded.count
+    watched = [run for run in drawn.earlier if run.call.time > recording.started]
+    if len(watched) >= MOST_EARLIER_PASSES:
+        drawn.executing = []
+    elif drawn.executing:
+        before = sum(instruction_key(run.call) == site for run in watched if run is not drawn.run)
+        drawn.skipped_since = max(drawn.count - before - 1, 0)
+
+
+def _run_by(followed: FollowedPass) -> list[Node]:
+    """A leaf that a cut made is drawn as that cut, which backward never reaches."""
+    return [node for node in attached(followed.roots) if not (node.leaf and node.inputs)]
 
 
 def _stretch(head: Gap) -> list[Node]:

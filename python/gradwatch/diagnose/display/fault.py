@@ -67,9 +67,12 @@ def _add_writers(drawn: Drawing, report: Report, finding: Finding) -> None:
 
 
 def _first_label(finding: Finding) -> str:
-    """The finding's caption spans all its writes, and those of other lines are not this one's."""
+    """The finding's caption spans all its writes, and not all of them are this one's."""
     writes = finding["writes"]
-    own = list(takewhile(lambda write: write["site"] == writes[0]["site"], writes))
+    first, *later = writes
+    # One with a node of its own also gets an arrow of its own.
+    alike = (one["site"] == first["site"] and one["node"] in (None, first["node"]) for one in later)
+    own = writes[: 1 + sum(takewhile(bool, alike))]
     before, after = own[0]["before"], own[-1]["after"]
     if len(own) == len(writes) or before == after:
         return finding["captions"]["writes"]

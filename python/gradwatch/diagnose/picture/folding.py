@@ -150,9 +150,21 @@ class Folder:
         stack = tuple(map(id, self.namer.sites.user_stack(call)))
         return node.name, call.scope and call.scope.module, stack, node in self.shown
 
+    def _stands_above(self, *items: Item) -> bool:
+        """Whether the first is made on an earlier line, in the function where their stacks part."""
+        calls = (next(_nodes(item)).call for item in items)
+        stacks = (self.namer.sites.user_stack(call)[::-1] if call else [] for call in calls)
+        for one, other in zip(*stacks, strict=False):
+            if one is not other:
+                return bool(one.is_beside(other) and one.span[1] < other.span[0])
+        return False
+
     def _fold_repeats(self, items: list[Item]) -> list[Item]:
         signatures = [self._signature(item) for item in items]
-        loops = Loops(lambda: list(map(self._origin, items)))
+        loops = Loops(
+            lambda: list(map(self._origin, items)),
+            lambda one, other: self._stands_above(items[one], items[other]),
+        )
         folded: list[Item] = []
         start = 0
         while start < len(items):

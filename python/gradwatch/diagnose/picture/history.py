@@ -2,7 +2,7 @@
 
 from bisect import bisect
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 from math import inf
 
 from gradwatch.diagnose.picture.selection import Selection
@@ -11,7 +11,7 @@ from gradwatch.diagnose.source import names, syntax
 from gradwatch.format import types as fmt
 from gradwatch.format.types import present
 from gradwatch.trace.incident import Incident
-from gradwatch.trace.model import STEP_OP, Call, KnownBy, Memory, Verdict, Write
+from gradwatch.trace.model import STEP_OP, Call, IncidentKind, KnownBy, Memory, Verdict, Write
 from gradwatch.trace.recording import Operation, Recording, operation_key
 from gradwatch.wording import code, say
 
@@ -138,9 +138,21 @@ class History:
                 self._operations.append(self._known[key])
             self._operation_of[write] = self._known[key]
 
+    def _after_the_first_bump(self) -> Iterator[tuple[Operation, Incident]]:
+        """An error lists only some of the writes to its tensor. The others are not harmless."""
+        met = [one for one in self._operations if one.verdict is Verdict.SAVED]
+        for error in dict.fromkeys(self.guilty.values()):
+            save, backward = error.save, error.backward
+            if error.kind is IncidentKind.VERSION and save and save.call and backward:
+                between = range(save.call.time, backward.run.call.time)
+                for one in met:
+                    if any(w.memory is save.memory and w.call.time in between for w in one.writes):
+                        yield one, error
+
     def to_json(self, tables: Tables) -> tuple[list[fmt.Operation], dict[Write, int]]:
         """The operations, and the index of each kept write's own."""
         blamed = {self._operation_of.get(w): incident for w, incident in self.guilty.items()}
+        blamed = {**dict(self._after_the_first_bump()), **blamed}
         described: list[fmt.Operation] = []
         rows: dict[object, int] = {}
         indexes: dict[Operation, int] = {}

@@ -116,7 +116,7 @@ class Picture:
         }
 
     def _write(self, write: Write, operation: int) -> fmt.Write:
-        node = self._results.get(write.call) if write.known_by is KnownBy.CALL else None
+        node = self.writer(write, None)
         tensor = self.tables.tensor(write.memory, write=write)
         before, after = self._history.versions(write)
         lane = self.tables.tensors[tensor]

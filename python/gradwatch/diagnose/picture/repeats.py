@@ -26,9 +26,11 @@ def repetition(signatures: list[Hashable], start: int) -> tuple[int, int]:
 class Loops:
     """A fault cuts its loop in two. The later part must go on counting, from the top of a turn."""
 
-    def __init__(self, origins: Callable[[], list[Hashable]]) -> None:
+    def __init__(
+        self, origins: Callable[[], list[Hashable]], stands_above: Callable[[int, int], bool]
+    ) -> None:
         """`origins` gives the code that made each item. It is slow, and seldom needed."""
-        self._origins = origins
+        self._origins, self._stands_above = origins, stands_above
 
     @cached_property
     def _twins(self) -> list[list[int]]:
@@ -43,14 +45,20 @@ class Loops:
         return period > 1 and self._twins[start] is self._twins[start + period]
 
     def is_mid_turn(self, start: int, period: int) -> bool:
-        return self._is_loop(start, period) and any(
-            twins[0] < self._twins[start][0] for twins in self._twins[start : start + period]
-        )
+        """The first turn may lack the top of the others, where nothing needed a gradient yet."""
+        if not self._is_loop(start, period):
+            return False
+        rest = range(start + 1, start + period)
+        if any(self._stands_above(position, start) for position in rest):
+            return True
+        earlier = (at for at in rest if self._twins[at][0] < self._twins[start][0])
+        return not all(self._stands_above(start, position) for position in earlier)
 
     def turn_number(self, start: int, period: int) -> int | None:
-        """Counted from 1. None for single items, and for blocks that are merely alike."""
-        if not self._is_loop(start, period):
+        """Counted from 1. None for single items, and for blocks that may hold several turns."""
+        block = self._twins[start : start + period]
+        if not self._is_loop(start, period) or any(twins is block[0] for twins in block[1:]):
             return None
-        earlier = bisect_left(self._twins[start], start)
-        per_turn = bisect_left(self._twins[start], start + period) - earlier
-        return earlier // per_turn + 1
+        earlier = [bisect_left(twins, start) for twins in block]
+        per_turn = (sum(other is twins for other in block) for twins in block)
+        return max(count // each for count, each in zip(earlier, per_turn, strict=True)) + 1

@@ -139,8 +139,12 @@ class Tables:
         for alias in memory.aliases or ():
             site = self.site_index(namer.sites.of(alias.call))
             op = names.op_name(alias.call.op)
-            if syntax.is_direct(alias.call) and (
-                name := namer.assigned(alias.call) or namer.expression(alias.call)
+            made = namer.syntax.of(alias.call)
+            is_written = made and syntax.is_store(made[1])  # as in `y[0] *= 2`
+            if (
+                not is_written
+                and syntax.is_direct(alias.call)
+                and (name := namer.assigned(alias.call) or namer.expression(alias.call))
             ):
                 aliases[name] = {"name": name, "op": op, **present(site=site)}
         name = namer.tensor(memory, save, write).plain

@@ -1,14 +1,12 @@
 """The `with` block or decorator that had gradients off while a call was made."""
 
 import ast
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gradwatch.diagnose.source.syntax import Syntax, Tree
 from gradwatch.trace.model import Call
 from gradwatch.trace.sources import Site
-
-ALWAYS_OFF = ("no_grad", "inference_mode")
-TURN_GRADIENTS_OFF = (*ALWAYS_OFF, "set_grad_enabled")
 
 
 class Switch(NamedTuple):
@@ -25,8 +23,25 @@ class Switch(NamedTuple):
         return Site(self.within.source, span, self.within.function)
 
 
-def around(syntax: Syntax, call: Call | None, names: tuple[str, ...]) -> Switch | None:
-    """The innermost in the user's code that has one of these names."""
+def turning_off(syntax: Syntax, call: Call, in_force: Call | None) -> Switch | None:
+    """`in_force` is the `set_grad_enabled` that was seen to do so. Another may have been on."""
+    _, seen = syntax.of(in_force) or (None, None)
+
+    def turns_off(expression: ast.expr) -> bool:
+        given = [getattr(one, "value", None) for one in getattr(expression, "args", ())]
+        if name_of(expression) == "set_grad_enabled":
+            return expression is seen or given == [False]
+        return name_of(expression) in ("no_grad", "inference_mode")
+
+    return _around(syntax, call, turns_off)
+
+
+def to_inference_mode(syntax: Syntax, call: Call | None) -> Switch | None:
+    return _around(syntax, call, lambda expression: name_of(expression) == "inference_mode")
+
+
+def _around(syntax: Syntax, call: Call | None, fits: Callable[[ast.expr], bool]) -> Switch | None:
+    """The innermost in the user's code."""
     for site in syntax.sites.user_stack(call) if call else ():
         tree = syntax.tree(site.source)
         statement = tree.statement_on(site.span[0])
@@ -38,7 +53,7 @@ def around(syntax: Syntax, call: Call | None, names: tuple[str, ...]) -> Switch 
             else:
                 continue
             for expression in expressions:
-                if name_of(expression) in names:
+                if fits(expression):
                     return Switch(site, tree, holder, expression)
             if isinstance(holder, ast.FunctionDef):
                 break

@@ -17,6 +17,7 @@ from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, Node, Pass
 
 MOST_PASSES = 12
+MOST_STEPS = 8
 
 followed: deque[FollowedPass] = deque(maxlen=MOST_PASSES)
 """The latest that were followed, since watching began."""
@@ -43,6 +44,12 @@ def succeeded(run: Pass, arguments: dict[str, Any], results: Any, earlier: Itera
         no_gradient.note_pass(followed[-1])
     calls.forget_exits()
     following.count_pass(run.call)
+
+
+def note_step(step: Call) -> None:
+    """While following is on."""
+    if followed and len(followed[-1].steps) < MOST_STEPS:
+        followed[-1].steps.append(step)
 
 
 def explain(

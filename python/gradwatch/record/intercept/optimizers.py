@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from gradwatch.record import watches
 from gradwatch.record.calls import log, stacks
-from gradwatch.record.cuts import starving
+from gradwatch.record.cuts import following, passes, starving
 from gradwatch.record.intercept import mode
 from gradwatch.record.intercept.updates import Update, is_builtin
 from gradwatch.record.saves import alarms, live
@@ -35,6 +35,8 @@ class Step:
         """Other code might ask what its closure is, and so must be given the user's own."""
         if not self.follows_closure:
             self._update = Update(optimizer, self._call, not (has_closure or has_hooks))
+        if following.is_on and not self._enclosing:
+            passes.note_step(self._call)
         if not (has_closure or starving.is_settled(optimizer)):
             starving.at_step(optimizer, self._call)
 

@@ -33,14 +33,22 @@ from gradwatch.record.torch import modes, nodes, tensors
 from gradwatch.record.torch.nodes import RealNode
 from gradwatch.trace import graphs
 from gradwatch.trace.frames import instruction_key
-from gradwatch.trace.model import ACCUMULATE_OP, Call, KnownBy, Node, Pass, Verdict
+from gradwatch.trace.model import (
+    ACCUMULATE_OP,
+    MOST_EARLIER_PASSES,
+    Call,
+    KnownBy,
+    Node,
+    Pass,
+    Verdict,
+)
 
 FEW_SAVES = 16
 """So few are polled one and all, which is cheaper than finding out which are on the graph."""
 MOST_UNSEARCHED = 64
 
 under_way: list["RunningPass"] = []
-recent: deque[Pass] = deque(maxlen=32)
+recent: deque[Pass] = deque(maxlen=MOST_EARLIER_PASSES)
 
 
 def reset() -> None:

@@ -215,7 +215,9 @@ class LiveSave:
             self.take_fingerprint()
         if storage.saves:
             storage.saves.discard(self)
-        if not self.save.is_full:
+        if self.save.is_full:
+            storage.fate = Verdict.SAVED
+        else:
             if not storage.waiting:
                 storage.waiting, storage.written_at = WeakBag(), {}
             storage.waiting.add(self)

@@ -1,0 +1,42 @@
+"""The other cuts that one expression made. An edit of it undoes them all."""
+
+from collections.abc import Hashable
+
+from gradwatch.diagnose.cuts.crossings import Crossing, Crossings
+from gradwatch.diagnose.source.syntax import is_in_model
+from gradwatch.trace.cuts import FollowedPass, Gap, GapKind
+from gradwatch.trace.frames import line_key
+from gradwatch.trace.sources import Sites
+
+
+def is_needed_elsewhere(cut: Crossing, passes: dict[FollowedPass, Crossings], sites: Sites) -> bool:
+    """For a target, for another loss, or to keep a graph out of the next turn."""
+    place, backward_lines, routes = _place(cut, sites), set(), set()
+    for followed, crossings in passes.items():
+        twins = _unhidden([one for one in crossings.all if _place(one, sites) == place])
+        calls = [one.head.call for one in twins if one.head.call]
+        if any(call.time < run.call.time for call in calls for run in followed.earlier[-1:]):
+            return True
+        if any(one.is_target for one in twins if one is not cut) or crossings.compares(twins):
+            return True
+        backward_lines |= {line_key(followed.run.call) for _ in twins[:1]}
+        callers = {*sites.user_stack(followed.run.call)}
+        stacks = (sites.user_stack(call) for call in calls if not is_in_model(call))
+        routes |= {(*(site for site in stack if site not in callers),) for stack in stacks}
+    return len(backward_lines) > 1 or len(routes) > 1
+
+
+def _place(cut: Crossing, sites: Sites) -> Hashable:
+    """To leave a block of `no_grad` undoes every cut on its line."""
+    call = cut.head.call
+    return line_key(call) if cut.head.kind is GapKind.GRADIENTS_OFF else sites.of(call)
+
+
+def _unhidden(twins: list[Crossing]) -> list[Crossing]:
+    """Without those that another cut would still keep from the loss."""
+    own = {gap for one in twins for gap in one.members}
+    return [
+        one
+        for one in twins
+        if all(node in own for node in one.above if isinstance(node, Gap) and node.severs)
+    ]

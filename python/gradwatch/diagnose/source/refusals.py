@@ -1,0 +1,78 @@
+"""Reading from the source whether other code relies on a value's having no graph."""
+
+import ast
+from collections.abc import Iterator
+
+from gradwatch.diagnose.source import flow
+from gradwatch.diagnose.source.syntax import Loop, Tree, called_name, is_store, names_in
+
+_KEEPING = {"np", "numpy", "plt", "append", "deepcopy"}
+_DROPPING = ("item", "detach", "tolist", "float")
+
+
+def is_graph_welcome(tree: Tree, statement: ast.stmt) -> bool:
+    """What the statement makes is not kept, or handed to code that refuses a graph."""
+    targets = [node for node in ast.walk(statement) if is_store(node)]
+    is_on_an_object = any(isinstance(target, ast.Attribute) for target in targets)
+    if is_on_an_object and "deepcopy" in map(called_name, ast.walk(tree.root)):
+        return False
+    users = (statement, *_callers(tree, statement))
+    return not any(_is_refused(tree, one) for one in users)
+
+
+def _assigned(statement: ast.stmt) -> set[str]:
+    targets = filter(is_store, ast.walk(statement))
+    return {name for target in targets for name in names_in(target)} - {"self"}
+
+
+def _callers(tree: Tree, statement: ast.stmt) -> Iterator[ast.stmt]:
+    """Those in the same file that call its function, if that returns what it makes."""
+    home, assigned = tree.function(statement), _assigned(statement)
+    returns = (node for node in ast.walk(home) if isinstance(node, ast.Return))
+    if any(one is statement or names_in(one) & assigned for one in returns):
+        for node in ast.walk(tree.root):
+            is_call = isinstance(node, ast.Call) and called_name(node) == getattr(home, "name", "")
+            if is_call and not _is_dropped(tree, node):
+                yield tree.statement(node)
+
+
+def _is_refused(tree: Tree, statement: ast.stmt) -> bool:
+    assigned, own = _assigned(statement), set(ast.walk(statement))
+    for node in ast.walk(tree.function(statement)):
+        if isinstance(node, ast.Call):
+            parts = tree.text(node.func).split(".")
+            uses = (one for one in ast.walk(node) if getattr(one, "id", None) in assigned)
+            is_given = node in own or not all(_is_dropped(tree, use) for use in uses)
+            if is_given and _KEEPING & {parts[0], parts[-1]}:
+                return True
+    return False
+
+
+def _is_dropped(tree: Tree, value: ast.AST) -> bool:
+    user = tree.parents[value]
+    return getattr(user, "attr", called_name(user)) in _DROPPING
+
+
+def is_carried_round(statement: ast.stmt, loop: Loop) -> bool:
+    """The loop's next turn reads what the statement assigns."""
+    read_first = flow.access(loop.body).reads
+    return bool(flow.overlap(flow.access([statement]).binds, read_first))
+
+
+def meets_itself(tree: Tree, statement: ast.stmt) -> bool:
+    """Both sides of a later difference or call come from it, as a prediction and its target may."""
+    derived = _assigned(statement)
+    for later in tree.below(statement) if len(derived) == 1 else ():
+        for node in ast.walk(later):
+            match node:
+                case ast.BinOp(one, ast.Sub(), other) | ast.Call(args=[one, other]):
+                    if names_in(one) & derived and names_in(other) & derived:
+                        return True
+        derived |= _assigned(later) if names_in(later) & derived else set()
+    return False
+
+
+def has_gradient_read(tree: Tree, statement: ast.stmt) -> bool:
+    """What it assigns must then stay a leaf."""
+    home = tree.function(statement)
+    return any(tree.mentions(home, f"{name}.grad") for name in tree.stored_by(statement))

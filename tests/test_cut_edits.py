@@ -1,0 +1,186 @@
+"""A cut is taken out only where nothing else needs it, and the one that is meant is not blamed."""
+
+import pytest
+import torch
+
+from programs import parse, run
+from trainings import apply
+
+MODELS = """\
+maker, judge, x = nn.Linear(3, 3), nn.Linear(3, 1), torch.randn(4, 3)
+for_maker, for_judge = (torch.optim.SGD(one.parameters(), 0.1) for one in (maker, judge))
+for_both = torch.optim.SGD([*maker.parameters(), *judge.parameters()], 0.1)
+state = torch.zeros(4, 3)
+def features():
+    return maker(x).detach()
+for turn in range(3):
+    for_both.zero_grad()
+"""
+JUDGING = "(judge(fake.detach()).exp().mean() - judge(x).mean()).backward()"
+
+
+def loop(*lines, after=""):
+    return parse(MODELS + "".join(f"    {line}\n" for line in lines) + after)
+
+
+def learning(*lines, after=""):
+    return loop(*lines, "loss.backward()", "for_both.step()", after=after)
+
+
+NEEDED = {
+    "by the judge's loss, where the maker's is never run": loop(
+        "fake = maker(x)",
+        JUDGING,
+        "for_judge.step()",
+        "own = -judge(fake).mean()",
+        "for_maker.step()",
+    ),
+    "by the judge's loss, where the maker's has the wrong input": loop(
+        "fake = maker(x)",
+        JUDGING,
+        "for_judge.step()",
+        "judge(x).mean().backward()",
+        "for_maker.step()",
+    ),
+    "by two losses": loop(
+        "judge(features()).mean().backward()",
+        "for_judge.step()",
+        "(-judge(features())).mean().backward()",
+        "for_maker.step()",
+    ),
+    "by a target": learning(
+        "one, other = [maker(view).detach() for view in (x, -x)]",
+        "loss = F.mse_loss(judge(one), other[:, :1])",
+    ),
+    "by a target, with no graph at all": learning(
+        "values = maker(x).detach()",
+        "goal = 1 + 0.9 * values[1:]",
+        "loss = F.mse_loss(values[:-1], goal)",
+    ),
+    "by the next turn": learning(
+        "state = maker(x + state)", "state = state.detach()", "loss = judge(state).sum()"
+    ),
+    "by the next turn, with no graph at all": learning(
+        "state = maker(x + state).detach()", "loss = state.sum()"
+    ),
+    "by an average": learning(
+        "h = maker(x).detach()", "loss = judge(h + state).sum()", "state = 0.9 * state + 0.1 * h"
+    ),
+    "by NumPy in another caller": learning(
+        "loss = judge(features()).sum()", after="features().numpy()"
+    ),
+    "by a copy of the model": learning(
+        "judge.seen = maker(x).detach()",
+        "loss = judge(judge.seen).sum()",
+        after="import copy\ncopy.deepcopy(judge)",
+    ),
+    "for a leaf's gradient": learning(
+        "h = torch.tensor(maker(x), requires_grad=True)",
+        "loss = judge(h).sum()",
+        after="h.grad.norm()",
+    ),
+    "as one of two": learning(
+        "h = maker(x)",
+        "left = h[:, :1].detach()",
+        "right = h[:, 1:].detach()",
+        "loss = judge(torch.cat([left, right], 1)).sum()",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NEEDED)
+def test_a_cut_that_is_needed_stays(name):
+    (finding,) = run(NEEDED[name]).findings
+    assert [fix["edits"] for fix in finding["fixes"]] == [[]]
+
+
+FOOLING = "(-judge(fake.detach())).mean().backward()  # @write"
+MISTAKEN = {
+    "the maker's loss comes last": (
+        "fake = maker(x)",
+        JUDGING,
+        "for_judge.step()",
+        FOOLING,
+        "for_maker.step()",
+    ),
+    "the maker's loss comes first": (
+        "fake = maker(x)",
+        FOOLING,
+        "for_judge.zero_grad()",
+        JUDGING,
+        "for_judge.step()",
+        "for_maker.step()",
+    ),
+    "two optimizers step together": (
+        "fake = maker(x)",
+        FOOLING,
+        "for_judge.step()",
+        "for_maker.step()",
+    ),
+}
+
+
+@pytest.mark.parametrize("lines", MISTAKEN.values(), ids=MISTAKEN)
+def test_the_cut_in_the_makers_own_loss_is_taken_out(lines):
+    program = loop(*lines)
+    meant = loop(*(line.replace(FOOLING, "(-judge(fake)).mean().backward()") for line in lines))
+    got, right = (run(one, watched=False) for one in (apply(program, run(program)), meant))
+    torch.testing.assert_close(got.namespace["maker"].weight, right.namespace["maker"].weight)
+
+
+def test_a_log_of_numbers_does_not_stand_in_the_way_of_the_edit():
+    program = learning("h = features()", "loss = judge(h).sum()", "[].append(h.detach())")
+    assert run(apply(program, run(program))).findings == []
+
+
+def blamed(program):
+    (finding,) = run(program).findings
+    return finding["writes"][0]["site"]["line"]
+
+
+def test_all_the_values_are_blamed_before_a_statistic_of_them():
+    program = learning(
+        "h = maker(x)",
+        "centre = h.mean(0).detach()",
+        "values = torch.tensor(h.tolist())  # @write",
+        "loss = judge(-centre + values).sum()",
+    )
+    assert blamed(program) == program.marks["write"][0]
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "named"),
+    [
+        ("turn >= 0", "(off := torch.no_grad)()", "`maker(x)`"),
+        ("True", "torch.set_grad_enabled(turn < 0)", "`torch.set_grad_enabled(turn < 0)`"),
+        ("turn < 0", "torch.autocast('cpu', enabled=False)", "`torch.set_grad_enabled(turn < 0)`"),
+    ],
+)
+def test_only_a_switch_that_was_off_is_blamed(outer, inner, named):
+    program = learning(
+        f"with torch.set_grad_enabled({outer}):",
+        f"    with {inner}:",
+        "        h = maker(x)",
+        "loss = judge(h).sum()",
+    )
+    (finding,) = run(program).findings
+    assert f"because {named}" in finding["headline"]
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "(guess[0, 0] - goal.max()) ** 2",
+        "-(goal.softmax(1) * (guess.softmax(1) + 1e-8).log()).sum()",
+        "-(goal.softmax(1) * guess.log_softmax(1)).sum(1)[x[:, 0] > 0].mean()",
+        "(guess - goal).square().mean() + judge.bias.sum()",
+        "-(guess / guess.norm() * goal).sum()",
+        "torch.dist(guess, goal)",
+        "F.pairwise_distance(guess, goal).mean()",
+    ],
+)
+def test_a_teacher_gets_no_note(loss):
+    program = learning(
+        "with torch.no_grad():", "    goal = maker(x)", "guess = judge(x) * x", f"loss = {loss}"
+    )
+    assert run(program).findings == []
