@@ -147,3 +147,76 @@ def test_blocks_that_are_only_alike_are_named_by_their_layers(tmp_path):
     ).to_dict()
     runs = [group["label"] for group in data["groups"] if group["kind"] == "run"]
     assert runs == [f"net.{n} … net.{n + 1}" for n in (0, 2, 4, 6)]
+
+
+def loop_boxes(tmp_path, body):
+    source = f"""
+        import torch
+        cell, state, x = torch.nn.Linear(2, 2), torch.zeros(1, 2), torch.ones(1, 2)
+        for turn in range(6):
+            {body}
+        state.sum().backward()
+        """
+    return watch_source(tmp_path, source).to_dict()
+
+
+def test_a_turn_starts_at_the_top_of_its_loop_though_the_first_has_no_node_there(tmp_path):
+    lines = ["joined = state + x", "scores = cell(joined)", "state = scores.tanh()"]
+    data = loop_boxes(tmp_path, "\n            ".join(lines))
+    turns = {}
+    for node in data["nodes"]:
+        if node["name"] in ("AddBackward0", "TanhBackward0") and "group" in node:
+            turns.setdefault(data["groups"][node["group"]]["label"], []).append(node["name"])
+    assert turns == {f"turn {n}": ["AddBackward0", "TanhBackward0"] for n in range(2, 7)}
+
+
+def test_blocks_of_several_turns_are_not_counted_as_turns(tmp_path):
+    data = loop_boxes(tmp_path, "h = cell(state); state = h.sin() if turn % 2 else h.cos()")
+    [repeat] = [group for group in data["groups"] if group["kind"] == "repeat"]
+    assert repeat["detail"].startswith("3 like blocks")
+
+
+REPEATED = """
+    import torch
+    y = torch.ones(3, requires_grad=True).exp()
+    y.data.mul_(2)
+    for _ in range({count}):
+        y += 1
+    y.neg_()
+    y.sum().backward()
+    """
+
+
+def test_the_arrows_of_a_repeated_write_follow_on_from_each_other(tmp_path):
+    finding = watch_source(tmp_path, REPEATED.format(count=3)).to_dict()["findings"][0]
+    labels = [arrow["label"] for arrow in finding["drawing"]["arrows"] if arrow["kind"] == "writes"]
+    assert labels == ["writes v0 → v1", "v1 → v2", "v2 → v3", "v3 → v4"]
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_no_write_to_the_tensor_of_an_error_is_called_harmless(tmp_path, count):
+    operations = watch_source(tmp_path, REPEATED.format(count=count)).to_dict()["operations"]
+    assert [operation["harmless"] for operation in operations] == [False] * 3
+
+
+LOST = """
+    import torch
+    trunk, head = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD([*trunk.parameters(), *head.parameters()])
+    for _ in range(30):
+        head(trunk(torch.ones(2)).detach()).sum().backward()
+        optimizer.step()
+    """
+
+
+def test_the_replay_of_a_lost_gradient_is_one_turn_whose_backward_stops_at_the_cut(tmp_path):
+    data = watch_source(tmp_path, LOST).to_dict()
+    visited = [data["nodes"][node] for step in data["steps"] for node in step.get("visits", ())]
+    assert {node.get("module") for node in visited} == {None, "head"}
+    assert sum(step["phase"] == "write" for step in data["steps"]) == 2
+    assert data["replay_notice"].startswith("only pass 2 ")
+
+
+def test_a_line_that_ran_once_is_not_said_to_have_run_twice(tmp_path):
+    page = watch_source(tmp_path, LOST)._repr_mimebundle_()["text/html"]
+    assert "2 writes inside" in page and ", 2 times" not in page

@@ -456,3 +456,30 @@ def test_a_quiz_refuses_an_option_that_gives_the_answer_away(kernel, option):
     reply = kernel.watch(BROKEN, f"--quiz {option}")
     assert (reply.status, reply.bundles) == ("error", [])
     assert f"cannot go with {option}" in reply.printed
+
+
+def quiz_lines(kernel, program):
+    quiz = kernel.watch(program, "--quiz").reports[0]["quiz"]
+    return quiz, {line["site"]["code"].strip(): line for line in quiz["lines"]}
+
+
+def test_a_quiz_grades_a_statement_as_a_whole(kernel):
+    quiz, lines = quiz_lines(kernel, BROKEN.replace("y += 1", "y.add_(\n    1,\n)"))
+    assert [code for code, line in lines.items() if line["guilty"]] == ["y.add_(", "1,", ")"]
+    assert "add_(`" not in quiz["feedback"]["error"]
+
+
+def test_a_quiz_does_not_clear_the_line_that_the_fix_edits(kernel):
+    built = "relu = torch.nn.ReLU(inplace=True)"
+    _, lines = quiz_lines(kernel, BROKEN.replace("y += 1", f"{built}\ny = relu(y)"))
+    assert "has a part in this" in lines[built]["why"]
+
+
+def test_a_lost_gradient_makes_no_quiz(kernel):
+    reply = kernel.watch(
+        "trunk, head = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)\n"
+        "head(trunk(torch.ones(2)).detach()).backward()\n"
+        "torch.optim.SGD([*trunk.parameters(), *head.parameters()]).step()",
+        "--quiz",
+    )
+    assert "quiz" not in reply.reports[0] and "makes no quiz" in reply.printed

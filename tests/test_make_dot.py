@@ -131,3 +131,12 @@ def test_parameter_names_appear_as_typed():
 def test_what_is_no_tensor_is_refused():
     with pytest.raises(TypeError, match="not dict"):
         gradwatch.make_dot({"loss": broken_graph()})
+
+
+def test_an_output_keeps_its_name_and_a_name_need_not_be_text():
+    x = torch.ones(2, 3, requires_grad=True)
+    y = x.exp()
+    source = gradwatch.make_dot(y, {0: x, "prediction": y}).source
+    assert '"prediction\n (2, 3)"' in source and '"0\n (2, 3)"' in source
+    with pytest.raises(TypeError, match="holds a tuple"):
+        gradwatch.make_dot((y, (y, y)))

@@ -171,3 +171,9 @@ def test_an_undecodable_file_name_survives_saving(broken, tmp_path):
     path = Report(data).save(tmp_path / "a.json")
     assert json.loads(path.read_bytes()) == data
     assert r"caf\udce9.py" in str(gradwatch.load(path))
+
+
+def test_a_private_file_stays_private_when_it_is_saved_over(broken, tmp_path):
+    (path := tmp_path / "private.json").touch(0o600)
+    broken.save(path)
+    assert (path.stat().st_mode & 0o777, gradwatch.load(path).status) == (0o600, "error")

@@ -216,3 +216,72 @@ def test_only_the_cell_under_the_report_is_edited(page, server, executed):
     button(viewer, "Apply to cell").first.click()
     expect(viewer.locator(".gw-refusal")).to_contain_text("this report is not in a notebook")
     assert notebook.source(0) == cell.source
+
+
+def test_after_a_restart_no_cell_is_run_and_the_report_stays(page, server):
+    notebook = NotebookPage(page, server, make_notebook([DATA, MODEL, BUILD, LOAD, TRAIN]))
+    notebook.run(*range(5))
+    viewer = notebook.viewer(4)
+    button(viewer, "Apply to cell").first.click()
+    notebook.evaluate("await panel.sessionContext.restartKernel()")
+    button(viewer, "Run again").click()
+    expect(viewer.locator(".gw-refusal")).to_contain_text("this kernel has not run In [5]")
+    expect(button(viewer, "Restart and run to here")).to_be_visible()
+    assert run_counts(notebook) == [1, 2, 3, 4, 5]
+
+
+TWINS = """\
+def chain(x):
+    y = x * 2
+    y += 1
+    y = y.exp()
+    y += 1
+    return y
+"""
+
+
+def test_a_line_is_never_taken_for_its_twin(page, server):
+    path = server.root / "twins.py"
+    path.write_text(TWINS)
+    train = "%%gradwatch\nchain(rows.requires_grad_()).sum().backward()"
+    cells = [LOAD, "from twins import chain", DATA, train]
+    notebook = NotebookPage(page, server, make_notebook(cells))
+    notebook.run(*range(4))
+    viewer = notebook.viewer(3)
+    apply = button(viewer, "Apply to file").first
+    path.write_text(f"\n\n{TWINS}")
+    apply.click()
+    expect(viewer.locator(".gw-refusal")).to_contain_text("twins.py has changed")
+    assert path.read_text() == f"\n\n{TWINS}"
+
+    path.write_text(TWINS)
+    apply.click()
+    expect(viewer.locator(".gw-edited")).to_contain_text("twins.py, line 5")
+    viewer.locator(".gw-places .gw-link", has_text="line 5").first.click()
+    cursor = "window.jupyterapp.shell.currentWidget.content.editor?.getCursorPosition().line === 4"
+    page.wait_for_function(cursor)
+
+
+def test_a_cell_with_windows_line_ends_is_repaired(page, server):
+    cell = "%%gradwatch\r\ny = rows.requires_grad_().exp()\r\ny += 1\r\ny.sum().backward()"
+    notebook = NotebookPage(page, server, make_notebook([LOAD, DATA, cell]))
+    notebook.run(*range(3))
+    button(notebook.viewer(2), "Apply to cell").first.click()
+    button(notebook.viewer(2), "Run again").click()
+    expect_all_clear(notebook, 2)
+    assert notebook.source(2).splitlines() == cell.replace("y += 1", "y = y + 1").splitlines()
+
+
+def test_a_lost_gradient_neither_hides_a_crash_nor_speaks_of_a_write(page, server):
+    cell = (
+        "%%gradwatch\ntrunk, head = torch.nn.Linear(3, 3), torch.nn.Linear(3, 1)\n"
+        "head(trunk(rows).detach()).sum().backward()\n"
+        "torch.optim.SGD([*trunk.parameters(), *head.parameters()]).step()\nprnt()"
+    )
+    notebook = NotebookPage(page, server, make_notebook([LOAD, DATA, cell]))
+    notebook.run(*range(3))
+    viewer = notebook.viewer(2)
+    expect(viewer.locator(".gw-notice").first).to_contain_text("The code stopped with NameError")
+    expect(viewer.locator(".gw-box[aria-label^=detach]")).to_have_attribute(
+        "aria-label", "detach (no node), cuts the graph, Cut"
+    )

@@ -9,7 +9,7 @@ import { runSilently } from './kernel';
 import { rewrite } from './text';
 
 const TOGGLE = 'gradwatch:toggle-cell';
-const MAGIC_LINE = /^[ \t]*%%gradwatch(?:[ \t].*)?(?:\n|$)/m;
+const MAGIC_LINE = /^[ \t]*%%gradwatch(?:[ \t].*)?(?:\r?\n|$)/m;
 /** Only other cell magics may stand above it. */
 const WATCHED = /^(?:\s*%%.*\n)*\s*%%gradwatch(?:\s|$)/;
 const LOADS = /^[ \t]*%(?:re)?load_ext[ \t]+gradwatch[ \t]*$/m;

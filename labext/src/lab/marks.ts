@@ -5,13 +5,17 @@ import type { CodeEditor } from '@jupyterlab/codeeditor';
 import type { CodeMirrorEditor } from '@jupyterlab/codemirror';
 import { PLACE_STYLES } from '../viewer/model/places';
 import type { Place, Site } from '../viewer/report';
+import { lengthOf } from './text';
+
+/** A site, with how many lines its source had then. */
+export type Anchor = Site & { length?: number };
 
 export interface Mark {
   /** A line that a fix edited has none. */
   number?: Place['number'];
   role?: Place['role'];
   title?: string;
-  site: Site;
+  site: Anchor;
   onClick?: () => void;
 }
 
@@ -112,9 +116,11 @@ const badgeLayer = layer({
 const viewOf = (editor: CodeEditor.IEditor) => (editor as CodeMirrorEditor).editor;
 
 /** A site's line number now: its own if the text still fits, or else the nearest line like it. */
-function locate(doc: Text, site: Site): number | undefined {
+function locate(doc: Text, site: Anchor): number | undefined {
+  // One that lies further off than the text has grown or shrunk is its twin, and not itself.
+  const reach = site.length ? Math.abs(lengthOf(doc.toString()) - site.length) : Infinity;
   const lines = [...doc.iterLines()].flatMap((text, index) =>
-    text === site.code ? index + 1 : [],
+    text === site.code && Math.abs(index + 1 - site.line) <= reach ? index + 1 : [],
   );
   return lines.sort((a, b) => Math.abs(a - site.line) - Math.abs(b - site.line)).at(0);
 }
@@ -138,7 +144,7 @@ export function removeMarks(editor: CodeEditor.IEditor, owner?: unknown): void {
 }
 
 /** Puts the cursor at the start of a site's code, in sight. */
-export function scrollToSite(editor: CodeEditor.IEditor, site: Site): void {
+export function scrollToSite(editor: CodeEditor.IEditor, site: Anchor): void {
   const view = viewOf(editor);
   const { doc } = view.state;
   const found = site.code ? locate(doc, site) : undefined;
@@ -150,7 +156,7 @@ export function scrollToSite(editor: CodeEditor.IEditor, site: Site): void {
   });
 }
 
-export function goToSite(editor: CodeEditor.IEditor, site: Site): void {
+export function goToSite(editor: CodeEditor.IEditor, site: Anchor): void {
   editor.focus();
   scrollToSite(editor, site);
 }

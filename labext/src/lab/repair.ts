@@ -3,10 +3,10 @@ import { signal } from '@preact/signals';
 import type { Repair } from '../viewer/host';
 import type { Fix, Report, Rerun, Site } from '../viewer/report';
 import { addMarks, removeMarks, scrollToSite } from './marks';
-import { restartAndRun, runSteps } from './rerun';
+import { restartAndRun, runSteps, StalePlan } from './rerun';
 import type { Sources } from './sources';
 import { openTarget, Refusal, type Target } from './targets';
-import { editedLines, patched, readsAs, undoManagerOf } from './text';
+import { editedLines, mayHitTwin, patched, readsAs, undoManagerOf } from './text';
 
 type Side = 'before' | 'after';
 
@@ -24,6 +24,7 @@ export class LabRepair implements Repair {
   /** Where the last whole Apply or undo left them. */
   private side: Side = 'before';
   private isBusy = false;
+  private readonly isPlanStale = signal(false);
   /** Aborted to stop following the editors. */
   private following = new AbortController();
 
@@ -36,9 +37,10 @@ export class LabRepair implements Repair {
     this.edited = editedLines(fix.edits).map(lines => lines[0]);
   }
 
-  /** A report may have no plan, or one with a cell that has since been deleted. */
+  /** A report may have no plan, or one for a kernel or a cell that has since gone. */
   get rerun(): Rerun[] | undefined {
     const { fix, report, sources } = this;
+    if (this.isPlanStale.value) return undefined;
     const isOwn = fix.edits.every(edit => sources.isOwnCell(report.sources[edit.source]));
     const own = [{ source: fix.edits[0].source, text: sources.labels.rerunOwnCell }];
     const steps = fix.rerun ?? (isOwn ? own : undefined);
@@ -76,6 +78,7 @@ export class LabRepair implements Repair {
     try {
       await act();
     } catch (error) {
+      if (error instanceof StalePlan) this.isPlanStale.value = true;
       this.complaint.value = failure(error instanceof Error ? error.message : String(error));
     } finally {
       this.isBusy = false;
@@ -115,7 +118,8 @@ export class LabRepair implements Repair {
     const text = ran === undefined || readsAs(target.read(), ran) ? target.read() : ran;
     const before = isKnown ? known.before : text;
     const edits = this.fix.edits.filter(edit => edit.source === source);
-    const after = patched(before, edits);
+    const isUnsure = !isKnown && mayHitTwin(before, this.report.sources[source], edits);
+    const after = isUnsure ? undefined : patched(before, edits);
     if (after === undefined) throw new Refusal(this.sources.labels.refusals.changed(label));
     const change = { source, target, before, after };
     this.requireUnchanged(change);

@@ -1,6 +1,6 @@
 /** Runs again what a fix needs to take effect. */
 import { NotebookActions } from '@jupyterlab/notebook';
-import type { Report, Rerun } from '../viewer/report';
+import type { Report, Rerun, Source } from '../viewer/report';
 import { runSilently } from './kernel';
 import type { Sources } from './sources';
 import { Refusal, requireSaved } from './targets';
@@ -10,6 +10,14 @@ import { workbench } from './workbench';
 const reloading = (modules: string[]) =>
   `[__import__("importlib").reload(module) for module in ` +
   `map(__import__("sys").modules.get, ${JSON.stringify(modules)}) if module]`;
+
+/** The steps no longer lead to the state that the report is of, so only a restart does. */
+export class StalePlan extends Refusal {}
+
+/** It fails in a kernel that has not run this cell, and in one that has yet to load gradwatch. */
+const checking = ({ label, text }: Source) =>
+  `__import__("sys").modules["gradwatch.trace.sources"].require_cell(` +
+  `*__import__("json").loads(${JSON.stringify(JSON.stringify([label, text]))}))`;
 
 export async function runSteps(steps: Rerun[], report: Report, sources: Sources): Promise<void> {
   const panel = sources.notebook!;
@@ -21,8 +29,12 @@ export async function runSteps(steps: Rerun[], report: Report, sources: Sources)
     const found = step.module ? undefined : sources.findCell(source);
     if (step.module) await requireSaved(sources, source);
     else if (found) cells.push(found.cell);
-    else throw new Refusal(sources.labels.refusals.missing(source.label));
+    else throw new StalePlan(sources.labels.refusals.missing(source.label));
   }
+  const failed = report.sources[steps[steps.length - 1].source];
+  await runSilently(panel, checking(failed)).catch(() => {
+    throw new StalePlan(sources.labels.refusals.newKernel(failed.label));
+  });
   if (modules.length) await runSilently(panel, reloading(modules));
   const notebook = panel.content;
   notebook.deselectAll();

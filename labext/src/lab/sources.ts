@@ -7,14 +7,19 @@ import type { Widget } from '@lumino/widgets';
 import { labelsOf, pageLabels, type Labels } from '../viewer/labels';
 import type { Place, Report, Site, Source } from '../viewer/report';
 import { forEachFileEditor, openFile } from './files';
-import { addMarks, goToSite, removeMarks, type Mark } from './marks';
-import { readsAs } from './text';
+import { addMarks, goToSite, removeMarks, type Anchor, type Mark } from './marks';
+import { lengthAsRun, readsAs } from './text';
 import { workbench } from './workbench';
 
 interface OpenCell {
   panel: NotebookPanel;
   cell: Cell;
 }
+
+const anchored = (report: Report, site: Site): Anchor => ({
+  ...site,
+  length: lengthAsRun(report.sources[site.source]),
+});
 
 export class Sources {
   /** The report that the output shows. */
@@ -72,7 +77,10 @@ export class Sources {
     const isNamed = this.report?.sources.some(({ cell_id }) => cell_id === ownCell?.model.id);
     if (notebook && ownCell && !isNamed) {
       const { executionCount } = ownCell.model as ICodeCellModel;
-      if (isAlike(ownCell) || source.label === `In [${executionCount}]`)
+      // A report that the cell loaded from a file may name another notebook's cell of that count.
+      const lines = ownCell.model.sharedModel.getSource().split('\n');
+      const isKin = source.text?.split('\n').some(line => line.trim() && lines.includes(line));
+      if (isAlike(ownCell) || (isKin && source.label === `In [${executionCount}]`))
         return { panel: notebook, cell: ownCell };
     }
     // A copy of a notebook has the same cell ids, so an output keeps to its own notebook.
@@ -84,8 +92,9 @@ export class Sources {
     );
   }
 
-  async jump(report: Report, site: Site): Promise<boolean> {
-    const source = report.sources[site.source];
+  async jump(report: Report, target: Site): Promise<boolean> {
+    const source = report.sources[target.source];
+    const site = anchored(report, target);
     if (source.kind === 'file') {
       const path = await this.serverPath(source);
       const marks = this.marks.filter(mark => mark.site.source === site.source);
@@ -109,7 +118,9 @@ export class Sources {
     this.unmark();
     const { signal } = (this.marking = new AbortController());
     this.marks = places.flatMap(({ number, role, title, site }) =>
-      site ? { number, role, title, site, onClick: () => onClick(site) } : [],
+      site
+        ? { number, role, title, site: anchored(report, site), onClick: () => onClick(site) }
+        : [],
     );
     report.sources.forEach((source, id) => {
       const marks = this.marks.filter(mark => mark.site.source === id);

@@ -3,7 +3,7 @@ import type { CodeEditor } from '@jupyterlab/codeeditor';
 import type { Source } from '../viewer/report';
 import { openBeside, openedFile } from './files';
 import type { Sources } from './sources';
-import { rewrite, type SharedText } from './text';
+import { rewrite, withNewlines, type SharedText } from './text';
 import { workbench } from './workbench';
 
 export interface Target {
@@ -32,7 +32,7 @@ function cellTarget(sources: Sources, source: Source): Target {
   const shared = cell.model.sharedModel;
   return {
     shared,
-    read: () => shared.getSource(),
+    read: () => withNewlines(shared.getSource()),
     write: text => {
       cell.inputHidden = false;
       rewrite(shared, text);
@@ -45,11 +45,16 @@ async function fileTarget(sources: Sources, source: Source): Promise<Target> {
   const { refusals } = sources.labels;
   const path = await sources.serverPath(source);
   const contents = workbench.documents?.services.contents;
-  if (!path || !contents) throw new Refusal(refusals.notServed(source.path ?? source.label));
-  const file = await contents.get(path, { type: 'file', format: 'text', content: true });
+  const notServed = new Refusal(refusals.notServed(source.path ?? source.label));
+  if (!path || !contents) throw notServed;
+  const file = await contents
+    .get(path, { type: 'file', format: 'text', content: true })
+    .catch((error: Error & { response?: Response }) => {
+      throw error.response?.status === 404 ? notServed : error;
+    });
   if (!file.writable) throw new Refusal(refusals.readOnly(source.label));
   const stored = file.content as string;
-  let text = stored.replaceAll('\r\n', '\n');
+  let text = withNewlines(stored);
 
   const widget = await openBeside(path, sources.notebook);
   if (!widget) {

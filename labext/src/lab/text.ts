@@ -1,6 +1,6 @@
 /** Changing the text of a cell or file. */
 import type { CodeEditor } from '@jupyterlab/codeeditor';
-import type { Edit, Site } from '../viewer/report';
+import type { Edit, Site, Source } from '../viewer/report';
 
 export type SharedText = CodeEditor.IModel['sharedModel'];
 
@@ -15,7 +15,23 @@ export const undoManagerOf = (shared: SharedText) =>
   (shared as { undoManager?: UndoManager | null }).undoManager;
 
 /** IPython's history, which has the cells from before gradwatch was loaded, drops final newlines. */
-export const readsAs = (text: string, ran: string | undefined) => text.trimEnd() === ran?.trimEnd();
+export const readsAs = (text: string, ran: string | undefined) =>
+  ran !== undefined && withNewlines(text).trimEnd() === withNewlines(ran).trimEnd();
+
+export const withNewlines = (text: string) => text.replaceAll('\r\n', '\n');
+
+/** Up to its last line that is not blank. */
+export const lengthOf = (text: string) => text.trimEnd().split('\n').length;
+
+/** Reports of earlier releases do not tell it for a file. */
+export const lengthAsRun = ({ text, length }: Source) =>
+  text === undefined ? length : lengthOf(text);
+
+/** Lines have come or gone, and the text has an edit's lines more than once. */
+export function mayHitTwin(text: string, source: Source, edits: Edit[]): boolean {
+  const hasMoved = lengthOf(text) !== (lengthAsRun(source) ?? lengthOf(text));
+  return hasMoved && edits.some(({ old }) => `\n${text}`.split(`\n${old}`).length > 2);
+}
 
 const linesOf = (text: string) => (text ? text.split('\n') : []);
 

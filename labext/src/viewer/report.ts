@@ -673,6 +673,10 @@ export interface Source {
    * Files only: absolute.
    */
   path?: string;
+  /**
+   * Files only: the number of the last line that was not blank when it ran.
+   */
+  length?: number;
   cell_id?: string;
   /**
    * Cells only: the whole text as the editor showed it when it ran.

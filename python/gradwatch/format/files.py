@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import uuid
 from importlib import resources
 from pathlib import Path
@@ -66,6 +67,8 @@ def write_atomically(path: Path, text: str) -> None:
     draft = target.with_name(f".gradwatch-{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, draft)
             # An undecodable file name holds lone surrogates, which UTF-8 cannot encode.
             file.write(text.encode("utf-8", "backslashreplace"))
             file.flush()

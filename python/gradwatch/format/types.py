@@ -60,6 +60,8 @@ class Source(TypedDict):
     """`In [3]`, or a short path."""
     path: NotRequired[str]
     """Files only: absolute."""
+    length: NotRequired[int]
+    """Files only: the number of the last line that was not blank when it ran."""
     cell_id: NotRequired[str]
     text: NotRequired[str]
     """Cells only: the whole text as the editor showed it when it ran."""

@@ -213,7 +213,8 @@ def _operations(report: Report, *, unfolded: bool) -> str:
     for operation in operations[:_MAX_OPERATIONS]:
         site = report["sites"][operation["site"]] if "site" in operation else None
         count = operation["count"]
-        times = say("punctuation.comma") + say("summary.times", count=count) if count > 1 else ""
+        runs = say("text.writes_inside" if operation.get("inner") else "summary.times", count=count)
+        times = say("punctuation.comma") + runs if count > 1 else ""
         name = f'<code style="{_CODE}">{_escape(operation["label"])}</code>'
         items.append(labelled(f"{name}{_where(report, site)}{times}", _prose(operation["verdict"])))
     if (more := len(operations) - _MAX_OPERATIONS) > 0:

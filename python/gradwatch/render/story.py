@@ -105,8 +105,9 @@ def fix_label(finding: Finding, index: int) -> str:
 def kept_values(finding: Finding) -> list[tuple[str, str]]:
     """With `--values`: the tensor as saved and as found, each with its label."""
     saved = finding["saved"]
+    later = "text.changed_values" if finding["kind"] == "latent" else "text.found_values"
     kept = {
         say("text.saved_values"): saved.get("values"),
-        say("text.found_values"): saved.get("found_values"),
+        say(later): saved.get("found_values"),
     }
     return [(label, printed) for label, printed in kept.items() if printed is not None]

@@ -44,11 +44,12 @@ def make_dot(
     """
     roots = list(var) if isinstance(var, tuple | list) else [var]
     outputs = [root for root in roots if isinstance(root, Tensor)]
-    if len(outputs) < len(roots):
-        raise TypeError(say("misuse.make_dot", kind=type(var).__name__))
+    if others := [root for root in roots if not isinstance(root, Tensor)]:
+        key = "misuse.make_dot" if others[0] is var else "misuse.make_dot_member"
+        raise TypeError(say(key, kind=type(others[0]).__name__))
     stale = find_stale_saves(outputs)
     stand_ins = _StandIns(stale, read_saved=show_attrs or show_saved)
-    names = {_escape(name): tensor for name, tensor in (params or {}).items()}
+    names = {_escape(str(name)): tensor for name, tensor in (params or {}).items()}
     with modes.unobserved(), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # torchviz uses distutils
         import torchviz
@@ -56,6 +57,7 @@ def make_dot(
         drawn = tuple(stand_ins.for_output(output) for output in outputs)
         with _recursion_room(len(stand_ins.nodes)):
             dot = torchviz.make_dot(drawn, names, show_attrs, show_saved, max_attr_chars)
+        stand_ins.name_outputs(dot, names)
     for index, save in enumerate(stale):
         _mark(dot, f"stale{index}", save, stand_ins.nodes)
     return dot
@@ -90,6 +92,12 @@ class _StandIns:
             drawn_base = None if base is tensor else self.for_output(base)
             self._outputs[key] = _Output(tensor, grad_fn, drawn_base)
         return self._outputs[key]
+
+    def name_outputs(self, dot: graphviz.Digraph, names: dict[str, Tensor]) -> None:
+        """torchviz finds a name by the `id` of a tensor, which a stand-in does not have."""
+        for name, tensor in names.items():
+            if output := self._outputs.get(tensors.identity(tensor)):
+                dot.node(str(id(output)), f"{name}\n ({', '.join(map(str, tensor.shape))})")
 
     def _for_graph(self, root: RealNode) -> object:
         pending, added = [root], []

@@ -34,6 +34,12 @@ cells: dict[str, Cell] = {}
 """Hosts keep this filled: each cell that has run, by the file name of its code, oldest first."""
 
 
+def require_cell(label: str, text: str) -> None:
+    """The lab extension calls this, to learn whether a report is of this kernel."""
+    if not any((cell.label, cell.text) == (label, text) for cell in cells.values()):
+        raise LookupError(label)
+
+
 def cell_files() -> list[str]:
     """The file names of the cells, without those that were edited and run again."""
     return list({cell.cell_id or name: name for name, cell in cells.items()}.values())

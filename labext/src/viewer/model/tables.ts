@@ -24,7 +24,7 @@ export class Tables {
   readonly writesTo: Write[][];
   readonly writesBy: Write[][];
   readonly nodesOfStep = new Map<number, number[]>();
-  /** The lines on which something was recorded, each with one of its sites. */
+  /** The lines on which something was recorded or that a finding quotes, each with one of its sites. */
   readonly activeLines = new Map<string, number>();
   private readonly graphs = new Map<number | null, Set<number>>();
 
@@ -45,6 +45,13 @@ export class Tables {
     for (const site of new Set(located.map(one => one.site))) {
       if (site !== undefined) this.activeLines.set(lineKey(report.sites[site]), site);
     }
+    const quotes = report.findings.flatMap(one => one.places).flatMap(place => place.quotes ?? []);
+    const quoted = new Set(quotes.map(({ site }) => lineKey(site)));
+    report.sites.forEach((site, id) => {
+      const key = lineKey(site);
+      if (quoted.has(key) && !site.library && !this.activeLines.has(key))
+        this.activeLines.set(key, id);
+    });
   }
 
   site(id: number | undefined): Site | undefined {

@@ -99,6 +99,9 @@ function Lane({ tensor, first }: { tensor: number; first: boolean }) {
   );
   const { name, within, aliases = [] } = report.tensors[tensor];
   const selected = state.highlight.value.tensors.has(tensor);
+  const version = tables.versionAt(tensor, moment.step);
+  // A band of crowded writes has the version of its last, which a replay may not have reached.
+  const soFar = (band: number) => (moment.step === null ? band : Math.min(band, version));
   const now = moment.step === null ? 1 : scale.at(moment.step, 1);
   const notes = (module: string | undefined) =>
     [
@@ -136,7 +139,7 @@ function Lane({ tensor, first }: { tensor: number; first: boolean }) {
               style={stretch({ from: band.from, to: Math.min(band.to, now) })}
             >
               <span>
-                {labels.version(band.version)} <span>{band.by}</span>
+                {labels.version(soFar(band.version))} <span>{band.by}</span>
               </span>
             </div>
           ))}
@@ -146,7 +149,7 @@ function Lane({ tensor, first }: { tensor: number; first: boolean }) {
             <Mark event={event} tensorName={name} />
           ))}
       </div>
-      <span class="gw-counter">{labels.version(tables.versionAt(tensor, moment.step))}</span>
+      <span class="gw-counter">{labels.version(version)}</span>
     </div>
   );
 }

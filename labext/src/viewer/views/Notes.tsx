@@ -3,10 +3,12 @@ import { Sentence } from './parts';
 
 /** What was not recorded or left out, and why the user's last request came to nothing. */
 export function Notices() {
-  const { report, complaint } = useViewer();
+  const { report, complaint, alarms } = useViewer();
+  // The header shows a finding, and the report may have ended worse than that one tells.
+  const isUntold = alarms.length > 0 && report.findings[alarms[0]].headline !== report.headline;
   return (
     <>
-      {report.notices.map(notice => (
+      {[...(isUntold ? [report.headline] : []), ...report.notices].map(notice => (
         <p class="gw-notice">
           <Sentence text={notice} />
         </p>

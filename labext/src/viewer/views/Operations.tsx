@@ -38,6 +38,7 @@ export function Operations() {
         .includes(query.trim().toLowerCase()),
     );
   const { columns } = labels;
+  const isSelected = ({ id }: { id: number }) => state.highlight.value.operations.has(id);
   return (
     <div class="gw-operations">
       <div class="gw-controls">
@@ -70,21 +71,21 @@ export function Operations() {
             </tr>
           </thead>
           <tbody>
-            {rows.map(row => (
+            {rows.map((row, index) => (
               <tr
                 key={row.id}
-                data-selected={state.highlight.value.operations.has(row.id) || undefined}
+                data-selected={isSelected(row) || undefined}
                 onClick={() => state.select({ kind: 'operation', id: row.id })}
               >
                 <td>
-                  <button data-rove title={row.op}>
+                  <button data-rove tabIndex={index ? -1 : 0} title={row.op}>
                     <code>{row.label}</code>
                   </button>{' '}
                   {row.count > 1 && <span class="gw-muted">{labels.runs(row)}</span>}
                 </td>
                 <td>
                   {row.site && <code>{row.site.code.trim()}</code>}{' '}
-                  {row.site && <Location site={row.site} />}
+                  {row.site && <Location site={row.site} tabIndex={isSelected(row) ? 0 : -1} />}
                 </td>
                 <td>
                   {row.tensors.slice(0, TENSORS_NAMED).join(', ')}{' '}

@@ -71,7 +71,7 @@ export function CodeLine({ site, quote }: { site: Site; quote?: Quote['role'] })
 }
 
 /** Where a site is: a link where the host has editors. */
-export function Location({ site }: { site: Site }) {
+export function Location({ site, tabIndex }: { site: Site; tabIndex?: number }) {
   const labels = useLabels();
   const state = useViewer();
   const source = state.report.sources[site.source];
@@ -86,6 +86,7 @@ export function Location({ site }: { site: Site }) {
   return (
     <button
       class="gw-location gw-link"
+      tabIndex={tabIndex}
       title={source.path}
       aria-label={labels.jumpTo(text)}
       onClick={event => {

@@ -57,6 +57,8 @@ class Tables:
         return self._sources[source]
 
     def site(self, site: Site | None) -> fmt.Site | None:
+        """It is also listed, since the viewer selects a line by its index."""
+        self.site_index(site)
         return self.describe_site(site) if site else None
 
     def describe_site(self, site: Site) -> fmt.Site:
@@ -179,7 +181,9 @@ def _describe_source(source: Source) -> fmt.Source:
     # A library's path would only put this machine's layout into a shared notebook.
     is_file = is_users_file(source.filename) and os.path.exists(source.filename)
     path = os.path.abspath(source.filename) if is_file else None
-    return {"kind": "file", "label": short_path(source.filename), **present(path=path)}
+    length = source.compiled.rstrip().count("\n") + 1 if path and source.compiled else None
+    label = short_path(source.filename)
+    return {"kind": "file", "label": label, **present(path=path, length=length)}
 
 
 def plain_shape(shape: tuple[Any, ...]) -> list[int]:

@@ -143,7 +143,7 @@ function BoxShape({ box, rect, isEntry }: { box: Box; rect: Rect; isEntry: boole
   const description = [
     box.kind === 'group' ? state.report.groups[box.id].label : title,
     subtitle,
-    (role === 'saved' || role === 'write') && labels.roles[role],
+    opening?.title,
     stale && labels.staleInside(stale),
     outcome && labels.progress[outcome],
   ].filter(Boolean);
