@@ -140,10 +140,11 @@ function BoxShape({ box, rect, isEntry }: { box: Box; rect: Rect; isEntry: boole
   const closing = role === 'saved' ? moment.place('backward') : undefined;
   const stale = role !== 'saved' && moment.step === null ? box.stale : 0;
   const outcome = progress === 'visited' || progress === 'failed' ? progress : undefined;
+  const isOfAWrite = ['error', 'silent', 'latent'].includes(state.finding.value?.kind ?? '');
   const description = [
     box.kind === 'group' ? state.report.groups[box.id].label : title,
     subtitle,
-    opening?.title,
+    (role === 'saved' || role === 'write') && (isOfAWrite ? labels.roles[role] : opening?.title),
     stale && labels.staleInside(stale),
     outcome && labels.progress[outcome],
   ].filter(Boolean);
