@@ -220,3 +220,17 @@ def test_the_replay_of_a_lost_gradient_is_one_turn_whose_backward_stops_at_the_c
 def test_a_line_that_ran_once_is_not_said_to_have_run_twice(tmp_path):
     page = watch_source(tmp_path, LOST)._repr_mimebundle_()["text/html"]
     assert "2 writes inside" in page and ", 2 times" not in page
+
+
+@pytest.mark.parametrize("column", [0, 1])
+def test_a_column_is_said_to_be_overwritten_only_if_it_was(tmp_path, column):
+    source = f"""
+        import torch
+        boxes = torch.rand(4, 3, requires_grad=True) + 1
+        width = boxes[:, 0]
+        boxes[:, {column}] *= width
+        boxes.sum().backward()
+        """
+    finding = watch_source(tmp_path, source).to_dict()["findings"][0]
+    assert ("overwrote" in finding["headline"]) == (column == 0)
+    assert column == 0 or finding["captions"]["node"] == "saved its input"

@@ -200,7 +200,7 @@ class Write:
     own_counter: bool = False
     """It went through `.data`, so its versions are not those of the memory's other tensors."""
     region: Region | None = None
-    """Where it wrote, if a save was live on its memory."""
+    """Where it wrote, if a save was live on its memory or its call also read that."""
 
 
 @dataclass(slots=True, eq=False)
@@ -298,6 +298,8 @@ class Save:
     @property
     def is_result(self) -> bool:
         returned = self.call is not None and self.memory.address in self.call.results
+        # An in-place op may save a part of its target's memory that it leaves alone.
+        returned &= not any(h.write.call is self.call and h.changed is False for h in self.hits)
         return returned or (self.call is None and self.slot.startswith("result"))
 
 

@@ -50,6 +50,8 @@ def refused_save(
         graph.attach(real, node, [found])
     save = found.save
     save.kept_as = KeptAs.CHECKED
+    if save.version != refusal.expected:  # it was first seen after the write
+        found.fingerprint = found.copy = None
     if save.version != refusal.expected or not any(hit.bumped for hit in save.hits):
         save.version, save.seen_version, save.hits = refusal.expected, refusal.expected, ()
         polling.account_for_bumps(found, refusal.found, _unexplained_write)

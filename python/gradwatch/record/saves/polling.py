@@ -72,7 +72,7 @@ def account_for_bumps(
     for write in bumps:
         is_last = write is bumps[-1]
         changed, values = (one.is_known_to_differ(), one.values_now()) if is_last else (None, None)
-        one.add_hit(Hit(write, True, changed, values))
+        one.add_hit(Hit(write, True, one.overlaps(write.region) and changed, values))
 
 
 def values(call: Call, saves: list[LiveSave], known_by: KnownBy = KnownBy.WINDOW) -> list[LiveSave]:

@@ -90,6 +90,8 @@ def record(
         write.before, write.after = before, after
         write.memory = storage.memory or storage.describe(tensor)
         if storage.aliases:
+            if call.arguments.count(storage.address) > 1:  # its own node may save the other part
+                write.region = region or tensors.region(tensor)
             write.own_counter = storage.has_own_counter(tensor, call.time)
             if write.own_counter and not write.memory.parameter and log.has_unsearched_results():
                 storage.mark_scratch()
