@@ -184,3 +184,14 @@ def test_a_teacher_gets_no_note(loss):
         "with torch.no_grad():", "    goal = maker(x)", "guess = judge(x) * x", f"loss = {loss}"
     )
     assert run(program).findings == []
+
+
+def test_a_frozen_judge_of_both_sides_gets_its_gradients_back():
+    program = learning(
+        "judge.requires_grad_(False)",
+        "made = maker(x)",
+        "with torch.no_grad():",
+        "    got, goal = judge(made), judge(x)",
+        "loss = F.l1_loss(got, goal)",
+    )
+    assert run(apply(program, run(program))).findings == []

@@ -13,7 +13,8 @@ def is_needed_elsewhere(cut: Crossing, passes: dict[FollowedPass, Crossings], si
     """For a target, for another loss, or to keep a graph out of the next turn."""
     place, backward_lines, routes = _place(cut, sites), set(), set()
     for followed, crossings in passes.items():
-        twins = _unhidden([one for one in crossings.all if _place(one, sites) == place])
+        alike = (one for one in crossings.all if _place(one, sites) == place)
+        twins = _unhidden([one for one in alike if one.behind])
         calls = [one.head.call for one in twins if one.head.call]
         if any(call.time < run.call.time for call in calls for run in followed.earlier[-1:]):
             return True
