@@ -42,6 +42,19 @@ NEEDED = {
         "judge(x).mean().backward()",
         "for_maker.step()",
     ),
+    "by the judge's loss, where both passes come before both steps": loop(
+        "fake = maker(x)",
+        JUDGING,
+        "(-judge(fake.data)).mean().backward()",
+        "for_judge.step()",
+        "for_maker.step()",
+    ),
+    "by NumPy, after a cast": learning(
+        "h = maker(x).detach()", "loss = judge(h).sum()", after="h.float().numpy()"
+    ),
+    "by a reconstruction's target": learning(
+        "h = maker(x).detach()", "loss = F.mse_loss(judge(h) * x, h)"
+    ),
     "by two losses": loop(
         "judge(features()).mean().backward()",
         "for_judge.step()",
@@ -103,13 +116,12 @@ MISTAKEN = {
         FOOLING,
         "for_maker.step()",
     ),
-    "the maker's loss comes first": (
+    "a number is read between two steps": (
         "fake = maker(x)",
         FOOLING,
-        "for_judge.zero_grad()",
-        JUDGING,
         "for_judge.step()",
-        "for_maker.step()",
+        "seen = x.sum().item()",
+        "if turn >= 0: for_maker.step()",
     ),
     "two optimizers step together": (
         "fake = maker(x)",
@@ -195,3 +207,30 @@ def test_a_frozen_judge_of_both_sides_gets_its_gradients_back():
         "loss = F.l1_loss(got, goal)",
     )
     assert run(apply(program, run(program))).findings == []
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        (
+            "h = maker(x).detach()",
+            "scores = judge(h)",
+            "loss = (scores - scores.mean()).exp().sum()",
+        ),
+        ("h = maker(x).detach()", "loss = h.view(h.size(1), h.size(0)).sum()"),
+        (
+            "for h in [x, x]:",
+            "    h = maker(h).detach()",
+            "    judge(h).sum().backward()",
+            "loss = judge(x).sum()",
+        ),
+        (
+            "h = maker(x).detach()",
+            "loss = F.cross_entropy(-torch.cdist(h, judge.weight), x[:, :1])",
+        ),
+    ],
+)
+def test_a_cut_that_nothing_needs_is_taken_out(lines):
+    program = learning(*lines)
+    mended = run(apply(program, run(program)), watched=False)
+    assert mended.error is None and mended.namespace["maker"].weight.grad is not None

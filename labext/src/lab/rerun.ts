@@ -14,7 +14,7 @@ const reloading = (modules: string[]) =>
 /** The steps no longer lead to the state that the report is of, so only a restart does. */
 export class StalePlan extends Refusal {}
 
-/** It fails in a kernel that has not run this cell, and in one that has yet to load gradwatch. */
+/** It raises KeyError in a kernel that has not run this cell, and in one that has yet to load gradwatch. */
 const checking = ({ label, text }: Source) =>
   `__import__("sys").modules["gradwatch.trace.sources"].require_cell(` +
   `*__import__("json").loads(${JSON.stringify(JSON.stringify([label, text]))}))`;
@@ -32,8 +32,9 @@ export async function runSteps(steps: Rerun[], report: Report, sources: Sources)
     else throw new StalePlan(sources.labels.refusals.missing(source.label));
   }
   const failed = report.sources[steps[steps.length - 1].source];
-  await runSilently(panel, checking(failed)).catch(() => {
-    throw new StalePlan(sources.labels.refusals.newKernel(failed.label));
+  await runSilently(panel, checking(failed)).catch((error: Error) => {
+    const isUnknown = error.message.startsWith('KeyError');
+    throw isUnknown ? new StalePlan(sources.labels.refusals.newKernel(failed.label)) : error;
   });
   if (modules.length) await runSilently(panel, reloading(modules));
   const notebook = panel.content;

@@ -8,7 +8,7 @@ import { labelsOf, pageLabels, type Labels } from '../viewer/labels';
 import type { Place, Report, Site, Source } from '../viewer/report';
 import { forEachFileEditor, openFile } from './files';
 import { addMarks, goToSite, removeMarks, type Anchor, type Mark } from './marks';
-import { lengthAsRun, readsAs } from './text';
+import { hasTwice, lengthAsRun, readsAs } from './text';
 import { workbench } from './workbench';
 
 interface OpenCell {
@@ -16,10 +16,12 @@ interface OpenCell {
   cell: Cell;
 }
 
-const anchored = (report: Report, site: Site): Anchor => ({
-  ...site,
-  length: lengthAsRun(report.sources[site.source]),
-});
+/** A line that is known to have had no twin is found wherever it has gone. */
+function anchored(report: Report, site: Site): Anchor {
+  const source = report.sources[site.source];
+  const isUnique = source.text !== undefined && !hasTwice(source.text, site.code);
+  return isUnique ? site : { ...site, length: lengthAsRun(source) };
+}
 
 export class Sources {
   /** The report that the output shows. */

@@ -27,10 +27,15 @@ export const lengthOf = (text: string) => text.trimEnd().split('\n').length;
 export const lengthAsRun = ({ text, length }: Source) =>
   text === undefined ? length : lengthOf(text);
 
+export function hasTwice(text: string, lines: string): boolean {
+  const [whole, part] = [`\n${withNewlines(text)}\n`, `\n${lines}\n`];
+  return whole.indexOf(part) !== whole.lastIndexOf(part);
+}
+
 /** Lines have come or gone, and the text has an edit's lines more than once. */
 export function mayHitTwin(text: string, source: Source, edits: Edit[]): boolean {
   const hasMoved = lengthOf(text) !== (lengthAsRun(source) ?? lengthOf(text));
-  return hasMoved && edits.some(({ old }) => `\n${text}`.split(`\n${old}`).length > 2);
+  return hasMoved && edits.some(({ old }) => hasTwice(text, old));
 }
 
 const linesOf = (text: string) => (text ? text.split('\n') : []);

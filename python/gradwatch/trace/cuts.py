@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from gradwatch.trace.model import Call, Node, Pass, RecordedPass
 
@@ -49,6 +50,13 @@ class FlatNode(Node):
     __slots__ = ()
 
 
+class Step(NamedTuple):
+    call: Call
+    optimizer: int
+    """Its `id`."""
+    nodes_so_far: int
+
+
 @dataclass(slots=True, eq=False)
 class FollowedPass(RecordedPass):
     """A pass whose graph reaches across its gaps. Its nodes are its own, and list no saves."""
@@ -57,8 +65,8 @@ class FollowedPass(RecordedPass):
     """The inputs that it was to differentiate for."""
     turns: list[Pass] = field(default_factory=list)
     """The earlier passes from the same place in this watch."""
-    steps: list[Call] = field(default_factory=list)
-    """Those of any optimizer that came between it and the next backward."""
+    steps: list[Step] = field(default_factory=list)
+    """The first that came after it, up to the next backward. Earlier passes may share them."""
     previous: "FollowedPass | None" = None
     """For one that failed: the last from the same place that went well."""
     was_followed: bool = True
@@ -71,6 +79,8 @@ class Starved:
 
     step: Call
     first_step_at: int
+    optimizer: int
+    """Its `id`."""
     steps: int = 0
     trainable: int = 0
     """How many of the optimizer's weights require grad."""

@@ -37,7 +37,7 @@ cells: dict[str, Cell] = {}
 def require_cell(label: str, text: str) -> None:
     """The lab extension calls this, to learn whether a report is of this kernel."""
     if not any((cell.label, cell.text) == (label, text) for cell in cells.values()):
-        raise LookupError(label)
+        raise KeyError(label)
 
 
 def cell_files() -> list[str]:

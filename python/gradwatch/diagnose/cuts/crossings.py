@@ -12,15 +12,8 @@ from gradwatch.trace.cuts import Gap, GapKind, attached
 from gradwatch.trace.graphs import leading_to, leaves_used_by
 from gradwatch.trace.model import Call, Node
 
-_COMPARISONS = (
-    "_loss",
-    "cross_entropy",
-    "_with_logits",
-    "kl_div",
-    "cosine_similarity",
-    "dist",
-    "distance",
-)
+_COMPARISONS = ("_loss", "cross_entropy", "_with_logits", "kl_div", "cosine_similarity")
+_DISTANCES = ("dist", "pairwise_distance")
 _MAGNITUDES = ("pow", "square", "abs")
 _COMPARISONS_BY_HAND = {
     ("mul", "log_softmax"),
@@ -28,7 +21,6 @@ _COMPARISONS_BY_HAND = {
     ("getitem", "log_softmax"),
     ("mul", "log"),
     ("mul", "normalize"),
-    ("mul", "div"),
 }
 """A cross entropy or a cosine: the op, with the one that made the prediction."""
 _TOTALLING = {"sum", "mean", "neg", "squeeze", "getitem"}
@@ -45,12 +37,25 @@ def _can_predict(node: Node) -> bool:
 
 
 def _is_comparison(node: Node, later: list[Node]) -> bool:
-    if _op_of(node) not in ("sub", "rsub"):
-        return _op_of(node).endswith(_COMPARISONS)
+    op = _op_of(node)
+    if op in _DISTANCES:
+        return _TOTALLING.union(_MAGNITUDES).issuperset(map(_op_of, later))
+    if op not in ("sub", "rsub"):
+        return op.endswith(_COMPARISONS)
     # Two terms of a loss have a difference too, and so has a residual, which layers follow.
     is_an_error = node.shape != () or any(_op_of(one) in _MAGNITUDES for one in later[:1])
-    weights = (leaf for one in later for leaf in leaves_used_by(one))
-    return is_an_error and all(math.prod(leaf.shape) == 1 for leaf in weights)
+    return is_an_error and not any(map(_is_layer, later))
+
+
+def _is_layer(node: Node) -> bool:
+    """A learned weight of a loss's term makes none."""
+    sizes = {math.prod(leaf.shape) for leaf in leaves_used_by(node)}
+    return bool(sizes - {1} if _op_of(node) in _TOTALLING else sizes)
+
+
+def _making_op(node: Node) -> str:
+    is_by_norm = _op_of(node) == "div" and any("norm" in _op_of(one) for one in node.inputs[1:])
+    return "normalize" if is_by_norm else _op_of(node)
 
 
 @dataclass(eq=False)
@@ -93,7 +98,7 @@ class Crossing:
         graph = [*dropwhile(lambda node: isinstance(node, Gap), self.above)]
         if not graph or graph[0].leaf or any(gap.kind is GapKind.NUMBER for gap in gaps):
             return False
-        if not any(map(_can_predict, graph[0].inputs)):
+        if self.is_also_a_factor or not any(map(_can_predict, graph[0].inputs)):
             return False
         return _is_comparison(graph[0], graph[1:]) or self._is_compared_by_hand(graph[0], graph[1:])
 
@@ -101,7 +106,7 @@ class Crossing:
         """A gate or an advantage enters such a product too, but is narrower than the prediction."""
         shapes = {one.shape for one in self.sources if self.head.kind is GapKind.DETACH}
         alike = (one for one in meeting.inputs if _can_predict(one) and shapes <= {one.shape})
-        is_known = any((_op_of(meeting), _op_of(one)) in _COMPARISONS_BY_HAND for one in alike)
+        is_known = any((_op_of(meeting), _making_op(one)) in _COMPARISONS_BY_HAND for one in alike)
         return is_known and _TOTALLING.issuperset(map(_op_of, later))
 
     @property
@@ -118,7 +123,7 @@ class Crossing:
         is_cut = self.head.kind not in (GapKind.FROZEN, GapKind.GRADIENT)
         return is_cut and len(self.behind) == len(self.leaves) == 1
 
-    @property
+    @cached_property
     def is_last(self) -> bool:
         return not any(isinstance(node, Gap) and node.severs for node in self.above)
 
@@ -149,10 +154,13 @@ class Crossings:
         self._mark_factors()
 
     def compares(self, cuts: list[Crossing]) -> bool:
-        """Whether a loss has one of these behind its prediction, and one behind its target."""
+        """Whether a loss has one of these behind its prediction, and behind its bare target."""
         heads: set[Node] = {one.head for one in cuts}
         behind = heads | leading_to([*self._users], heads)
-        meetings = (node for node in behind if len(behind.intersection(node.inputs)) > 1)
+        sides = {
+            node: {type(one) is Gap for one in node.inputs if one in behind} for node in behind
+        }
+        meetings = (node for node in behind if sides[node] == {True, False})
         return any(_is_comparison(node, [*self._way_up(node)]) for node in meetings)
 
     def _mark_factors(self) -> None:

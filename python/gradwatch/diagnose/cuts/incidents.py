@@ -174,7 +174,7 @@ def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterat
     on_graphs = attached(root for followed in starved.passes for root in followed.roots)
     left = starved.weights - told - set(map(key_of, on_graphs))
     passes = {one: Crossings(one.roots, syntax) for one in starved.passes if left}
-    claimed = {one: claims.other_step(one, starved, syntax.sites) for one in _settled([*passes])}
+    claimed = {one: claims.other_step(one, starved) for one in _settled([*passes])}
     suspects = {one: _suspects(one, passes[one]) for one in claimed}
     for followed in sorted(claimed, key=lambda one: bool(claimed[one])):
         by_line: dict[Hashable, tuple[list[Crossing], list[Node]]] = {}
@@ -197,25 +197,26 @@ def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterat
             behind = attached(source for one in crossings for source in one.sources)
             incident.strands_all = all(key_of(one) in starved.weights for one in behind if one.leaf)
             incident.starved = starved
-            incident.rivals = _on_other_lines(crossings[0], _also_before(weights, others))
+            incident.rivals = _rivals(crossings[0], weights, others)
             incident.is_needed_elsewhere = is_needed_elsewhere(crossings[0], passes, syntax.sites)
-            if step and not claims.step_together(step, starved.step, syntax):
-                incident.other_step = step
+            incident.other_step = step
             yield incident
 
 
 def _suspects(followed: FollowedPass, crossings: Crossings) -> list[Crossing]:
     """A statistic of the values is more likely cut on purpose than all of them are."""
-    last = [one for one in crossings.all if one.is_last and one.width]
-    widest = iter(sorted(last, key=lambda one: -one.width))
+    last = {one: one.width for one in crossings.all if one.is_last and one.width}
+    widest = iter(sorted(last, key=last.__getitem__, reverse=True))
     cuts = [next(widest) if one in last else one for one in crossings.all]
     return [one for one in _by_blame(cuts) if not (one.is_target or _initialises(one, followed))]
 
 
-def _also_before(weights: list[Node], cuts: list[Crossing]) -> Iterator[Crossing]:
-    keys = set(map(key_of, weights))
-    ways = (one for one in cuts if one.is_last and not one.is_choice)
-    return (one for one in ways if not keys.isdisjoint(map(key_of, one.leaves)))
+def _rivals(blamed: Crossing, weights: list[Node], cuts: list[Crossing]) -> list[Crossing]:
+    keys, line, seen = set(map(key_of, weights)), line_key(blamed.members[0].call), set[Node]()
+    others = (one for one in cuts if line_key(one.members[0].call) != line)
+    ways = (one for one in others if one.is_last and not one.is_choice)
+    before = (one for one in ways if keys & set(map(key_of, attached(one.sources, seen))))
+    return _on_other_lines(blamed, before)
 
 
 def _of_flat_node(

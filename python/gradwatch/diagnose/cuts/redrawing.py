@@ -20,7 +20,7 @@ class Redrawn:
         roots = [copy for root in (*followed.roots, *more) for copy in self._copy(root)]
         self.backward = FollowedPass(followed.run, roots, [], followed.earlier)
         self.backward.was_followed = followed.was_followed
-        if not followed.error:
+        if not (followed.error or followed.run.has_inputs):
             self.backward.executing = [*dict.fromkeys(self[one] for one in _run_by(followed))]
 
     def __getitem__(self, node: Node) -> Node:

@@ -1,6 +1,7 @@
 """The other cuts that one expression made. An edit of it undoes them all."""
 
 from collections.abc import Hashable
+from itertools import groupby
 
 from gradwatch.diagnose.cuts.crossings import Crossing, Crossings
 from gradwatch.diagnose.source.syntax import is_in_model
@@ -11,7 +12,7 @@ from gradwatch.trace.sources import Sites
 
 def is_needed_elsewhere(cut: Crossing, passes: dict[FollowedPass, Crossings], sites: Sites) -> bool:
     """For a target, for another loss, or to keep a graph out of the next turn."""
-    place, backward_lines, routes = _place(cut, sites), set(), set()
+    place, served, routes = _place(cut, sites), {}, set()
     for followed, crossings in passes.items():
         alike = (one for one in crossings.all if _place(one, sites) == place)
         twins = _unhidden([one for one in alike if one.behind])
@@ -20,11 +21,14 @@ def is_needed_elsewhere(cut: Crossing, passes: dict[FollowedPass, Crossings], si
             return True
         if any(one.is_target for one in twins if one is not cut) or crossings.compares(twins):
             return True
-        backward_lines |= {line_key(followed.run.call) for _ in twins[:1]}
+        if twins and followed.steps:
+            served[followed.run.call.time] = followed.steps[0].optimizer
         callers = {*sites.user_stack(followed.run.call)}
         stacks = (sites.user_stack(call) for call in calls if not is_in_model(call))
         routes |= {(*(site for site in stack if site not in callers),) for stack in stacks}
-    return len(backward_lines) > 1 or len(routes) > 1
+    # Optimizers that take turns have losses of their own. One of an earlier stage is done.
+    turns = [optimizer for optimizer, _ in groupby(served[time] for time in sorted(served))]
+    return len(turns) > len(set(turns)) or len(routes) > 1
 
 
 def _place(cut: Crossing, sites: Sites) -> Hashable:

@@ -48,17 +48,17 @@ class Loops:
         """The first turn may lack the top of the others, where nothing needed a gradient yet."""
         if not self._is_loop(start, period):
             return False
-        rest = range(start + 1, start + period)
-        if any(self._stands_above(position, start) for position in rest):
+        if self._stands_above(start + period - 1, start):
             return True
-        earlier = (at for at in rest if self._twins[at][0] < self._twins[start][0])
-        return not all(self._stands_above(start, position) for position in earlier)
+        return not all(self._stands_above(start, at) for at in self._begun_sooner(start, period))
+
+    def _begun_sooner(self, start: int, period: int) -> list[int]:
+        first = self._twins[start][0]
+        return [at for at in range(start, start + period) if self._twins[at][0] < first]
 
     def turn_number(self, start: int, period: int) -> int | None:
         """Counted from 1. None for single items, and for blocks that may hold several turns."""
         block = self._twins[start : start + period]
         if not self._is_loop(start, period) or any(twins is block[0] for twins in block[1:]):
             return None
-        earlier = [bisect_left(twins, start) for twins in block]
-        per_turn = (sum(other is twins for other in block) for twins in block)
-        return max(count // each for count, each in zip(earlier, per_turn, strict=True)) + 1
+        return bisect_left(block[0], start) + 1 + bool(self._begun_sooner(start, period))

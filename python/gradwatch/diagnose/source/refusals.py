@@ -7,17 +7,21 @@ from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.syntax import Loop, Tree, called_name, is_store, names_in
 
 _KEEPING = {"np", "numpy", "plt", "append", "deepcopy"}
-_DROPPING = ("item", "detach", "tolist", "float")
+_WITHOUT_GRAPH = ("item", "detach", "tolist", "size", "shape")
 
 
 def is_graph_welcome(tree: Tree, statement: ast.stmt) -> bool:
     """What the statement makes is not kept, or handed to code that refuses a graph."""
     targets = [node for node in ast.walk(statement) if is_store(node)]
     is_on_an_object = any(isinstance(target, ast.Attribute) for target in targets)
-    if is_on_an_object and "deepcopy" in map(called_name, ast.walk(tree.root)):
+    if is_on_an_object and any(map(_copies_an_object, ast.walk(tree.root))):
         return False
     users = (statement, *_callers(tree, statement))
     return not any(_is_refused(tree, one) for one in users)
+
+
+def _copies_an_object(node: ast.AST) -> bool:
+    return called_name(node) == "deepcopy" and any(map(flow.path_of, getattr(node, "args", ())))
 
 
 def _assigned(statement: ast.stmt) -> set[str]:
@@ -41,8 +45,7 @@ def _is_refused(tree: Tree, statement: ast.stmt) -> bool:
     for node in ast.walk(tree.function(statement)):
         if isinstance(node, ast.Call):
             parts = tree.text(node.func).split(".")
-            uses = (one for one in ast.walk(node) if getattr(one, "id", None) in assigned)
-            is_given = node in own or not all(_is_dropped(tree, use) for use in uses)
+            is_given = node in own or _carries(tree, node, assigned)
             if is_given and _KEEPING & {parts[0], parts[-1]}:
                 return True
     return False
@@ -50,12 +53,19 @@ def _is_refused(tree: Tree, statement: ast.stmt) -> bool:
 
 def _is_dropped(tree: Tree, value: ast.AST) -> bool:
     user = tree.parents[value]
-    return getattr(user, "attr", called_name(user)) in _DROPPING
+    return getattr(user, "attr", "") in _WITHOUT_GRAPH or called_name(user) == "float"
+
+
+def _carries(tree: Tree, node: ast.AST, names: set[str]) -> bool:
+    uses = (one for one in ast.walk(node) if getattr(one, "id", None) in names)
+    return not all(_is_dropped(tree, use) for use in uses)
 
 
 def is_carried_round(statement: ast.stmt, loop: Loop) -> bool:
     """The loop's next turn reads what the statement assigns."""
-    read_first = flow.access(loop.body).reads
+    read_first = flow.access(
+        [loop.test if isinstance(loop, ast.While) else loop.target, *loop.body]
+    ).reads
     return bool(flow.overlap(flow.access([statement]).binds, read_first))
 
 
@@ -66,9 +76,11 @@ def meets_itself(tree: Tree, statement: ast.stmt) -> bool:
         for node in ast.walk(later):
             match node:
                 case ast.BinOp(one, ast.Sub(), other) | ast.Call(args=[one, other]):
-                    if names_in(one) & derived and names_in(other) & derived:
+                    if _carries(tree, one, derived) and _carries(tree, other, derived):
                         return True
-        derived |= _assigned(later) if names_in(later) & derived else set()
+        if "backward" in map(called_name, ast.walk(later)):
+            break
+        derived |= _assigned(later) if _carries(tree, later, derived) else set()
     return False
 
 

@@ -28,9 +28,9 @@ def turning_off(syntax: Syntax, call: Call, in_force: Call | None) -> Switch | N
     _, seen = syntax.of(in_force) or (None, None)
 
     def turns_off(expression: ast.expr) -> bool:
-        given = [getattr(one, "value", None) for one in getattr(expression, "args", ())]
-        if name_of(expression) == "set_grad_enabled":
-            return expression is seen or given == [False]
+        if isinstance(expression, ast.Call) and name_of(expression) == "set_grad_enabled":
+            given = (*expression.args, *(one.value for one in expression.keywords))
+            return expression is seen or [*map(ast.unparse, given)] == ["False"]
         return name_of(expression) in ("no_grad", "inference_mode")
 
     return _around(syntax, call, turns_off)

@@ -12,7 +12,7 @@ from gradwatch.record.calls import storages
 from gradwatch.record.cuts import calls, following, marks, no_gradient, sketches
 from gradwatch.record.saves import refused
 from gradwatch.record.torch import nodes, tensors
-from gradwatch.trace.cuts import FollowedPass, GapKind
+from gradwatch.trace.cuts import FollowedPass, GapKind, Step
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, Node, Pass
 
@@ -40,16 +40,19 @@ def succeeded(run: Pass, arguments: dict[str, Any], results: Any, earlier: Itera
         following.spend(following.COST_OF_GRAD)
         return
     if following.has_gaps:
-        followed.append(_sketch(run, arguments["outputs"], (), earlier))
-        no_gradient.note_pass(followed[-1])
+        made = _sketch(run, arguments["outputs"], (), earlier)
+        if followed and not followed[-1].steps:
+            made.steps = followed[-1].steps
+        followed.append(made)
+        no_gradient.note_pass(made)
     calls.forget_exits()
     following.count_pass(run.call)
 
 
-def note_step(step: Call) -> None:
-    """While following is on."""
-    if followed and len(followed[-1].steps) < MOST_STEPS:
-        followed[-1].steps.append(step)
+def note_step(step: Call, optimizer: object) -> None:
+    """For one that comes after a followed pass."""
+    if len(steps := followed[-1].steps) < MOST_STEPS:
+        steps.append(Step(step, id(optimizer), nodes.next_sequence_number()))
 
 
 def explain(

@@ -30,9 +30,9 @@ _settled: dict[ref[Optimizer], list[int]] = {}
 class _Tally:
     """One optimizer in one watch. Weights are known by their identity."""
 
-    def __init__(self, recording: Recording, step: Call, cleared: set[int]) -> None:
+    def __init__(self, recording: Recording, step: Call, optimizer: int, cleared: set[int]) -> None:
         self._watched_since = recording.started
-        self.starved = Starved(step, step.time)
+        self.starved = Starved(step, step.time, optimizer)
         self._cleared = cleared
         self._suspects: dict[int, tuple[Hashable, object]] = {}
         self._trainable: list[bool] = []
@@ -112,7 +112,9 @@ def at_step(optimizer: Optimizer, step: Call) -> None:
     is_in_doubt = False
     for recording in watches.audience():
         tallies = _tallies.setdefault(recording, {})
-        tally = tallies.pop(ref(optimizer), None) or _Tally(recording, step, {*proven})
+        tally = tallies.pop(ref(optimizer), None) or _Tally(
+            recording, step, id(optimizer), {*proven}
+        )
         if tally.look(weights, step) and _make_room(tallies):
             tallies[ref(optimizer)], is_in_doubt = tally, True
         recording.starved = [one.starved for one in tallies.values() if one.starved.weights]

@@ -35,8 +35,10 @@ class Step:
         """Other code might ask what its closure is, and so must be given the user's own."""
         if not self.follows_closure:
             self._update = Update(optimizer, self._call, not (has_closure or has_hooks))
-        if following.is_on and not self._enclosing:
-            passes.note_step(self._call)
+        if passes.followed and not self._enclosing:
+            is_next = passes.followed[-1].run.call.time == self._thread.last_pass_at
+            if is_next or following.is_on:
+                passes.note_step(self._call, optimizer)
         if not (has_closure or starving.is_settled(optimizer)):
             starving.at_step(optimizer, self._call)
 

@@ -66,6 +66,7 @@ class FirstRun(Trail):
         self._addresses: set[int] = set()
         self._settled: set[Outside] = set()
         """Those whose values it has used."""
+        self._looked_up: set[Outside] = set()
         self._extents: set[tuple[int, ...]] = set()
         self._refills: dict[int, set[Frames]] = {}
         """The expressions by which it fills each memory. It will put the same there again."""
@@ -136,7 +137,8 @@ class FirstRun(Trail):
                     is_lookup = ops.looks_up(one.op)
                     if one.call.frames[:1] not in refills:
                         one.takings = Takings(read.storage, is_lookup, operands, results)
-                    if is_lookup:  # it may take just what was put there
+                    if is_lookup or read in self._looked_up:  # it may take just what was put there
+                        self._looked_up.add(read)
                         continue
                 self._settled.add(read)
                 if is_new and (self.is_checkpoint or not refills) and self._may_read_again(read):
