@@ -170,6 +170,14 @@ def test_a_turn_starts_at_the_top_of_its_loop_though_the_first_has_no_node_there
     assert turns == {f"turn {n}": ["AddBackward0", "TanhBackward0"] for n in range(2, 7)}
 
 
+def test_turns_keep_their_numbers_where_a_line_joins_late(tmp_path):
+    lines = ["if turn > 2: state = state.cos()", "state = cell(state).tanh()"]
+    data = loop_boxes(tmp_path, "\n            ".join(lines))
+    late = (node for node in data["nodes"] if node["name"] == "CosBackward0")
+    labels = [data["groups"][node["group"]]["label"] for node in late]
+    assert labels == ["turn 4", "turn 5", "turn 6"]
+
+
 def test_blocks_of_several_turns_are_not_counted_as_turns(tmp_path):
     data = loop_boxes(tmp_path, "h = cell(state); state = h.sin() if turn % 2 else h.cos()")
     [repeat] = [group for group in data["groups"] if group["kind"] == "repeat"]

@@ -50,15 +50,15 @@ class Loops:
             return False
         if self._stands_above(start + period - 1, start):
             return True
-        return not all(self._stands_above(start, at) for at in self._begun_sooner(start, period))
-
-    def _begun_sooner(self, start: int, period: int) -> list[int]:
         first = self._twins[start][0]
-        return [at for at in range(start, start + period) if self._twins[at][0] < first]
+        sooner = (at for at in range(start, start + period) if self._twins[at][0] < first)
+        return not all(self._stands_above(start, at) for at in sooner)
 
     def turn_number(self, start: int, period: int) -> int | None:
         """Counted from 1. None for single items, and for blocks that may hold several turns."""
         block = self._twins[start : start + period]
         if not self._is_loop(start, period) or any(twins is block[0] for twins in block[1:]):
             return None
-        return bisect_left(block[0], start) + 1 + bool(self._begun_sooner(start, period))
+        # What ran first is the likeliest to have run in every turn.
+        oldest = min(block, key=lambda twins: twins[0])
+        return bisect_left(oldest, start) // sum(twins is oldest for twins in block) + 1
