@@ -55,6 +55,19 @@ NEEDED = {
     "by a reconstruction's target": learning(
         "h = maker(x).detach()", "loss = F.mse_loss(judge(h) * x, h)"
     ),
+    "by the judge's second loss, where the maker's is never run": loop(
+        "fake = maker(x)",
+        "judge(x).sum().backward()",
+        JUDGING,
+        "for_judge.step()",
+        "for_maker.step()",
+    ),
+    "by a target that is also read under no_grad": learning(
+        "now, later = features(), None",
+        "later = features()",
+        "with torch.no_grad(): goal = judge(later)",
+        "loss = F.mse_loss(judge(now), goal) + F.mse_loss(judge(now) * x, later)",
+    ),
     "by two losses": loop(
         "judge(features()).mean().backward()",
         "for_judge.step()",
@@ -188,6 +201,7 @@ def test_only_a_switch_that_was_off_is_blamed(outer, inner, named):
         "(guess - goal).square().mean() + judge.bias.sum()",
         "-(guess / guess.norm() * goal).sum()",
         "torch.dist(guess, goal)",
+        "F.mse_loss(guess, goal) - (goal.softmax(1) * guess.log_softmax(1)).sum()",
         "F.pairwise_distance(guess, goal).mean()",
     ],
 )
@@ -234,3 +248,12 @@ def test_a_cut_that_nothing_needs_is_taken_out(lines):
     program = learning(*lines)
     mended = run(apply(program, run(program)), watched=False)
     assert mended.error is None and mended.namespace["maker"].weight.grad is not None
+
+
+def test_a_narrow_cut_is_blamed_before_a_probe_that_comes_later():
+    program = learning(
+        "h = maker(x)",
+        "column = h[:, :1].data  # @write",
+        "loss = (column * judge.bias).sum() + judge(h.detach()).sum()",
+    )
+    assert blamed(program) == program.marks["write"][0]

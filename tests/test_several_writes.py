@@ -261,6 +261,7 @@ def test_a_checkpoint_that_fills_a_part_of_a_tensor_still_needs_the_rest(
         ("bank[0] = 1", "bank[torch.tensor([1, 0])].sum(0)", "bank[2] = 5"),
         ("bank[0] = 1; bank[torch.tensor([0])]", "bank[torch.tensor([1])][0]", "bank[1] = 5"),
         ("bank[turn] = turn", "bank[torch.tensor([turn])][0]", "bank.zero_()"),
+        ("bank[turn] = h.to(bank).detach()[0]", "torch.ones_like(bank)", "pass"),
         ("bank.index_add_(0, torch.tensor([turn]), torch.ones(1, 4)); bank.sum()", "2", "pass"),
     ],
 )

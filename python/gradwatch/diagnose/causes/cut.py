@@ -145,9 +145,11 @@ class Cut(LostGradient):
         require(not any(isinstance(one, FlatNode) for one in (*crossing.behind, *crossing.above)))
         # A graph that is made once, and then met by several passes, must stay cut.
         began = min(node.call.time for node in (*crossing.behind, *crossing.members) if node.call)
-        # No other line's pass has met the graph of weights that never had a gradient.
+        # A generator's loss may come after its critic's, which has left that graph alone.
         earlier, own = known(incident.backward).earlier, line_key(story.backward_call)
-        meeting = (run.call for run in earlier if not incident.starved or line_key(run.call) == own)
+        meeting = (
+            run.call for run in earlier if not incident.is_own_loss or line_key(run.call) == own
+        )
         require(all(call.time < began for call in meeting))
         require(self._loops(story.backward_call) <= self._loops(self.call))
 

@@ -38,8 +38,8 @@ def _can_predict(node: Node) -> bool:
 
 def _is_comparison(node: Node, later: list[Node]) -> bool:
     op = _op_of(node)
-    if op in _DISTANCES:
-        return _TOTALLING.union(_MAGNITUDES).issuperset(map(_op_of, later))
+    if op in _DISTANCES:  # one that is compared in turn is itself the prediction
+        return {*map(_op_of, later)} <= {*_TOTALLING, *_MAGNITUDES} - {"sub", "rsub"}
     if op not in ("sub", "rsub"):
         return op.endswith(_COMPARISONS)
     # Two terms of a loss have a difference too, and so has a residual, which layers follow.
@@ -88,6 +88,11 @@ class Crossing:
         return [gap for gap in gaps if isinstance(gap, Gap) and gap.kind is not GapKind.END]
 
     @property
+    def meeting(self) -> Node | None:
+        """Where its values come onto a graph again."""
+        return next((node for node in self.above if not isinstance(node, Gap)), None)
+
+    @property
     def into_weight(self) -> Gap | None:
         return next((gap for gap in (self.head, *self.onward) if gap.kind is GapKind.WEIGHT), None)
 
@@ -98,7 +103,7 @@ class Crossing:
         graph = [*dropwhile(lambda node: isinstance(node, Gap), self.above)]
         if not graph or graph[0].leaf or any(gap.kind is GapKind.NUMBER for gap in gaps):
             return False
-        if self.is_also_a_factor or not any(map(_can_predict, graph[0].inputs)):
+        if not any(map(_can_predict, graph[0].inputs)):
             return False
         return _is_comparison(graph[0], graph[1:]) or self._is_compared_by_hand(graph[0], graph[1:])
 
@@ -107,6 +112,8 @@ class Crossing:
         shapes = {one.shape for one in self.sources if self.head.kind is GapKind.DETACH}
         alike = (one for one in meeting.inputs if _can_predict(one) and shapes <= {one.shape})
         is_known = any((_op_of(meeting), _making_op(one)) in _COMPARISONS_BY_HAND for one in alike)
+        # A policy's term looks the same, but its critic's output has another use too.
+        is_known &= not (self.is_also_a_factor and "log" in map(_op_of, meeting.inputs))
         return is_known and _TOTALLING.issuperset(map(_op_of, later))
 
     @property

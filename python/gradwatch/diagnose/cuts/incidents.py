@@ -30,6 +30,7 @@ class CutIncident(Incident):
     rivals: list[Crossing] = field(default_factory=list)
     """Other lines that may be the mistake."""
     is_needed_elsewhere: bool = False
+    is_own_loss: bool = False
     other_step: Call | None = None
     """That of the weights which this loss trains, if the stranded ones step apart from it."""
     strands_all: bool = True
@@ -199,15 +200,16 @@ def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterat
             incident.starved = starved
             incident.rivals = _rivals(crossings[0], weights, others)
             incident.is_needed_elsewhere = is_needed_elsewhere(crossings[0], passes, syntax.sites)
-            incident.other_step = step
+            incident.other_step, incident.is_own_loss = step, claims.is_own(followed, starved)
             yield incident
 
 
 def _suspects(followed: FollowedPass, crossings: Crossings) -> list[Crossing]:
-    """A statistic of the values is more likely cut on purpose than all of them are."""
-    last = {one: one.width for one in crossings.all if one.is_last and one.width}
-    widest = iter(sorted(last, key=last.__getitem__, reverse=True))
-    cuts = [next(widest) if one in last else one for one in crossings.all]
+    """Of cuts that go into one call, a statistic is more likely meant than all the values are."""
+    places: dict[object, int] = {}
+    for index, one in enumerate(crossings.all):
+        places[one] = places.setdefault(one.meeting if one.is_last else one, index)
+    cuts = sorted(crossings.all, key=lambda one: (places[one], -one.width))
     return [one for one in _by_blame(cuts) if not (one.is_target or _initialises(one, followed))]
 
 

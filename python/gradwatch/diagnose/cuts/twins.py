@@ -15,9 +15,10 @@ def is_needed_elsewhere(cut: Crossing, passes: dict[FollowedPass, Crossings], si
     place, served, routes = _place(cut, sites), {}, set()
     for followed, crossings in passes.items():
         alike = (one for one in crossings.all if _place(one, sites) == place)
-        twins = _unhidden([one for one in alike if one.behind])
+        twins = [one for one in alike if one.behind]
         calls = [one.head.call for one in twins if one.head.call]
-        if any(call.time < run.call.time for call in calls for run in followed.earlier[-1:]):
+        met = (one.head.call for one in _unhidden(twins) if one.head.call)
+        if any(call.time < run.call.time for call in met for run in followed.earlier[-1:]):
             return True
         if any(one.is_target for one in twins if one is not cut) or crossings.compares(twins):
             return True

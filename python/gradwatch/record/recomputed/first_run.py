@@ -128,9 +128,10 @@ class FirstRun(Trail):
         return self.is_checkpoint or is_held or read.storage.address not in self.arguments
 
     def settle(self, one: Invocation, operands: list[Tensor], results: list[Tensor]) -> None:
-        """After the call. One that only makes a view, or updates a tensor, has not used it yet."""
+        """After the call. A view, an update or a look at its shape is no use of a tensor."""
         unused = one.call.arguments[:1] if one.op.name == "__setitem__" else one.call.results
-        for read, tensor in compress(zip(one.reads, operands), one.reads):  # noqa: B905
+        reads = one.reads[: len(ops.values_read(one.op, operands))]
+        for read, tensor in compress(zip(reads, operands), reads):  # noqa: B905
             if read and (address := read.storage.address) not in unused:
                 refills, is_new = self._refills.get(address), read.extent not in self._extents
                 if refills and is_new and self.is_checkpoint:
