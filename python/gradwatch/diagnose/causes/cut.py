@@ -145,12 +145,10 @@ class Cut(LostGradient):
         require(not any(isinstance(one, FlatNode) for one in (*crossing.behind, *crossing.above)))
         # A graph that is made once, and then met by several passes, must stay cut.
         began = min(node.call.time for node in (*crossing.behind, *crossing.members) if node.call)
-        # A generator's loss may come after its critic's, which has left that graph alone.
-        earlier, own = known(incident.backward).earlier, line_key(story.backward_call)
-        meeting = (
-            run.call for run in earlier if not incident.is_own_loss or line_key(run.call) == own
-        )
-        require(all(call.time < began for call in meeting))
+        earlier = [run.call for run in known(incident.backward).earlier]
+        if incident.is_own_loss:  # a critic's pass before it has left that graph alone
+            earlier = [call for call in earlier if line_key(call) == line_key(story.backward_call)]
+        require(all(call.time < began for call in earlier))
         require(self._loops(story.backward_call) <= self._loops(self.call))
 
     def _are_for_another_loss(self) -> bool:

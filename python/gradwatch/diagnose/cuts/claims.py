@@ -6,11 +6,11 @@ from gradwatch.trace.model import Call
 
 def other_step(followed: FollowedPass, starved: Starved) -> Call | None:
     """One that used its gradients. An encoder and a decoder step with no forward pass between."""
-    if len(starved.weights) < starved.trainable:
+    if len(starved.weights) < starved.trainable or not followed.steps:
         return None
-    own = {step.nodes_so_far for step in followed.steps if step.optimizer == starved.optimizer}
-    is_shared = any(step.nodes_so_far in own for step in followed.steps[:1])
-    return followed.steps[0].call if followed.steps and not is_shared else None
+    first = followed.steps[0]
+    together = (step for step in followed.steps if step.nodes_so_far == first.nodes_so_far)
+    return None if any(step.optimizer == starved.optimizer for step in together) else first.call
 
 
 def is_own(followed: FollowedPass, starved: Starved) -> bool:

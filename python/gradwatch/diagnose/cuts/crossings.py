@@ -88,9 +88,9 @@ class Crossing:
         return [gap for gap in gaps if isinstance(gap, Gap) and gap.kind is not GapKind.END]
 
     @property
-    def meeting(self) -> Node | None:
-        """Where its values come onto a graph again."""
-        return next((node for node in self.above if not isinstance(node, Gap)), None)
+    def rejoined(self) -> list[Node]:
+        """The way to a root from where its values come onto a graph again."""
+        return [*dropwhile(lambda node: isinstance(node, Gap), self.above)]
 
     @property
     def into_weight(self) -> Gap | None:
@@ -99,8 +99,7 @@ class Crossing:
     @property
     def is_target(self) -> bool:
         """Its values are only what a prediction is compared with, as a teacher's are."""
-        gaps = (self.head, *self.onward)
-        graph = [*dropwhile(lambda node: isinstance(node, Gap), self.above)]
+        gaps, graph = (self.head, *self.onward), self.rejoined
         if not graph or graph[0].leaf or any(gap.kind is GapKind.NUMBER for gap in gaps):
             return False
         if not any(map(_can_predict, graph[0].inputs)):

@@ -208,7 +208,8 @@ def _suspects(followed: FollowedPass, crossings: Crossings) -> list[Crossing]:
     """Of cuts that go into one call, a statistic is more likely meant than all the values are."""
     places: dict[object, int] = {}
     for index, one in enumerate(crossings.all):
-        places[one] = places.setdefault(one.meeting if one.is_last else one, index)
+        meeting = next(iter(one.rejoined), None) if one.is_last else one
+        places[one] = places.setdefault(meeting, index)
     cuts = sorted(crossings.all, key=lambda one: (places[one], -one.width))
     return [one for one in _by_blame(cuts) if not (one.is_target or _initialises(one, followed))]
 

@@ -71,8 +71,8 @@ def _first_label(finding: Finding) -> str:
     writes = finding["writes"]
     first, *later = writes
     # One with a node of its own also gets an arrow of its own.
-    alike = (one["site"] == first["site"] and one["node"] in (None, first["node"]) for one in later)
-    own = writes[: 1 + sum(takewhile(bool, alike))]
+    site, nodes = first["site"], (None, first["node"])
+    own = [first, *takewhile(lambda one: one["site"] == site and one["node"] in nodes, later)]
     before, after = own[0]["before"], own[-1]["after"]
     if len(own) == len(writes) or before == after:
         return finding["captions"]["writes"]

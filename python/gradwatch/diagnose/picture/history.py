@@ -138,7 +138,7 @@ class History:
                 self._operations.append(self._known[key])
             self._operation_of[write] = self._known[key]
 
-    def _after_the_first_bump(self) -> Iterator[tuple[Operation, Incident]]:
+    def _met_by_errors(self) -> Iterator[tuple[Operation, Incident]]:
         """An error lists only some of the writes to its tensor. The others are not harmless."""
         met = [one for one in self._operations if one.verdict is Verdict.SAVED]
         for error in dict.fromkeys(self.guilty.values()):
@@ -152,7 +152,7 @@ class History:
     def to_json(self, tables: Tables) -> tuple[list[fmt.Operation], dict[Write, int]]:
         """The operations, and the index of each kept write's own."""
         blamed = {self._operation_of.get(w): incident for w, incident in self.guilty.items()}
-        blamed = {**dict(self._after_the_first_bump()), **blamed}
+        blamed = {**dict(self._met_by_errors()), **blamed}
         described: list[fmt.Operation] = []
         rows: dict[object, int] = {}
         indexes: dict[Operation, int] = {}
