@@ -35,6 +35,15 @@ NEEDED = {
         "own = -judge(fake).mean()",
         "for_maker.step()",
     ),
+    "by the judge's loss, where the maker's is never run and the steps are together": loop(
+        "fake = maker(x)", JUDGING, "for_judge.step()", "for_maker.step()"
+    ),
+    "by the judge's loss on one batch of both kinds": loop(
+        "both = torch.cat([x, maker(x).detach()])",
+        "(judge(both).flatten() * torch.arange(-3.5, 4)).sum().backward()",
+        "for_maker.step()",
+        "for_judge.step()",
+    ),
     "by the judge's loss, where the maker's has the wrong input": loop(
         "fake = maker(x)",
         JUDGING,
@@ -151,6 +160,17 @@ def test_the_cut_in_the_makers_own_loss_is_taken_out(lines):
     meant = loop(*(line.replace(FOOLING, "(-judge(fake)).mean().backward()") for line in lines))
     got, right = (run(one, watched=False) for one in (apply(program, run(program)), meant))
     torch.testing.assert_close(got.namespace["maker"].weight, right.namespace["maker"].weight)
+
+
+def test_a_decoder_that_runs_several_times_is_no_judge():
+    program = loop(
+        "h = maker(x).detach()",
+        "for _ in range(3): h = judge(h) * x",
+        "(h.sum() + judge.weight.square().sum()).backward()",
+        "for_judge.step()",
+        "for_maker.step()",
+    )
+    assert run(apply(program, run(program))).namespace["maker"].weight.grad is not None
 
 
 def test_a_log_of_numbers_does_not_stand_in_the_way_of_the_edit():

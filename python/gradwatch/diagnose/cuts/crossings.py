@@ -10,7 +10,7 @@ from gradwatch.diagnose.source import python_flow
 from gradwatch.diagnose.source.syntax import Syntax
 from gradwatch.trace.cuts import Gap, GapKind, attached
 from gradwatch.trace.graphs import leading_to, leaves_used_by
-from gradwatch.trace.model import Call, Node
+from gradwatch.trace.model import Call, Node, Scope
 
 _COMPARISONS = ("_loss", "cross_entropy", "_with_logits", "kl_div", "cosine_similarity")
 _DISTANCES = ("dist", "pairwise_distance")
@@ -51,6 +51,11 @@ def _is_layer(node: Node) -> bool:
     """A learned weight of a loss's term makes none."""
     sizes = {math.prod(leaf.shape) for leaf in leaves_used_by(node)}
     return bool(sizes - {1} if _op_of(node) in _TOTALLING else sizes)
+
+
+def _layer_call(node: Node) -> Scope | None:
+    scope = node.call and node.call.scope
+    return scope if scope and scope.module.weights else None
 
 
 def _making_op(node: Node) -> str:
@@ -168,6 +173,16 @@ class Crossings:
         }
         meetings = (node for node in behind if sides[node] == {True, False})
         return any(_is_comparison(node, [*self._way_up(node)]) for node in meetings)
+
+    def has_peers(self, cut: Crossing) -> bool:
+        """The layer that takes its values is given other samples too, as a discriminator is."""
+        first = next(filter(_layer_call, cut.rejoined), None)
+        if not (first and first.shape and (layer := _layer_call(first))):
+            return False
+        behind = leading_to([*self._users], {cut.head})
+        others = {*map(_layer_call, self._users)} - {*map(_layer_call, behind)}
+        in_one_batch = any(one.shape and 2 * one.shape[0] == first.shape[0] for one in cut.sources)
+        return in_one_batch or any(one and one.module is layer.module for one in others)
 
     def _mark_factors(self) -> None:
         users: dict[Node, list[Node]] = {}

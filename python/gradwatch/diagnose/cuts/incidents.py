@@ -175,8 +175,11 @@ def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterat
     on_graphs = attached(root for followed in starved.passes for root in followed.roots)
     left = starved.weights - told - set(map(key_of, on_graphs))
     passes = {one: Crossings(one.roots, syntax) for one in starved.passes if left}
-    claimed = {one: claims.other_step(one, starved) for one in _settled([*passes])}
-    suspects = {one: _suspects(one, passes[one]) for one in claimed}
+    suspects = {one: _suspects(one, passes[one]) for one in _settled([*passes])}
+    claimed = {
+        one: claims.other_step(one, starved, _judges(passes[one], cuts, left))
+        for one, cuts in suspects.items()
+    }
     for followed in sorted(claimed, key=lambda one: bool(claimed[one])):
         by_line: dict[Hashable, tuple[list[Crossing], list[Node]]] = {}
         seen: set[Node] = set()
@@ -202,6 +205,11 @@ def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterat
             incident.is_needed_elsewhere = is_needed_elsewhere(crossings[0], passes, syntax.sites)
             incident.other_step, incident.is_own_loss = step, claims.is_own(followed, starved)
             yield incident
+
+
+def _judges(crossings: Crossings, cuts: list[Crossing], weights: set[Hashable]) -> bool:
+    first = next((one for one in cuts if not weights.isdisjoint(map(key_of, one.leaves))), None)
+    return bool(first and crossings.has_peers(first))
 
 
 def _suspects(followed: FollowedPass, crossings: Crossings) -> list[Crossing]:
