@@ -200,6 +200,19 @@ def test_an_edit_uses_no_name_for_torch_that_the_file_lacks(tmp_path, imports):
     assert names["layer"].bias.tolist() == [0.5] * 3
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "layer.bias.fill_(0.5)",
+        "x = th.ones(3, requires_grad=True)\ny = layer(x).exp().sum()\ny.backward()\n"
+        "loss = y + x.grad.square().sum()\nloss.backward()",
+    ],
+)
+def test_an_edit_calls_torch_what_the_notebook_does(cell):
+    program = parse(f"import torch as th\ndel torch\nlayer = nn.Linear(3, 3)\n# %%\n{cell}\n")
+    assert run(apply(program, run(program)), watched=False).error is None
+
+
 VALIDATED = """
 class Model(nn.Module):
     def __init__(self):

@@ -6,6 +6,7 @@ from typing import Any
 
 from gradwatch.diagnose.causes.one_line import OneLine, Spot
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes import unrecorded
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.source import edits
@@ -63,7 +64,7 @@ def _update_in_place(story: Story) -> Fix:
     read = {tree.text(part) for part in ast.walk(value) if isinstance(part, ast.Attribute)}
     require(f"{name}.grad" in read and is_zeroed_after(tree, value, name))
     statement = as_kind(tree.parents[value], ast.Assign)
-    return offer(story, "update_in_place", edits.copy_into(Patch(), tree, statement))
+    return offer(story, "update_in_place", unrecorded.copy_into(story, Patch(), tree, statement))
 
 
 def _require_grad(story: Story) -> Fix:

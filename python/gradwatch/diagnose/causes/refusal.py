@@ -9,10 +9,10 @@ from gradwatch.diagnose.evidence import leaves, readers, schedule
 from gradwatch.diagnose.evidence.readers import Reader
 from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.fixes import out_of_place
+from gradwatch.diagnose.fixes import out_of_place, unrecorded
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.fixes.ranking import first_of
-from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source import syntax
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.wording import code, listing
 
@@ -63,7 +63,9 @@ def put_under_no_grad(story: Story, effect: str | None = None) -> Fix:
     # A statement that takes a gradient may build the graph that it differentiates.
     events = schedule.events_in(tree, [statement], here.bindings.copy())
     require(not schedule.of_kind(events, Act.BACKWARD, Act.GRAD))
-    return offer(story, "no_grad", edits.under_no_grad(Patch(), tree, statement), effect=effect)
+    return offer(
+        story, "no_grad", unrecorded.under_no_grad(story, Patch(), tree, statement), effect=effect
+    )
 
 
 write_under_no_grad = first_of(put_under_no_grad, advice("no_grad"))

@@ -7,6 +7,7 @@ from gradwatch.diagnose.causes.cut import Cut
 from gradwatch.diagnose.cuts.crossings import Crossing
 from gradwatch.diagnose.cuts.incidents import CutIncident
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes import unrecorded
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite
 from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.arguments import possible_arguments_on
@@ -80,7 +81,7 @@ class WeightReplaced(Cut):
     def _in_place(self, story: Story) -> Fix:
         patch = Patch()
         for tree, statement in self._assignments():
-            edits.copy_into(patch, tree, statement)
+            unrecorded.copy_into(story, patch, tree, statement)
         return self.offer("write_in_place", patch)
 
     def _as_new_leaf(self, story: Story) -> Fix:

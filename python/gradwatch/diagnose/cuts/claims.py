@@ -12,7 +12,9 @@ def other_step(followed: FollowedPass, starved: Starved, is_judging: bool) -> Ca
     if len(starved.weights) < starved.trainable or not followed.steps:
         return None
     if is_judging:
-        return next((one.call for one in followed.steps if one.optimizer != starved.optimizer), None)
+        return next(
+            (one.call for one in followed.steps if one.optimizer != starved.optimizer), None
+        )
     first = followed.steps[0]
     together = (step for step in followed.steps if step.nodes_so_far == first.nodes_so_far)
     return None if any(step.optimizer == starved.optimizer for step in together) else first.call

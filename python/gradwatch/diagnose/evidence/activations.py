@@ -207,11 +207,6 @@ class Activation:
         is_method = isinstance(self.tree.parents.get(self.home), ast.ClassDef)
         return {parameter.arg for parameter in listed[is_method:]}
 
-    @property
-    def has_torch(self) -> bool:
-        """An edit here can use that name."""
-        return getattr(self.bindings.at(("torch",)), "name", None) == "torch"
-
     def unused_name(self, name: str) -> str:
         taken = names_in(self.home) | self.bindings.outer.keys()
         return name if name not in taken else self.unused_name(f"old_{name}")

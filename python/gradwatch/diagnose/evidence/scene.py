@@ -12,7 +12,7 @@ from gradwatch.trace import graphs
 from gradwatch.trace.frames import name_of
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, KnownBy, Node, Pass, Write
-from gradwatch.trace.sources import Site
+from gradwatch.trace.sources import Site, cells
 
 Handover = tuple[Node, Node | None]
 """An old node with the newer one that used its result, or with None if it is the loss."""
@@ -165,21 +165,31 @@ class Scene:
             own = dict.fromkeys(frame.code.co_varnames) | frame.local_variables if frame else {}
             bindings = Bindings(self.syntax, own, frame.module_variables if frame else {})
             is_top = isinstance(place[0].function(place[1]), ast.Module)
-            cells = self._earlier_cells(place[0]) if is_top else []
+            earlier = self._earlier_cells(place[0]) if is_top else []
             callers, write = stack[:depth:-1], self.turning_call
             reused = self.saving_call if self.is_repeated else None
-            found.append(Activation(*place, bindings, callers, cells, write, reused))
+            found.append(Activation(*place, bindings, callers, earlier, write, reused))
         return found
 
     def callers_of(self, activation: Activation) -> list[Activation]:
         return self.activations[self.activations.index(activation) + 1 :]
 
+    def name_for_torch(self, tree: Tree) -> str | None:
+        """What the variables of that file or notebook call it, if its code was running."""
+        files = cells if tree.source.cell else (tree.source.filename,)
+        for frame in (one for one in self.incident.frames if one.code.co_filename in files):
+            variables = frame.module_variables.items()
+            names = [name for name, value in variables if getattr(value, "name", None) == "torch"]
+            if names:
+                return "torch" if "torch" in names else names[0]
+        return None
+
     def _earlier_cells(self, current: Tree) -> list[Tree]:
         """The other cells that had a hand in the graph, in the order in which they ran."""
         calls = {node.call for node in self.graph} | {run.call for run in self.passes_since_save}
         in_order = sorted(filter(None, {*calls, self.turning_call}), key=lambda call: call.time)
-        cells = dict.fromkeys(map(self.sites.cell_of, in_order))
-        trees = map(self.syntax.tree, filter(None, cells))
+        sources = dict.fromkeys(map(self.sites.cell_of, in_order))
+        trees = map(self.syntax.tree, filter(None, sources))
         return [tree for tree in trees if tree is not current]
 
 

@@ -25,6 +25,7 @@ from gradwatch.diagnose.source.patch import (
     UnsureError,
     as_kind,
     indentation_step,
+    known,
     require,
 )
 from gradwatch.trace import graphs
@@ -100,10 +101,8 @@ def _detach(turn: Turn, state: Holder) -> list[str]:
         value = replace(value, is_subclass=False)
     try:
         has_gaps = turn.is_filled_in_turns(state)
-        require(not has_gaps or turn.activation.has_torch)
-        return [
-            (form or "{} = {}").format(text, detaching.detached(text, value, has_gaps=has_gaps))
-        ]
+        torch = known(turn.story.name_for_torch(turn.activation.tree)) if has_gaps else None
+        return [(form or "{} = {}").format(text, detaching.detached(text, value, torch=torch))]
     except UnsureError:  # its items are of several kinds
         mixed = as_kind(value, Container)
         has_fixed_keys = state.path not in turn.access.changes - turn.access.binds

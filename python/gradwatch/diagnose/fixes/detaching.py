@@ -36,21 +36,21 @@ def holder(activation: Activation, node: Node) -> str:
     return "".join(known(next((path for path in found if flow.overlap(reads, [path])), None)))
 
 
-def detached(text: str, value: Value | None, depth: int = 0, *, has_gaps: bool = False) -> str:
+def detached(text: str, value: Value | None, depth: int = 0, *, torch: str | None = None) -> str:
     """An expression for a tensor, or a collection of them, without their graphs.
 
-    With `has_gaps`, some items may still be None or a number.
+    With a name for `torch`, some items may still be None or a number.
     """
     if isinstance(value, TensorValue):
         return f"{text}.detach()"
     if not isinstance(value, Container) or depth > 1:
         return known(None)
     item = ("part", "t")[depth]
-    filled = [one for one in value.items.values() if not (has_gaps and isinstance(one, Constant))]
+    filled = [one for one in value.items.values() if not (torch and isinstance(one, Constant))]
     form = only([*{detached(item, inner, depth + 1) for inner in filled}])
-    if has_gaps:
-        test = "torch.is_tensor({})" if isinstance(filled[0], TensorValue) else "{}"
-        form = f"{form} if {test.format(item)} else {item}"
+    if torch:
+        test = f"{torch}.is_tensor({item})" if isinstance(filled[0], TensorValue) else item
+        form = f"{form} if {test} else {item}"
     if value.kind is dict and not value.is_subclass:
         return f"{{key: {form} for key, {item} in {text}.items()}}"
     parts = f"{form} for {item} in {text}"

@@ -68,7 +68,7 @@ def gradient_first(story: Story, activation: Activation) -> Fix:
     require(
         story.write and not (story.is_repeated or known(story.incident.backward).run.create_graph)
     )
-    require(activation.has_torch)
+    torch = known(story.name_for_torch(tree))
     statement = known(activation.statement_of(term.call))
     require(statement.tree is tree and statement is not activation.running)
     require(statement is not activation.statement_of(story.turning_call))
@@ -90,7 +90,7 @@ def gradient_first(story: Story, activation: Activation) -> Fix:
     lines = [
         f"# {say('fix.gradient_first.comment', name=name)}",
         f"{listed} = {weights.list_of(activation, trained)}",
-        f"{grads} = torch.autograd.grad({scaled}, {listed}{retain}{unused})",
+        f"{grads} = {torch}.autograd.grad({scaled}, {listed}{retain}{unused})",
         f"{slope} = sum(((w - w.detach()) * g).sum() for w, g in zip({listed}, {grads}){check})",
         f"{name} = {name}.detach() + {slope}{unscale}",
     ]

@@ -19,7 +19,7 @@ def with_a_graph(story: Story) -> Fix:
     two, reads = known(recounts.two_passes(story)), penalties.reads_of_grad(story)
     tree, call = retention.engine_call(story, story.turning_call)
     loss, statement = as_kind(call.func, ast.Attribute).value, tree.statement(call)
-    require(two.are_beside and two.here.has_torch and not (call.args or call.keywords))
+    require(two.are_beside and not (call.args or call.keywords))
     own = {node for one in two.statements for node in one.walk()}
     require(reads == two.gradient_reads and all(read.node in own for read in reads))
     path = known(only({flow.path_of(known(read.subject)) for read in reads}))
@@ -31,7 +31,8 @@ def with_a_graph(story: Story) -> Fix:
         require(not any(f".{name}" in one.reach.by_name for name in penalties.CUTTING))
 
     name = two.here.unused_name(f"{last_name(reads[0].subject) or 'input'}_grad")
-    line = f"({name},) = torch.autograd.grad({tree.text(loss)}, {''.join(path)}, create_graph=True)"
+    grad = f"{known(story.name_for_torch(tree))}.autograd.grad"
+    line = f"({name},) = {grad}({tree.text(loss)}, {''.join(path)}, create_graph=True)"
     patch = Patch()
     for read in reads:
         patch.replace(tree, read.node, name)

@@ -5,6 +5,7 @@ import ast
 from gradwatch.diagnose.evidence import stand_ins
 from gradwatch.diagnose.evidence.stand_ins import StandIn
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes import unrecorded
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.source import edits, names
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
@@ -25,7 +26,7 @@ def rewrites(story: Story, found: list[StandIn]) -> list[Rewrite]:
         for one in found:
             if _remedy(story, one) == key:
                 require(len(known(one.node.call).results) == 1)
-                mend(patch, one)
+                mend(story, patch, one)
         return offer(story, key, patch)
 
     return [mended, advice(key)]
@@ -42,13 +43,13 @@ def _remedy(story: Story, one: StandIn) -> str:
     return "constrain_in_loop" if is_for_an_optimizer and _may_be_a_constraint(one) else "leaf_last"
 
 
-def _write_in_place(patch: Patch, one: StandIn) -> None:
+def _write_in_place(story: Story, patch: Patch, one: StandIn) -> None:
     tree = one.tree
     statement = as_kind(tree.parents[one.value], ast.Assign)
     name = tree.text(only(statement.targets))
     require(one.is_reassigned and name == tree.text(one.given))
     require(one.node.shape == one.leaf.shape)
-    edits.copy_into(patch, tree, statement)
+    unrecorded.copy_into(story, patch, tree, statement)
 
 
 def _may_be_a_constraint(one: StandIn) -> bool:
@@ -57,7 +58,7 @@ def _may_be_a_constraint(one: StandIn) -> bool:
     return not ops <= _MOVING | _SCALING
 
 
-def _wrap_last(patch: Patch, one: StandIn) -> None:
+def _wrap_last(story: Story, patch: Patch, one: StandIn) -> None:
     tree, call = one.tree, known(stand_ins.parameter_call(one))
     require(tree.assigned(one.value))  # in a plain list, a module would still not find it
     require(not _may_be_a_constraint(one))
@@ -65,7 +66,7 @@ def _wrap_last(patch: Patch, one: StandIn) -> None:
     patch.surround(tree, one.value, f"{tree.text(call.func)}(", ")")
 
 
-def _require_grad_last(patch: Patch, one: StandIn) -> None:
+def _require_grad_last(story: Story, patch: Patch, one: StandIn) -> None:
     tree, call = one.tree, one.given
     flag = edits.keyword(call, "requires_grad") if isinstance(call, ast.Call) else None
     if one.is_in_one_statement and edits.is_true(flag):
