@@ -52,6 +52,29 @@ root = x.sqrt()
 (root * 0).sum().backward()
 """
 
+CROWDED_WRITES = """\
+%%gradwatch
+import torch
+x = torch.zeros(2, requires_grad=True)
+total = x * 1
+for _ in range(90):
+    total += 1
+total.sum().backward()
+"""
+
+SHARED_HELPER = """\
+%%gradwatch
+import torch
+def shift(values):
+    values += 1
+def prepare(values):
+    shift(values)
+shift(torch.zeros(2))
+y = torch.zeros(2, requires_grad=True).exp()
+prepare(y)
+y.sum().backward()
+"""
+
 TWO_WRITES = """\
 %%gradwatch --values
 import torch
@@ -179,6 +202,8 @@ SAMPLES = {
     "not_finite": [NOT_FINITE],
     "tiny": [TINY],
     "retained_graph": [RETAINED_GRAPH],
+    "crowded_writes": [CROWDED_WRITES],
+    "shared_helper": [SHARED_HELPER],
     "two_writes": [TWO_WRITES],
     "minibatches": [MINIBATCHES],
     "two_bugs": [TWO_BUGS],

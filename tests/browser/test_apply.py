@@ -262,6 +262,32 @@ def test_a_line_is_never_taken_for_its_twin(page, server):
     page.wait_for_function(cursor)
 
 
+def test_a_file_in_a_hidden_folder_is_said_not_to_be_served(page, server):
+    path = server.root / ".private" / "hidden_model.py"
+    path.parent.mkdir()
+    path.write_text(MODEL)
+    imports = "import runpy\nNet = runpy.run_path('.private/hidden_model.py')['Net']"
+    notebook = NotebookPage(page, server, make_notebook([LOAD, imports, DATA, BUILD, TRAIN]))
+    notebook.run(*range(5))
+    viewer = notebook.viewer(4)
+    button(viewer, "Apply to file").first.click()
+    expect(viewer.locator(".gw-refusal")).to_contain_text("not among the files that Jupyter serves")
+    assert path.read_text() == MODEL
+
+
+def test_a_loaded_report_is_not_applied_to_the_cell_that_loaded_it(page, server, reports):
+    report = copy.deepcopy(reports["tiny"])
+    report["sources"][0]["label"] = "In [2]"
+    (server.root / "loaded.json").write_text(json.dumps(report))
+    loading = "import gradwatch\ngradwatch.load('loaded.json')"
+    notebook = NotebookPage(page, server, make_notebook([LOAD, loading]))
+    notebook.run(0, 1)
+    viewer = notebook.viewer(1)
+    button(viewer, "Apply to cell").first.click()
+    expect(viewer.locator(".gw-refusal")).to_contain_text("In [2] is no longer")
+    assert notebook.source(1) == loading
+
+
 def test_a_cell_with_windows_line_ends_is_repaired(page, server):
     cell = "%%gradwatch\r\ny = rows.requires_grad_().exp()\r\ny += 1\r\ny.sum().backward()"
     notebook = NotebookPage(page, server, make_notebook([LOAD, DATA, cell]))

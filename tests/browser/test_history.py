@@ -41,6 +41,32 @@ def test_each_write_of_the_replay_shows_its_own_result(view):
         expect(viewer.locator(".gw-step-values")).to_contain_text(shown)
 
 
+def test_a_replay_shows_no_version_that_it_has_yet_to_reach(view):
+    viewer = view("crowded_writes")
+    lane = viewer.get_by_role("group", name="total", exact=True)
+    for step in range(1, 7):
+        viewer.get_by_role("slider").fill(str(step))
+        expect(lane.locator(".gw-counter")).to_have_text(f"v{step}")
+        expect(lane.locator(".gw-band").last).to_have_text(f"v{step} add_")
+
+
+def test_a_line_that_only_led_to_the_write_can_be_selected_in_the_source(view):
+    viewer = view("shared_helper")
+    viewer.locator(".gw-places .gw-code", has_text="prepare(y)").click()
+    viewer.get_by_role("tab", name="Source").click()
+    expect(viewer.locator(".gw-line[aria-pressed=true]", has_text="prepare(y)")).to_be_visible()
+
+
+def test_the_list_of_operations_is_one_stop_for_the_tab_key(view):
+    viewer = view("tiny")
+    viewer.get_by_role("tab", name="In-place operations").click()
+    first, second = viewer.locator("tbody button[data-rove]").all()
+    first.press("ArrowDown")
+    expect(second).to_be_focused()
+    first.press("Tab")
+    expect(viewer.locator("tbody :focus")).to_have_count(0)
+
+
 def test_more_lanes_on_request(view):
     viewer = view("deep_model")
     lanes = viewer.locator(".gw-lane")
