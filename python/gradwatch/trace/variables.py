@@ -25,6 +25,7 @@ class TensorValue:
     """The latest calls that wrote to its memory, by whatever name."""
     shared_bytes: range
     """Where its memory lies, if NumPy may reach it too."""
+    has_hooks: bool
 
 
 @dataclass(slots=True, eq=False)

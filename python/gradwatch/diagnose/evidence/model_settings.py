@@ -11,14 +11,16 @@ from gradwatch.diagnose.source.syntax import called_name
 from gradwatch.trace.variables import Constant, Instance, Value
 
 Settings = dict[tuple[Value | None, str], str]
-"""For each object and each of its settings, the last word on it."""
+"""For each object and each of its settings, the last word on it. None stands for any object."""
 _USUAL = "True"
+_EITHER = "?"
 
 
 def are_changed(before: Iterable[Statement], between: Iterable[Statement], used: Weights) -> bool:
     """Whether layers with these weights would run otherwise after `between` than before it."""
-    old = _made_by(before, used)
-    return any(old.get(key, _USUAL) != new for key, new in _made_by(between, used).items())
+    old, new = _made_by(before, used), _made_by(between, used)
+    earlier = {key: old.get(key) or old.get((None, key[1]), _USUAL) for key in new}
+    return earlier != new or _EITHER in new.values()
 
 
 def evaluating(statements: Iterable[Statement], used: Weights) -> Weights:
@@ -29,14 +31,19 @@ def evaluating(statements: Iterable[Statement], used: Weights) -> Weights:
 
 
 def _made_by(statements: Iterable[Statement], used: Weights) -> Settings:
-    calls = (found for statement in statements for found in statement.bound_calls())
-    # What a `with` block sets, it also takes back.
-    settings = (
-        _setting(call, bindings, used)
-        for tree, call, bindings in calls
-        if not isinstance(tree.parents[call], ast.withitem)
-    )
-    return dict(filter(None, settings))
+    found: Settings = {}
+    for statement in (
+        s for s in statements if not isinstance(s.node, ast.FunctionDef | ast.ClassDef)
+    ):
+        for tree, call, bindings in statement.bound_calls():
+            # What a `with` block sets, it also takes back.
+            is_lasting = not isinstance(tree.parents[call], ast.withitem)
+            if is_lasting and (setting := _setting(call, bindings, used)):
+                choice = tree.parents[tree.statement(call)]
+                is_chosen = isinstance(choice, ast.If) and choice.orelse
+                is_in_a_helper = tree.function(call) is not statement.tree.function(statement.node)
+                found[setting[0]] = _EITHER if is_chosen and is_in_a_helper else setting[1]
+    return found
 
 
 def _setting(
@@ -49,12 +56,13 @@ def _setting(
     owner = bindings.evaluate(receiver)
     if isinstance(owner, Instance) and (owner.name, name) == ("RemovableHandle", "remove"):
         return (owner, name), name
-    is_for_all = name == "set_grad_enabled"
+    is_mode = name in ("train", "eval") and receiver is not None
+    is_for_all = name == "set_grad_enabled" or (is_mode and owner is None)
     if bindings.callee(call) or (used.isdisjoint(weights_of(owner)) and not is_for_all):
         return None
     values = zip(given, map(bindings.evaluate, given), strict=True)
     text = " ".join(repr(v.value) if isinstance(v, Constant) else ast.dump(n) for n, v in values)
-    if name in ("train", "eval"):
+    if is_mode or name == "apply":
         return (owner, "train"), "False" if name == "eval" else text or _USUAL
     is_setter = name.startswith(("set", "enable_", "disable_"))
     return ((owner, name), text) if is_setter else None

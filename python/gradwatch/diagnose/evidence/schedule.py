@@ -15,7 +15,15 @@ from gradwatch.diagnose.evidence.values import has_role, weights_of
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.syntax import Loop, Tree, called_name
 from gradwatch.trace.model import Memory
-from gradwatch.trace.variables import Constant, Container, Function, Instance, Role, TensorValue
+from gradwatch.trace.variables import (
+    Constant,
+    Container,
+    Function,
+    Instance,
+    Role,
+    TensorValue,
+    Value,
+)
 
 Weights = frozenset[Memory]
 
@@ -45,6 +53,8 @@ class Event:
     """None where they are not known."""
     is_next_turn: bool = False
     """It comes only once a loop has gone round."""
+    conditions: frozenset[str] = frozenset()
+    """The branches that it stands in, each by its test."""
 
     @property
     def is_step(self) -> bool:
@@ -54,6 +64,10 @@ class Event:
     def is_inner_gradient(self) -> bool:
         """It is a part of the forward pass, as a gradient penalty is."""
         return self.act is Act.GRAD
+
+    @property
+    def optimizer(self) -> Value | None:
+        return self.bindings.evaluate(self.subject)
 
     @property
     def has_inputs(self) -> bool:
@@ -75,6 +89,12 @@ def events_in(tree: Tree, nodes: Iterable[ast.AST], bindings: Bindings) -> Itera
                 pass
             case ast.For(target, items, body):
                 yield from _unrolled(tree, target, items, body, bindings)
+            case ast.If(test, body, orelse):
+                yield from events_in(tree, [test], bindings)
+                yield from _only_if(ast.dump(test), events_in(tree, body, bindings))
+                yield from _only_if(f"not {ast.dump(test)}", events_in(tree, orelse, bindings))
+            case ast.ExceptHandler(body=body) | ast.match_case(body=body):
+                yield from _only_if(str(id(node)), events_in(tree, body, bindings))
             case ast.With(items, body):
                 entering = [*events_in(tree, items, bindings)]
                 leaving = [*_on_leaving(tree, items, bindings)]
@@ -99,6 +119,10 @@ def events_in(tree: Tree, nodes: Iterable[ast.AST], bindings: Bindings) -> Itera
                 yield from events_in(tree, ast.iter_child_nodes(node), bindings)
                 if isinstance(node, ast.Call):
                     yield from _called(tree, node, bindings)
+
+
+def _only_if(condition: str, events: Iterable[Event]) -> Iterator[Event]:
+    return (replace(event, conditions=event.conditions | {condition}) for event in events)
 
 
 def _is_off(flag: ast.expr | None, bindings: Bindings) -> bool:
@@ -201,6 +225,10 @@ def _called(tree: Tree, call: ast.Call, bindings: Bindings) -> Iterator[Event]:
         yield _on_weights(Act.STEP if name == "step" else Act.CLEAR, tree, call, receiver, bindings)
     elif callee := bindings.callee(call):
         yield from events_in(callee.tree, callee.definition.body, callee.bindings)
+    elif name in ("step", "zero_grad") and (wrapped := _handed_on_to(owner)):
+        yield Event(
+            Act.STEP if name == "step" else Act.CLEAR, tree, call, receiver, bindings, wrapped
+        )
     elif name == "update" and has_role(owner, Role.SCALER):
         yield Event(Act.RESCALE, tree, call, receiver, bindings, frozenset())
     elif name in ("backward", "manual_backward"):
@@ -224,6 +252,13 @@ def _called(tree: Tree, call: ast.Call, bindings: Bindings) -> Iterator[Event]:
                 yield _on_weights(Act.STEP, tree, call, argument, bindings)
 
 
+def _handed_on_to(wrapper: Value | None) -> Weights:
+    """The weights of the optimizer that it holds, if its `__getattr__` may pass a call on."""
+    parts = wrapper.attributes if isinstance(wrapper, Instance) else {}
+    held = (one for one in parts.values() if has_role(one, Role.OPTIMIZER))
+    return frozenset().union(*map(weights_of, held if "__getattr__" in parts else ()))
+
+
 def next_steps(events: list[Event]) -> list[Event]:
     """The updates that follow a backward, up to the backward after them."""
     found: list[Event] = []
@@ -236,11 +271,13 @@ def next_steps(events: list[Event]) -> list[Event]:
 
 
 def with_grads_left(events: Iterable[Event], filled: Weights) -> Iterator[tuple[Event, Weights]]:
-    """Each event, with those of the weights whose gradients were not seen to be cleared by then."""
+    """Each event, with those of the weights whose gradients are not sure to be cleared by then."""
+    clears = []
     for event in events:
         if event.act is Act.CLEAR:
-            filled = filled.difference(event.weights or ())
-        yield event, filled
+            clears.append(event)
+        sure = (clear for clear in clears if clear.conditions <= event.conditions)
+        yield event, filled.difference(*(clear.weights or () for clear in sure))
 
 
 def steps_that_use(events: Iterable[Event], filled: Weights) -> list[Event]:

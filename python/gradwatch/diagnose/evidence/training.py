@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, takewhile
 from typing import NamedTuple
@@ -13,8 +14,8 @@ from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
 from gradwatch.diagnose.evidence.values import has_role, nodes_in, weights_of
 from gradwatch.diagnose.source.patch import known
 from gradwatch.trace import graphs
-from gradwatch.trace.model import IncidentKind, Memory, Node, Write
-from gradwatch.trace.variables import Role
+from gradwatch.trace.model import REENTRANT_CHECKPOINT_OP, IncidentKind, Memory, Node, Write
+from gradwatch.trace.variables import Role, Value
 
 _DISTANCES = ("SubBackward", "DistBackward", "MseLoss", "SmoothL1Loss", "HuberLoss")
 
@@ -127,6 +128,13 @@ class Training:
         return frozenset(node.leaf for node in self.fresh_nodes if node.leaf)
 
     @property
+    def can_be_limited(self) -> bool:
+        """A reentrant checkpoint refuses `inputs=`, and `autograd.grad` too."""
+        return not any(
+            node.call and node.call.op == REENTRANT_CHECKPOINT_OP for node in self.running
+        )
+
+    @property
     def cut_off(self) -> Weights:
         """The wanted weights that this loss no longer reaches without the old graph."""
         wanted = self.reached if self.wanted is None else self.reached & self.wanted
@@ -191,10 +199,14 @@ class Training:
         return None if any(e.may_touch(finished) for e in clears) else self.reached - finished
 
     @cached_property
-    def optimizers(self) -> set[Weights]:
-        """The weights of each optimizer that a variable holds."""
+    def optimizer_objects(self) -> set[Value]:
+        """Those that a variable holds."""
         found = (v for one in self.scene.activations for _, v in one.bindings.everything())
-        return {weights_of(value) for value in found if has_role(value, Role.OPTIMIZER)}
+        return {value for value in found if has_role(value, Role.OPTIMIZER)}
+
+    @cached_property
+    def optimizers(self) -> set[Weights]:
+        return {*map(weights_of, self.optimizer_objects)}
 
     @cached_property
     def stepped_unseen(self) -> Weights:
@@ -228,6 +240,13 @@ class Training:
                 unknown = left.difference(*self.optimizers)
                 if unknown if event.weights is None else left & event.weights:
                     return True
+            is_any_optimizers = event.act is Act.STEP and event.weights is None
+            if (
+                is_any_optimizers
+                and not event.is_next_turn
+                and any(map(self.is_in_an_optimizer, left))
+            ):
+                return True
         return bool(weights & self.stepped_unseen or schedule.steps_that_use(events, weights))
 
     def graph_of(self, backward: Event) -> list[Node]:
@@ -277,6 +296,8 @@ class Training:
             filled = self.reached
         else:
             filled = frozenset() if event.has_inputs else weights_under(self.graph_of(event))
+        # A leak is only claimed where no clearing may come in its way.
         sure = takewhile(lambda one: one.act is not Act.CLEAR or one.weights is not None, later)
-        steps = schedule.steps_that_use(sure, filled - own) if own else []
+        always = (replace(e, conditions=frozenset()) if e.act is Act.CLEAR else e for e in sure)
+        steps = schedule.steps_that_use(always, filled - own) if own else []
         return Leak(event, steps[0]) if steps else None

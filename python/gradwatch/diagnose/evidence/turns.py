@@ -4,6 +4,7 @@ import ast
 import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import filterfalse
 from types import UnionType
 
 from gradwatch.diagnose.evidence import schedule
@@ -15,7 +16,7 @@ from gradwatch.diagnose.evidence.values import is_model, nodes_in
 from gradwatch.diagnose.source import flow, names
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import require
-from gradwatch.diagnose.source.syntax import is_store, last_name, start_of
+from gradwatch.diagnose.source.syntax import called_name, is_store, last_name, names_in, start_of
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Call, Memory
 from gradwatch.trace.variables import Constant, Container, TensorValue
@@ -38,7 +39,7 @@ class Turn(Round):
         found = self.lasting(carriers)
         # An old result may also have gone into a holder by way of other ops, as into an average.
         others = [old for old in carriers if not any(old in holder.carriers for holder in found)]
-        for holder in found if others else ():
+        for holder in filterfalse(self._is_emptied, found if others else ()):
             behind = set(graphs.reachable(nodes_in(holder.value)))
             holder.carriers += [old for old in others if old in behind]
         require({old for holder in found for old in holder.carriers} == set(carriers))
@@ -49,6 +50,11 @@ class Turn(Round):
         return [
             one for one in found if one in in_graph or self.general_text(one.path) not in covered
         ]
+
+    def _is_emptied(self, holder: Holder) -> bool:
+        """In every turn, after its backward. What it holds now has come since."""
+        later = (s for s in self.changing(holder.path) if s.index > self.activation.running.index)
+        return any(s.node in self._body and _empties(s.node) for s in later)
 
     def sources_of(self, states: list[Holder]) -> list[Holder]:
         """Other tensors that the states are made from, and whose graph grows with each turn."""
@@ -225,6 +231,15 @@ class Turn(Round):
         earlier = reversed(self.activation.statements[: self.statements[0].index])
         if found := next((s for s in earlier if flow.is_within(path, s.access.binds)), None):
             yield found
+
+
+def _empties(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Assign(_, value):
+            return not names_in(value)
+        case ast.Delete(targets):
+            return all(ast.unparse(one).endswith("[:]") for one in targets)
+    return isinstance(statement, ast.Expr) and called_name(statement.value) == "clear"
 
 
 def _goes_on(renewal: Statement, holders: list[Holder]) -> bool:

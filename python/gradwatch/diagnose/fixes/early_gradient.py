@@ -61,6 +61,15 @@ def _result_of(activation: Activation, statement: Statement, term: Node) -> str 
     return None
 
 
+def _require_plain(story: Story, activation: Activation, trained: Weights) -> None:
+    """A weight's hook would run twice, and the new term must be a real number."""
+    bindings = activation.bindings
+    tensors = (one for _, one in bindings.everything() if isinstance(one, TensorValue))
+    require(not any(one.has_hooks and one.leaf in trained for one in tensors))
+    require(story.training.can_be_limited and not any(w.dtype.is_complex for w in trained))
+    require(not any(bindings.at((name,)) for name in ("sum", "zip", "list")))
+
+
 @in_some_function
 def gradient_first(story: Story, activation: Activation) -> Fix:
     """The term is swapped for one with the same value and gradient, whose graph saves no weight."""
@@ -84,6 +93,7 @@ def gradient_first(story: Story, activation: Activation) -> Fix:
     if scaler := _scaler(story, activation):  # or small gradients would vanish in half precision
         scaled, unscale = f"{scaler}.scale({name})", f" / {scaler}.get_scale()"
     trained = _weights(story, activation, statement, term)
+    _require_plain(story, activation, trained)
     unused, check = "", ""
     if not trained <= weights_under([term]) or _may_skip_layers(story, behind):
         unused, check = ", allow_unused=True", " if g is not None"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gradwatch.diagnose.evidence import aliasing
 from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.source import edits, syntax
+from gradwatch.diagnose.source import edits, flow, syntax
 from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.escapes import name_escapes
 from gradwatch.diagnose.source.patch import Patch, known, require
@@ -52,8 +52,14 @@ def _is_handed_on(tree: Tree, call: Located) -> bool:
 
 
 def _uses(tree: Tree, call: Located) -> list[ast.Call]:
-    callee = tree.text(call.func) if isinstance(call, ast.Call) else None
-    return [n for n in tree.parents if isinstance(n, ast.Call) and tree.text(n.func) == callee]
+    """Also by a longer or a shorter way, as a parent's `self.encoder.act` is its `self.act`."""
+
+    def ends(call: ast.Call) -> object:
+        path = flow.path_of(call.func)
+        return (path[0], path[-1]) if path else tree.text(call.func)
+
+    callee = ends(call) if isinstance(call, ast.Call) else None
+    return [node for node in tree.parents if isinstance(node, ast.Call) and ends(node) == callee]
 
 
 def _owns_its_input(tree: Tree, call: ast.Call, fresh: set[ast.AST]) -> bool:

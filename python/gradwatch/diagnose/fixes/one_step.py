@@ -26,6 +26,8 @@ def step_once(story: Story, activation: Activation) -> Fix:
         and schedule.weights_in(again) == stretch.stepped
         and story.kind is not IncidentKind.SILENT
     )
+    first = schedule.of_kind(stretch.first.events, Act.STEP)
+    require({step.optimizer for step in first} <= {step.optimizer for step in again})
     block = activation.tree.block(stretch.last.node)  # the step that stays must always run
     require(all(step.tree.parents[step.node] in block for step in again))
     require(

@@ -83,6 +83,7 @@ def _fill_own_grads_only(story: Story, patch: Patch, own: Weights) -> None:
     if story.training.steps:
         limit_inputs(story, patch)
     else:
+        require(story.training.can_be_limited)
         inputs = weights.list_of(story.activations[0], own)
         edits.set_keyword(
             patch, *retention.engine_call(story, story.backward_call), "inputs", inputs

@@ -174,6 +174,7 @@ def detach_in_this_loss(story: Story, activation: Activation) -> Fix:
     found = {statement: list(detaching.mentions(statement, branch)) for statement in users}
     require(_cuts_branch(story, activation, found) and not story.training.is_shared(activation))
     if rotation.may_have_a_turn(story.training, weights_under(branch)):
+        require(not rotation.may_have_a_phase(story.training, weights_under(branch)))
         require(all(_moves_on(activation, s, use) for s in found for use, _ in found[s]))
     # What a helper is handed is for its caller to detach: another caller may need the graph.
     roots = {known(flow.holder_of(use))[0] for mentions in found.values() for use, _ in mentions}
@@ -242,8 +243,11 @@ def _cuts_branch(
 def limit_inputs(story: Story, patch: Patch) -> Patch:
     """Give the failing backward `inputs=`, so that it fills only its own optimizer's `.grad`."""
     training, (tree, call) = story.training, retention.engine_call(story, story.backward_call)
-    require(training.steps and story.activations[0].current is call)
+    require(training.steps and story.activations[0].current is call and training.can_be_limited)
     require(not (_starves_a_later_step(story) or losses.may_train_more_in_another_branch(story)))
+    # If another line spoiled the graph, it does so in the phase that needs all of it too.
+    others = training.reached - known(training.wanted)
+    require(story.is_repeated or not rotation.may_have_a_phase(training, others))
     inputs = weights.owned_by(training)
     return edits.set_keyword(patch, tree, call, "inputs", inputs)
 

@@ -163,6 +163,10 @@ def is_continuous(tensor: Tensor) -> bool:
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def is_parameter(tensor: Tensor) -> bool:
     """`isinstance` alone would run Python code for each plain tensor."""
     return type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter)
