@@ -223,6 +223,8 @@ class Target:
     """For a refused write to a leaf: the new values were computed from that leaf."""
     from_other_shapes: bool = False
     """And from leaves of another shape, unlike a copy or an average of its twins."""
+    other_leaves: frozenset[int] = frozenset()
+    """The addresses of all but itself that the new values were computed from."""
     through_a_gradient: bool = False
     """And from other leaves, by way of a gradient that was taken with `create_graph`."""
 

@@ -88,7 +88,8 @@ def _is_in_a_loss(story: Story) -> bool:
     failed = story.incident.backward
     if failed and failed.run.call.op == "backward":
         # A loss that went on from the old graph with no new forward pass took that gradient in.
-        return any(new for _, new in story.handovers) and not story.has_new_forward
+        goes_on = any(new for _, new in story.handovers) and not story.has_new_forward
+        return goes_on or bool(penalties.way_into_a_loss(story, story.turning_call))
     # Gradients for weights mostly serve to balance losses, and are meant as constants.
     is_for_weights = failed and any(node.is_parameter for node in failed.inputs)
     if not is_for_weights and penalties.way_into_a_loss(story, story.turning_call):
@@ -107,6 +108,10 @@ def _keep_for_grad(key: str) -> Rewrite:
     return rewrite
 
 
+def _is_arithmetic(loss: ast.expr) -> bool:
+    return isinstance(loss, ast.BinOp | ast.UnaryOp)
+
+
 def _add_the_losses(story: Story) -> Fix:
     """Two bare calls of backward that follow each other."""
     tree, first = retention.engine_call(story, story.turning_call)
@@ -117,7 +122,8 @@ def _add_the_losses(story: Story) -> Fix:
     require(not any(call.args or call.keywords for call in (first, second)))
     require(not recounts.with_a_term(story))
     require(not known(recounts.two_passes(story)).gradient_reads)
-    losses = [tree.text(as_kind(call.func, ast.Attribute).value) for call in (first, second)]
+    given = (as_kind(call.func, ast.Attribute).value for call in (first, second))
+    losses = [tree.text(one) if _is_arithmetic(one) else edits.operand(tree, one) for one in given]
     patch = Patch().remove(tree, [statements[0]])
     patch.replace(tree, second, f"({' + '.join(losses)}).backward()")
     return offer(story, "one_backward", patch)

@@ -18,7 +18,7 @@ class CheckpointError(Recomputed):
     def rewrites(self) -> Iterable[Rewrite]:
         if self.difference.kind is Differs.ROUTE:
             return [advice("setting_inside")]
-        if self.difference.kind in (Differs.ARGUMENT, Differs.NEEDS_GRAD, Differs.TENSOR):
-            return [advice("backward_before_the_switch"), advice("state_as_argument")]
-        keys = "no_state_in_checkpoint", "backward_before_the_switch", "state_as_argument"
-        return map(advice, keys)
+        keys = ["backward_before_the_switch", "state_as_argument"]
+        if self.difference.kind not in (Differs.ARGUMENT, Differs.NEEDS_GRAD, Differs.TENSOR):
+            keys.insert(0, "no_state_in_checkpoint")
+        return [*self.random_draws(), *map(advice, keys)]

@@ -8,6 +8,7 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
+from gradwatch.diagnose.source.syntax import is_direct
 from gradwatch.trace.model import IncidentKind
 
 
@@ -22,6 +23,9 @@ class DetachedInPlace(Cause):
         return "detached" if self.story.write else "bare"
 
     def rewrites(self) -> Iterable[Rewrite]:
+        write = self.story.write
+        if write and is_direct(write.call):
+            return [advice("detach_out_of_place")]
         return [_clear_to_none, advice("set_to_none")]
 
 

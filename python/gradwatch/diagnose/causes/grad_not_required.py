@@ -23,7 +23,7 @@ class GradNotRequired(OneLine):
         return self.story.kind is IncidentKind.NOT_REQUIRED
 
     def headline_key(self) -> str:
-        return "not_leaf.not_required"
+        return "not_leaf.alias" if self.is_alias else "not_leaf.not_required"
 
     def own_words(self) -> dict[str, str]:
         return {"use": self.gradient_read}
@@ -41,9 +41,25 @@ class GradNotRequired(OneLine):
 
     @property
     def is_frozen(self) -> bool:
-        return known(self.story.save).memory.parameter
+        return known(self.story.save).memory.parameter and not self.is_alias
+
+    @property
+    def is_alias(self) -> bool:
+        """It was detached from a weight, or from another tensor only after that had served."""
+        save = known(self.story.save)
+        is_detached = any(call.op in ("detach", ".data") for call in save.chain)
+        return is_detached and (save.memory.parameter or self.came_late)
+
+    @property
+    def came_late(self) -> bool:
+        """The last backward lies between the making of its values and the detach."""
+        last, made = self.story.incident.previous_pass, known(self.story.save).memory.origin
+        is_older = last and (made is None or made.time < last.call.time)
+        return bool(is_older) and not self.story.passes_since_save
 
     def rewrites(self) -> Iterable[Rewrite]:
+        if self.is_alias:
+            return [advice("use_the_original")]
         if self.is_frozen:
             return [advice("skip_frozen")]
         return [_update_in_place, _require_grad, advice("require_grad_by_hand")]

@@ -27,14 +27,14 @@ class InferenceTensor(UnfitTensor):
         return self.story.save.memory.origin if self.story.save else None
 
     @cached_property
-    def _switch(self) -> switches.Switch | None:
+    def _switches(self) -> list[switches.Switch]:
         return switches.to_inference_mode(self.story.syntax, self._maker)
 
     def headline_key(self) -> str:
         return "cut.inference"
 
     def spots(self) -> list[Spot]:
-        switch = self._switch
+        switch = next(iter(self._switches), None)
         return [
             Spot(1, "cut.place.inference_on", switch and self._maker, switch and switch.site),
             Spot(2, "cut.place.inference_made", self._maker),
@@ -45,11 +45,13 @@ class InferenceTensor(UnfitTensor):
         return [self._use_no_grad, self._copy_at_use, advice("inference_by_hand")]
 
     def _use_no_grad(self, story: Story) -> Fix:
-        _, tree, _, expression = known(self._switch)
-        call = as_kind(expression, ast.Call)
-        require(not (call.args or call.keywords))
-        module = tree.text(as_kind(call.func, ast.Attribute).value)
-        patch = Patch().replace(tree, call.func, f"{module}.no_grad")
+        require(self._switches)
+        patch = Patch()
+        for _, tree, _, expression in self._switches:
+            call = as_kind(expression, ast.Call)
+            require(not (call.args or call.keywords))
+            module = tree.text(as_kind(call.func, ast.Attribute).value)
+            patch.replace(tree, call.func, f"{module}.no_grad")
         return offer(story, "inference_to_no_grad", patch, keeps_result=True)
 
     def _copy_at_use(self, story: Story) -> Fix:

@@ -22,12 +22,19 @@ class InputNotRequired(GradNotRequired):
         return self.story.kind is IncidentKind.INPUT_NOT_REQUIRED
 
     def headline_key(self) -> str:
-        return "not_leaf.input_not_required"
+        return "not_leaf.input_alias" if self.is_alias else "not_leaf.input_not_required"
+
+    @property
+    def came_late(self) -> bool:
+        """What it was detached from is on the output's graph."""
+        return known(self.story.save).detached_by is not None
 
     def spots(self) -> list[Spot]:
         return [super().spots()[0], Spot(3, "not_leaf.place.asked", self.story.incident.refused)]
 
     def rewrites(self) -> Iterable[Rewrite]:
+        if self.is_alias:
+            return [advice("use_the_original")]
         if self.is_frozen:
             return [advice("leave_out_frozen")]
         if not known(self.story.save).region.dtype.is_floating_point:

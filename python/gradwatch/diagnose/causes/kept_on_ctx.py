@@ -59,6 +59,7 @@ def _save_for_backward(story: Story) -> Fix:
             story
         ).patch
     except UnsureError:
+        _require_values_alone(story, backward)
         patch, saved = Patch(), f"{saved}.clone()"
     patch.replace(tree, statement, f"{kept[0]}.save_for_backward({saved})")
     first = next(s for s in backward.body if any(n in reads for n in ast.walk(s)))
@@ -73,6 +74,13 @@ def _save_for_backward(story: Story) -> Fix:
     return offer(story, "save_for_backward", patch, keeps_result=True)
 
 
+def _require_values_alone(story: Story, backward: ast.FunctionDef) -> None:
+    """A copy made in `forward` has no graph for a second derivative, and a `.grad` of its own."""
+    require(not known(story.incident.backward).run.create_graph)
+    attributes = [node for node in ast.walk(backward) if isinstance(node, ast.Attribute)]
+    require(not any(node.attr == "grad" or syntax.is_store(node) for node in attributes))
+
+
 def _is_taken_apart(use: ast.AST) -> bool:
     """Then it may be a collection of tensors."""
     is_unpacked = isinstance(use, ast.Assign) and isinstance(use.targets[0], ast.Tuple)
@@ -81,7 +89,8 @@ def _is_taken_apart(use: ast.AST) -> bool:
 
 def _keep_a_copy(story: Story) -> Fix:
     """For an argument of `forward` that goes into a collection on `ctx`."""
-    (tree, forward, _), save = _methods(story), known(story.save)
+    (tree, forward, backward), save = _methods(story), known(story.save)
+    _require_values_alone(story, backward)
     context, *parameters = (parameter.arg for parameter in forward.args.args)
     passed = zip(parameters, known(save.call).arguments, strict=False)
     name = only([parameter for parameter, address in passed if address == save.address])

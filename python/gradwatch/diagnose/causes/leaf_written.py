@@ -70,7 +70,8 @@ _BLANK = {"zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty"
 def _may_be_learned_through(story: Story) -> bool:
     """Under `no_grad`, a learned rate or a meta-learner would silently lose its gradient."""
     target = story.write.target if story.write else None
-    return bool(target and target.same_out_of_place and target.from_other_shapes)
+    is_arithmetic = target and target.same_out_of_place and target.from_other_shapes
+    return bool(is_arithmetic) or leaves.passes_on_trained_values(story)
 
 
 def _drop_requires_grad(story: Story) -> Fix:

@@ -13,6 +13,7 @@ from gradwatch.trace.model import IncidentKind
 class NoGradView(RefusedWrite):
     name = "no_grad_view"
     remedies = ("data",)
+    advice_for_readers = "write_to_base"
 
     def applies(self) -> bool:
         return self.story.kind is IncidentKind.NO_GRAD_VIEW

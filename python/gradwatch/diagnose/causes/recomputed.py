@@ -1,11 +1,13 @@
 """What the causes share in which backward ran code again, and that went another way."""
 
+import ast
 from functools import cached_property
 from typing import Any
 
 from gradwatch.diagnose.captions import captions
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.fixes.fix import Rewrite, advice
 from gradwatch.diagnose.picture.picture import Picture
 from gradwatch.diagnose.places import Places
 from gradwatch.diagnose.source import names, syntax
@@ -90,6 +92,19 @@ class Recomputed(Cause):
     @cached_property
     def words(self) -> dict[str, str]:
         return _words(self.story)
+
+    def random_draws(self) -> list[Rewrite]:
+        """If the checkpointed code that made the call draws from Python's or NumPy's generator."""
+        story, found = self.story, self.difference
+        outside = story.sites.user_stack(found.start) if found.start else []
+        inside = (site for site in story.sites.user_stack(known(found.call)) if site not in outside)
+        functions = (
+            tree.function(node) for tree, node in filter(None, map(story.syntax.at, inside))
+        )
+        calls = (node for one in functions for node in ast.walk(one) if isinstance(node, ast.Call))
+        owners = {syntax.last_name(getattr(call.func, "value", None)) for call in calls}
+        draws = found.is_checkpoint and "random" in owners
+        return [advice("preserve_random_state"), advice("draw_outside")] if draws else []
 
     def headline_key(self) -> str:
         return f"recomputed.{self.difference.kind}"

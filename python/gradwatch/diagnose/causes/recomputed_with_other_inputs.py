@@ -24,7 +24,11 @@ class RecomputedWithOtherInputs(Recomputed):
     def rewrites(self) -> Iterable[Rewrite]:
         state = "state_as_argument" if self.difference.is_checkpoint else "state_on_ctx"
         ways = [advice(state), advice("backward_before_the_switch")]
-        return [_bind_loop_variables, *(ways[::-1] if self._is_switched else ways)]
+        return [
+            _bind_loop_variables,
+            *self.random_draws(),
+            *(ways[::-1] if self._is_switched else ways),
+        ]
 
     @property
     def _is_switched(self) -> bool:

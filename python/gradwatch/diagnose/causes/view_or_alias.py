@@ -9,4 +9,5 @@ class ViewOrAlias(Overwrite):
 
     def applies(self) -> bool:
         save, write = self.story.save, self.story.write
-        return bool((save and save.chain) or (write and write.target and write.target.chain))
+        written = write.target.chain if write and write.target else []
+        return [*(save.chain if save else ())] != written

@@ -14,6 +14,7 @@ from gradwatch.diagnose.source.arguments import possible_arguments_on
 from gradwatch.diagnose.source.patch import Patch, known, only, require
 from gradwatch.diagnose.source.syntax import Tree
 from gradwatch.trace.model import Call
+from gradwatch.trace.variables import TensorValue
 from gradwatch.wording import code
 
 _COLLECTIONS = (ast.List, ast.ListComp, ast.Tuple, ast.Dict, ast.DictComp)
@@ -65,8 +66,17 @@ class WeightReplaced(Cut):
 
     def rewrites(self) -> Iterable[Rewrite]:
         if any(map(self._is_in_an_optimizer, self.incident.stepped)):  # which keeps the old tensor
+            if self._has_another_shape():
+                return [self.advice("new_optimizer")]
             return [self._in_place, self.advice("write_in_place")]
         return [self._as_new_leaf, self.advice("weight_replaced_by_hand")]
+
+    def _has_another_shape(self) -> bool:
+        step = self.incident.stepped[0]
+        _, statement = known(self._rebinding(step))
+        seen = (one.bindings.evaluate(statement.targets[0]) for one in self.story.activations)
+        new = next((one for one in seen if isinstance(one, TensorValue)), None)
+        return bool(new and new.shape != step.leaves[0].shape)
 
     def _assignments(self) -> Iterator[tuple[Tree, ast.Assign]]:
         found = (known(self._rebinding(step)) for step in self.incident.stepped)

@@ -3,7 +3,8 @@
 import ast
 from math import prod
 
-from gradwatch.diagnose.evidence.activations import Statement
+from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.aliasing import written_name
 from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
@@ -15,6 +16,7 @@ from gradwatch.trace.model import CONSTRAINING_OPS, Memory
 from gradwatch.trace.variables import Role, TensorValue
 
 _BRANCHING = ast.If | ast.IfExp | ast.For | ast.While | ast.Try | ast.Match
+_FOLLOWING_OPS = ("copy_", "add_", "lerp_")
 
 
 def sets_a_weight(story: Story) -> bool:
@@ -81,6 +83,30 @@ def _mixes_in_only_a_twin(statement: Statement, weight: Memory) -> bool:
             others |= weights_of(value) - {weight}
     runs_code = statement.calls_users_code or runs_a_model(statement)
     return [other.shape for other in others] in ([], [weight.shape]) and not runs_code
+
+
+def passes_on_trained_values(story: Story) -> bool:
+    """As a hypernetwork's are, ahead of each turn's backward. A copy of a twin only follows it."""
+    write = story.write
+    if not (write and write.target):
+        return False
+    is_following = write.op in _FOLLOWING_OPS and not write.target.from_other_shapes
+    trained = (weight.address for owned in story.training.optimizers for weight in owned)
+    if is_following or write.target.other_leaves.isdisjoint(trained):
+        return False
+    return any(
+        schedule.of_kind(one.events, Act.BACKWARD)
+        for here in story.activations
+        for one in here.statements[here.running.index :]
+        if _is_in_the_same_turn(here, one)
+    )
+
+
+def _is_in_the_same_turn(here: Activation, later: Statement) -> bool:
+    """A whole loop that follows is a training, and the write was its start."""
+    if here.loops:
+        return later.is_inside(here.loops[-1])
+    return not any(isinstance(node, ast.For | ast.While) for node in later.walk())
 
 
 def constrains_a_weight(story: Story) -> bool:

@@ -15,18 +15,20 @@ def reason(node: Node, save: Save) -> str:
     if save.call and save.call.op.endswith(".apply"):
         return "custom"
     if slot.startswith("running_"):
-        return "statistics"
-    if dtype == "bool" or "int" in dtype:
+        return "unread" if save.unread else "statistics"
+    if (dtype == "bool" or "int" in dtype) and stem not in ("div", "pow"):
         return "factor" if stem == "mul" else "index"
     if stem in ("relu", "leakyrelu", "sigmoid", "tanh", "exp", "softmax") or (stem, slot) == (
         "pow",
         "self",
     ):
         return stem
-    is_layer = stem in ("convolution", "addmm") or (save.call and save.call.op == "linear")
-    if (slot == "weight" and "loss" not in stem) or (is_layer and save.memory.parameter):
+    # Only a linear layer is sure to have its weight on the right.
+    is_linear = save.call and save.call.op == "linear"
+    is_weight = slot == "mat2" if is_linear else stem == "addmm" and save.memory.parameter
+    if (slot == "weight" and "loss" not in stem) or is_weight:
         return "weight"
-    if is_layer:
+    if is_linear or stem in ("convolution", "addmm"):
         return "layer_input"
     if stem in ("mul", "mm", "bmm", "mv", "dot"):
         return "factor"

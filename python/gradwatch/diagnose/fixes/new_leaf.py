@@ -1,6 +1,7 @@
 """Putting a leaf where a computed tensor stands in for one. To detach it would end its learning."""
 
 import ast
+from math import prod
 
 from gradwatch.diagnose.evidence import stand_ins
 from gradwatch.diagnose.evidence.stand_ins import StandIn
@@ -39,8 +40,8 @@ def _remedy(story: Story, one: StandIn) -> str:
         return "update_in_place"
     if stand_ins.parameter_call(one):
         return "parameter_last"
-    is_for_an_optimizer = story.kind is IncidentKind.NOT_LEAF and story.incident.message
-    return "constrain_in_loop" if is_for_an_optimizer and _may_be_a_constraint(one) else "leaf_last"
+    is_only_read = story.kind is IncidentKind.NOT_LEAF and not story.incident.message
+    return "constrain_in_loop" if _may_be_a_constraint(one) and not is_only_read else "leaf_last"
 
 
 def _write_in_place(story: Story, patch: Patch, one: StandIn) -> None:
@@ -53,9 +54,11 @@ def _write_in_place(story: Story, patch: Patch, one: StandIn) -> None:
 
 
 def _may_be_a_constraint(one: StandIn) -> bool:
-    """As `softmax`, `exp` or `repeat` may be. A new leaf would be free of it."""
-    ops = {names.stem(node) for node in graphs.reachable([one.node]) if not node.leaf}
-    return not ops <= _MOVING | _SCALING
+    """As `softmax`, `exp`, `repeat` or a mask may be. A new leaf would be free of it."""
+    made = [node for node in graphs.reachable([one.node]) if not node.leaf]
+    factors = (save for node in made if names.stem(node) == "Mul" for save in node.saves)
+    is_masked = any(prod(save.region.shape) > 1 for save in factors)
+    return is_masked or not {*map(names.stem, made)} <= _MOVING | _SCALING
 
 
 def _wrap_last(story: Story, patch: Patch, one: StandIn) -> None:

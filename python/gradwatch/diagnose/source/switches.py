@@ -1,7 +1,7 @@
 """The `with` block or decorator that had gradients off while a call was made."""
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gradwatch.diagnose.source.syntax import Syntax, Tree
@@ -33,15 +33,17 @@ def turning_off(syntax: Syntax, call: Call, in_force: Call | None) -> Switch | N
             return expression is seen or [*map(ast.unparse, given)] == ["False"]
         return name_of(expression) in ("no_grad", "inference_mode")
 
-    return _around(syntax, call, turns_off)
+    return next(_around(syntax, call, turns_off), None)
 
 
-def to_inference_mode(syntax: Syntax, call: Call | None) -> Switch | None:
-    return _around(syntax, call, lambda expression: name_of(expression) == "inference_mode")
+def to_inference_mode(syntax: Syntax, call: Call | None) -> list[Switch]:
+    return [*_around(syntax, call, lambda expression: name_of(expression) == "inference_mode")]
 
 
-def _around(syntax: Syntax, call: Call | None, fits: Callable[[ast.expr], bool]) -> Switch | None:
-    """The innermost in the user's code."""
+def _around(
+    syntax: Syntax, call: Call | None, fits: Callable[[ast.expr], bool]
+) -> Iterator[Switch]:
+    """Those in the user's code, innermost first."""
     for site in syntax.sites.user_stack(call) if call else ():
         tree = syntax.tree(site.source)
         statement = tree.statement_on(site.span[0])
@@ -54,10 +56,9 @@ def _around(syntax: Syntax, call: Call | None, fits: Callable[[ast.expr], bool])
                 continue
             for expression in expressions:
                 if fits(expression):
-                    return Switch(site, tree, holder, expression)
+                    yield Switch(site, tree, holder, expression)
             if isinstance(holder, ast.FunctionDef):
                 break
-    return None
 
 
 def name_of(expression: ast.expr) -> str | None:

@@ -12,9 +12,9 @@ from gradwatch.record.calls import storages
 from gradwatch.record.cuts import calls, following, marks, no_gradient, sketches
 from gradwatch.record.saves import refused
 from gradwatch.record.torch import nodes, tensors
-from gradwatch.trace.cuts import FollowedPass, GapKind, Step
+from gradwatch.trace.cuts import FollowedPass, GapKind, Step, attached
 from gradwatch.trace.incident import Incident
-from gradwatch.trace.model import Call, IncidentKind, Node, Pass
+from gradwatch.trace.model import Call, IncidentKind, Node, Pass, Save
 
 MOST_PASSES = 12
 MOST_STEPS = 8
@@ -62,7 +62,7 @@ def explain(
     refusal, ends = nodes.read_error(error), arguments["outputs"]
     if refusal and refusal.kind is IncidentKind.INPUT_NOT_REQUIRED:
         unfit = [one for one in tensors.among(arguments["inputs"]) if not one.requires_grad]
-        saves = (refused.as_made(one, run.call) for one in unfit[:1])
+        saves = (_as_input(one, _sketch(run, ends, (), earlier)) for one in unfit[:1])
         return [
             Incident(refusal.kind, None, s, refused=run.call, message=str(error)) for s in saves
         ]
@@ -77,6 +77,14 @@ def explain(
     backward.previous = next(alike, None)
     start = next(iter(backward.roots), None)
     return [Incident(refusal.kind, start, backward=backward, message=str(error))] if start else []
+
+
+def _as_input(tensor: Tensor, backward: FollowedPass) -> Save:
+    save = refused.as_made(tensor, backward.run.call)
+    memory, graph = save.memory, attached(backward.roots)
+    if any(node.leaf is memory or (node.call and node.call is memory.origin) for node in graph):
+        save.detached_by = save.call
+    return save
 
 
 def _sketch(

@@ -51,9 +51,10 @@ def explain(
     sources = [real for other in operands if other is not tensor and (real := nodes.of(other))]
     behind = graphs.reachable(graph.record(sources))
     write.target.from_itself = any(node.leaf is memory for node in behind)
-    shapes = {node.leaf.shape for node in behind if node.leaf}
-    write.target.from_other_shapes = bool(shapes - {memory.shape})
-    if any(node.leaf not in (None, memory) for node in behind):
+    others = {node.leaf for node in behind if node.leaf} - {memory}
+    write.target.other_leaves = frozenset(leaf.address for leaf in others)
+    write.target.from_other_shapes = any(leaf.shape != memory.shape for leaf in others)
+    if others:
         write.target.through_a_gradient = any(n.call and n.call.op == "grad" for n in behind)
     incident.writes = [write]
     if refusal.kind in (IncidentKind.MULTI_VIEW, IncidentKind.FUNCTION_VIEW) and (
