@@ -247,6 +247,18 @@ def test_rounding_is_a_quiet_note(dtype):
     assert outcome.reports[0]["status"] == "clean"
 
 
+@pytest.mark.parametrize(("factor", "excuse"), [(1.001, "tolerated"), (3, None)])
+def test_a_tolerance_holds_for_a_gradient_with_infinities_too(settings, factor, excuse):
+    settings("tolerance = 0.02")
+    (finding,) = run(f"""
+        x, scale = torch.tensor([-1.0, 2.0], requires_grad=True), torch.ones(2)
+        h = x.relu() * scale
+        scale.data.mul_({factor})
+        h.sqrt().sum().backward()
+    """).findings
+    assert finding.get("excuse") == excuse
+
+
 def test_a_tolerance_holds_until_one_error_passes_it(settings):
     settings("tolerance = 0.02")
     (note,) = run(LOOP.format(factors=[1.01, 1.001], comment="")).findings

@@ -36,7 +36,8 @@ class Excuses:
                 return Excuse.ROUNDING
             if harm.worst and not harm.unmeasured and harm.worst.error <= self._settings.tolerance:
                 return Excuse.TOLERATED
-            if harm.unmeasured is Unmeasured.NOT_FINITE and self._settings.tolerance:
+            is_estimated = harm.unmeasured is Unmeasured.NOT_FINITE
+            if is_estimated and harm.estimate <= self._settings.tolerance:
                 return Excuse.TOLERATED
         return Excuse.IGNORED if self.ignores_all(incident) else None
 

@@ -49,6 +49,8 @@ class Harm:
     is_rounding: bool = False
     spoiled: tuple[Node, ...] = ()
     """The nodes that were handed a wrong gradient, in one of the passes."""
+    estimate: float = 0.0
+    """The worst error, those on stand-ins for gradients that were not finite included."""
 
     def and_then(self, later: Harm) -> Harm:
         """Of several errors in one pass, the largest stands for it."""
@@ -67,4 +69,5 @@ class Harm:
             next(iter(lasting if lasting or sizes else reasons), None),
             self.is_rounding and later.is_rounding,
             self.spoiled,
+            max(self.estimate, later.estimate),
         )

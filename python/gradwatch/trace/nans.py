@@ -81,6 +81,11 @@ class Source:
     """The node's slope is not finite, so that no smaller gradient would have helped."""
 
     @property
+    def is_overflow(self) -> bool:
+        """One that a GradScaler expects, and that has not got into a weight."""
+        return self.family is Family.UNSKIPPED and not self.in_update
+
+    @property
     def was_given(self) -> bool:
         """As opposed to made here."""
         has_nan = self.operand is not None and self.operand.hazard is Hazard.NAN

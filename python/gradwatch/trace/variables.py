@@ -26,6 +26,7 @@ class TensorValue:
     shared_bytes: range
     """Where its memory lies, if NumPy may reach it too."""
     has_hooks: bool
+    may_step_in_backward: bool
 
 
 @dataclass(slots=True, eq=False)

@@ -109,7 +109,10 @@ def gradient_first(story: Story, activation: Activation) -> Fix:
         # Where backward is optional, so is the graph: the same code may run for evaluation.
         lines = [f"if {name}.requires_grad:", *(indentation_step(tree) + line for line in lines)]
     patch = Patch().insert_after(tree, _outside_with(story, activation, statement), lines)
-    return offer(story, "gradient_first", patch, keeps_result=True, carrier=code(name))
+    effect = "gradient_first_scaled" if scaler else None
+    return offer(
+        story, "gradient_first", patch, keeps_result=not scaler, effect=effect, carrier=code(name)
+    )
 
 
 def _weights(story: Story, activation: Activation, statement: Statement, term: Node) -> Weights:

@@ -14,7 +14,7 @@ from gradwatch.diagnose.source import edits, flow
 from gradwatch.diagnose.source.patch import Patch, known, only, require
 from gradwatch.diagnose.source.syntax import called_name
 from gradwatch.trace.model import Call, KnownBy
-from gradwatch.trace.variables import Role, Value
+from gradwatch.trace.variables import Role, TensorValue, Value
 
 
 @dataclass
@@ -55,7 +55,11 @@ class Stretch:
         written = frozenset(write.memory for write in self.story.incident.writes)
         values = (value for mover in movers for value in _within_reach(mover))
         used = written.union(*map(weights_of, values))
-        return any(event.is_step and event.may_touch(used) for event in self.last.events)
+        tensors = (
+            v for _, v in self.activation.bindings.everything() if isinstance(v, TensorValue)
+        )
+        by_hook = any(one.may_step_in_backward and one.leaf in used for one in tensors)
+        return by_hook or any(event.is_step and event.may_touch(used) for event in self.last.events)
 
     def feeds_the_loss(self, statement: Statement) -> bool:
         return any(part.is_inside(statement.node) for part in self.activation.feeding_running)

@@ -17,6 +17,8 @@ from gradwatch.diagnose.fixes.untrained_branch import limit_inputs
 from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.patch import Patch, known, require
 
+_WORKING_ON_GRADS = ("clip_grad.py", "grad_scaler.py")
+
 
 def _steps_before_backward(stretch: Stretch) -> bool:
     """The step is this very loss's, and merely stands too early."""
@@ -98,11 +100,10 @@ def write_after_backward(story: Story, activation: Activation) -> Fix:
     made = activation.statement_of(story.saving_call)
     around = filter(stretch.first.is_inside, activation.loops)
     require(all(made and made.is_inside(loop) for loop in around))
-    # Clipping after a backward would also reach the gradients that it adds.
+    # Clipping or unscaling after a backward would also reach the gradients that it adds.
     fills_grads = known(story.backward_call).op == "backward"
-    require(
-        not (stretch.steps or (fills_grads and syntax.passes_through(write.call, "clip_grad.py")))
-    )
+    is_on_grads = any(syntax.passes_through(write.call, one) for one in _WORKING_ON_GRADS)
+    require(not (stretch.steps or (fills_grads and is_on_grads)))
     moving = stretch.moving()
     check_nothing_reads_the_write(stretch, moving)
     events = [event for statement in moving for event in statement.events]

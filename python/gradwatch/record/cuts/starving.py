@@ -1,7 +1,8 @@
 """The weights that have no gradient at any of their optimizer's steps."""
 
-from collections.abc import Hashable
-from itertools import chain, compress, count, filterfalse
+from collections.abc import Callable, Hashable
+from functools import cache, partial
+from itertools import chain, compress, count, filterfalse, takewhile
 from operator import attrgetter, itemgetter
 from weakref import ref
 
@@ -11,17 +12,21 @@ from torch.optim import Optimizer
 
 from gradwatch.record import watches
 from gradwatch.record.calls import storages
+from gradwatch.record.calls.storages import Storage
 from gradwatch.record.cuts import following, no_gradient, passes
 from gradwatch.record.torch import modes, tensors
 from gradwatch.trace import graphs
 from gradwatch.trace.cuts import Starved, key_of
-from gradwatch.trace.model import Call
+from gradwatch.trace.frames import instruction_key
+from gradwatch.trace.model import Call, Write
 from gradwatch.trace.recording import Recording
 
 PASSES_TO_FOLLOW = 8
 """Enough for the turn of a generator whose critic takes five steps to its one."""
 MOST_OPTIMIZERS = 32
 _requires_grad, _params = attrgetter("requires_grad"), itemgetter("params")
+
+_Change = tuple[Storage, int, Write | None]
 
 _settled: dict[ref[Optimizer], list[int]] = {}
 """For each optimizer, the identities of its weights once they all had had a gradient."""
@@ -34,7 +39,7 @@ class _Tally:
         self._watched_since = recording.started
         self.starved = Starved(step, step.time, optimizer)
         self._cleared = cleared
-        self._suspects: dict[int, tuple[Hashable, object]] = {}
+        self._suspects: dict[int, tuple[Hashable, _Change]] = {}
         self._trainable: list[bool] = []
         self._in_doubt: list[int] = []
         """Places among the weights. Frozen ones are left out until one of them is unfrozen."""
@@ -52,7 +57,10 @@ class _Tally:
 
     def _look_at_doubtful(self, weights: list[Tensor]) -> None:
         starved = self.starved
-        if new := [weights[at] for at in self._in_doubt if self._is_new_suspect(weights[at])]:
+        shared = cache(partial(_writers_of_trained, weights))
+        if new := [
+            weights[at] for at in self._in_doubt if self._is_new_suspect(weights[at], shared)
+        ]:
             copies = _copies(new, [*filterfalse(no_gradient.has_none, weights)])
             for weight, is_copy in zip(new, copies, strict=True):
                 self._suspect(weight, is_copy)
@@ -70,10 +78,12 @@ class _Tally:
             own = (one for one in passes.followed if one.run.call.time > self._watched_since)
             starved.passes += [one for one in own if one not in starved.passes][::-1]
 
-    def _is_new_suspect(self, weight: Tensor) -> bool:
+    def _is_new_suspect(self, weight: Tensor, shared: Callable[[], set[Hashable]]) -> bool:
         known = self._suspects.get(identity := tensors.identity(weight))
         # A weight that the program itself updates, as an average or a target, needs no gradient.
         is_updated = known and weight.grad is None and known[1] != _last_change(weight)
+        if known and is_updated and _is_written_only_by(shared(), weight, known[1]):
+            self._suspects[identity], is_updated = (known[0], _last_change(weight)), False
         if is_updated or not no_gradient.has_none(weight):
             self._cleared.add(identity)
             self.starved.weights.discard(known and known[0])
@@ -134,9 +144,22 @@ def _make_room(tallies: dict[ref[Optimizer], _Tally]) -> bool:
     return False
 
 
-def _last_change(weight: Tensor) -> object:
+def _last_change(weight: Tensor) -> _Change:
     storage = storages.of(weight)
     return storage, tensors.version(weight), storage.last_write
+
+
+def _writers_of_trained(weights: list[Tensor]) -> set[Hashable]:
+    """Such as the lines that clamp all of a model's weights, or load them."""
+    trained = storages.of_all([*filterfalse(no_gradient.has_none, weights)])
+    return {instruction_key(write.call) for one in trained for write in one.writes or ()}
+
+
+def _is_written_only_by(writers: set[Hashable], weight: Tensor, since: _Change) -> bool:
+    storage, _, last = since
+    new = takewhile(lambda write: write is not last, reversed(storage.writes or ()))
+    keys = {instruction_key(write.call) for write in new}
+    return storage is storages.of(weight) and bool(keys) and keys <= writers
 
 
 def _copies(weights: list[Tensor], trained: list[Tensor]) -> list[bool]:

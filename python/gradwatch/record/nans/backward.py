@@ -4,15 +4,16 @@ Such values are common on the way, and a mask or a ReLU further down drops them.
 alarm only when a leaf, a result of `autograd.grad` or the loss itself has them.
 """
 
-from functools import cached_property
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradwatch.record import watches
-from gradwatch.record.calls.entries import ENTRY, maker
+from gradwatch.record.calls.entries import maker
 from gradwatch.record.nans import forward, values
+from gradwatch.record.nans.scaling import Scaling, is_by_scaler, mark_overflow
 from gradwatch.record.saves import graph
 from gradwatch.record.torch import after_node, modes, nodes, tensors
 from gradwatch.record.torch.nodes import Gradients, RealNode
@@ -49,7 +50,7 @@ class NanCheck:
     """It holds real nodes, and so lasts no longer than its pass."""
 
     def __init__(self, roots: list[RealNode], outer: "NanCheck | None") -> None:
-        self._roots, self._outer = roots, outer
+        self._outer = outer
         self._origins: list[_Origin] = []
         self._reached: dict[RealNode, list[_Origin]] = {}
         reals = [*graph.under(roots)]
@@ -57,6 +58,10 @@ class NanCheck:
         self._finite_leaves = [real for real in leaves if _has_finite_gradient(real)]
         hooked = filter(_is_hooked, reals)
         self._handles = [after_node.register(real, self._after_node) for real in hooked]
+        self._scaling: Scaling = Scaling(reals, self._handles, outer._scaling if outer else None)
+        self._handed: dict[RealNode, Gradients] = {}
+        for real in filter(_may_clear_its_gradient, self._finite_leaves):
+            self._handles.append(real.register_prehook(partial(self._handed.__setitem__, real)))
 
     def close(self) -> None:
         for handle in self._handles:
@@ -89,8 +94,9 @@ class NanCheck:
                 if not _is_hooked(below):
                     pending += [source for source, _ in below.next_functions]
 
-    def find(self, arguments: dict[str, Any], results: Any) -> list[Found]:
+    def find(self, call: Call, arguments: dict[str, Any], results: Any) -> list[Found]:
         """The origins that spoiled a gradient which the pass hands out, or else the loss."""
+        self._scaling.note_given(arguments["grads"])
         if arguments.get("accumulate_grad", True) and not arguments.get("inputs"):
             self._look_at_leaves()
         spoiled: dict[_Origin, dict[RealNode, Tensor]] = {origin: {} for origin in self._origins}
@@ -103,6 +109,8 @@ class NanCheck:
             if own and not self._is_expected(origin.source)
         ]:
             return found
+        for own in () if self._outer else spoiled.values():
+            mark_overflow(own.values(), call)
         for loss in () if self._outer else tensors.among(arguments["outputs"]):
             source = forward.source_of(loss, with_masks=loss.numel() == 1)
             if source and not self._is_expected(source):
@@ -112,7 +120,7 @@ class NanCheck:
     def _look_at_leaves(self) -> None:
         """No node shows what a hook returns, or the engine's own sum of a leaf's gradients."""
         for real in self._finite_leaves:
-            if not (real in self._reached or _has_finite_gradient(real) or self._is_scaled):
+            if not (real in self._reached or _has_finite_gradient(real) or self._scaling.is_on):
                 is_nan = values.has_nan(grad := real.variable.grad)
                 family = Family.SUM if grad.dtype is torch.float16 and not is_nan else Family.OTHER
                 source = Source(None, False, family, None, is_nan, arrived=True)
@@ -122,7 +130,7 @@ class NanCheck:
     def _spoiled(self, arguments: dict[str, Any], results: Any) -> dict[RealNode, Tensor]:
         leaves = [real for real in self._reached if type(real) is nodes.AccumulateGrad]
         if arguments.get("accumulate_grad", True):
-            got = {real: real.variable.grad for real in leaves}
+            got = {real: self._handed.get(real, (real.variable.grad,))[0] for real in leaves}
         else:
             by_leaf = {tensors.identity(real.variable): real for real in leaves}
             ends = (
@@ -143,14 +151,12 @@ class NanCheck:
             return True  # the enclosing pass knows where it came from
         if source.in_forward and source.call and is_by_scaler(source.call):
             return not source.is_nan  # the scaled loss itself
-        return not (source.in_forward or source.at_pole) and self._is_scaled
+        is_own_overflow = not (source.in_forward or source.at_pole)
+        return (is_own_overflow or source.is_overflow) and self._scaling.may_overflow
 
-    @cached_property
-    def _is_scaled(self) -> bool:
-        if self._outer:
-            return self._outer._is_scaled
-        entries = (real.metadata.get(ENTRY) for real in graph.under(self._roots))
-        return any(is_by_scaler(entry.call) for entry in entries if entry)
+
+def _may_clear_its_gradient(leaf: RealNode) -> bool:
+    return tensors.has_hooks_after_gradient(leaf.variable)
 
 
 def _has_finite_gradient(leaf: RealNode) -> bool:
@@ -162,10 +168,6 @@ def _has_finite_gradient(leaf: RealNode) -> bool:
         or not values.can_be_read()
         or values.is_finite(grad)
     )
-
-
-def is_by_scaler(call: Call) -> bool:
-    return any(code.co_filename.endswith("grad_scaler.py") for code, _ in call.frames)
 
 
 def incident(found: list[Found], backward: RecordedPass) -> NanIncident:

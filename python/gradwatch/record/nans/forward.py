@@ -81,7 +81,7 @@ def note_step(step: Call, finite_before: list[Tensor]) -> None:
     for weight in filterfalse(values.is_finite, finite_before):
         grad = weight.grad
         source = source_of(weight) or (None if grad is None else source_of(grad))
-        if source is None:
+        if source is None or source.is_overflow:
             family = Family.STEP if grad is None or values.is_finite(grad) else Family.UNSKIPPED
             source = Source(step, True, family, None, values.has_nan(weight))
         storages.of(weight).nan_source = replace(source, in_update=True)
@@ -116,7 +116,7 @@ def _note_spoiled(call: Call, given: tuple[Any, ...], read: list[Tensor], output
         family = values.or_overflow(family, read, result, operand)
         source = Source(call, True, family, operand, is_nan)
     if output.is_written and tensors.is_parameter(result):
-        source = replace(source, in_update=True)
+        source = replace(source, in_update=True, call=call if source.is_overflow else source.call)
     storages.of(result).nan_source = sources[call] = source
     if len(sources) > MOST_CALLS:
         del sources[next(iter(sources))]

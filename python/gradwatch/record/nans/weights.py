@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gradwatch.record.calls import modules, storages
 from gradwatch.record.cuts import sketches
-from gradwatch.record.nans import backward, values
+from gradwatch.record.nans import scaling, values
 from gradwatch.record.saves.names import Variables
 from gradwatch.record.torch import entrances, tensors
 from gradwatch.trace import graphs
@@ -21,8 +21,12 @@ def look(recording: Recording, variables: Variables) -> None:
         graph += graphs.reachable(one.roots) if one.run.has_inputs else one.executing
     leaves = {(node.leaf.address, node.identity): node for node in graph if node.leaf}
     # Under a GradScaler, a gradient that overflowed is skipped.
-    tops = (node for one in recording.backwards.values() for node in one.executing[:8])
-    is_scaled = any(backward.is_by_scaler(node.call) for node in tops if node.call)
+    tops = (
+        node
+        for one in recording.backwards.values()
+        for node in one.executing[: scaling.NODES_ON_TOP]
+    )
+    is_scaled = any(scaling.is_by_scaler(node.call) for node in tops if node.call)
     recording.spoiled_weights, recording.spoiled_gradients = [], []
     for tensor in {tensors.identity(one): one for one in _candidates(variables)}.values():
         node = leaves.get((tensors.address(tensor), tensors.identity(tensor)))

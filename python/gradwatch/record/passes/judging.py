@@ -47,7 +47,7 @@ def judge(
     # The sizes are those of stand-in gradients.
     why = Unmeasured.NOT_FINITE if tried is grads else Unmeasured.SECOND_ORDER
     return {
-        one: Harm(unmeasured=why, is_rounding=harm.is_rounding, spoiled=harm.spoiled)
+        one: replace(harm, first=None, worst=None, latest=None, unmeasured=why)
         for one, harm in harms.items()
     }
 
@@ -73,4 +73,4 @@ def is_excused(one: LiveSave) -> bool:
 def _harm(real: RealNode, found: Measurement, time: int) -> Harm:
     size, edges = Size(time, found.error), real.next_functions
     spoiled = filter(None, (graph.record_of(edges[edge][0]) for edge in found.edges))
-    return Harm(size, size, size, is_rounding=found.is_rounding, spoiled=tuple(spoiled))
+    return Harm(size, size, size, None, found.is_rounding, tuple(spoiled), found.error)

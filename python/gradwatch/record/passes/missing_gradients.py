@@ -10,7 +10,7 @@ from weakref import ref
 from torch import Tensor
 
 from gradwatch.record.calls import log, stacks
-from gradwatch.record.cuts import passes, sketches
+from gradwatch.record.cuts import passes, sketches, starving
 from gradwatch.record.passes import running
 from gradwatch.record.saves import alarms, graph, refused, variables
 from gradwatch.record.torch import entrances, nodes, tensors
@@ -19,7 +19,7 @@ from gradwatch.trace import graphs
 from gradwatch.trace.cuts import key_of
 from gradwatch.trace.frames import line_key, traceback_entries
 from gradwatch.trace.incident import Incident
-from gradwatch.trace.model import GRADIENT_OP, Call, IncidentKind, Node, Save
+from gradwatch.trace.model import GRADIENT_OP, STEP_OP, Call, IncidentKind, Node, Save
 
 _last_read: tuple[Call, Callable[[], Incident | None]] | None = None
 """With the way to explain it. That holds no leaf even weakly, as `swap_tensors` would refuse it."""
@@ -44,8 +44,12 @@ def note_read(tensor: Tensor, caller: FrameType) -> None:
 def explain(error: BaseException, since: int) -> None:
     """For the exception that ended a watch which began at that time."""
     levels, incident = traceback_entries(error.__traceback__)[::-1], None
-    if levels and (weight := entrances.refused_by_optimizer(error, levels[0].tb_frame)) is not None:
-        frames = tuple((one.tb_frame.f_code, one.tb_lasti) for one in levels)
+    frames = tuple((one.tb_frame.f_code, one.tb_lasti) for one in levels)
+    if levels and (optimizer := entrances.refused_by_scaler(error, levels[0].tb_frame)):
+        starving.at_step(optimizer, Call(next(clock), STEP_OP, frames, None))
+    elif (
+        levels and (weight := entrances.refused_by_optimizer(error, levels[0].tb_frame)) is not None
+    ):
         incident = _not_a_leaf(weight, Call(next(clock), "Optimizer", frames, None), str(error))
     elif _last_read and _last_read[0].time > since and _has_tripped_on(_last_read[0], error):
         incident = _last_read[1]()

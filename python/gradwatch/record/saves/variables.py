@@ -226,8 +226,8 @@ def _describe_tensor(tensor: Tensor, refused: Save | None) -> TensorValue:
     writers = [write.call for write in (storage and storage.writes) or ()]
     memory = tensors.storage(tensor) if tensors.is_plain(tensor) and address else None
     shared = range(0) if memory is None or memory.resizable() else _bytes_of(memory)
-    has_hooks = tensors.has_gradient_hooks(tensor)
-    return TensorValue(node, leaf, tensors.shape(tensor), shows_write, writers, shared, has_hooks)
+    hooks = tensors.has_gradient_hooks(tensor), tensors.has_hooks_after_gradient(tensor)
+    return TensorValue(node, leaf, tensors.shape(tensor), shows_write, writers, shared, *hooks)
 
 
 def _bytes_of(memory: Any) -> range:

@@ -97,6 +97,12 @@ def refused_by_optimizer(error: BaseException, raiser: FrameType) -> torch.Tenso
     return raiser.f_locals.get("param") if is_adding and "non-leaf" in str(error) else None
 
 
+def refused_by_scaler(error: BaseException, raiser: FrameType) -> torch.optim.Optimizer | None:
+    """The one of "No inf checks were recorded", none of whose weights has a gradient."""
+    is_stepping = raiser.f_code.co_qualname == "GradScaler.step"
+    return raiser.f_locals.get("optimizer") if is_stepping and "inf checks" in str(error) else None
+
+
 def module_members(
     module: torch.nn.Module,
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

@@ -167,6 +167,11 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def has_hooks_after_gradient(tensor: Tensor) -> bool:
+    """As for an optimizer that steps within backward."""
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
 def is_parameter(tensor: Tensor) -> bool:
     """`isinstance` alone would run Python code for each plain tensor."""
     return type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter)

@@ -1,0 +1,70 @@
+"""The overflows that a GradScaler expects, and then skips the step for."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from gradwatch.record.calls import storages
+from gradwatch.record.calls.entries import ENTRY
+from gradwatch.record.nans import forward, values
+from gradwatch.record.torch import after_node, tensors
+from gradwatch.record.torch.nodes import Gradients, RealNode
+from gradwatch.trace.model import Call
+from gradwatch.trace.nans import Family, Source
+
+LEAST_SCALE = 2.0**-10
+"""A scaler that has come down to this is not up against an overflow."""
+NODES_ON_TOP = 8
+"""The scaled loss is among them."""
+
+
+def is_by_scaler(call: Call) -> bool:
+    return any(code.co_filename.endswith("grad_scaler.py") for code, _ in call.frames)
+
+
+def _scales(real: RealNode) -> bool:
+    entry = real.metadata.get(ENTRY)
+    return entry is not None and is_by_scaler(entry.call)
+
+
+class Scaling:
+    """That of one pass."""
+
+    _scale: Tensor | None = None
+    _goes_on = False
+
+    def __init__(
+        self, reals: list[RealNode], handles: list[after_node.Handle], outer: "Scaling | None"
+    ) -> None:
+        self._reals, self._outer = reals, outer
+        if top := next(filter(_scales, reals[:NODES_ON_TOP]), None):
+            handles.append(after_node.register(top, self._note_scale))
+
+    def _note_scale(self, made: Gradients, _: Gradients) -> None:
+        self._scale = made[0]
+
+    def note_given(self, gradients: Any) -> None:
+        """A pass may be handed the gradients of a scaled one."""
+        sources = map(forward.source_of, tensors.among(gradients or ()))
+        self._goes_on = any(source and source.is_overflow for source in sources)
+
+    @cached_property
+    def is_on(self) -> bool:
+        return self._outer.is_on if self._outer else self._goes_on or any(map(_scales, self._reals))
+
+    @property
+    def may_overflow(self) -> bool:
+        if self._outer:
+            return self._outer.may_overflow
+        return self.is_on and not (
+            self._scale is not None and self._scale.abs().max() < LEAST_SCALE
+        )
+
+
+def mark_overflow(gradients: Iterable[Tensor], backward: Call) -> None:
+    """What is computed from them, as a gradient penalty is, then has the same excuse."""
+    for gradient in map(tensors.stored_values, gradients):
+        source = Source(backward, True, Family.UNSKIPPED, None, values.has_nan(gradient))
+        storages.of(gradient).nan_source = source

@@ -1,0 +1,116 @@
+"""A GradScaler, an optimizer that steps within backward, and writes to all of a model's weights."""
+
+import pytest
+
+from programs import parse, run, run_unchanged
+from trainings import repaired, train
+
+SETUP = """\
+net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+optimizer, x = torch.optim.SGD(net.parameters(), 0.01), torch.randn(8, 4)
+scaler, half = torch.amp.GradScaler("cpu", 2.0**20), torch.autocast("cpu", torch.float16)
+"""
+IN_BACKWARD = """\
+own = {weight: torch.optim.SGD([weight], 0.1) for weight in net.parameters()}
+def step(weight):
+    own[weight].step()
+    own[weight].zero_grad()
+for weight in own:
+    weight.register_post_accumulate_grad_hook(step)
+"""
+SCALED_STEP = "scaler.step(optimizer)", "scaler.update()"
+
+
+def loop(*lines, turns=4, setup=""):
+    body = "".join(f"    {line}\n" for line in ("optimizer.zero_grad()", *lines))
+    return parse(f"{SETUP}{setup}for turn in range({turns}):\n{body}")
+
+
+OVERFLOWING = {
+    "a gradient penalty": (
+        "with half: loss = net(x).square().mean()",
+        "grads = torch.autograd.grad(scaler.scale(loss), [*net.parameters()], create_graph=True)",
+        "norm = sum((grad / scaler.get_scale()).square().sum() for grad in grads).sqrt()",
+        "scaler.scale(loss + norm).backward()",
+    ),
+    "a backward in two parts": (
+        "with half: h = net[:2](x)",
+        "with half: loss = net[2](cut := h.detach().requires_grad_()).square().mean()",
+        "scaler.scale(loss * 100).backward()",
+        "h.backward(cut.grad)",
+    ),
+}
+
+
+@pytest.mark.parametrize("lines", OVERFLOWING.values(), ids=OVERFLOWING)
+def test_what_is_made_from_an_expected_overflow_is_expected_too(lines):
+    outcome = run_unchanged(loop(*lines, *SCALED_STEP), "--nan")
+    assert outcome.namespace["scaler"].get_scale() < 2**20 and outcome.findings == []
+    (alarm,) = run(loop(*lines, "optimizer.step()"), "--nan").alarms
+    assert alarm["writes"][0]["site"]["code"].strip() == "optimizer.step()"
+
+
+def test_a_nan_that_no_scale_cures_is_an_alarm():
+    program = loop(
+        "left, _, right = torch.linalg.svd(net[0].weight[:4] * 0 + torch.eye(4))",
+        "scaler.scale((x @ left @ right).exp().sum()).backward()",
+        *SCALED_STEP,
+        turns=35,
+    )
+    (alarm,) = run(program, "--nan").alarms
+    assert "LinalgSvdBackward0" in alarm["headline"]
+
+
+def test_a_nan_is_found_though_a_hook_clears_the_gradient():
+    program = loop(
+        "h = net(x)", "(h - h.min()).sqrt().sum().backward()", turns=1, setup=IN_BACKWARD
+    )
+    (alarm,) = run_unchanged(program, "--nan").alarms
+    assert "SqrtBackward0" in alarm["headline"]
+
+
+def test_no_write_is_moved_past_a_backward_that_steps():
+    program = loop(
+        "loss = teacher(net[:2](x)).square().mean()",
+        "with torch.no_grad(): teacher.weight.lerp_(net[2].weight + net[0].bias, 0.5)",
+        "loss.backward()",
+        setup=IN_BACKWARD + "teacher = nn.Linear(8, 1).requires_grad_(False)\n",
+    )
+    titles = [fix["title"] for fix in run(program).alarms[0]["fixes"]]
+    assert titles and not any(title.endswith("after backward") for title in titles)
+
+
+def test_unscaling_is_not_moved_past_a_backward():
+    program = loop(
+        "scaler.scale(net(x).square().mean()).backward()",
+        "penalty = (net[0].weight.grad * net[0].weight).sum() / scaler.get_scale()",
+        "scaler.unscale_(optimizer)",
+        "penalty.backward()",
+        *SCALED_STEP,
+    )
+    assert train(repaired(program)).is_like(train(program, copying=True))
+    assert not any("Move `scaler" in fix["title"] for fix in run(program).alarms[0]["fixes"])
+
+
+CUT = "net[1:](net[0](x).detach()).square().mean()"
+CLAMPING = "for weight in net.parameters(): weight.data.clamp_(-5, 5)"
+
+
+@pytest.mark.parametrize("write", [CLAMPING, "net.load_state_dict(net.state_dict())"])
+def test_a_write_to_every_weight_is_no_update_of_those_behind_a_cut(write):
+    lines = f"{CUT}.backward()", "optimizer.step()"
+    (note,) = run(loop(*lines, write)).findings
+    assert note["cause"] == "cut_by_detach"
+    own_update = "for weight in net[0].parameters(): weight.data.mul_(0.9)"
+    assert run(loop(*lines, own_update, write)).findings == []
+
+
+def test_the_cut_is_named_when_a_scaler_finds_no_gradient():
+    program = loop(
+        f"scaler.scale({CUT}).backward()",
+        "scaler.step(first)",
+        setup="first = torch.optim.SGD(net[0].parameters(), 0.1)\n",
+    )
+    outcome = run(program)
+    assert "No inf checks" in str(outcome.error)
+    assert [finding["cause"] for finding in outcome.findings] == ["cut_by_detach"]
