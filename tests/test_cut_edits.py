@@ -173,6 +173,18 @@ def test_a_decoder_that_runs_several_times_is_no_judge():
     assert run(apply(program, run(program))).namespace["maker"].weight.grad is not None
 
 
+def test_a_layer_that_takes_two_cut_views_is_no_judge():
+    program = loop(
+        "first = maker(x).detach()",
+        "second = maker(-x).detach()",
+        "(judge(first) * judge(second)).sum().backward()",
+        "for_judge.step()",
+        "for_maker.step()",
+    )
+    (finding,) = run(program).findings
+    assert finding["fixes"][0]["title"].startswith("Give the loss the tensor from before")
+
+
 def test_a_log_of_numbers_does_not_stand_in_the_way_of_the_edit():
     program = learning("h = features()", "loss = judge(h).sum()", "[].append(h.detach())")
     assert run(apply(program, run(program))).findings == []

@@ -29,6 +29,23 @@ def test_a_penalty_gets_its_graph_though_the_weights_are_used_again(term):
     assert_mended_as(source.format(""), source.format(", create_graph=True"))
 
 
+@pytest.mark.parametrize(
+    "use", ["slope.norm() * net(x).sum()", "[net][len(x) * 0](x + slope / slope.norm()).sum()"]
+)
+def test_a_gradient_that_weighs_or_perturbs_gets_no_graph(use):
+    start = "u = net(x.requires_grad_()).sum()\n(slope,) = torch.autograd.grad(u, x)\n"
+    (fix,) = alarm_of(f"{start}(u + {use}).backward()")["fixes"]
+    assert "retain_graph" in fix["title"]
+
+
+def test_a_detached_tensor_that_the_output_was_computed_from_is_marked():
+    source = (
+        "start = net[0](x)\nh = start.detach(){}\nu = net[1:](h).sum() + start.sum()\n"
+        "torch.autograd.grad(u, h)"
+    )
+    assert_mended_as(source.format(""), source.format(".requires_grad_()"))
+
+
 def test_losses_that_are_added_keep_their_brackets():
     first = "u = net(x).exp()\n(u.sum() if len(x) else u.max()).backward({})\nu.mean().backward()"
     assert_mended_as(first.format(""), first.format("retain_graph=True"))

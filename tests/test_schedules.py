@@ -71,9 +71,17 @@ def test_no_edit_takes_a_loss_from_the_trunk(name):
         assert train(apply(program, outcome, index)).is_like(right)
 
 
-def test_a_clearing_under_the_same_test_as_the_step_is_sure():
-    clearing, stepping = "if turn >= 0: for_trunk.zero_grad()", "if turn >= 0: for_trunk.step()"
-    (alarm,) = run(two_heads(between=[clearing], after=[stepping])).alarms
+@pytest.mark.parametrize(
+    "clearing",
+    [
+        ["if turn >= 0: for_trunk.zero_grad()"],
+        ["if for_trunk is not None: for_trunk.zero_grad()"],
+        ["if turn: for_trunk.zero_grad()", "else: trunk.zero_grad()"],
+        ["clear(with_trunk=True)"],
+    ],
+)
+def test_a_clearing_that_is_sure_to_come_before_the_step_counts(clearing):
+    (alarm,) = run(two_heads(between=clearing, after=["if turn >= 0: for_trunk.step()"])).alarms
     assert "left(z.detach())" in alarm["fixes"][0]["edits"][0]["new"]
 
 

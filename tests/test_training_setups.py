@@ -50,6 +50,28 @@ def test_what_is_made_from_an_expected_overflow_is_expected_too(lines):
     assert alarm["writes"][0]["site"]["code"].strip() == "optimizer.step()"
 
 
+def test_an_overflow_that_is_kept_for_later_steps_is_an_alarm():
+    program = loop(
+        "with half: loss = net(x).square().mean()",
+        "scaler.scale(loss + (importance * net[0].weight.square()).sum()).backward()",
+        "importance = importance + net[0].weight.grad.square()  # @write",
+        *SCALED_STEP,
+        setup="importance = torch.zeros(8, 4)\n",
+    )
+    (alarm,) = run(program, "--nan").alarms
+    assert alarm["writes"][0]["site"]["line"] == program.marks["write"][0]
+    assert "only when it is finite" in alarm["fixes"][0]["title"]
+
+
+def test_a_hook_that_mends_the_gradient_raises_no_alarm():
+    mending = (
+        "def mend(weight): weight.grad.nan_to_num_(0, 0, 0)\n"
+        "for weight in net.parameters(): weight.register_post_accumulate_grad_hook(mend)\n"
+    )
+    program = loop("h = net(x)", "(h - h.min()).sqrt().sum().backward()", setup=mending)
+    assert run(program, "--nan").findings == []
+
+
 def test_a_nan_that_no_scale_cures_is_an_alarm():
     program = loop(
         "left, _, right = torch.linalg.svd(net[0].weight[:4] * 0 + torch.eye(4))",
@@ -103,6 +125,12 @@ def test_a_write_to_every_weight_is_no_update_of_those_behind_a_cut(write):
     assert note["cause"] == "cut_by_detach"
     own_update = "for weight in net[0].parameters(): weight.data.mul_(0.9)"
     assert run(loop(*lines, own_update, write)).findings == []
+
+
+def test_a_helper_that_loads_a_model_may_also_update_its_follower():
+    helper = "def fade(model):\n    for weight in model.parameters(): weight.data.mul_(0.9)\n"
+    lines = f"{CUT}.backward()", "optimizer.step()", "fade(net[2])", "fade(net[0])"
+    assert run(loop(*lines, setup=helper)).findings == []
 
 
 def test_the_cut_is_named_when_a_scaler_finds_no_gradient():

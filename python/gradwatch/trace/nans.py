@@ -33,6 +33,8 @@ class Family(StrEnum):
     """An optimizer's own arithmetic."""
     UNSKIPPED = auto()
     """A step with a gradient that was not finite, though no pass raised the alarm."""
+    SCALED = auto()
+    """It read a gradient that had overflowed under a GradScaler."""
     OTHER = auto()
 
 
@@ -79,17 +81,14 @@ class Source:
     """They came into the forward pass by a write to a weight."""
     at_pole: bool = False
     """The node's slope is not finite, so that no smaller gradient would have helped."""
-
-    @property
-    def is_overflow(self) -> bool:
-        """One that a GradScaler expects, and that has not got into a weight."""
-        return self.family is Family.UNSKIPPED and not self.in_update
+    overflow_round: int = 0
+    """That of the expected overflow which they came from: see record/nans/overflows.py."""
 
     @property
     def was_given(self) -> bool:
         """As opposed to made here."""
         has_nan = self.operand is not None and self.operand.hazard is Hazard.NAN
-        is_passed_on = self.family in (Family.UNSKIPPED, Family.MASKED)
+        is_passed_on = self.family in (Family.UNSKIPPED, Family.SCALED, Family.MASKED)
         return self.arrived or (self.in_forward and has_nan) or is_passed_on
 
 

@@ -89,7 +89,7 @@ def _is_in_a_loss(story: Story) -> bool:
     if failed and failed.run.call.op == "backward":
         # A loss that went on from the old graph with no new forward pass took that gradient in.
         goes_on = any(new for _, new in story.handovers) and not story.has_new_forward
-        return goes_on or bool(penalties.way_into_a_loss(story, story.turning_call))
+        return goes_on or penalties.is_a_term(story, story.turning_call)
     # Gradients for weights mostly serve to balance losses, and are meant as constants.
     is_for_weights = failed and any(node.is_parameter for node in failed.inputs)
     if not is_for_weights and penalties.way_into_a_loss(story, story.turning_call):

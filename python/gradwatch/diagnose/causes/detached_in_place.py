@@ -24,7 +24,8 @@ class DetachedInPlace(Cause):
 
     def rewrites(self) -> Iterable[Rewrite]:
         write = self.story.write
-        if write and is_direct(write.call):
+        is_of_a_gradient = write and ".grad." in (self.story.namer.expression(write.call) or "")
+        if write and is_direct(write.call) and not is_of_a_gradient:
             return [advice("detach_out_of_place")]
         return [_clear_to_none, advice("set_to_none")]
 

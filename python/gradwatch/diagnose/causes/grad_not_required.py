@@ -41,21 +41,19 @@ class GradNotRequired(OneLine):
 
     @property
     def is_frozen(self) -> bool:
-        return known(self.story.save).memory.parameter and not self.is_alias
+        return known(self.story.save).memory.parameter and not self.is_detached
+
+    @property
+    def is_detached(self) -> bool:
+        return any(call.op in ("detach", ".data") for call in known(self.story.save).chain)
 
     @property
     def is_alias(self) -> bool:
         """It was detached from a weight, or from another tensor only after that had served."""
-        save = known(self.story.save)
-        is_detached = any(call.op in ("detach", ".data") for call in save.chain)
-        return is_detached and (save.memory.parameter or self.came_late)
-
-    @property
-    def came_late(self) -> bool:
-        """The last backward lies between the making of its values and the detach."""
-        last, made = self.story.incident.previous_pass, known(self.story.save).memory.origin
-        is_older = last and (made is None or made.time < last.call.time)
-        return bool(is_older) and not self.story.passes_since_save
+        last, memory = self.story.incident.previous_pass, known(self.story.save).memory
+        has_served = last and (memory.origin is None or memory.origin.time < last.call.time)
+        is_late = bool(has_served) and not self.story.passes_since_save
+        return self.is_detached and (memory.parameter or is_late)
 
     def rewrites(self) -> Iterable[Rewrite]:
         if self.is_alias:

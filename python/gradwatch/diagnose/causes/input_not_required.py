@@ -25,9 +25,9 @@ class InputNotRequired(GradNotRequired):
         return "not_leaf.input_alias" if self.is_alias else "not_leaf.input_not_required"
 
     @property
-    def came_late(self) -> bool:
-        """What it was detached from is on the output's graph."""
-        return known(self.story.save).detached_by is not None
+    def is_alias(self) -> bool:
+        """What it was detached from is on the output's graph, in its place."""
+        return self.is_detached and known(self.story.save).detached_by is not None
 
     def spots(self) -> list[Spot]:
         return [super().spots()[0], Spot(3, "not_leaf.place.asked", self.story.incident.refused)]

@@ -78,7 +78,8 @@ def _require_values_alone(story: Story, backward: ast.FunctionDef) -> None:
     """A copy made in `forward` has no graph for a second derivative, and a `.grad` of its own."""
     require(not known(story.incident.backward).run.create_graph)
     attributes = [node for node in ast.walk(backward) if isinstance(node, ast.Attribute)]
-    require(not any(node.attr == "grad" or syntax.is_store(node) for node in attributes))
+    grads = {syntax.last_name(node.value) for node in attributes if node.attr == "grad"}
+    require(grads <= {"autograd", "nn"} and not any(map(syntax.is_store, attributes)))
 
 
 def _is_taken_apart(use: ast.AST) -> bool:

@@ -13,7 +13,7 @@ from gradwatch.diagnose.places import Places
 from gradwatch.diagnose.source import names, syntax
 from gradwatch.diagnose.source.patch import known
 from gradwatch.format import types as fmt
-from gradwatch.trace.differences import Difference, Operand
+from gradwatch.trace.differences import Difference, Differs, Operand
 from gradwatch.trace.model import Call, IncidentKind
 from gradwatch.wording import code, say
 
@@ -103,8 +103,12 @@ class Recomputed(Cause):
         )
         calls = (node for one in functions for node in ast.walk(one) if isinstance(node, ast.Call))
         owners = {syntax.last_name(getattr(call.func, "value", None)) for call in calls}
-        draws = found.is_checkpoint and "random" in owners
+        draws = found.is_checkpoint and "random" in owners and not self._may_be_a_cache
         return [advice("preserve_random_state"), advice("draw_outside")] if draws else []
+
+    @property
+    def _may_be_a_cache(self) -> bool:
+        return self.difference.kind is Differs.FORM or known(self.difference.call).op == "cat"
 
     def headline_key(self) -> str:
         return f"recomputed.{self.difference.kind}"

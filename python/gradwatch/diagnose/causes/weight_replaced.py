@@ -73,8 +73,9 @@ class WeightReplaced(Cut):
 
     def _has_another_shape(self) -> bool:
         step = self.incident.stepped[0]
-        _, statement = known(self._rebinding(step))
-        seen = (one.bindings.evaluate(statement.targets[0]) for one in self.story.activations)
+        tree, statement = known(self._rebinding(step))
+        around = (one for one in self.story.activations if one.home is tree.function(statement))
+        seen = (one.bindings.evaluate(statement.targets[0]) for one in around)
         new = next((one for one in seen if isinstance(one, TensorValue)), None)
         return bool(new and new.shape != step.leaves[0].shape)
 

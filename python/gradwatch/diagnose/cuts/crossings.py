@@ -58,6 +58,10 @@ def _layer_call(node: Node) -> Scope | None:
     return scope if scope and scope.module.weights else None
 
 
+def _is_computed_elsewhere(source: Node, user: Node) -> bool:
+    return not source.leaf and _layer_call(source) is not _layer_call(user)
+
+
 def _making_op(node: Node) -> str:
     is_by_norm = _op_of(node) == "div" and any("norm" in _op_of(one) for one in node.inputs[1:])
     return "normalize" if is_by_norm else _op_of(node)
@@ -179,10 +183,12 @@ class Crossings:
         first = next(filter(_layer_call, cut.rejoined), None)
         if not (first and first.shape and (layer := _layer_call(first))):
             return False
-        behind = leading_to([*self._users], {cut.head})
-        others = {*map(_layer_call, self._users)} - {*map(_layer_call, behind)}
-        in_one_batch = any(one.shape and 2 * one.shape[0] == first.shape[0] for one in cut.sources)
-        return in_one_batch or any(one and one.module is layer.module for one in others)
+        # Real samples come from no cut, and from no other layer.
+        made = (n for n in self._users for one in n.inputs if _is_computed_elsewhere(one, n))
+        on_data = {*map(_layer_call, self._users)} - {*map(_layer_call, made)}
+        is_doubled = any(one.shape and 2 * one.shape[0] == first.shape[0] for one in cut.sources)
+        is_alone = sum(isinstance(one, Gap) for one in first.inputs) == 1
+        return (is_doubled and is_alone) or any(s and s.module is layer.module for s in on_data)
 
     def _mark_factors(self) -> None:
         users: dict[Node, list[Node]] = {}

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import dropwhile
 from typing import NamedTuple
 
-from gradwatch.diagnose.evidence.values import descendants, has_role, members
+from gradwatch.diagnose.evidence.values import descendants, has_role, members, weights_of
+from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.syntax import Syntax, Tree, code_of
 from gradwatch.trace.variables import (
@@ -48,9 +49,13 @@ class Bindings:
         self.depth = depth
         self.covered: frozenset[Value] = frozenset()
         """The layers whose access a caller already counts."""
+        self.literals: dict[str, object] = {}
+        """The parameters that are the same at each run of the call which entered the function."""
 
     def copy(self) -> "Bindings":
-        return Bindings(self.syntax, self.own, self.outer, self.depth)
+        copy = Bindings(self.syntax, self.own, self.outer, self.depth)
+        copy.literals = self.literals
+        return copy
 
     def everything(self, only: Collection[str] | None = None) -> Iterator[tuple[Path, Value]]:
         names = {**self.own, **{k: v for k, v in self.outer.items() if k not in self.own}}
@@ -96,6 +101,17 @@ class Bindings:
                 return _item(self.evaluate(holder), self.evaluate(key))
             case ast.Tuple(parts) | ast.List(parts):
                 return _sequence([self.evaluate(part) for part in parts])
+        return None
+
+    def decides(self, test: ast.expr) -> bool | None:
+        """A test that always comes out the same: on a callee's flag, or that a model is there."""
+        match test:
+            case ast.UnaryOp(ast.Not(), inner):
+                return None if (found := self.decides(inner)) is None else not found
+            case ast.Compare(left, [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
+                return isinstance(op, ast.IsNot) if weights_of(self.evaluate(left)) else None
+            case ast.Name(name) if name in self.literals:
+                return bool(self.literals[name])
         return None
 
     def getter(self, owner: Value | None, name: str) -> Callee | None:
@@ -190,6 +206,7 @@ class Bindings:
         if any(isinstance(argument, ast.Starred) for argument in call.args):
             passed = {name: value for name, value in passed.items() if value is receiver}
         bindings.own.update((name, self.evaluate(value)) for name, value in passed.items())
+        bindings.literals = _literals(definition, call, passed)
         return Callee(tree, definition, bindings, passed)
 
     def _inherited(self, call: ast.Call) -> tuple[Value, list[ast.expr]] | None:
@@ -218,6 +235,22 @@ class Bindings:
         inner = Bindings(self.syntax, own, outer, self.depth + 1)
         inner.covered = self.covered
         return found and (*found, inner)
+
+
+def _literals(
+    definition: ast.FunctionDef, call: ast.Call, passed: dict[str, ast.expr]
+) -> dict[str, object]:
+    own = definition.args
+    pairs = (
+        *zip((*own.posonlyargs, *own.args)[::-1], own.defaults[::-1], strict=False),
+        *zip(own.kwonlyargs, own.kw_defaults, strict=True),
+    )
+    is_spread = any(isinstance(one, ast.Starred) for one in call.args)
+    is_spread |= any(one.arg is None for one in call.keywords)
+    given = {parameter.arg: default for parameter, default in pairs if not is_spread} | passed
+    bound = flow.access(definition.body).binds
+    constants = ((name, one) for name, one in given.items() if (name,) not in bound)
+    return {name: one.value for name, one in constants if isinstance(one, ast.Constant)}
 
 
 def _attribute(owner: Instance, name: str) -> Value | None:

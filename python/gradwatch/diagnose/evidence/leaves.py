@@ -16,7 +16,6 @@ from gradwatch.trace.model import CONSTRAINING_OPS, Memory
 from gradwatch.trace.variables import Role, TensorValue
 
 _BRANCHING = ast.If | ast.IfExp | ast.For | ast.While | ast.Try | ast.Match
-_FOLLOWING_OPS = ("copy_", "add_", "lerp_")
 
 
 def sets_a_weight(story: Story) -> bool:
@@ -90,7 +89,7 @@ def passes_on_trained_values(story: Story) -> bool:
     write = story.write
     if not (write and write.target):
         return False
-    is_following = write.op in _FOLLOWING_OPS and not write.target.from_other_shapes
+    is_following = not (write.target.from_other_shapes or write.op in ("mul_", "div_"))
     trained = (weight.address for owned in story.training.optimizers for weight in owned)
     if is_following or write.target.other_leaves.isdisjoint(trained):
         return False

@@ -7,8 +7,8 @@ from gradwatch.diagnose.evidence.activations import Statement
 from gradwatch.diagnose.evidence.bindings import Bindings
 from gradwatch.diagnose.evidence.schedule import Weights
 from gradwatch.diagnose.evidence.values import weights_of
-from gradwatch.diagnose.source.syntax import called_name
-from gradwatch.trace.variables import Constant, Instance, Value
+from gradwatch.diagnose.source.syntax import Tree, called_name
+from gradwatch.trace.variables import Constant, Function, Instance, Value
 
 Settings = dict[tuple[Value | None, str], str]
 """For each object and each of its settings, the last word on it. None stands for any object."""
@@ -26,7 +26,8 @@ def are_changed(before: Iterable[Statement], between: Iterable[Statement], used:
 def evaluating(statements: Iterable[Statement], used: Weights) -> Weights:
     """The weights of the models that these leave in evaluation mode."""
     settings = _made_by(statements, used).items()
-    owners = (owner for (owner, name), word in settings if (name, word) == ("train", "False"))
+    modes = ((owner, word) for (owner, name), word in settings if name == "train")
+    owners = (owner for owner, word in modes if word in ("False", _EITHER))
     return frozenset().union(*map(weights_of, owners))
 
 
@@ -39,11 +40,20 @@ def _made_by(statements: Iterable[Statement], used: Weights) -> Settings:
             # What a `with` block sets, it also takes back.
             is_lasting = not isinstance(tree.parents[call], ast.withitem)
             if is_lasting and (setting := _setting(call, bindings, used)):
-                choice = tree.parents[tree.statement(call)]
-                is_chosen = isinstance(choice, ast.If) and choice.orelse
                 is_in_a_helper = tree.function(call) is not statement.tree.function(statement.node)
-                found[setting[0]] = _EITHER if is_chosen and is_in_a_helper else setting[1]
+                is_made = _is_chosen(tree, call, bindings) if is_in_a_helper else True
+                if is_made is not False:
+                    found[setting[0]] = setting[1] if is_made else _EITHER
     return found
+
+
+def _is_chosen(tree: Tree, call: ast.Call, bindings: Bindings) -> bool | None:
+    """None where it is one of two, and the choice is not known."""
+    statement = tree.statement(call)
+    if not (isinstance(choice := tree.parents[statement], ast.If) and choice.orelse):
+        return True
+    is_taken = bindings.decides(choice.test)
+    return None if is_taken is None else is_taken == (statement in choice.body)
 
 
 def _setting(
@@ -62,7 +72,10 @@ def _setting(
         return None
     values = zip(given, map(bindings.evaluate, given), strict=True)
     text = " ".join(repr(v.value) if isinstance(v, Constant) else ast.dump(n) for n, v in values)
-    if is_mode or name == "apply":
+    applied = bindings.evaluate(given[0]) if name == "apply" and given else None
+    if isinstance(applied, Function) and "eval" in applied.code.co_names:
+        return (owner, "train"), "False"
+    if is_mode:
         return (owner, "train"), "False" if name == "eval" else text or _USUAL
     is_setter = name.startswith(("set", "enable_", "disable_"))
     return ((owner, name), text) if is_setter else None

@@ -25,7 +25,7 @@ def reason(node: Node, save: Save) -> str:
         return stem
     # Only a linear layer is sure to have its weight on the right.
     is_linear = save.call and save.call.op == "linear"
-    is_weight = slot == "mat2" if is_linear else stem == "addmm" and save.memory.parameter
+    is_weight = slot in ("mat2", "vec") if is_linear else stem == "addmm" and save.memory.parameter
     if (slot == "weight" and "loss" not in stem) or is_weight:
         return "weight"
     if is_linear or stem in ("convolution", "addmm"):

@@ -11,6 +11,7 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.values import is_model
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
+from gradwatch.trace import graphs
 from gradwatch.trace.model import Call, Node
 
 CUTTING = ("detach", "detach_", "data", "item", "numpy", "tolist", "tensor", "no_grad")
@@ -33,10 +34,8 @@ def _behind_constant(story: Story, two: TwoPasses, term: Node) -> Iterator[ast.A
     """The places of the events that feed a constant which this node adds."""
     here, arguments = two.here, term.call.arguments if term.call else ()
     place = here.place_of(term.call)
-    are_two_tensors = len(arguments) == 2 and all(arguments)
-    is_sum = term.name.startswith(("AddBackward", "SubBackward")) and are_two_tensors
     is_stack = term.name.startswith("StackBackward") and term.shape != (len(term.inputs),)
-    if not place or not (is_stack or (is_sum and len(term.inputs) == 1)):
+    if not place or not (is_stack or _adds_a_constant(term)):
         return
     tree, operand = place
     match operand, term.inputs[0].call:
@@ -71,6 +70,25 @@ def way_into_a_loss(story: Story, call: Call | None) -> list[Statement]:
         if not any(map(_hands_out, (taking, *way))):
             return []
     return []
+
+
+def is_a_term(story: Story, call: Call | None) -> bool:
+    """That gradient is added into the loss. A factor or a perturbation is meant as a constant."""
+    way = way_into_a_loss(story, call)
+    sums = (
+        node
+        for node in story.graph
+        if _adds_a_constant(node)
+        and any(here.statement_of(node.call) in way for here in story.activations)
+    )
+    return any(not any(map(graphs.uses_parameter, story.leading_to([one]) - {one})) for one in sums)
+
+
+def _adds_a_constant(node: Node) -> bool:
+    arguments = node.call.arguments if node.call else ()
+    are_two_tensors = len(arguments) == 2 and all(arguments)
+    is_sum = node.name.startswith(("AddBackward", "SubBackward"))
+    return is_sum and are_two_tensors and len(node.inputs) == 1
 
 
 def _hands_out(statement: Statement) -> bool:

@@ -2,12 +2,12 @@
 
 import ast
 from collections.abc import Iterable
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from gradwatch.diagnose.evidence.activations import Activation
 from gradwatch.diagnose.evidence.bindings import Bindings
 from gradwatch.diagnose.source.names import Namer
-from gradwatch.diagnose.source.syntax import Tree
+from gradwatch.diagnose.source.syntax import Tree, is_store
 from gradwatch.trace import graphs
 from gradwatch.trace.frames import name_of
 from gradwatch.trace.incident import Incident
@@ -180,8 +180,9 @@ class Scene:
         for frame in (one for one in self.incident.frames if one.code.co_filename in files):
             variables = frame.module_variables.items()
             names = [name for name, value in variables if getattr(value, "name", None) == "torch"]
-            if names:
-                return "torch" if "torch" in names else names[0]
+            free = [name for name in names if not any(map(partial(_binds, name), tree.parents))]
+            if free:
+                return "torch" if "torch" in free else free[0]
         return None
 
     def _earlier_cells(self, current: Tree) -> list[Tree]:
@@ -191,6 +192,12 @@ class Scene:
         sources = dict.fromkeys(map(self.sites.cell_of, in_order))
         trees = map(self.syntax.tree, filter(None, sources))
         return [tree for tree in trees if tree is not current]
+
+
+def _binds(name: str, node: ast.AST) -> bool:
+    return getattr(node, "arg", None) == name or (
+        getattr(node, "id", None) == name and is_store(node)
+    )
 
 
 def _users_among(nodes: Iterable[Node]) -> dict[Node, set[Node]]:

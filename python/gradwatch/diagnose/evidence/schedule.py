@@ -89,10 +89,8 @@ def events_in(tree: Tree, nodes: Iterable[ast.AST], bindings: Bindings) -> Itera
                 pass
             case ast.For(target, items, body):
                 yield from _unrolled(tree, target, items, body, bindings)
-            case ast.If(test, body, orelse):
-                yield from events_in(tree, [test], bindings)
-                yield from _only_if(ast.dump(test), events_in(tree, body, bindings))
-                yield from _only_if(f"not {ast.dump(test)}", events_in(tree, orelse, bindings))
+            case ast.If():
+                yield from _in_branches(tree, node, bindings)
             case ast.ExceptHandler(body=body) | ast.match_case(body=body):
                 yield from _only_if(str(id(node)), events_in(tree, body, bindings))
             case ast.With(items, body):
@@ -119,6 +117,20 @@ def events_in(tree: Tree, nodes: Iterable[ast.AST], bindings: Bindings) -> Itera
                 yield from events_in(tree, ast.iter_child_nodes(node), bindings)
                 if isinstance(node, ast.Call):
                     yield from _called(tree, node, bindings)
+
+
+def _in_branches(tree: Tree, choice: ast.If, bindings: Bindings) -> Iterator[Event]:
+    if (is_taken := bindings.decides(choice.test)) is not None:
+        yield from events_in(tree, choice.body if is_taken else choice.orelse, bindings)
+        return
+    yield from events_in(tree, [choice.test], bindings)
+    branches = [[*events_in(tree, block, bindings)] for block in (choice.body, choice.orelse)]
+    sure = ({(e.act, e.weights) for e in events if not e.conditions} for events in branches)
+    either_way = set.intersection(*sure)
+    for word, events in zip(("if", "unless"), branches, strict=True):
+        for event in events:
+            is_sure = (event.act, event.weights) in either_way
+            yield from [event] if is_sure else _only_if(word + ast.dump(choice.test), [event])
 
 
 def _only_if(condition: str, events: Iterable[Event]) -> Iterator[Event]:

@@ -56,7 +56,7 @@ def _uses(tree: Tree, call: Located) -> list[ast.Call]:
 
     def ends(call: ast.Call) -> object:
         path = flow.path_of(call.func)
-        return (path[0], path[-1]) if path else tree.text(call.func)
+        return (path[0], *"".join(path).split(".")[-1:]) if path else tree.text(call.func)
 
     callee = ends(call) if isinstance(call, ast.Call) else None
     return [node for node in tree.parents if isinstance(node, ast.Call) and ends(node) == callee]

@@ -58,7 +58,10 @@ class Stretch:
         tensors = (
             v for _, v in self.activation.bindings.everything() if isinstance(v, TensorValue)
         )
-        by_hook = any(one.may_step_in_backward and one.leaf in used for one in tensors)
+        training = self.story.training
+        hooked = used.intersection(one.leaf for one in tensors if one.may_step_in_backward)
+        in_sight = (event.weights or () for event in training.ahead if event.is_step)
+        by_hook = any(map(training.is_in_an_optimizer, hooked.difference(*in_sight)))
         return by_hook or any(event.is_step and event.may_touch(used) for event in self.last.events)
 
     def feeds_the_loss(self, statement: Statement) -> bool:

@@ -12,7 +12,7 @@ from gradwatch.diagnose.source import edits, names
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 from gradwatch.diagnose.source.syntax import is_zeroed_after
 from gradwatch.trace import graphs
-from gradwatch.trace.model import IncidentKind
+from gradwatch.trace.model import IncidentKind, Node, Region
 
 _MOVING = {"ToCopy", "Clone", "View", "Unsqueeze", "Squeeze", "T", "Transpose", "Permute"}
 _SCALING = {"Mul", "Div", "Add", "Sub", "Rsub", "Neg"}
@@ -57,8 +57,14 @@ def _may_be_a_constraint(one: StandIn) -> bool:
     """As `softmax`, `exp`, `repeat` or a mask may be. A new leaf would be free of it."""
     made = [node for node in graphs.reachable([one.node]) if not node.leaf]
     factors = (save for node in made if names.stem(node) == "Mul" for save in node.saves)
-    is_masked = any(prod(save.region.shape) > 1 for save in factors)
+    is_masked = any(_may_be_a_mask(save.region, one.node) for save in factors)
     return is_masked or not {*map(names.stem, made)} <= _MOVING | _SCALING
+
+
+def _may_be_a_mask(factor: Region, result: Node) -> bool:
+    """A scale is a number, or one for each row or column."""
+    is_whole = len(factor.shape) > 1 and factor.shape == result.shape
+    return prod(factor.shape) > 1 and (is_whole or not factor.dtype.is_floating_point)
 
 
 def _wrap_last(story: Story, patch: Patch, one: StandIn) -> None:

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from gradwatch.diagnose.source.syntax import Syntax, Tree
@@ -37,7 +38,10 @@ def turning_off(syntax: Syntax, call: Call, in_force: Call | None) -> Switch | N
 
 
 def to_inference_mode(syntax: Syntax, call: Call | None) -> list[Switch]:
-    return [*_around(syntax, call, lambda expression: name_of(expression) == "inference_mode")]
+    """Up to one that is given a flag, and so may have it off."""
+    found = [*_around(syntax, call, lambda expression: name_of(expression) == "inference_mode")]
+    bare = takewhile(lambda one: ast.unparse(one.expression).endswith("()"), found[1:])
+    return [*found[:1], *bare]
 
 
 def _around(

@@ -82,7 +82,9 @@ def explain(
 def _as_input(tensor: Tensor, backward: FollowedPass) -> Save:
     save = refused.as_made(tensor, backward.run.call)
     memory, graph = save.memory, attached(backward.roots)
-    if any(node.leaf is memory or (node.call and node.call is memory.origin) for node in graph):
+    whole = (node.leaf is memory or (node.call and node.call is memory.origin) for node in graph)
+    is_used = any(node.call and save.call and node.call.time > save.call.time for node in graph)
+    if any(whole) and (memory.parameter or not is_used):
         save.detached_by = save.call
     return save
 

@@ -17,7 +17,7 @@ from gradwatch.record.cuts import following, no_gradient, passes
 from gradwatch.record.torch import modes, tensors
 from gradwatch.trace import graphs
 from gradwatch.trace.cuts import Starved, key_of
-from gradwatch.trace.frames import instruction_key
+from gradwatch.trace.frames import all_frames, is_users_file
 from gradwatch.trace.model import Call, Write
 from gradwatch.trace.recording import Recording
 
@@ -149,16 +149,22 @@ def _last_change(weight: Tensor) -> _Change:
     return storage, tensors.version(weight), storage.last_write
 
 
+def _route(write: Write) -> Hashable:
+    """One helper may copy a model at one line, and update its follower at another."""
+    frames = all_frames(write.call.frames, write.call.scope)
+    return (*((id(code), at) for code, at in frames if is_users_file(code.co_filename)),)
+
+
 def _writers_of_trained(weights: list[Tensor]) -> set[Hashable]:
     """Such as the lines that clamp all of a model's weights, or load them."""
     trained = storages.of_all([*filterfalse(no_gradient.has_none, weights)])
-    return {instruction_key(write.call) for one in trained for write in one.writes or ()}
+    return {_route(write) for one in trained for write in one.writes or ()}
 
 
 def _is_written_only_by(writers: set[Hashable], weight: Tensor, since: _Change) -> bool:
     storage, _, last = since
     new = takewhile(lambda write: write is not last, reversed(storage.writes or ()))
-    keys = {instruction_key(write.call) for write in new}
+    keys = set(map(_route, new))
     return storage is storages.of(weight) and bool(keys) and keys <= writers
 
 

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.calls.entries import maker
-from gradwatch.record.nans import forward, values
-from gradwatch.record.nans.scaling import Scaling, is_by_scaler, mark_overflow
+from gradwatch.record.nans import forward, overflows, values
+from gradwatch.record.nans.scaling import Scaling, is_by_scaler
 from gradwatch.record.saves import graph
 from gradwatch.record.torch import after_node, modes, nodes, tensors
 from gradwatch.record.torch.nodes import Gradients, RealNode
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Call, IncidentKind, Node, RecordedPass
+from gradwatch.trace.model import IncidentKind, Node, RecordedPass
 from gradwatch.trace.nans import Family, Hazard, NanIncident, Source
 
 _ONLY_MOVE_VALUES = frozenset(
@@ -94,7 +94,7 @@ class NanCheck:
                 if not _is_hooked(below):
                     pending += [source for source, _ in below.next_functions]
 
-    def find(self, call: Call, arguments: dict[str, Any], results: Any) -> list[Found]:
+    def find(self, arguments: dict[str, Any], results: Any) -> list[Found]:
         """The origins that spoiled a gradient which the pass hands out, or else the loss."""
         self._scaling.note_given(arguments["grads"])
         if arguments.get("accumulate_grad", True) and not arguments.get("inputs"):
@@ -109,12 +109,14 @@ class NanCheck:
             if own and not self._is_expected(origin.source)
         ]:
             return found
-        for own in () if self._outer else spoiled.values():
-            mark_overflow(own.values(), call)
-        for loss in () if self._outer else tensors.among(arguments["outputs"]):
+        if self._outer:
+            return []
+        for loss in tensors.among(arguments["outputs"]):
             source = forward.source_of(loss, with_masks=loss.numel() == 1)
             if source and not self._is_expected(source):
                 return [Found(None, source, {None: loss})]
+        expected = (gradient for own in spoiled.values() for gradient in own.values())
+        overflows.note(expected, ends_round=arguments.get("accumulate_grad", True))
         return []
 
     def _look_at_leaves(self) -> None:
@@ -130,7 +132,7 @@ class NanCheck:
     def _spoiled(self, arguments: dict[str, Any], results: Any) -> dict[RealNode, Tensor]:
         leaves = [real for real in self._reached if type(real) is nodes.AccumulateGrad]
         if arguments.get("accumulate_grad", True):
-            got = {real: self._handed.get(real, (real.variable.grad,))[0] for real in leaves}
+            got = {real: self._gradient_of(real) for real in leaves}
         else:
             by_leaf = {tensors.identity(real.variable): real for real in leaves}
             ends = (
@@ -145,6 +147,11 @@ class NanCheck:
             real: one for real, one in got.items() if one is not None and not values.is_finite(one)
         }
 
+    def _gradient_of(self, leaf: RealNode) -> Any:
+        """A hook may have mended it, or else have stepped with it and cleared it."""
+        has_stepped = leaf in self._handed and not values.is_finite(leaf.variable)
+        return self._handed[leaf][0] if has_stepped else leaf.variable.grad
+
     def _is_expected(self, source: Source) -> bool:
         """A GradScaler raises its scale until gradients overflow. No scale cures a pole."""
         if source.arrived and self._outer:
@@ -152,7 +159,7 @@ class NanCheck:
         if source.in_forward and source.call and is_by_scaler(source.call):
             return not source.is_nan  # the scaled loss itself
         is_own_overflow = not (source.in_forward or source.at_pole)
-        return (is_own_overflow or source.is_overflow) and self._scaling.may_overflow
+        return (is_own_overflow or overflows.excuse(source)) and self._scaling.may_overflow
 
 
 def _may_clear_its_gradient(leaf: RealNode) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.calls import storages
-from gradwatch.record.nans import values
+from gradwatch.record.nans import overflows, values
 from gradwatch.record.torch import modes, ops, tensors
 from gradwatch.record.torch.ops import Op
 from gradwatch.trace.model import Call, IncidentKind
@@ -81,7 +81,7 @@ def note_step(step: Call, finite_before: list[Tensor]) -> None:
     for weight in filterfalse(values.is_finite, finite_before):
         grad = weight.grad
         source = source_of(weight) or (None if grad is None else source_of(grad))
-        if source is None or source.is_overflow:
+        if source is None:
             family = Family.STEP if grad is None or values.is_finite(grad) else Family.UNSKIPPED
             source = Source(step, True, family, None, values.has_nan(weight))
         storages.of(weight).nan_source = replace(source, in_update=True)
@@ -100,6 +100,8 @@ def _note_spoiled(call: Call, given: tuple[Any, ...], read: list[Tensor], output
     source = _inherited(call, read, output, is_nan)
     if source and _may_be_meant(source) and not output.is_written:
         source = _own_source(call, given, read, result) or source
+    if source is None and (overflow_round := overflows.round_of(read)):
+        source = Source(call, True, Family.SCALED, None, is_nan, overflow_round=overflow_round)
     if source is None:
         if output.had_nan or not (is_nan or output.was_finite):
             return  # the write found them there
@@ -116,7 +118,7 @@ def _note_spoiled(call: Call, given: tuple[Any, ...], read: list[Tensor], output
         family = values.or_overflow(family, read, result, operand)
         source = Source(call, True, family, operand, is_nan)
     if output.is_written and tensors.is_parameter(result):
-        source = replace(source, in_update=True, call=call if source.is_overflow else source.call)
+        source = replace(source, in_update=True)
     storages.of(result).nan_source = sources[call] = source
     if len(sources) > MOST_CALLS:
         del sources[next(iter(sources))]

@@ -1,18 +1,15 @@
-"""The overflows that a GradScaler expects, and then skips the step for."""
+"""Whether a GradScaler expects the gradients of a pass to overflow, and then skips the step."""
 
-from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
-from gradwatch.record.calls import storages
 from gradwatch.record.calls.entries import ENTRY
-from gradwatch.record.nans import forward, values
+from gradwatch.record.nans import overflows
 from gradwatch.record.torch import after_node, tensors
 from gradwatch.record.torch.nodes import Gradients, RealNode
 from gradwatch.trace.model import Call
-from gradwatch.trace.nans import Family, Source
 
 LEAST_SCALE = 2.0**-10
 """A scaler that has come down to this is not up against an overflow."""
@@ -47,8 +44,7 @@ class Scaling:
 
     def note_given(self, gradients: Any) -> None:
         """A pass may be handed the gradients of a scaled one."""
-        sources = map(forward.source_of, tensors.among(gradients or ()))
-        self._goes_on = any(source and source.is_overflow for source in sources)
+        self._goes_on = bool(overflows.round_of(tensors.among(gradients or ())))
 
     @cached_property
     def is_on(self) -> bool:
@@ -61,10 +57,3 @@ class Scaling:
         return self.is_on and not (
             self._scale is not None and self._scale.abs().max() < LEAST_SCALE
         )
-
-
-def mark_overflow(gradients: Iterable[Tensor], backward: Call) -> None:
-    """What is computed from them, as a gradient penalty is, then has the same excuse."""
-    for gradient in map(tensors.stored_values, gradients):
-        source = Source(backward, True, Family.UNSKIPPED, None, values.has_nan(gradient))
-        storages.of(gradient).nan_source = source

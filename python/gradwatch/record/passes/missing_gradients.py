@@ -46,7 +46,10 @@ def explain(error: BaseException, since: int) -> None:
     levels, incident = traceback_entries(error.__traceback__)[::-1], None
     frames = tuple((one.tb_frame.f_code, one.tb_lasti) for one in levels)
     if levels and (optimizer := entrances.refused_by_scaler(error, levels[0].tb_frame)):
-        starving.at_step(optimizer, Call(next(clock), STEP_OP, frames, None))
+        step = Call(next(clock), STEP_OP, frames, None)
+        if passes.followed:
+            passes.note_step(step, optimizer)
+        starving.at_step(optimizer, step)
     elif (
         levels and (weight := entrances.refused_by_optimizer(error, levels[0].tb_frame)) is not None
     ):

@@ -178,7 +178,7 @@ class RunningPass:
         nan_check = forward.is_on and self._nan_check  # an inner pass may have found the first
         if nan_check:
             with modes.no_transforms():
-                if found := nan_check.find(self.call, self._arguments, results):
+                if found := nan_check.find(self._arguments, results):
                     alarms.report(nans.incident(found, self.examine().examined.backward))
                     forward.review()
                     self.alarmed = True
