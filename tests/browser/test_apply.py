@@ -8,6 +8,7 @@ import pytest
 pytest.importorskip("playwright")
 pytest.importorskip("jupyterlab")
 
+import nbformat
 from playwright.sync_api import expect
 
 from browser.locators import button
@@ -230,6 +231,63 @@ def test_after_a_restart_no_cell_is_run_and_the_report_stays(page, server):
     assert run_counts(notebook) == [1, 2, 3, 4, 5]
 
 
+def test_a_restart_from_another_view_keeps_to_the_reports_notebook_and_cell(page, server):
+    notebook = NotebookPage(page, server, make_notebook([LOAD, DATA, MODEL, BUILD, TRAIN, "1"]))
+    notebook.run(*range(5))
+    notebook.viewer(4)
+    notebook.command("notebook:create-output-view")
+    viewer = wait_for_graph(page.locator(".jp-LinkedOutputView .gradwatch"))
+    button(viewer, "Apply to cell").first.click()
+    notebook.evaluate("await panel.sessionContext.restartKernel()")
+    button(viewer, "Run again").click()
+    other = NotebookPage(page, server, make_notebook(["2"]))
+    other.evaluate(
+        "jupyterapp.shell.add(panel, 'main', { mode: 'tab-after', ref: argument })",
+        notebook.evaluate("return panel.id"),
+    )
+    other.activate(0)
+    button(viewer, "Restart and run to here").click()
+    expect(page.locator(".jp-Dialog")).to_contain_text(notebook.name)
+    page.locator(".jp-Dialog .jp-mod-accept").click()
+    expect(viewer).to_have_attribute("data-status", "clean")
+    assert (run_counts(notebook)[-1], run_counts(other)) == (None, [None])
+
+
+def test_the_cell_that_ran_is_edited_and_not_a_copy_of_it(page, server):
+    cells = make_notebook([MODEL, MODEL, DATA, MODEL, BUILD, LOAD, TRAIN])
+    cells.cells[0] = nbformat.v4.new_raw_cell(MODEL)
+    notebook = NotebookPage(page, server, cells)
+    notebook.run(*range(2, 7))
+    viewer = notebook.viewer(6)
+    button(viewer, "Apply to cell").first.click()
+    expect(viewer.locator(".gw-edited")).to_be_visible()
+    assert [notebook.source(index) for index in (0, 1, 3)] == [MODEL, MODEL, FIXED_MODEL]
+
+    notebook.activate(3)
+    notebook.command("notebook:move-cell-up")
+    notebook.activate(6)
+    button(viewer, "Undo").click()
+    expect(viewer.locator(".gw-applied")).to_have_count(0)
+    assert notebook.source(2) == MODEL
+
+
+def test_half_of_a_split_cell_is_not_run_for_the_whole(page, server):
+    notebook = NotebookPage(page, server, make_notebook([LOAD, DATA, MODEL, BUILD, TRAIN]))
+    notebook.run(*range(5))
+    notebook.viewer(4)
+    notebook.activate(3)
+    notebook.evaluate("panel.content.activeCell.editor.setCursorPosition({ line: 1, column: 0 })")
+    notebook.command("notebook:split-cell-at-cursor")
+    notebook.activate(5)
+    viewer = notebook.viewer(5)
+    button(viewer, "Apply to cell").first.click()
+    button(viewer, "Run again").click()
+    expect(viewer.locator(".gw-refusal")).to_contain_text("In [4] has been split")
+    button(viewer, "Restart and run to here").click()
+    page.locator(".jp-Dialog .jp-mod-accept").click()
+    expect_all_clear(notebook, 5)
+
+
 TWINS = """\
 def chain(x):
     y = x * 2
@@ -284,7 +342,7 @@ def test_a_loaded_report_is_not_applied_to_the_cell_that_loaded_it(page, server,
     notebook.run(0, 1)
     viewer = notebook.viewer(1)
     button(viewer, "Apply to cell").first.click()
-    expect(viewer.locator(".gw-refusal")).to_contain_text("In [2] is no longer")
+    expect(viewer.locator(".gw-refusal")).to_contain_text("In [2] was not found")
     assert notebook.source(1) == loading
 
 

@@ -1,4 +1,5 @@
 import { ILabShell, type JupyterFrontEndPlugin } from '@jupyterlab/application';
+import { ISessionContextDialogs } from '@jupyterlab/apputils';
 import { IDocumentManager } from '@jupyterlab/docmanager';
 import { IEditorTracker } from '@jupyterlab/fileeditor';
 import { INotebookTracker, NotebookActions } from '@jupyterlab/notebook';
@@ -13,15 +14,16 @@ const editorsPlugin: JupyterFrontEndPlugin<void> = {
   id: 'gradwatch:editors',
   description: 'Joins gradwatch reports to the cells and files that they name.',
   autoStart: true,
-  optional: [ILabShell, IDocumentManager, INotebookTracker, IEditorTracker],
+  optional: [ISessionContextDialogs, ILabShell, IDocumentManager, INotebookTracker, IEditorTracker],
   activate(
-    { commands },
+    _app,
+    dialogs: ISessionContextDialogs | null,
     shell: ILabShell | null,
     documents: IDocumentManager | null,
     notebooks: INotebookTracker | null,
     editors: IEditorTracker | null,
   ) {
-    Object.assign(workbench, { commands, shell, documents, notebooks, editors });
+    Object.assign(workbench, { dialogs, shell, documents, notebooks, editors });
     shieldViewerKeys();
     editors?.widgetAdded.connect((_, widget) => void resumeJump(widget, loadStyles));
     NotebookActions.executionScheduled.connect((_, { cell }) => {

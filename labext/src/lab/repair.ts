@@ -53,7 +53,7 @@ export class LabRepair implements Repair {
     if (!sources.notebook) return undefined;
     return () =>
       this.attempt(sources.labels.notRun, () =>
-        rerun ? runSteps(rerun, report, sources) : restartAndRun(sources),
+        rerun ? runSteps(rerun, report, sources) : restartAndRun(report, sources),
       );
   }
 

@@ -1,9 +1,11 @@
 /** Runs again what a fix needs to take effect. */
-import { NotebookActions } from '@jupyterlab/notebook';
+import type { Cell, ICodeCellModel } from '@jupyterlab/cells';
+import { NotebookActions, type Notebook, type NotebookPanel } from '@jupyterlab/notebook';
 import type { Report, Rerun, Source } from '../viewer/report';
 import { runSilently } from './kernel';
-import type { Sources } from './sources';
+import { countOf, type Sources } from './sources';
 import { Refusal, requireSaved } from './targets';
+import { withNewlines } from './text';
 import { workbench } from './workbench';
 
 /** It leaves no name behind, and skips a module that a restarted kernel has yet to import. */
@@ -28,8 +30,10 @@ export async function runSteps(steps: Rerun[], report: Report, sources: Sources)
     const source = report.sources[step.source];
     const found = step.module ? undefined : sources.findCell(source);
     if (step.module) await requireSaved(sources, source);
-    else if (found) cells.push(found.cell);
-    else throw new StalePlan(sources.labels.refusals.missing(source.label));
+    else if (!found) throw new StalePlan(sources.labels.refusals.missing(source.label));
+    else if (isSplit(found.cell, source, panel.content))
+      throw new StalePlan(sources.labels.refusals.split(source.label));
+    else cells.push(found.cell);
   }
   const failed = report.sources[steps[steps.length - 1].source];
   await runSilently(panel, checking(failed)).catch((error: Error) => {
@@ -37,20 +41,41 @@ export async function runSteps(steps: Rerun[], report: Report, sources: Sources)
     throw isUnknown ? new StalePlan(sources.labels.refusals.newKernel(failed.label)) : error;
   });
   if (modules.length) await runSilently(panel, reloading(modules));
-  const notebook = panel.content;
+  queue(panel, cells);
+}
+
+/** All at once, as by Run All: the kernel drops the rest if one fails. */
+function queue({ content: notebook, sessionContext }: NotebookPanel, cells: Cell[]): void {
   notebook.deselectAll();
   for (const cell of cells) {
     notebook.activeCellIndex = notebook.widgets.indexOf(cell);
-    // Queued at once, as by Run All: the kernel drops the rest if one fails.
-    void NotebookActions.run(notebook, panel.sessionContext);
+    void NotebookActions.run(notebook, sessionContext);
   }
 }
 
+/** A line that it had when it ran now stands in a neighbour instead. */
+function isSplit(cell: Cell, { text = '' }: Source, { widgets }: Notebook): boolean {
+  const linesOf = (one?: Cell) =>
+    withNewlines(one?.model.sharedModel.getSource() ?? '').split('\n');
+  const [own, at] = [linesOf(cell), widgets.indexOf(cell)];
+  const beside = [widgets[at - 1], widgets[at + 1]].filter(isUnrun).flatMap(linesOf);
+  const gone = withNewlines(text)
+    .split('\n')
+    .filter(line => line.trim() && !own.includes(line));
+  return gone.some(line => beside.includes(line));
+}
+
+const isUnrun = (cell?: Cell) =>
+  cell?.model.type === 'code' && (cell.model as ICodeCellModel).executionCount === null;
+
 /** JupyterLab asks before it restarts. */
-export async function restartAndRun({ notebook, ownCell }: Sources): Promise<void> {
-  if (!notebook) return;
-  workbench.documents?.openOrReveal(notebook.context.path);
-  const { widgets } = notebook.content;
-  notebook.content.activeCellIndex = ownCell ? widgets.indexOf(ownCell) : widgets.length - 1;
-  await workbench.commands?.execute('notebook:restart-and-run-to-selected');
+export async function restartAndRun(report: Report, sources: Sources): Promise<void> {
+  const panel = sources.notebook!;
+  // In another view of the output, "here" is the last cell that the report knows of.
+  const newest = report.sources.toSorted((a, b) => countOf(a) - countOf(b)).at(-1)!;
+  const last = sources.ownCell ?? sources.findCell(newest)?.cell;
+  if (!last) throw new Refusal(sources.labels.refusals.missing(newest.label));
+  if (!(await workbench.dialogs?.restart(panel.sessionContext))) return;
+  const { widgets } = panel.content;
+  queue(panel, widgets.slice(0, widgets.indexOf(last) + 1));
 }

@@ -23,10 +23,16 @@ function anchored(report: Report, site: Site): Anchor {
   return isUnique ? site : { ...site, length: lengthAsRun(source) };
 }
 
+/** A cell's execution count, and 0 for a file. */
+export const countOf = ({ kind, label }: Source) =>
+  kind === 'cell' ? Number(/\d+/.exec(label)?.[0] ?? 0) : 0;
+
 export class Sources {
   /** The report that the output shows. */
   report?: Report;
   private readonly cells = new Map<Source, OpenCell | undefined>();
+  /** A cell that is moved is made anew, with the same id. */
+  private readonly ids = new Map<Source, string>();
   private marks: Mark[] = [];
   /** Aborted to take the present marks away. */
   private marking = new AbortController();
@@ -44,7 +50,9 @@ export class Sources {
   findCell(source: Source): OpenCell | undefined {
     if (this.cells.get(source)?.cell.isDisposed !== false)
       this.cells.set(source, this.search(source));
-    return this.cells.get(source);
+    const found = this.cells.get(source);
+    if (found) this.ids.set(source, found.cell.model.id);
+    return found;
   }
 
   /** The notebook that holds the output, or of whose output it is a second view. */
@@ -87,10 +95,14 @@ export class Sources {
     }
     // A copy of a notebook has the same cell ids, so an output keeps to its own notebook.
     const panels = notebook ? [notebook] : (workbench.notebooks?.filter(() => true) ?? []);
-    const cells = panels.flatMap(panel => panel.content.widgets.map(cell => ({ panel, cell })));
+    const cells = panels
+      .flatMap(panel => panel.content.widgets.map(cell => ({ panel, cell })))
+      .filter(({ cell }) => cell.model.type === 'code');
+    const alike = cells.filter(({ cell }) => isAlike(cell));
     return (
-      cells.find(({ cell }) => cell.model.id === source.cell_id) ??
-      cells.find(({ cell }) => isAlike(cell))
+      cells.find(({ cell }) => cell.model.id === (this.ids.get(source) ?? source.cell_id)) ??
+      alike.find(({ cell }) => (cell.model as ICodeCellModel).executionCount === countOf(source)) ??
+      alike.at(0)
     );
   }
 

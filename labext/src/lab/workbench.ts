@@ -1,4 +1,5 @@
-import type { ILabShell, JupyterFrontEnd } from '@jupyterlab/application';
+import type { ILabShell } from '@jupyterlab/application';
+import type { ISessionContextDialogs } from '@jupyterlab/apputils';
 import type { IDocumentManager } from '@jupyterlab/docmanager';
 import type { IEditorTracker } from '@jupyterlab/fileeditor';
 import type { INotebookTracker } from '@jupyterlab/notebook';
@@ -8,9 +9,9 @@ import type { INotebookTracker } from '@jupyterlab/notebook';
  * Notebook 7 has only some of them on each of its pages.
  */
 export const workbench: {
-  commands: JupyterFrontEnd['commands'] | null;
+  dialogs: ISessionContextDialogs | null;
   shell: ILabShell | null;
   documents: IDocumentManager | null;
   notebooks: INotebookTracker | null;
   editors: IEditorTracker | null;
-} = { commands: null, shell: null, documents: null, notebooks: null, editors: null };
+} = { dialogs: null, shell: null, documents: null, notebooks: null, editors: null };
