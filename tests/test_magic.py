@@ -202,6 +202,13 @@ def test_widget_is_picked_where_extensions_do_not_load(kernel):
     assert widget in reply.bundles[0]
 
 
+def test_a_quiz_in_a_widget_saves_no_answer_beside_it(kernel):
+    (told,) = kernel.watch(BROKEN, "--view widget").bundles
+    (asked,) = kernel.watch(BROKEN, "--view widget --quiz").bundles
+    assert "y = y + 1" in told["text/plain"]
+    assert "y = y + 1" not in str(asked)
+
+
 @pytest.mark.parametrize("host", ["colab", "kaggle"])
 def test_colab_is_known_by_its_shell_and_keeps_static_forms_beside_the_widget(kernel, host):
     kernel.run(f"""shell_class = type(get_ipython())

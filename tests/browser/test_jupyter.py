@@ -285,6 +285,14 @@ def test_a_report_file_opens_in_notebook_7(page, server, reports):
     expect_in_sight(wait_for_graph(tab.value.locator(".gradwatch")).locator(SAVED))
 
 
+def test_the_widget_fills_a_box_that_it_is_put_in(page, server):
+    boxed = "import gradwatch, ipywidgets\nipywidgets.HBox([gradwatch.last().widget()])"
+    notebook = NotebookPage(page, server, make_notebook([LOAD, TINY, boxed]))
+    notebook.run(0, 1, 2)
+    alone, in_box = (notebook.viewer(index).bounding_box()["width"] for index in (1, 2))
+    assert in_box > 0.9 * alone
+
+
 def test_the_widget_shares_selection_and_step_with_python(page, server):
     cells = [
         LOAD,

@@ -45,7 +45,8 @@ class ViewerWidget(anywidget.AnyWidget):
 
     def __init__(self, report: Report, engine: _Engine) -> None:
         self._unpacked = report
-        super().__init__(_report=pack(report), _engine=engine)
+        # It has no width of its own, and would shrink to nothing in an `HBox`.
+        super().__init__(_report=pack(report), _engine=engine, layout={"width": "100%"})
 
     @traitlets.validate("selection")
     def _check_selection(self, proposal: Any) -> Any:

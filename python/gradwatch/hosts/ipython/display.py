@@ -23,7 +23,11 @@ def _loads_no_extension(shell: Any) -> bool:
 def _show_widget(report: Report, view: str) -> None:
     """A widget lives only with its kernel, so a saved notebook needs the other forms beside it."""
     data, metadata = report.widget()._repr_mimebundle_()
-    lasting = to_bundle(report.to_dict(), "auto" if view == "auto" else "static")
+    stored = report.to_dict()
+    if view == "auto":
+        lasting = to_bundle(stored)
+    else:  # the widget's own text keeps a quiz's answer back
+        lasting = {} if "quiz" in stored else to_bundle(stored, "static")
     display(data | lasting, metadata=metadata, raw=True)
 
 
