@@ -104,7 +104,8 @@ for _ in range(2):
     F.logsigmoid(beta * (policy(x) - old)).mean().backward(retain_graph=True)
     opt.step()
 """).alarms[0]["fixes"]
-    assert (fix["title"], fix["edits"]) == ("After the first step, detach `old`", [])
+    assert fix["title"].startswith("Detach `old` where it is computed")
+    assert fix["edits"] == []
 
 
 MEMORY = """\
@@ -256,3 +257,63 @@ def test_a_bank_that_is_read_as_numbers_still_raises_the_alarm():
     outcome = run(BANK.format(keep="", read="torch.tensor(ctx.bank.tolist())"))
     assert outcome.namespace["source"].grad.any()  # the bank held only zeros in its forward pass
     assert [finding["cause"] for finding in outcome.alarms] == ["kept_on_ctx"]
+
+
+SEARCH = """\
+class Cell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ops = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+        self.alphas = nn.Parameter(torch.randn(2))
+        self.shares = self.alphas.softmax(0)
+    def forward(self, x):
+        return sum(share * op(x) for share, op in zip(self.shares, self.ops))
+class Architect:
+    def __init__(self, model):
+        self.model, self.opt = model, torch.optim.SGD([model.alphas], 0.1)
+    def step(self, x):
+        self.opt.zero_grad()
+        self.model(x).square().mean().backward()
+        self.opt.step()
+model = Cell()
+architect, opt = Architect(model), torch.optim.SGD(model.ops.parameters(), 0.2)
+for _ in range(3):
+    architect.step(torch.randn(8, 4))
+    opt.zero_grad()
+    model(torch.randn(8, 4)).square().mean().backward()
+    opt.step()
+"""
+
+
+def test_a_result_that_another_loss_learns_from_through_forward_is_not_detached():
+    made = "self.shares = self.alphas.softmax(0)"
+    meant = SEARCH.replace(made, "").replace("self.shares", "self.alphas.softmax(0)")
+    assert train(repaired(parse(SEARCH))).is_like(train(parse(meant)))
+
+
+LEARNED_START = """\
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.first = nn.GRUCell(3, 4), nn.Parameter(torch.randn(1, 4))
+        self.reset()
+    def reset(self):
+        self.state = self.first.expand(2, 4)
+    def forward(self, x):
+        self.state = self.cell(x, self.state)
+        return self.state
+model = Reader()
+opt = torch.optim.SGD(model.parameters(), 0.1)
+for sequence in torch.randn(3, 4, 2, 3):
+    opt.zero_grad()
+    loss = 0
+    for x in sequence:
+        loss = loss + model(x).square().mean()
+    loss.backward()
+    opt.step()
+"""
+
+
+def test_a_reset_to_a_learned_first_state_comes_before_a_detach():
+    meant = parse(LEARNED_START + "    model.reset()\n")
+    assert train(repaired(parse(LEARNED_START))).is_like(train(meant))

@@ -687,7 +687,7 @@ for _ in range(2):
     opt.step()"""
     )
     assert fix["edits"] == []
-    assert fix["title"] == "After the first step, detach `old`"
+    assert fix["title"] == "Detach `old` where it is computed, and start the training again"
 
 
 @pytest.mark.parametrize(
@@ -702,7 +702,7 @@ for _ in range(2):
 def test_an_old_result_beside_the_same_computation_made_anew(model, loss, is_reference):
     loop = f"for _ in range(2):\n    new = {model}\n    ({loss}).backward()\n    opt.step()"
     fix, *_ = offers(f"{ONE}\nold = {model}\n{loop}")
-    assert (fix["edits"] == []) == is_reference == ("detach `old`" in fix["title"])
+    assert (fix["edits"] == []) == is_reference == ("Detach `old`" in fix["title"])
 
 
 def test_advice_names_each_old_result_and_not_only_the_one_that_raised():

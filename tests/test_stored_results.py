@@ -40,6 +40,30 @@ def test_a_replay_buffer_is_neither_emptied_nor_detached_too_late(memory, batch,
     assert fix["title"].endswith("before they go into `memory`")
 
 
+@pytest.mark.parametrize(
+    "learning",
+    [
+        "for score in scores:\n    descend(-score)",
+        "for start in (0, 2):\n    descend(torch.stack(scores[start : start + 2]).mean())",
+    ],
+)
+def test_stored_results_that_wait_for_their_step_get_both_ways_out(learning):
+    storing = "scores = [net(state).log_softmax(0)[0] for state in torch.randn(4, 3)]\n"
+    (fix,) = run(SETUP + storing + learning).alarms[0]["fixes"]
+    assert fix["title"] == "Use all the stored results in one loss, or store the inputs instead"
+
+
+def test_a_target_that_is_renewed_now_and_then_is_not_computed_in_each_step():
+    (fix,) = run(f"""{SETUP}
+x = torch.randn(8, 3)
+for turn in range(6):
+    if turn % 3 == 0:
+        old = net(x).log_softmax(1)
+    descend((net(x).log_softmax(1) - old).exp().mean())
+""").alarms[0]["fixes"]
+    assert fix["title"].startswith("Detach `old` where it is computed")
+
+
 ROLLOUTS = {
     "set against a value from the same net": """
 values = []

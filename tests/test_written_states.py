@@ -65,6 +65,28 @@ def test_a_codebook_is_detached_with_the_average_behind_it(count):
     assert check_repair(source, "", ".detach()")["quantizer"].mean.grad_fn is None
 
 
+def test_so_is_one_whose_averages_are_buffers_that_change_in_place():
+    source = """
+        class Quantizer(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("codes", torch.randn(4))
+                self.register_buffer("mean", torch.zeros(4))
+            def forward(self, z):
+                gap = z - self.codes * 2
+                self.mean.mul_(0.9).add_(z{})
+                self.codes = self.mean / 2
+                return gap
+        encoder, quantizer = nn.Linear(4, 4), Quantizer()
+        opt = torch.optim.SGD(encoder.parameters(), 0.1)
+        for _ in range(4):
+            opt.zero_grad()
+            quantizer(encoder(torch.randn(4))).square().sum().backward()
+            opt.step()
+    """
+    assert check_repair(source, "", ".detach()")["quantizer"].mean.grad_fn is None
+
+
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_simulation_by_gradients_still_trains_its_force(size):
     source = f"""

@@ -1,5 +1,6 @@
 """Old results that a loss only measures new ones by."""
 
+import ast
 from collections.abc import Hashable, Iterable
 
 from gradwatch.diagnose.evidence import caches
@@ -59,7 +60,16 @@ def _spare_carriers(story: Story) -> list[Node]:
     wanted = weights_under(live) & (training.wanted or training.reached)
     new = (node for node in training.fresh_nodes if node not in training.to_renew)
     are_spare = wanted <= {source.leaf for node in new for source in node.inputs}
-    return live if are_spare and story.is_repeated and _are_made_once(story, live) else []
+    may_serve = are_spare and story.is_repeated
+    return live if may_serve and (_are_made_once(story, live) or _are_renewed(story, live)) else []
+
+
+def _are_renewed(story: Story, nodes: list[Node]) -> bool:
+    """Only some turns make them, as with a target that is taken anew every so many steps."""
+    activation = next((one for one in story.activations if one.loops), None)
+    made = [activation.statement_of(node.call) for node in nodes] if activation else [None]
+    are_optional = all(s and isinstance(s.node, ast.If) and not s.node.orelse for s in made)
+    return are_optional and not any(map(story.has_successor, nodes))
 
 
 def have_new_twins(story: Story, nodes: Iterable[Node]) -> bool:

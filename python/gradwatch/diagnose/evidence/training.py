@@ -14,7 +14,7 @@ from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
 from gradwatch.diagnose.evidence.values import has_role, nodes_in, weights_of
 from gradwatch.diagnose.source.patch import known
 from gradwatch.trace import graphs
-from gradwatch.trace.model import REENTRANT_CHECKPOINT_OP, IncidentKind, Memory, Node, Write
+from gradwatch.trace.model import REENTRANT_CHECKPOINT_OP, IncidentKind, Memory, Node, Pass, Write
 from gradwatch.trace.variables import Role, Value
 
 _DISTANCES = ("SubBackward", "DistBackward", "MseLoss", "SmoothL1Loss", "HuberLoss")
@@ -39,9 +39,13 @@ class Training:
         self.reached: Weights = frozenset(node.leaf for node in self.running if node.leaf)
         """The weights whose `.grad` this backward fills."""
 
-    def is_freed(self, node: Node) -> bool:
+    def earlier_pass(self, node: Node) -> Pass | None:
+        """The last one through it, unless that is this backward."""
         run = node.last_pass
-        by_earlier = run and run.call is not self.scene.backward_call and not run.retain_graph
+        return run if run and run.call is not self.scene.backward_call else None
+
+    def is_freed(self, node: Node) -> bool:
+        by_earlier = (run := self.earlier_pass(node)) and not run.retain_graph
         is_blamed = node is self.scene.node and self.scene.kind is IncidentKind.FREED
         return is_blamed or node.freed_unwatched or bool(by_earlier and node.saves)
 

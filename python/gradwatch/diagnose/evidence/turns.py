@@ -76,7 +76,7 @@ class Turn(Round):
         name = flow.name_of(holder.path)
         stores = [n for n in tree.parents if is_store(n) and last_name(n) == name] if tree else []
         homes = (getattr(tree and tree.function(store), "name", "") for store in stores)
-        return sum(home != "__init__" for home in homes) == 1
+        return sum(home != "__init__" for home in homes) <= 1
 
     def general_text(self, path: Path) -> str:
         """`agents[…].state`, where it stands for that of each agent."""

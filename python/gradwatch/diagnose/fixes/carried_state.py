@@ -1,6 +1,7 @@
 """Ending a graph with its turn of the loop: detach or reset the state, and restart the sum."""
 
 import ast
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -17,7 +18,13 @@ from gradwatch.diagnose.fixes import detaching, retention
 from gradwatch.diagnose.fixes.each_member import for_all_members
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
-from gradwatch.diagnose.fixes.resetting import has_reset, is_unrolled, resetting, resetting_lines
+from gradwatch.diagnose.fixes.resetting import (
+    first_state,
+    has_reset,
+    is_unrolled,
+    resetting,
+    resetting_lines,
+)
 from gradwatch.diagnose.fixes.restarting import is_read_for_a_record, restart
 from gradwatch.diagnose.source import flow, names
 from gradwatch.diagnose.source.patch import (
@@ -56,7 +63,8 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
     restart(patch, turn, piles)
     effect = None
     if states:
-        if cut_off := _cut_off(story) - turn.passing_leaves:
+        renewed = (first_state(turn, state) for state in states if key == "reset_state")
+        if cut_off := _cut_off(story).difference(turn.passing_leaves, *renewed):
             require(key == "detach_state" and cut_off <= turn.first_weights(states))
             effect = "first_value_once"
         are_sums = all(is_collection(turn, state) for state in states)
@@ -201,6 +209,17 @@ def empty_list_by_hand(story: Story, activation: Activation) -> Fix:
             require(not is_picked_from(story, activation, Holder(path, value, carriers)))
             return offer(story, "start_afresh_by_hand", carriers=code("".join(path)))
     raise UnsureError
+
+
+def stored_results_by_hand(story: Story) -> Fix:
+    """They waited in a list, unused, while a step was taken for others."""
+    carriers = set(story.training.carriers)
+    require(story.is_repeated and story.is_by_step)
+    require(not any(map(story.training.earlier_pass, carriers)))
+    values = (value for one in story.activations for _, value in one.bindings.everything())
+    lists = (one for one in values if isinstance(one, Container) and one.kind in (list, deque))
+    require(any(held & carriers and held - carriers for held in map(nodes_in, lists)))
+    return offer(story, "stored_results_by_hand")
 
 
 @in_some_function

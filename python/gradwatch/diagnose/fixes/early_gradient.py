@@ -151,7 +151,7 @@ def _outside_with(story: Story, activation: Activation, statement: Statement) ->
 def _has_other_user(story: Story, activation: Activation, nodes: list[Node]) -> bool:
     feeding = losses.feeding_others(story, activation)
     return any(
-        (node.last_pass and node.last_pass.call is not story.backward_call)
+        story.training.earlier_pass(node)
         or node in story.training.fresh_nodes
         or activation.statement_of(node.call) in feeding
         for node in nodes

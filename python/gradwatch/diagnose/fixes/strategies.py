@@ -111,6 +111,7 @@ OLD_GRAPH_ADVICE: list[Rewrite] = [
         carried_state.end_state_by_hand,
         carried_state.empty_list_by_hand,
         carried_state.update_in_next_step_by_hand,
+        carried_state.stored_results_by_hand,
         when(lambda story: story.is_repeated, _recompute_by_hand),
         when(lambda story: story.write, advice("forward_again_by_hand")),
         advice("recompute_by_hand"),

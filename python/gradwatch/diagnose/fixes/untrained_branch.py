@@ -23,6 +23,9 @@ from gradwatch.trace.model import IncidentKind, Node
 from gradwatch.trace.variables import TensorValue
 from gradwatch.wording import code, listing
 
+_CALL_OF_A_MODULE = ast.Constant("forward")
+"""It gets at that method without naming it."""
+
 
 def _branch(story: Story) -> set[Node]:
     training = story.training
@@ -142,7 +145,7 @@ def _may_serve_its_own_weights(
     if behind.isdisjoint(training.stepped_unseen) and not any(e.may_touch(behind) for e in updates):
         return False
     others = (part for s in later if s not in activation.feeding_running for part in s.parts)
-    values = reach.of(others, activation.bindings).values
+    values = reach.of([*others, _CALL_OF_A_MODULE], activation.bindings).values
     return any(isinstance(value, TensorValue) and value.node is node for value in values)
 
 
