@@ -289,3 +289,11 @@ def test_a_narrow_cut_is_blamed_before_a_probe_that_comes_later():
         "loss = (column * judge.bias).sum() + judge(h.detach()).sum()",
     )
     assert blamed(program) == program.marks["write"][0]
+
+
+def test_two_blocks_in_a_row_are_both_taken_out():
+    lines = ["hidden = maker(x)", "loss = judge(hidden).mean()"]
+    program = learning(
+        *(part for line in lines for part in ("with torch.no_grad():", f"    {line}"))
+    )
+    assert apply(program, run(program)).cells == learning(*lines).cells

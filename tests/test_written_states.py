@@ -275,3 +275,36 @@ def test_a_state_is_detached_before_a_helper_may_drop_it():
             agent.end(loss, turn)
     """
     assert run(repaired(parse(source))).error is None
+
+
+@pytest.mark.parametrize(
+    ("update", "is_gathered"),
+    [
+        ("state = 0.9 * state + 0.1 * z", True),
+        ("state[turn] = z[0]", True),
+        ("state = net(state + z)", False),
+    ],
+)
+def test_a_state_that_only_gathers_results_is_said_to_pass_their_gradient(update, is_gathered):
+    fix, *_ = run(f"""
+        net, state = nn.Linear(4, 4), torch.ones(3, 4)
+        opt = torch.optim.SGD(net.parameters(), 0.1)
+        for turn in range(3):
+            z = net(torch.randn(3, 4))
+            {update}
+            opt.zero_grad()
+            (z @ state.T).square().mean().backward()
+            opt.step()
+    """).alarms[0]["fixes"]
+    assert ("only a statistic or a bank" in fix["effect"]) == is_gathered
+
+
+def test_a_patch_whose_gradient_is_read_is_not_first_pasted_under_no_grad():
+    fix, *_ = run("""
+        net, image = nn.Linear(4, 1), torch.randn(3, 4, requires_grad=True)
+        patch = torch.randn(3, 2, requires_grad=True)
+        image[:, :2] = patch
+        net(image).sum().backward()
+        print(image.grad, patch.grad)
+    """).alarms[0]["fixes"]
+    assert fix["title"].startswith("To learn through this update")

@@ -86,11 +86,21 @@ class CutByNoGrad(Cut):
         return leaves <= served and any(map(story.training.is_in_an_optimizer, leaves))
 
     def mend(self) -> Patch:
+        """The values may go through several blocks in a row."""
+        gaps, patch = known(self.incident.crossing).members, Patch()
+        found = [
+            known(switches.turning_off(self.story.syntax, known(g.call), g.switch)) for g in gaps
+        ]
+        for switch in {one.holder: one for one in (known(self.switch), *found)}.values():
+            self._take_out(patch, switch)
+        return patch
+
+    def _take_out(self, patch: Patch, switch: switches.Switch) -> None:
         """A block of one assignment is there for that alone. A function has other callers."""
-        _, tree, holder, _ = switch = known(self.switch)
+        _, tree, holder, _ = switch
         block = as_kind(holder, ast.With)
         require(len(block.items) == 1 and switches.name_of(switch.expression) == "no_grad")
         statement = as_kind(only(block.body), ast.Assign)
         self.require_graph_is_welcome(tree, statement)
         lines = Patch().take_lines(tree, statement)
-        return Patch().insert_before(tree, block, lines).remove(tree, [block])
+        patch.insert_before(tree, block, lines).remove(tree, [block])

@@ -1,6 +1,8 @@
 """What a refused write to a leaf was for: to set a weight, or to go on computing with it."""
 
 import ast
+from collections.abc import Iterator
+from itertools import chain
 from math import prod
 
 from gradwatch.diagnose.evidence import schedule
@@ -89,8 +91,9 @@ def passes_on_trained_values(story: Story) -> bool:
     write = story.write
     if not (write and write.target):
         return False
-    is_following = not (write.target.from_other_shapes or write.op in ("mul_", "div_"))
-    trained = (weight.address for owned in story.training.optimizers for weight in owned)
+    is_pasted = write.op == "__setitem__" and not write.target.parameter
+    is_following = not (write.target.from_other_shapes or write.op in ("mul_", "div_") or is_pasted)
+    trained = (weight.address for weight in _optimized(story))
     if is_following or write.target.other_leaves.isdisjoint(trained):
         return False
     return any(
@@ -198,16 +201,16 @@ def _is_simulated(story: Story) -> bool:
 
 
 def is_optimized(story: Story) -> bool:
-    """An optimizer has the leaf, or the code goes on to give it to one or to read its gradient."""
-    leaf = known(story.write).memory
-    if story.training.is_in_an_optimizer(leaf):
-        return True
-    for activation in story.activations:
-        for statement in activation.statements:
-            for reference, value in statement.references():
-                if leaf in weights_of(value) and _is_for_training(statement, reference):
-                    return True
-    return False
+    return known(story.write).memory in _optimized(story)
+
+
+def _optimized(story: Story) -> Iterator[Memory]:
+    """An optimizer has them, or the code goes on to give them to one or to read their gradients."""
+    yield from chain(*story.training.optimizers)
+    for statement in (one for here in story.activations for one in here.statements):
+        for reference, value in statement.references():
+            if (weights := weights_of(value)) and _is_for_training(statement, reference):
+                yield from weights
 
 
 def _is_for_training(statement: Statement, reference: ast.expr) -> bool:

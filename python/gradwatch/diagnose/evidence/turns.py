@@ -22,6 +22,7 @@ from gradwatch.trace.model import Call, Memory
 from gradwatch.trace.variables import Constant, Container, TensorValue
 
 _REPEATING = ast.For | ast.While | ast.ListComp | ast.GeneratorExp
+_GATHERING = {"Add", "Mul", "Div", "Lerp", "CopySlices", "IndexPut", "Cat", "Slice"}
 
 
 class Turn(Round):
@@ -77,6 +78,13 @@ class Turn(Round):
         stores = [n for n in tree.parents if is_store(n) and last_name(n) == name] if tree else []
         homes = (getattr(tree and tree.function(store), "name", "") for store in stores)
         return sum(home != "__init__" for home in homes) <= 1
+
+    def only_gathers(self, states: list[Holder]) -> bool:
+        """The loss reads them once new results are blended or stored in, as with a running mean."""
+        story, held = self.story, {node for one in states for node in nodes_in(one.value)}
+        onward = story.leading_to(story.training.carriers).intersection(graphs.reachable(held))
+        updates = {names.stem(node) for node in onward if not story.is_old(node)}
+        return held <= {*story.graph} and bool(updates) and updates <= _GATHERING
 
     def general_text(self, path: Path) -> str:
         """`agents[…].state`, where it stands for that of each agent."""

@@ -78,6 +78,8 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
     key = f"{key}_and_restart" if piles and states else "start_afresh" if piles else key
     if key == "detach_state" and not any(map(story.has_successor, training.carriers)):
         effect = effect or "values_go_on"  # nothing recurs, so there is no time to truncate
+    if key == "detach_state" and turn.only_gathers(states):
+        effect = effect or "gathered_state"
     patch = retention.drop_needless(story, patch)
     carriers = names_of(turn, states or piles)
     return offer(story, key, patch, effect=effect, carriers=carriers, sums=names_of(turn, piles))

@@ -52,7 +52,8 @@ def explain(
     behind = graphs.reachable(graph.record(sources))
     write.target.from_itself = any(node.leaf is memory for node in behind)
     others = {node.leaf for node in behind if node.leaf} - {memory}
-    write.target.other_leaves = frozenset(leaf.address for leaf in others)
+    bare = (tensors.address(one) for one in operands if one.requires_grad and one.is_leaf)
+    write.target.other_leaves = frozenset({*bare, *(m.address for m in others)} - {memory.address})
     write.target.from_other_shapes = any(leaf.shape != memory.shape for leaf in others)
     if others:
         write.target.through_a_gradient = any(n.call and n.call.op == "grad" for n in behind)
