@@ -47,10 +47,8 @@ export async function runSteps(steps: Rerun[], report: Report, sources: Sources)
 /** All at once, as by Run All: the kernel drops the rest if one fails. */
 function queue({ content: notebook, sessionContext }: NotebookPanel, cells: Cell[]): void {
   notebook.deselectAll();
-  for (const cell of cells) {
-    notebook.activeCellIndex = notebook.widgets.indexOf(cell);
-    void NotebookActions.run(notebook, sessionContext);
-  }
+  notebook.activeCellIndex = notebook.widgets.indexOf(cells.at(-1)!);
+  void NotebookActions.runCells(notebook, cells, sessionContext);
 }
 
 /** A line that it had when it ran now stands in a neighbour instead. */
