@@ -119,6 +119,7 @@ def test_values_of_another_shape_get_a_new_optimizer():
         "loss.backward()\nx = x.detach()\nx.grad.abs()",
         "torch.autograd.grad(loss, [*net.state_dict().values()])",
         "x = x.detach()\ntorch.autograd.grad(loss, x)",
+        "x = x.detach()\ntorch.autograd.grad(loss.sum(), x)",
     ],
 )
 def test_a_detached_alias_is_told_from_a_frozen_tensor(source):

@@ -39,6 +39,22 @@ OVERFLOWING = {
         "scaler.scale(loss * 100).backward()",
         "h.backward(cut.grad)",
     ),
+    "a penalty with a backward of its own": (
+        "with half: out = net(point := x.clone().requires_grad_())",
+        "(slope,) = torch.autograd.grad(scaler.scale(out.sum()), point, create_graph=True)",
+        "with half: loss = net(x).square().mean()",
+        "scaler.scale(loss).backward()",
+        "scaler.scale((slope / scaler.get_scale()).square().mean()).backward()",
+    ),
+    "two scaled terms, of which one has no weight": (
+        "with half: loss, idle = net(x).square().mean(), net(x).abs().mean()",
+        "(0 * scaler.scale(idle) + scaler.scale(loss * 100)).backward()",
+    ),
+    "clipping": (
+        "with half: loss = net(x).square().mean()",
+        "scaler.scale(loss * 100).backward()",
+        "nn.utils.clip_grad_norm_(net.parameters(), 1.0)",
+    ),
 }
 
 
@@ -61,6 +77,58 @@ def test_an_overflow_that_is_kept_for_later_steps_is_an_alarm():
     (alarm,) = run(program, "--nan").alarms
     assert alarm["writes"][0]["site"]["line"] == program.marks["write"][0]
     assert "only when it is finite" in alarm["fixes"][0]["title"]
+
+
+def test_so_is_one_in_a_loop_that_never_calls_backward():
+    program = loop(
+        "with half: loss = net(x).square().mean() * balance",
+        "grads = torch.autograd.grad(scaler.scale(loss * 100), [*net.parameters()])",
+        "balance = 0.9 * balance + 0.1 * grads[0].norm()  # @write",
+        "for weight, grad in zip(net.parameters(), grads): weight.grad = grad",
+        *SCALED_STEP,
+        setup="balance = torch.ones(())\n",
+    )
+    (alarm,) = run(program, "--nan").alarms
+    assert alarm["writes"][0]["site"]["line"] == program.marks["write"][0]
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_so_is_one_that_goes_into_running_statistics(mode):
+    program = loop(
+        "with half: loss = net(point := x.clone().requires_grad_()).square().mean()",
+        "(slope,) = torch.autograd.grad(scaler.scale(loss * 100), point)",
+        "with half: loss = net(norm(x + slope / slope.norm())).square().mean()",
+        "scaler.scale(loss).backward()",
+        *SCALED_STEP,
+        setup=f"norm = nn.BatchNorm1d(4).{mode}()\n",
+    )
+    outcome = run(program, "--nan")
+    is_ruined = bool(outcome.namespace["norm"].running_mean.isnan().any())
+    assert bool(outcome.alarms) == is_ruined == (mode == "train")
+
+
+def test_a_masked_weight_is_no_sign_that_its_hook_has_stepped():
+    source = """
+        weight = nn.Parameter(torch.tensor([0, 1, -torch.inf]))
+        def mend(own): own.grad.nan_to_num_(0, 0, 0)
+        weight.register_post_accumulate_grad_hook(mend)
+        weight.softmax(0).sqrt().sum().backward()
+    """
+    assert run(source, "--nan").findings == []
+
+
+def test_the_gradients_that_hooks_clear_are_freed_as_they_go():
+    noting = """\
+from torch.multiprocessing.reductions import StorageWeakRef
+seen, alive = [], []
+for weight in net.parameters():
+    weight.register_hook(lambda grad: seen.append(StorageWeakRef(grad.untyped_storage())))
+    weight.register_post_accumulate_grad_hook(
+        lambda _: alive.append(sum(not one.expired() for one in seen))
+    )
+"""
+    program = loop("net(x).sum().backward()", "print(alive)", turns=2, setup=IN_BACKWARD + noting)
+    assert run_unchanged(program, "--nan").namespace["alive"]
 
 
 def test_a_hook_that_mends_the_gradient_raises_no_alarm():
@@ -142,3 +210,15 @@ def test_the_cut_is_named_when_a_scaler_finds_no_gradient():
     outcome = run(program)
     assert "No inf checks" in str(outcome.error)
     assert [finding["cause"] for finding in outcome.findings] == ["cut_by_detach"]
+
+
+def test_a_small_error_does_not_speak_for_a_larger_one_without_a_size():
+    (alarm,) = run("""
+        x = torch.tensor([1.0, 2.0], requires_grad=True)
+        for factor, shift in [(1.001, 0), (3, 2)]:
+            scale = torch.ones(2)
+            h = (x - torch.tensor([shift, 0])).relu() * scale
+            scale.data.mul_(factor)
+            h.sqrt().sum().backward()
+    """).alarms
+    assert "Where it could be measured, the gradient is off by up to 0.1%" in alarm["headline"]

@@ -58,6 +58,8 @@ class Effect:
             return plain
         if not math.isfinite(worst.error):
             return plain if incident.rescued else say("harm.headline_unbounded", headline=plain)
+        if self._harm and self._harm.unmeasured and not incident.rescued:
+            return say("harm.headline_partly", headline=plain, **words)
         key = ("caught_by" if incident.rescued else "headline") + ("" if self._is_one else "_most")
         return say(f"harm.{key}", headline=plain, **words)
 

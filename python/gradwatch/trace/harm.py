@@ -62,12 +62,14 @@ class Harm:
         ]
         reasons = [why for why in (self.unmeasured, later.unmeasured) if why]
         lasting = [why for why in reasons if why is not Unmeasured.NOT_FINITE]
+        estimate = max(self.estimate, later.estimate)
+        is_covered = any(size.error >= estimate for size in sizes)
         return Harm(
             min(sizes, key=lambda size: (size.time, -size.error), default=None),
             max(sizes, key=lambda size: size.error, default=None),
             max(sizes, default=None),
-            next(iter(lasting if lasting or sizes else reasons), None),
+            next(iter(lasting if lasting or is_covered else reasons), None),
             self.is_rounding and later.is_rounding,
             self.spoiled,
-            max(self.estimate, later.estimate),
+            estimate,
         )

@@ -83,7 +83,8 @@ def _as_input(tensor: Tensor, backward: FollowedPass) -> Save:
     save = refused.as_made(tensor, backward.run.call)
     memory, graph = save.memory, attached(backward.roots)
     whole = (node.leaf is memory or (node.call and node.call is memory.origin) for node in graph)
-    is_used = any(node.call and save.call and node.call.time > save.call.time for node in graph)
+    users = (node.call for node in graph if node.call and memory.address in node.call.arguments)
+    is_used = any(save.call and call.time > save.call.time for call in users)
     if any(whole) and (memory.parameter or not is_used):
         save.detached_by = save.call
     return save

@@ -61,11 +61,16 @@ class NanCheck:
         self._scaling: Scaling = Scaling(reals, self._handles, outer._scaling if outer else None)
         self._handed: dict[RealNode, Gradients] = {}
         for real in filter(_may_clear_its_gradient, self._finite_leaves):
-            self._handles.append(real.register_prehook(partial(self._handed.__setitem__, real)))
+            self._handles.append(real.register_prehook(partial(self._before_leaf, real)))
 
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
+
+    def _before_leaf(self, leaf: RealNode, given: Gradients) -> None:
+        """A hook that steps is there to free gradients early, so only a spoiled one is kept."""
+        if leaf in self._reached and watches.safely(values.is_finite, leaf.variable):
+            self._handed[leaf] = given
 
     def _after_node(self, made: Gradients, given: Gradients) -> None:
         try:
@@ -115,8 +120,7 @@ class NanCheck:
             source = forward.source_of(loss, with_masks=loss.numel() == 1)
             if source and not self._is_expected(source):
                 return [Found(None, source, {None: loss})]
-        expected = (gradient for own in spoiled.values() for gradient in own.values())
-        overflows.note(expected, ends_round=arguments.get("accumulate_grad", True))
+        overflows.note(gradient for own in spoiled.values() for gradient in own.values())
         return []
 
     def _look_at_leaves(self) -> None:

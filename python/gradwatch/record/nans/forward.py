@@ -57,6 +57,7 @@ def _as_it_is(target: Tensor) -> _Output:
 def note(
     call: Call, given: tuple[Any, ...], operands: list[Tensor], result: Any, targets: list[_Output]
 ) -> None:
+    overflows.note_call(call.op)
     if "empty" in call.op or modes.dispatch_mode_count():
         return
     made = [result] if isinstance(result, Tensor) else tensors.among((result,))
@@ -81,8 +82,8 @@ def note_step(step: Call, finite_before: list[Tensor]) -> None:
     for weight in filterfalse(values.is_finite, finite_before):
         grad = weight.grad
         source = source_of(weight) or (None if grad is None else source_of(grad))
-        if source is None:
-            family = Family.STEP if grad is None or values.is_finite(grad) else Family.UNSKIPPED
+        family = Family.STEP if grad is None or values.is_finite(grad) else Family.UNSKIPPED
+        if source is None or (source.family, family) == (Family.SCALED, Family.UNSKIPPED):
             source = Source(step, True, family, None, values.has_nan(weight))
         storages.of(weight).nan_source = replace(source, in_update=True)
 
@@ -119,6 +120,8 @@ def _note_spoiled(call: Call, given: tuple[Any, ...], read: list[Tensor], output
         source = Source(call, True, family, operand, is_nan)
     if output.is_written and tensors.is_parameter(result):
         source = replace(source, in_update=True)
+    if source.overflow_round and call.statistics:
+        source = replace(source, overflow_round=0)  # a skipped step does not restore those
     storages.of(result).nan_source = sources[call] = source
     if len(sources) > MOST_CALLS:
         del sources[next(iter(sources))]

@@ -1,7 +1,8 @@
 """The gradients that overflowed as a GradScaler expects, and what is computed from them.
 
-They are excused for one round, which ends with the next `backward`: that of a gradient penalty, or
-the second part of a backward in two. Whatever keeps them for longer will spoil every step.
+They are excused for one round, which ends as the scaler updates its scale. Until then they may feed
+a gradient penalty, or the second part of a backward in two. Whatever keeps them for longer will
+spoil every step.
 """
 
 from collections.abc import Iterable
@@ -14,21 +15,25 @@ from gradwatch.record.torch import tensors
 from gradwatch.trace.nans import Source
 
 _round = 1
-_held_in: set[Storage] = set()
+_held_in: dict[Storage, int] = {}
+"""With the round of each. They stay for a read that comes after the update."""
 
 
-def note(gradients: Iterable[Tensor], ends_round: bool) -> None:
+def note_call(op: str) -> None:
     global _round
-    if ends_round:
-        _round += 1
-        _held_in.clear()
-    _held_in.update(storages.of(tensors.stored_values(one)) for one in gradients)
+    _round += op == "_amp_update_scale_"
+
+
+def note(gradients: Iterable[Tensor]) -> None:
+    for storage in [one for one, made_in in _held_in.items() if made_in < _round]:
+        del _held_in[storage]
+    _held_in.update((storages.of(tensors.stored_values(one)), _round) for one in gradients)
 
 
 def round_of(read: list[Tensor]) -> int:
     """0 unless one of these is such a gradient."""
     held = map(storages.known.get, tensors.tensor_addresses(read) if _held_in else ())
-    return 0 if _held_in.isdisjoint(held) else _round
+    return min((_held_in[one] for one in held if one in _held_in), default=0)
 
 
 def excuse(source: Source) -> bool:

@@ -29,7 +29,8 @@ def _scales(real: RealNode) -> bool:
 class Scaling:
     """That of one pass."""
 
-    _scale: Tensor | None = None
+    _ratio: tuple[Tensor | None, Tensor | None] = (None, None)
+    """The scale, as the gradients below and above the scaled loss."""
     _goes_on = False
 
     def __init__(
@@ -39,8 +40,8 @@ class Scaling:
         if top := next(filter(_scales, reals[:NODES_ON_TOP]), None):
             handles.append(after_node.register(top, self._note_scale))
 
-    def _note_scale(self, made: Gradients, _: Gradients) -> None:
-        self._scale = made[0]
+    def _note_scale(self, made: Gradients, given: Gradients) -> None:
+        self._ratio = made[0], given[0]
 
     def note_given(self, gradients: Any) -> None:
         """A pass may be handed the gradients of a scaled one."""
@@ -54,6 +55,7 @@ class Scaling:
     def may_overflow(self) -> bool:
         if self._outer:
             return self._outer.may_overflow
-        return self.is_on and not (
-            self._scale is not None and self._scale.abs().max() < LEAST_SCALE
-        )
+        below, above = self._ratio
+        if below is None or above is None:
+            return self.is_on
+        return self.is_on and not below.abs().max() < LEAST_SCALE * above.abs().max()
