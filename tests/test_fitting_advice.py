@@ -30,7 +30,13 @@ def test_a_penalty_gets_its_graph_though_the_weights_are_used_again(term):
 
 
 @pytest.mark.parametrize(
-    "use", ["slope.norm() * net(x).sum()", "[net][len(x) * 0](x + slope / slope.norm()).sum()"]
+    "use",
+    [
+        "slope.norm() * net(x).sum()",
+        "[net][len(x) * 0](x + slope / slope.norm()).sum()",
+        "(slope.norm() * (net(x) - torch.ones(5, 1)) ** 2).mean()",
+        "((net(x) - slope[:, :1]) ** 2).mean()",
+    ],
 )
 def test_a_gradient_that_weighs_or_perturbs_gets_no_graph(use):
     start = "u = net(x.requires_grad_()).sum()\n(slope,) = torch.autograd.grad(u, x)\n"
@@ -94,6 +100,8 @@ def test_a_copy_for_ctx_keeps_the_second_derivative():
     "source",
     [
         "w = torch.ones(3, requires_grad=True) * torch.arange(3)\ntorch.optim.SGD([w])",
+        "w = torch.ones(2, requires_grad=True) * torch.tensor([0.0, 1])\ntorch.optim.SGD([w])",
+        "w = torch.ones(2, 3, 3, requires_grad=True) * torch.eye(3)\ntorch.optim.SGD([w])",
         "scale = torch.zeros(1, requires_grad=True).exp()\n"
         "for turn in range(2): (net(x) / scale).sum().backward()",
     ],
@@ -139,6 +147,14 @@ def test_a_detached_alias_is_told_from_a_frozen_tensor(source):
             "from torch.utils.checkpoint import checkpoint\n"
             "checkpoint(block, x.requires_grad_(), use_reentrant=False).sum().backward()",
             "default generator",
+        ),
+        (
+            "drop = nn.Dropout()\ndef block(h):\n"
+            "    return drop(net(h)).tanh() if len(h) else np.random.rand()\n"
+            "from torch.utils.checkpoint import checkpoint\n"
+            "out = checkpoint(block, x.requires_grad_(), use_reentrant=False)\n"
+            "drop.eval()\nout.sum().backward()",
+            "only after backward",
         ),
     ],
 )

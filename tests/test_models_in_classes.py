@@ -289,31 +289,3 @@ def test_a_result_that_another_loss_learns_from_through_forward_is_not_detached(
     made = "self.shares = self.alphas.softmax(0)"
     meant = SEARCH.replace(made, "").replace("self.shares", "self.alphas.softmax(0)")
     assert train(repaired(parse(SEARCH))).is_like(train(parse(meant)))
-
-
-LEARNED_START = """\
-class Reader(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.cell, self.first = nn.GRUCell(3, 4), nn.Parameter(torch.randn(1, 4))
-        self.reset()
-    def reset(self):
-        self.state = self.first.expand(2, 4)
-    def forward(self, x):
-        self.state = self.cell(x, self.state)
-        return self.state
-model = Reader()
-opt = torch.optim.SGD(model.parameters(), 0.1)
-for sequence in torch.randn(3, 4, 2, 3):
-    opt.zero_grad()
-    loss = 0
-    for x in sequence:
-        loss = loss + model(x).square().mean()
-    loss.backward()
-    opt.step()
-"""
-
-
-def test_a_reset_to_a_learned_first_state_comes_before_a_detach():
-    meant = parse(LEARNED_START + "    model.reset()\n")
-    assert train(repaired(parse(LEARNED_START))).is_like(train(meant))

@@ -21,6 +21,14 @@ def clear(with_trunk=False):
 def step(*names):
     for name in names: named[name].step()
 wrapped = Scheduled(for_trunk)
+def finish(turn, with_trunk=False):
+    for_left.zero_grad()
+    if turn >= 0: with_trunk = True
+    if with_trunk: for_trunk.step()
+class Closer:
+    def close(self, with_trunk=False):
+        if with_trunk: for_trunk.step()
+close = Closer().close
 for turn in range(3):
 """
 
@@ -83,6 +91,16 @@ def test_no_edit_takes_a_loss_from_the_trunk(name):
 def test_a_clearing_that_is_sure_to_come_before_the_step_counts(clearing):
     (alarm,) = run(two_heads(between=clearing, after=["if turn >= 0: for_trunk.step()"])).alarms
     assert "left(z.detach())" in alarm["fixes"][0]["edits"][0]["new"]
+
+
+@pytest.mark.parametrize("call", ["finish(turn)", "close(True)"])
+def test_a_step_under_a_flag_that_only_seems_off_keeps_its_gradient(call):
+    between = ["for_trunk.step()", "for_trunk.zero_grad()"]
+    program, meant = (
+        two_heads(between=lines, after=[call], first="backward(retain_graph=True)")
+        for lines in (between, [*between, "z = trunk(x)"])
+    )
+    assert train(repaired(program)).is_like(train(meant))
 
 
 def test_the_optimizer_of_a_later_phase_keeps_its_gradient():
@@ -233,3 +251,22 @@ def test_a_module_that_a_parent_calls_too_keeps_its_write():
         net(torch.randn(8, 4)).square().mean().backward()
     """)
     assert train(repaired(program)).is_like(train(program, copying=True))
+
+
+def test_an_unknown_step_after_the_loop_gets_nothing_that_each_turn_clears():
+    source = """
+        maker, judge = nn.Linear(3, 3), nn.Linear(3, 1)
+        for_maker, for_judge = (torch.optim.SGD(one.parameters(), 0.1) for one in (maker, judge))
+        schedules = [torch.optim.lr_scheduler.StepLR(one, 1) for one in (for_maker, for_judge)]
+        for turn in range(3):
+            for_maker.zero_grad()
+            fake = maker(torch.randn(4, 3)).tanh()
+            judge(fake).exp().mean().backward()
+            for_maker.step()
+            for_judge.zero_grad()
+            judge(fake{}).square().mean().backward()
+            for_judge.step()
+        for index in range(len(schedules)):
+            schedules[index].step()
+    """
+    assert train(repaired(parse(source.format("")))).is_like(train(source.format(".detach()")))

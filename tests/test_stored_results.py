@@ -53,15 +53,16 @@ def test_stored_results_that_wait_for_their_step_get_both_ways_out(learning):
     assert fix["title"] == "Use all the stored results in one loss, or store the inputs instead"
 
 
-def test_a_target_that_is_renewed_now_and_then_is_not_computed_in_each_step():
+@pytest.mark.parametrize(("data", "advice"), [("x", "Detach"), ("torch.randn(8, 3)", "Compute")])
+def test_a_result_that_is_renewed_now_and_then_is_a_target_on_the_same_data(data, advice):
     (fix,) = run(f"""{SETUP}
 x = torch.randn(8, 3)
 for turn in range(6):
     if turn % 3 == 0:
         old = net(x).log_softmax(1)
-    descend((net(x).log_softmax(1) - old).exp().mean())
+    descend((net({data}).log_softmax(1) - old).exp().mean())
 """).alarms[0]["fixes"]
-    assert fix["title"].startswith("Detach `old` where it is computed")
+    assert fix["title"].startswith(f"{advice} `old`")
 
 
 ROLLOUTS = {

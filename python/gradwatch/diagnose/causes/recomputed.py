@@ -103,7 +103,8 @@ class Recomputed(Cause):
         )
         calls = (node for one in functions for node in ast.walk(one) if isinstance(node, ast.Call))
         owners = {syntax.last_name(getattr(call.func, "value", None)) for call in calls}
-        draws = found.is_checkpoint and "random" in owners and not self._may_be_a_cache
+        is_explained = self._may_be_a_cache or found.first_text.startswith("training=")
+        draws = found.is_checkpoint and "random" in owners and not is_explained
         return [advice("preserve_random_state"), advice("draw_outside")] if draws else []
 
     @property

@@ -6,9 +6,8 @@ from itertools import dropwhile
 from typing import NamedTuple
 
 from gradwatch.diagnose.evidence.values import descendants, has_role, members, weights_of
-from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
-from gradwatch.diagnose.source.syntax import Syntax, Tree, code_of
+from gradwatch.diagnose.source.syntax import Syntax, Tree, code_of, is_store
 from gradwatch.trace.variables import (
     Constant,
     Container,
@@ -104,7 +103,7 @@ class Bindings:
         return None
 
     def decides(self, test: ast.expr) -> bool | None:
-        """A test that always comes out the same: on a callee's flag, or that a model is there."""
+        """The likely outcome of a test on a callee's flag, or of one that a model is there."""
         match test:
             case ast.UnaryOp(ast.Not(), inner):
                 return None if (found := self.decides(inner)) is None else not found
@@ -248,8 +247,10 @@ def _literals(
     is_spread = any(isinstance(one, ast.Starred) for one in call.args)
     is_spread |= any(one.arg is None for one in call.keywords)
     given = {parameter.arg: default for parameter, default in pairs if not is_spread} | passed
-    bound = flow.access(definition.body).binds
-    constants = ((name, one) for name, one in given.items() if (name,) not in bound)
+    bound = {
+        node.id for node in ast.walk(definition) if isinstance(node, ast.Name) and is_store(node)
+    }
+    constants = ((name, one) for name, one in given.items() if name not in bound)
     return {name: one.value for name, one in constants if isinstance(one, ast.Constant)}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from gradwatch.diagnose.evidence import accesses, recounts, schedule
 from gradwatch.diagnose.evidence.activations import Statement
+from gradwatch.diagnose.evidence.piles import are_only_summed
 from gradwatch.diagnose.evidence.recounts import TwoPasses
 from gradwatch.diagnose.evidence.schedule import Act, Event
 from gradwatch.diagnose.evidence.story import Story
@@ -81,7 +82,8 @@ def is_a_term(story: Story, call: Call | None) -> bool:
         if _adds_a_constant(node)
         and any(here.statement_of(node.call) in way for here in story.activations)
     )
-    return any(not any(map(graphs.uses_parameter, story.leading_to([one]) - {one})) for one in sums)
+    onward = (story.leading_to([one]) - {one} for one in sums)
+    return any(are_only_summed(way) and not any(map(graphs.uses_parameter, way)) for way in onward)
 
 
 def _adds_a_constant(node: Node) -> bool:

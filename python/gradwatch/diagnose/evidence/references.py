@@ -65,11 +65,12 @@ def _spare_carriers(story: Story) -> list[Node]:
 
 
 def _are_renewed(story: Story, nodes: list[Node]) -> bool:
-    """Only some turns make them, as with a target that is taken anew every so many steps."""
+    """Only some turns make them, from this loss's data, as with an old policy in PPO."""
     activation = next((one for one in story.activations if one.loops), None)
     made = [activation.statement_of(node.call) for node in nodes] if activation else [None]
     are_optional = all(s and isinstance(s.node, ast.If) and not s.node.orelse for s in made)
-    return are_optional and not any(map(story.has_successor, nodes))
+    are_apart = _starts(graphs.reachable(nodes)).isdisjoint(_starts(story.training.fresh_nodes))
+    return are_optional and not are_apart and not any(map(story.has_successor, nodes))
 
 
 def have_new_twins(story: Story, nodes: Iterable[Node]) -> bool:

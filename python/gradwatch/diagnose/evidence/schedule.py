@@ -120,17 +120,18 @@ def events_in(tree: Tree, nodes: Iterable[ast.AST], bindings: Bindings) -> Itera
 
 
 def _in_branches(tree: Tree, choice: ast.If, bindings: Bindings) -> Iterator[Event]:
-    if (is_taken := bindings.decides(choice.test)) is not None:
-        yield from events_in(tree, choice.body if is_taken else choice.orelse, bindings)
-        return
+    """One that seems never to be taken still may be: a decorator can set a flag, for one."""
+    is_taken = bindings.decides(choice.test)
     yield from events_in(tree, [choice.test], bindings)
     branches = [[*events_in(tree, block, bindings)] for block in (choice.body, choice.orelse)]
     sure = ({(e.act, e.weights) for e in events if not e.conditions} for events in branches)
     either_way = set.intersection(*sure)
-    for word, events in zip(("if", "unless"), branches, strict=True):
+    for outcome, events in zip((True, False), branches, strict=True):
         for event in events:
-            is_sure = (event.act, event.weights) in either_way
-            yield from [event] if is_sure else _only_if(word + ast.dump(choice.test), [event])
+            is_sure = is_taken is outcome or (event.act, event.weights) in either_way
+            yield from (
+                [event] if is_sure else _only_if(f"{outcome} {ast.dump(choice.test)}", [event])
+            )
 
 
 def _only_if(condition: str, events: Iterable[Event]) -> Iterator[Event]:

@@ -244,14 +244,17 @@ class Training:
                 unknown = left.difference(*self.optimizers)
                 if unknown if event.weights is None else left & event.weights:
                     return True
-            is_any_optimizers = event.act is Act.STEP and event.weights is None
-            if (
-                is_any_optimizers
-                and not event.is_next_turn
-                and any(map(self.is_in_an_optimizer, left))
-            ):
+            if self._may_be_their_step(event, left):
                 return True
         return bool(weights & self.stepped_unseen or schedule.steps_that_use(events, weights))
+
+    def _may_be_their_step(self, event: Event, weights: Weights) -> bool:
+        """Its optimizer is not known. One after the loop gets nothing that each turn clears."""
+        if event.act is not Act.STEP or event.weights is not None or event.is_next_turn:
+            return False
+        ahead = schedule.with_grads_left(self.ahead, weights)
+        left = next((left for one, left in ahead if one is event), weights)
+        return any(map(self.is_in_an_optimizer, left))
 
     def graph_of(self, backward: Event) -> list[Node]:
         """What another backward runs through, as far as the variables in its loss still show."""

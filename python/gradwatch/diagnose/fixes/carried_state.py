@@ -18,13 +18,7 @@ from gradwatch.diagnose.fixes import detaching, retention
 from gradwatch.diagnose.fixes.each_member import for_all_members
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import in_some_function
-from gradwatch.diagnose.fixes.resetting import (
-    first_state,
-    has_reset,
-    is_unrolled,
-    resetting,
-    resetting_lines,
-)
+from gradwatch.diagnose.fixes.resetting import has_reset, is_unrolled, resetting, resetting_lines
 from gradwatch.diagnose.fixes.restarting import is_read_for_a_record, restart
 from gradwatch.diagnose.source import flow, names
 from gradwatch.diagnose.source.patch import (
@@ -63,8 +57,7 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
     restart(patch, turn, piles)
     effect = None
     if states:
-        renewed = (first_state(turn, state) for state in states if key == "reset_state")
-        if cut_off := _cut_off(story).difference(turn.passing_leaves, *renewed):
+        if cut_off := _cut_off(story) - turn.passing_leaves:
             require(key == "detach_state" and cut_off <= turn.first_weights(states))
             effect = "first_value_once"
         are_sums = all(is_collection(turn, state) for state in states)
@@ -150,7 +143,7 @@ def reset_state(story: Story, activation: Activation) -> Fix:
 
 @in_some_function
 def reset_sequence_state(story: Story, activation: Activation) -> Fix:
-    """The state starts as a plain number, or has a reset that nothing calls: it is per sequence."""
+    """The state starts as a plain number, or has a reset: it may well be per sequence."""
     turn = Turn(story, activation)
     for holder in turn.holders:
         require(isinstance(holder.value, TensorValue | Container) and is_unrolled(turn, holder))

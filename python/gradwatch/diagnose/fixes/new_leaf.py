@@ -63,7 +63,7 @@ def _may_be_a_constraint(one: StandIn) -> bool:
 
 def _may_be_a_mask(factor: Region, result: Node) -> bool:
     """A scale is a number, or one for each row or column."""
-    is_whole = len(factor.shape) > 1 and factor.shape == result.shape
+    is_whole = factor.shape == result.shape or sum(size > 1 for size in factor.shape) > 1
     return prod(factor.shape) > 1 and (is_whole or not factor.dtype.is_floating_point)
 
 

@@ -4,16 +4,14 @@ import ast
 from itertools import chain
 
 from gradwatch.diagnose.evidence.rounds import Holder
-from gradwatch.diagnose.evidence.schedule import Weights
 from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.evidence.values import has_role, nodes_in, weights_of
 from gradwatch.diagnose.fixes.each_member import for_all_members
 from gradwatch.diagnose.source import flow
-from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import indentation_step, known
 from gradwatch.diagnose.source.syntax import code_of, paired
 from gradwatch.trace import graphs
-from gradwatch.trace.variables import Function, Instance, Role, TensorValue, Value
+from gradwatch.trace.variables import Function, Instance, Role
 
 
 def resetting(turn: Turn, state: Holder) -> tuple[Instance, str]:
@@ -43,27 +41,15 @@ def resetting(turn: Turn, state: Holder) -> tuple[Instance, str]:
 
 
 def _only_sets_state(owner: Instance, method: ast.FunctionDef) -> bool:
-    """It gives attributes plain values or a learned first state, and touches no layer."""
+    """It gives attributes plain values, and touches no layer or weight."""
     body = code_of(method)
     access = flow.access(body)
-    read = (one for one in _attributes(owner, method, access.reads) if type(one) is not TensorValue)
-    values = [*read, *_attributes(owner, method, access.changes)]
+    own = (
+        p[1][1:] for p in access.reads | access.changes if p[0] == method.args.args[0].arg and p[1:]
+    )
+    values = [owner.attributes.get(name) for name in own]
     is_plain = not any(weights_of(value) or isinstance(value, Function) for value in values)
     return is_plain and all(isinstance(statement, ast.Assign) for statement in body)
-
-
-def _attributes(owner: Instance, method: ast.FunctionDef, paths: set[Path]) -> list[Value | None]:
-    own = (path for path in paths if path[0] == method.args.args[0].arg and path[1:])
-    return [owner.attributes.get(path[1][1:]) for path in own]
-
-
-def first_state(turn: Turn, state: Holder) -> Weights:
-    """The weights that its owner's method starts it from."""
-    owner, action = resetting(turn, state)
-    method = owner.attributes.get(action.strip(".()"))
-    found = turn.story.syntax.definition(method.code) if isinstance(method, Function) else None
-    read = _attributes(owner, found[1], flow.access(found[1].body).reads) if found else []
-    return frozenset().union(*map(weights_of, read))
 
 
 def resetting_lines(turn: Turn, states: list[Holder]) -> list[str]:

@@ -48,11 +48,12 @@ def explain(
     write = Write(call, call.op, memory, version, version)
     write.target = writes.describe_target(write, tensor, operands)
     write.target.is_checkpoint_input = not write.target.parameter and _is_checkpoint_input(tensor)
-    sources = [real for other in operands if other is not tensor and (real := nodes.of(other))]
+    read = [other for other in operands if other is not tensor]
+    sources = [*filter(None, map(nodes.of, read))]
     behind = graphs.reachable(graph.record(sources))
     write.target.from_itself = any(node.leaf is memory for node in behind)
     others = {node.leaf for node in behind if node.leaf} - {memory}
-    bare = (tensors.address(one) for one in operands if one.requires_grad and one.is_leaf)
+    bare = (tensors.address(one) for one in read if one.requires_grad and not nodes.of(one))
     write.target.other_leaves = frozenset({*bare, *(m.address for m in others)} - {memory.address})
     write.target.from_other_shapes = any(leaf.shape != memory.shape for leaf in others)
     if others:
