@@ -79,13 +79,14 @@ def test_an_overflow_that_is_kept_for_later_steps_is_an_alarm():
     assert "only when it is finite" in alarm["fixes"][0]["title"]
 
 
-def test_so_is_one_in_a_loop_that_never_calls_backward():
+@pytest.mark.parametrize("new_scale", ["", "2.0**20"])
+def test_so_is_one_in_a_loop_that_never_calls_backward(new_scale):
     program = loop(
         "with half: loss = net(x).square().mean() * balance",
         "grads = torch.autograd.grad(scaler.scale(loss * 100), [*net.parameters()])",
         "balance = 0.9 * balance + 0.1 * grads[0].norm()  # @write",
         "for weight, grad in zip(net.parameters(), grads): weight.grad = grad",
-        *SCALED_STEP,
+        f"scaler.step(optimizer); scaler.update({new_scale})",
         setup="balance = torch.ones(())\n",
     )
     (alarm,) = run(program, "--nan").alarms

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradwatch.record import watches
 from gradwatch.record.calls.entries import maker
 from gradwatch.record.nans import forward, overflows, values
-from gradwatch.record.nans.scaling import Scaling, is_by_scaler
+from gradwatch.record.nans.scaling import Scaling
 from gradwatch.record.saves import graph
 from gradwatch.record.torch import after_node, modes, nodes, tensors
 from gradwatch.record.torch.nodes import Gradients, RealNode
@@ -160,7 +160,7 @@ class NanCheck:
         """A GradScaler raises its scale until gradients overflow. No scale cures a pole."""
         if source.arrived and self._outer:
             return True  # the enclosing pass knows where it came from
-        if source.in_forward and source.call and is_by_scaler(source.call):
+        if source.in_forward and source.call and overflows.is_by_scaler(source.call):
             return not source.is_nan  # the scaled loss itself
         is_own_overflow = not (source.in_forward or source.at_pole)
         return (is_own_overflow or overflows.excuse(source)) and self._scaling.may_overflow

@@ -57,7 +57,7 @@ def _as_it_is(target: Tensor) -> _Output:
 def note(
     call: Call, given: tuple[Any, ...], operands: list[Tensor], result: Any, targets: list[_Output]
 ) -> None:
-    overflows.note_call(call.op)
+    overflows.note_call(call)
     if "empty" in call.op or modes.dispatch_mode_count():
         return
     made = [result] if isinstance(result, Tensor) else tensors.among((result,))

@@ -12,6 +12,7 @@ from torch import Tensor
 from gradwatch.record.calls import storages
 from gradwatch.record.calls.storages import Storage
 from gradwatch.record.torch import tensors
+from gradwatch.trace.model import Call
 from gradwatch.trace.nans import Source
 
 _round = 1
@@ -19,9 +20,14 @@ _held_in: dict[Storage, int] = {}
 """With the round of each. They stay for a read that comes after the update."""
 
 
-def note_call(op: str) -> None:
+def is_by_scaler(call: Call) -> bool:
+    return any(code.co_filename.endswith("grad_scaler.py") for code, _ in call.frames)
+
+
+def note_call(call: Call) -> None:
     global _round
-    _round += op == "_amp_update_scale_"
+    if _held_in and is_by_scaler(call) and call.frames[0][0].co_name == "update":
+        _round += 1
 
 
 def note(gradients: Iterable[Tensor]) -> None:

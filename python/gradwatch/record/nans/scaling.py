@@ -9,7 +9,6 @@ from gradwatch.record.calls.entries import ENTRY
 from gradwatch.record.nans import overflows
 from gradwatch.record.torch import after_node, tensors
 from gradwatch.record.torch.nodes import Gradients, RealNode
-from gradwatch.trace.model import Call
 
 LEAST_SCALE = 2.0**-10
 """A scaler that has come down to this is not up against an overflow."""
@@ -17,13 +16,9 @@ NODES_ON_TOP = 8
 """The scaled loss is among them."""
 
 
-def is_by_scaler(call: Call) -> bool:
-    return any(code.co_filename.endswith("grad_scaler.py") for code, _ in call.frames)
-
-
 def _scales(real: RealNode) -> bool:
     entry = real.metadata.get(ENTRY)
-    return entry is not None and is_by_scaler(entry.call)
+    return entry is not None and overflows.is_by_scaler(entry.call)
 
 
 class Scaling:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gradwatch.record.calls import modules, storages
 from gradwatch.record.cuts import sketches
-from gradwatch.record.nans import scaling, values
+from gradwatch.record.nans import overflows, scaling, values
 from gradwatch.record.saves.names import Variables
 from gradwatch.record.torch import entrances, tensors
 from gradwatch.trace import graphs
@@ -26,7 +26,7 @@ def look(recording: Recording, variables: Variables) -> None:
         for one in recording.backwards.values()
         for node in one.executing[: scaling.NODES_ON_TOP]
     )
-    is_scaled = any(scaling.is_by_scaler(node.call) for node in tops if node.call)
+    is_scaled = any(overflows.is_by_scaler(node.call) for node in tops if node.call)
     recording.spoiled_weights, recording.spoiled_gradients = [], []
     for tensor in {tensors.identity(one): one for one in _candidates(variables)}.values():
         node = leaves.get((tensors.address(tensor), tensors.identity(tensor)))
