@@ -947,6 +947,41 @@ def test_a_clamp_that_replaces_an_optimizers_weight_is_put_in_place():
     assert programs.fingerprint(got) == programs.fingerprint(right)
 
 
+RENEWED_IN_A_METHOD = """
+    # expect: related
+    class Model:
+        def __init__(self):
+            self.w = torch.ones(3, requires_grad=True)
+        def constrain(self):
+            with torch.no_grad():
+                {}  # @write
+    model = Model()
+    opt = torch.optim.SGD([model.w], 0.1)
+    for step in range(4):
+        if step >= {}:
+            model.constrain()
+        opt.zero_grad()
+        (model.w[:2] * torch.arange(2)).square().sum().backward()
+        opt.step()
+    w = model.w
+    """
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_so_is_a_norm_in_a_method(start):
+    broken = programs.parse(RENEWED_IN_A_METHOD.format("self.w = self.w / self.w.norm()", start))
+    edits = programs.check(broken)["fixes"][0]["edits"]
+    got = programs.run(programs.edited(broken, edits, gradwatch.last().to_dict()))
+    right = programs.run(RENEWED_IN_A_METHOD.format("self.w /= self.w.norm()", start))
+    torch.testing.assert_close(got.namespace["w"], right.namespace["w"])
+
+
+def test_a_weight_that_a_method_grows_keeps_its_block():
+    grown = "self.w = torch.cat([self.w, torch.ones(1)])"
+    broken = programs.parse(RENEWED_IN_A_METHOD.format(grown, 1))
+    assert [fix["edits"] for fix in programs.check(broken)["fixes"]] == [[]]
+
+
 LATE = {
     "new_line": ("cut_by_choice", TRUNK | HEAD, """
         def loss_at(step):

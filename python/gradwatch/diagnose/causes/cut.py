@@ -176,6 +176,8 @@ class Cut(LostGradient):
     def require_graph_is_welcome(self, tree: Tree, statement: ast.stmt) -> None:
         turns = self._loops(self.story.backward_call).intersection(tree.loops(statement))
         require(not any(refusals.is_carried_round(statement, loop) for loop in turns))
+        is_at_a_leaf = known(self.incident.crossing).is_at_a_leaf  # which would cease to be one
+        require(not (is_at_a_leaf and refusals.renews_an_attribute(tree, statement)))
         # With no graph at all, nothing recorded shows where the values meet again.
         is_bare = self.story.kind is IncidentKind.NO_GRAPH
         require(not (is_bare and refusals.meets_itself(tree, statement)))

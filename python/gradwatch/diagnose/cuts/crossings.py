@@ -8,7 +8,7 @@ from itertools import dropwhile, takewhile
 
 from gradwatch.diagnose.source import python_flow
 from gradwatch.diagnose.source.syntax import Syntax
-from gradwatch.trace.cuts import Gap, GapKind, attached
+from gradwatch.trace.cuts import Gap, GapKind, attached, key_of
 from gradwatch.trace.graphs import leading_to, leaves_used_by
 from gradwatch.trace.model import Call, Node, Scope
 
@@ -136,7 +136,7 @@ class Crossing:
     @property
     def is_at_a_leaf(self) -> bool:
         is_cut = self.head.kind not in (GapKind.FROZEN, GapKind.GRADIENT)
-        return is_cut and len(self.behind) == len(self.leaves) == 1
+        return is_cut and bool(self.leaves) and len({*map(key_of, self.behind)}) == 1
 
     @cached_property
     def is_last(self) -> bool:

@@ -7,6 +7,7 @@ from gradwatch.diagnose.cuts import claims, reached
 from gradwatch.diagnose.cuts.crossings import Crossing, Crossings
 from gradwatch.diagnose.cuts.redrawing import Redrawn, number_among_its_line
 from gradwatch.diagnose.cuts.twins import is_needed_elsewhere
+from gradwatch.diagnose.source.refusals import renews_an_attribute
 from gradwatch.diagnose.source.syntax import Syntax
 from gradwatch.trace.cuts import FollowedPass, Gap, GapKind, Starved, attached, key_of
 from gradwatch.trace.frames import line_key
@@ -109,7 +110,9 @@ def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutInc
         plain = (one for one in found if one.head.kind is GapKind.GRADIENT)
         is_residual = not leading.isdisjoint(plain)
         may_descend = gradients and not is_residual
-        stepped = [one for one in at_leaves if may_descend or _is_update(one, followed, trained)]
+        stepped = [
+            one for one in at_leaves if may_descend or _is_update(one, followed, trained, syntax)
+        ]
         found.sort(key=lambda one: one not in stepped)
         stranded = found[0].leaves if found else []
         asked_for = set(map(key_of, followed.wanted))
@@ -151,11 +154,13 @@ def _may_lead_to(
     return not trained.isdisjoint(node.leaf for node in one.leaves)
 
 
-def _is_update(one: Crossing, followed: FollowedPass, trained: set[Memory]) -> bool:
-    """It lies at an optimizer's weight, and was not in the way in the loop's last turn."""
+def _is_update(one: Crossing, followed: FollowedPass, trained: set[Memory], syntax: Syntax) -> bool:
+    """At an optimizer's weight, it renews an attribute or was not in the way in the last turn."""
     made = one.members[0].call
     is_new = made and any(run.call.time < made.time for run in followed.turns)
-    return bool(is_new) and one.leaves[0].leaf in trained
+    found = syntax.of(made)
+    lasts = found and renews_an_attribute(found[0], found[0].statement(found[1]))
+    return bool(is_new or lasts) and one.leaves[0].leaf in trained
 
 
 def _last_cuts(

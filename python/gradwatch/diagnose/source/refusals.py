@@ -69,6 +69,15 @@ def is_carried_round(statement: ast.stmt, loop: Loop) -> bool:
     return bool(flow.overlap(flow.access([statement]).binds, read_first))
 
 
+def renews_an_attribute(tree: Tree, statement: ast.stmt) -> bool:
+    """As `self.w = f(self.w)` does. The result lasts into the function's next call."""
+    match statement:
+        case ast.Assign([ast.Attribute() as target], value):
+            read = (one for one in ast.walk(value) if isinstance(one, ast.Attribute))
+            return tree.text(target) in map(tree.text, read)
+    return False
+
+
 def meets_itself(tree: Tree, statement: ast.stmt) -> bool:
     """Both sides of a later difference or call come from it, as a prediction and its target may."""
     derived = _assigned(statement)
