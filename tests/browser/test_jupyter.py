@@ -286,6 +286,7 @@ def test_a_report_file_opens_in_notebook_7(page, server, reports):
 
 
 def test_the_widget_fills_a_box_that_it_is_put_in(page, server):
+    pytest.importorskip("ipywidgets", "8")  # the boxes of 7 need an older widget manager
     boxed = "import gradwatch, ipywidgets\nipywidgets.HBox([gradwatch.last().widget()])"
     notebook = NotebookPage(page, server, make_notebook([LOAD, TINY, boxed]))
     notebook.run(0, 1, 2)
