@@ -41,9 +41,8 @@ def test_a_state_keeps_its_gradient_until_that_is_read():
     check_repair(source, "", ".detach()")
 
 
-@pytest.mark.parametrize("mean", ["self.mean = self.mean * 0.9 + z{}", "self.mean.add_(z{})"])
 @pytest.mark.parametrize("count", ["self.size.add_(1)", "self.size = self.size + 1"])
-def test_a_codebook_is_detached_with_the_average_behind_it(count, mean):
+def test_a_codebook_is_detached_with_the_average_behind_it(count):
     source = f"""
         class Quantizer(nn.Module):
             def __init__(self):
@@ -52,7 +51,7 @@ def test_a_codebook_is_detached_with_the_average_behind_it(count, mean):
             def forward(self, z):
                 gap = z - self.codes * 2
                 {count}
-                {mean}
+                self.mean = self.mean * 0.9 + z{{}}
                 self.codes = self.mean / self.size
                 return gap
         encoder, quantizer = nn.Linear(4, 4), Quantizer()
@@ -63,6 +62,28 @@ def test_a_codebook_is_detached_with_the_average_behind_it(count, mean):
             opt.step()
     """
     assert "codes`" in run(source.format("")).alarms[0]["headline"]
+    assert check_repair(source, "", ".detach()")["quantizer"].mean.grad_fn is None
+
+
+def test_so_is_one_whose_averages_are_buffers_that_change_in_place():
+    source = """
+        class Quantizer(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("codes", torch.randn(4))
+                self.register_buffer("mean", torch.zeros(4))
+            def forward(self, z):
+                gap = z - self.codes * 2
+                self.mean.mul_(0.9).add_(z{})
+                self.codes = self.mean / 2
+                return gap
+        encoder, quantizer = nn.Linear(4, 4), Quantizer()
+        opt = torch.optim.SGD(encoder.parameters(), 0.1)
+        for _ in range(4):
+            opt.zero_grad()
+            quantizer(encoder(torch.randn(4))).square().sum().backward()
+            opt.step()
+    """
     assert check_repair(source, "", ".detach()")["quantizer"].mean.grad_fn is None
 
 

@@ -8,6 +8,7 @@ import pytest
 pytest.importorskip("playwright")
 pytest.importorskip("jupyterlab")
 
+import jupyterlab
 import nbformat
 from playwright.sync_api import expect
 
@@ -277,13 +278,11 @@ def test_half_of_a_split_cell_is_not_run_for_the_whole(page, server):
     notebook.viewer(4)
     notebook.activate(3)
     notebook.evaluate("panel.content.activeCell.editor.setCursorPosition({ line: 1, column: 0 })")
-    ids = "return [...panel.model.cells].map(cell => cell.id)"
-    whole = notebook.evaluate(ids)[3]
     notebook.command("notebook:split-cell-at-cursor")
     notebook.activate(5)
     viewer = notebook.viewer(5)
     button(viewer, "Apply to cell").first.click()
-    if whole in notebook.evaluate(ids):  # JupyterLab 4.1 gives both halves new ids
+    if not jupyterlab.__version__.startswith("4.1."):  # which gives both halves new ids
         button(viewer, "Run again").click()
         expect(viewer.locator(".gw-refusal")).to_contain_text("In [4] has been split")
     button(viewer, "Restart and run to here").click()
