@@ -26,7 +26,7 @@ def is_by_scaler(call: Call) -> bool:
 
 def note_call(call: Call) -> None:
     global _round
-    if _held_in and is_by_scaler(call) and call.frames[0][0].co_name == "update":
+    if _held_in and call.frames and call.frames[0][0].co_name == "update" and is_by_scaler(call):
         _round += 1
 
 
