@@ -968,18 +968,44 @@ RENEWED_IN_A_METHOD = """
 
 
 @pytest.mark.parametrize("start", [0, 1])
-def test_so_is_a_norm_in_a_method(start):
-    broken = programs.parse(RENEWED_IN_A_METHOD.format("self.w = self.w / self.w.norm()", start))
+@pytest.mark.parametrize("new", ["self.w / self.w.norm()", "torch.cat([self.w[1:], self.w[:1]])"])
+def test_so_is_a_renewal_in_a_method(new, start):
+    broken = programs.parse(RENEWED_IN_A_METHOD.format(f"self.w = {new}", start))
     edits = programs.check(broken)["fixes"][0]["edits"]
     got = programs.run(programs.edited(broken, edits, gradwatch.last().to_dict()))
-    right = programs.run(RENEWED_IN_A_METHOD.format("self.w /= self.w.norm()", start))
+    right = programs.run(RENEWED_IN_A_METHOD.format(f"self.w[:] = {new}", start))
     torch.testing.assert_close(got.namespace["w"], right.namespace["w"])
 
 
-def test_a_weight_that_a_method_grows_keeps_its_block():
-    grown = "self.w = torch.cat([self.w, torch.ones(1)])"
-    broken = programs.parse(RENEWED_IN_A_METHOD.format(grown, 1))
-    assert [fix["edits"] for fix in programs.check(broken)["fixes"]] == [[]]
+@pytest.mark.parametrize(
+    "new",
+    [
+        "torch.cat([self.w, torch.ones(1)])",
+        "self.w[:2].clone()",
+        "(self.w * 2)[:2]",
+        "self.w.double()",
+    ],
+)
+def test_a_weight_that_a_method_gives_another_form_gets_a_new_optimizer(new):
+    broken = programs.parse(RENEWED_IN_A_METHOD.format(f"self.w = {new}", 1))
+    (fix,) = programs.check(broken)["fixes"]
+    assert "new optimizer" in fix["title"] and not fix["edits"]
+
+
+def test_a_tensor_that_a_weight_is_appended_to_is_not_taken_for_that_weight():
+    source = RENEWED_IN_A_METHOD.format("self.bank = torch.cat([self.bank, self.w])", 0)
+    source = source.replace("model = Model()", "model = Model(); model.bank = torch.ones(2)")
+    finding = programs.check(programs.parse(source.replace("model.w[:2]", "model.bank[:2]")))
+    assert finding["cause"] == "cut_by_no_grad"
+
+
+def test_a_replaced_weight_is_named_though_other_weights_learn():
+    source = RENEWED_IN_A_METHOD.format("self.w = self.w / self.w.norm()", 0)
+    source = source.replace("[model.w]", "[model.w, gain := torch.ones(2, requires_grad=True)]")
+    outcome = programs.run(source.replace("torch.arange(2)", "gain"))
+    (finding,) = outcome.reports[0]["findings"]
+    assert (finding["kind"], finding["cause"]) == ("unreached", "weight_replaced")
+    assert "`copy_`" in finding["fixes"][0]["title"]
 
 
 LATE = {

@@ -92,8 +92,8 @@ class Call:
     frames: Frames
     scope: Scope | None
     arguments: Sequence[int] = ()
-    indices: Sequence[int] = ()
-    """The parts of an index such as `[rows, columns]`."""
+    listed: Sequence[int] = ()
+    """The parts of an index such as `[rows, columns]`, or of a list at which a graph was cut."""
     results: tuple[int, ...] = ()
     statistics: Sequence[int] = ()
     """The running statistics that it moves. Its node saves them, but never reads them."""

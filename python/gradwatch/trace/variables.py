@@ -5,6 +5,7 @@ They tell which optimizer `self.opts[i]` is, and which names hold an old graph.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import CodeType
@@ -19,6 +20,9 @@ class TensorValue:
     leaf: Memory | None
     """Its memory, if it is a leaf that requires grad."""
     shape: tuple[int, ...]
+    dtype: Any
+    maker: Call | None
+    """The call that returned it."""
     shows_write: bool
     """It shares an element with the tensor of a write that PyTorch refused."""
     writers: list[Call]
@@ -100,3 +104,16 @@ class FrameVariables:
     code: CodeType
     local_variables: Variables
     module_variables: Variables
+
+
+def values_in(frames: Iterable[FrameVariables]) -> list[Value]:
+    """Those of the variables, and all that they hold."""
+    scopes = [one for frame in frames for one in (frame.local_variables, frame.module_variables)]
+    values = [*dict.fromkeys(value for scope in scopes for value in scope.values())]
+    seen = set(values)
+    for value in values:
+        if isinstance(value, Container | Instance):
+            members = value.items if isinstance(value, Container) else value.attributes
+            values += (new := [one for one in dict.fromkeys(members.values()) if one not in seen])
+            seen.update(new)
+    return values

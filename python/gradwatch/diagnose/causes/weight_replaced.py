@@ -14,7 +14,7 @@ from gradwatch.diagnose.source.arguments import possible_arguments_on
 from gradwatch.diagnose.source.patch import Patch, known, only, require
 from gradwatch.diagnose.source.syntax import Tree
 from gradwatch.trace.model import Call
-from gradwatch.trace.variables import TensorValue
+from gradwatch.trace.variables import TensorValue, values_in
 from gradwatch.wording import code
 
 _COLLECTIONS = (ast.List, ast.ListComp, ast.Tuple, ast.Dict, ast.DictComp)
@@ -33,8 +33,9 @@ class WeightReplaced(Cut):
         cut, story = known(step.members[0].call), self.story
         if self._is_in_an_optimizer(step):
             given = possible_arguments_on(story.syntax, cut, known(step.leaves[0].leaf).address)
+            held = [part for one in given for part in _receivers(one)]
             variables = {
-                tree.text(one) for tree, _ in self.expressions_around(cut)[:1] for one in given
+                tree.text(one) for tree, _ in self.expressions_around(cut)[:1] for one in held
             }
         else:
             differentiated = set().union(*map(self._mentioned, self.incident.gradients))
@@ -46,7 +47,8 @@ class WeightReplaced(Cut):
         return None
 
     def _is_in_an_optimizer(self, step: Crossing) -> bool:
-        return self.story.training.is_in_an_optimizer(step.leaves[0].leaf)
+        weight = step.leaves[0].leaf
+        return bool(self.incident.starved) or self.story.training.is_in_an_optimizer(weight)
 
     def _mentioned(self, call: Call | None) -> set[str]:
         parts = (
@@ -59,25 +61,34 @@ class WeightReplaced(Cut):
         return code(self.story.namer.brief(tree, statement))
 
     def headline_key(self) -> str:
-        return "cut.replaced"
+        return "cut.replaced_unreached" if self.incident.starved else "cut.replaced"
 
     def remarks(self) -> list[str]:
         return []
 
     def rewrites(self) -> Iterable[Rewrite]:
         if any(map(self._is_in_an_optimizer, self.incident.stepped)):  # which keeps the old tensor
-            if self._has_another_shape():
+            fits = {self._fits(step) for step in self.incident.stepped}
+            if False in fits:
                 return [self.advice("new_optimizer")]
-            return [self._in_place, self.advice("write_in_place")]
+            by_hand = self.advice("write_in_place_by_hand")
+            return [by_hand] if None in fits else [self._in_place, by_hand]
         return [self._as_new_leaf, self.advice("weight_replaced_by_hand")]
 
-    def _has_another_shape(self) -> bool:
-        step = self.incident.stepped[0]
-        tree, statement = known(self._rebinding(step))
-        around = (one for one in self.story.activations if one.home is tree.function(statement))
-        seen = (one.bindings.evaluate(statement.targets[0]) for one in around)
-        new = next((one for one in seen if isinstance(one, TensorValue)), None)
-        return bool(new and new.shape != step.leaves[0].shape)
+    def _fits(self, step: Crossing) -> bool | None:
+        """Whether the old tensor can take the new values. None if no variable shows those."""
+        cut, old = known(step.members[0].call), step.leaves[0]
+        tree, rebinding = known(self._rebinding(step))
+
+        def running(call: Call) -> set[ast.stmt]:
+            own = (node for home, node in self.expressions_around(call) if home is tree)
+            return {tree.statement(n) for n in own if tree.function(n) is tree.function(rebinding)}
+
+        variables = (one for one in values_in(self.incident.frames) if isinstance(one, TensorValue))
+        later = (one for one in variables if one.maker and one.maker.time >= cut.time)
+        made = (one for one in later if running(cut) & running(known(one.maker)))
+        new = min(made, key=lambda one: known(one.maker).time, default=None)
+        return (new.shape, new.dtype) == (old.shape, old.dtype) if new else None
 
     def _assignments(self) -> Iterator[tuple[Tree, ast.Assign]]:
         found = (known(self._rebinding(step)) for step in self.incident.stepped)
@@ -101,3 +112,11 @@ class WeightReplaced(Cut):
         for tree, statement in self._assignments():
             edits.call_method(patch, tree, [statement.value], "requires_grad_")
         return self.offer(self.name, patch)
+
+
+def _receivers(node: ast.expr) -> Iterator[ast.expr]:
+    """`w[1:].t()`, `w[1:]` and `w`, since a view has the address of what it was taken from."""
+    yield node
+    match node:
+        case ast.Call(ast.Attribute(value)) | ast.Attribute(value) | ast.Subscript(value):
+            yield from _receivers(value)

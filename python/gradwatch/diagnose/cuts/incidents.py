@@ -14,7 +14,7 @@ from gradwatch.trace.frames import line_key
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, Memory, Node
 from gradwatch.trace.recording import Recording
-from gradwatch.trace.variables import Container, FrameVariables, Instance, Role, Value
+from gradwatch.trace.variables import FrameVariables, Instance, Role, values_in
 
 _ONLY_DETACH = (GapKind.DETACH, GapKind.DATA)
 _CANNOT_BE_UNDONE = (GapKind.CHOICE, GapKind.NUMBER, GapKind.ARRAY)
@@ -155,12 +155,18 @@ def _may_lead_to(
 
 
 def _is_update(one: Crossing, followed: FollowedPass, trained: set[Memory], syntax: Syntax) -> bool:
-    """At an optimizer's weight, it renews an attribute or was not in the way in the last turn."""
+    """At an optimizer's weight, it lasts or was not in the way in the last turn."""
     made = one.members[0].call
     is_new = made and any(run.call.time < made.time for run in followed.turns)
+    return bool(is_new or _lasts(one, followed, syntax)) and one.leaves[0].leaf in trained
+
+
+def _lasts(one: Crossing, followed: FollowedPass, syntax: Syntax) -> bool:
+    """Its result serves more than one turn."""
+    made = one.members[0].call
+    is_old = made and any(made.time < run.call.time for run in followed.turns)
     found = syntax.of(made)
-    lasts = found and renews_an_attribute(found[0], found[0].statement(found[1]))
-    return bool(is_new or lasts) and one.leaves[0].leaf in trained
+    return bool(is_old or (found and renews_an_attribute(found[0], found[0].statement(found[1]))))
 
 
 def _last_cuts(
@@ -206,6 +212,8 @@ def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterat
             behind = attached(source for one in crossings for source in one.sources)
             incident.strands_all = all(key_of(one) in starved.weights for one in behind if one.leaf)
             incident.starved = starved
+            at_leaves = (one for one in crossings if one.is_at_a_leaf)
+            incident.stepped = [one for one in at_leaves if _lasts(one, followed, syntax)]
             incident.rivals = _rivals(crossings[0], weights, others)
             incident.is_needed_elsewhere = is_needed_elsewhere(crossings[0], passes, syntax.sites)
             incident.other_step, incident.is_own_loss = step, claims.is_own(followed, starved)
@@ -310,16 +318,5 @@ def _telling(crossing: Crossing, first: Gap) -> Gap:
 
 
 def _weights_in_optimizers(frames: Sequence[FrameVariables]) -> set[Memory]:
-    scopes = [one for frame in frames for one in (frame.local_variables, frame.module_variables)]
-    values: list[Value] = [value for scope in scopes for value in scope.values()]
-    seen, found = set(values), set[Memory]()
-    for value in values:
-        members: list[Value] = []
-        if isinstance(value, Container):
-            members += value.items.values()
-        elif isinstance(value, Instance):
-            members += value.attributes.values()
-            found |= value.weights if value.role is Role.OPTIMIZER else set()
-        values += (new := [one for one in members if one not in seen])
-        seen.update(new)
-    return found
+    objects = (one for one in values_in(frames) if isinstance(one, Instance))
+    return {weight for one in objects if one.role is Role.OPTIMIZER for weight in one.weights}

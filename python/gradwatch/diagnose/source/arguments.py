@@ -70,8 +70,11 @@ def _by_position(syntax: Syntax, call: Call, address: int) -> list[ast.expr]:
     node, passed = found[1], list(call.arguments)
     if is_direct(call):
         written = _operands(node, call)
-        if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Tuple) and call.indices:
-            written, passed = [node.value, *node.slice.elts], [passed[0], *call.indices]
+        match node:
+            case ast.Subscript(value, ast.Tuple(parts)) if call.listed:
+                written, passed = [value, *parts], [passed[0], *call.listed]
+            case ast.Call(_, [ast.List(parts) | ast.Tuple(parts), *_]) if call.listed:
+                written, passed = parts, [*call.listed]
     elif call.op in _CHECKPOINTS and (written := _checkpointed_arguments(*found, call)):
         passed = passed[len(passed) - len(written) :]
     elif scopes and isinstance(node, ast.Call) and is_called_by_user(scopes[-1]):

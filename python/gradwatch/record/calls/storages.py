@@ -126,6 +126,9 @@ class Storage(weakref.ref[Any]):
         """It came through `.data`, so its versions are not those of the other tensors here."""
         return ".data" in map(_op, self._made_through(tensors.identity(tensor), time))
 
+    def maker_of(self, tensor: Tensor) -> Call | None:
+        return next(self._made_through(tensors.identity(tensor), next(clock)), self.origin)
+
     def alias_chain(self, identity: int, before: int) -> list[Call]:
         """The calls that led from its first tensor to this one, in order."""
         return [*self._made_through(identity, before)][::-1]

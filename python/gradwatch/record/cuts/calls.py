@@ -81,6 +81,8 @@ def note(
     if carried and is_grad_enabled:
         _feed([*made, *map(tensors.base, changed)], carried)
     if cut_off:
+        if attached and args and type(args[0]) in (list, tuple):
+            call.listed = tensors.addresses(args[0])
         kind = kind or _kind_of(op, cut_off[0], read, attached, is_grad_enabled)
         _mark(op, cut_off, operands, sketches.onward(kind, call, attached, carried))
 

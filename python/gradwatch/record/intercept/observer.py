@@ -106,7 +106,7 @@ def observe(
                 roots = log.here.log.add_results(entry, fresh + look.written if look else fresh)
                 cannot_wait = not is_eager and log.mark_used(entry, operands, addresses)
                 if op.takes_index and len(operands) > 1 and type(args[1]) is tuple:
-                    call.indices = tensors.addresses(args[1])
+                    call.listed = tensors.addresses(args[1])
                 if op.takes_index and ops.has_array(args[1]):
                     cannot_wait = True
                 elif roots and type(roots[0]).__name__ == nodes.UNBOUND:
