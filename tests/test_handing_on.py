@@ -130,3 +130,37 @@ def test_a_state_that_only_some_turns_renew_is_still_detached():
             opts[0].step()
         """
     assert fixes_of(program(source))[0]["title"] == "Detach `slow` at the end of each step"
+
+
+STATEFUL = """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = nn.GRUCell(3, 4)
+            self.reset()
+        def reset(self):
+            self.h = torch.zeros(2, 4)
+        def forward(self, rows):
+            for row in rows:
+                self.h = self.cell(row, self.h)
+            return self.h
+    def train_epoch(net, opt):
+        {}
+        for chunk in torch.randn(3, 5, 2, 3):
+            opt.zero_grad()
+            net(chunk).square().mean().backward()
+            opt.step()
+            {}
+    net = Net()
+    opt = torch.optim.SGD(net.parameters(), 0.1)
+    for epoch in range(2):
+        train_epoch(net, opt)
+    """
+
+
+@pytest.mark.parametrize(
+    "start, meant", [("net.reset()", "net.h = net.h.detach()"), ("pass", "net.reset()")]
+)
+def test_a_state_that_each_epoch_resets_goes_on_within_it(start, meant):
+    mended = repaired(parse(STATEFUL.format(start, "pass")))
+    assert train(mended).is_like(train(parse(STATEFUL.format(start, meant))))

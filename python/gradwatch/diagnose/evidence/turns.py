@@ -234,6 +234,12 @@ class Turn(Round):
         may_stay = call.scope is None or any(tree.loops(node) for tree, node in places)
         return may_stay and self.activation.statement_of(call) not in self.statements
 
+    def is_started_by_outer_loop(self, path: Path) -> bool:
+        """As by each epoch, so that it is meant to last through the turns of this loop."""
+        callers = self.story.activations[self.story.activations.index(self.activation) + 1 :]
+        starts = (one for one in self.before(path) if path in one.access.binds)
+        return any(one.tree.loops(one.node) or any(up.loops for up in callers) for one in starts)
+
     def before(self, path: Path) -> Iterator[Statement]:
         """The statement that gives a variable its first value, if it stands before the loop."""
         earlier = reversed(self.activation.statements[: self.statements[0].index])

@@ -148,6 +148,7 @@ def reset_sequence_state(story: Story, activation: Activation) -> Fix:
     for holder in turn.holders:
         require(isinstance(holder.value, TensorValue | Container) and is_unrolled(turn, holder))
         require(not resetting(turn, holder)[1].endswith("None"))
+        require(not turn.is_started_by_outer_loop(holder.path))
     return _end_graphs(turn, "reset_state", resetting_lines)
 
 
