@@ -169,6 +169,69 @@ SPOILED = {
                 direction = net.bias.grad / net.bias.grad.norm()  # @write
                 net.bias -= 0.1 * direction
         """),
+    "step_through_data": ("nan_in_update", "put into the weights", "divisor", """
+        for _ in range(2):
+            (net(x) * 0).sum().backward()
+            net.bias.data -= net.bias.grad / net.bias.grad.norm()  # @write
+        """),
+    "direction_of_an_attack": ("nan_in_update", "A later forward pass", "divisor", """
+        (net(x.requires_grad_()) * 0).sum().backward()
+        direction = x.grad / x.grad.norm()  # @write
+        net(x.detach() + direction).sum().backward()
+        """),
+    "factor_from_a_gradient": ("nan_in_update", "`length` is 0", "divisor", """
+        (slope,) = torch.autograd.grad((net(x) * 0).sum(), net.bias)
+        with torch.no_grad():
+            length = slope.square().sum().sqrt()
+            balance = 1 / length  # @write
+        (balance * net(x).sum()).backward()
+        """),
+    "step_of_a_plain_tensor": ("nan_in_update", "A later forward pass", "divisor", """
+        point = torch.ones(3, requires_grad=True)
+        for _ in range(2):
+            (point.square() * 0).sum().backward()
+            with torch.no_grad():
+                point -= point.grad / point.grad.norm()  # @write
+        """),
+    "teacher_of_an_attack": ("nan_in_forward", "is negative", "above 0", """
+        class Teacher(nn.Module):
+            def forward(self, batch):
+                return batch.log()  # @write
+        net(x.requires_grad_()).sum().backward()
+        target = Teacher()(x.detach() + x.grad.sign())
+        F.mse_loss(net(x), target[:, :2]).backward()
+        """),
+    "pole_beside_a_dropped_one": ("nan_in_backward", "`hidden * 0` is 0", "base above 0", """
+        hidden = net(x)
+        flat = (hidden * 0).sqrt()  # @write
+        (flat + hidden.relu().sqrt()).sum().backward()
+        """),
+    "result_of_grad_above_a_relu": ("nan_in_backward", "`hidden` is 0", "base above 0", """
+        hidden = net(x).relu()
+        total = hidden.sqrt().sum()  # @write
+        torch.autograd.grad(torch.amp.GradScaler("cpu").scale(total), hidden)
+        """),
+    "pole_in_the_second_part": ("nan_in_backward", "is 0", "base above 0", """
+        roots = (net(x) * 0).sqrt()  # @write
+        cut = roots.detach().requires_grad_()
+        torch.amp.GradScaler("cpu").scale(cut.sum()).backward()
+        roots.backward(cut.grad)
+        """),
+    **{
+        f"padding_that_the_loss_ignores{name}": ("nan_in_forward", "masked with", "unmasked", f"""
+        def loss_at(step):
+            scores = net(x).masked_fill(torch.arange(5)[:, None] == 4, -torch.inf)
+            attention = scores.softmax(1)  # @write
+            logits = (attention[None] * net(x)).flatten(0, 1)
+            return F.cross_entropy(logits, torch.tensor([0, 1, 0, 1, -100]))
+        train(loss_at, scaler=torch.amp.GradScaler("cpu", enabled={bool(name)}))
+        """)
+        for name in ("", "_under_a_scaler")
+    },
+    "sigmoid_that_rounds_to_one": ("nan_in_forward", "infinite at −1", "above −1", """
+        chances = (net(x) + 50).sigmoid()
+        torch.log1p(-chances).sum().backward()  # @write
+        """),
     "result_of_grad": ("nan_in_backward", "is 0", "base above 0", """
         length = (net(x) * 0).square().sum().sqrt()  # @write
         torch.autograd.grad(length, net.weight)
@@ -465,9 +528,28 @@ def test_every_spoiled_weight_is_listed_when_the_values_come_in_at_several_nodes
     assert len(finding["leaves"]) == sum(bool(one.isnan().any()) for one in gradients) > 1
 
 
-def test_values_made_outside_the_graph_are_marked_where_they_enter_it():
-    finding = programs.check(program("nan", SPOILED["mask_by_a_product"][-1]), "--nan")
-    assert finding["node"]["name"] == "AddBackward0"
+@pytest.mark.parametrize(
+    ("name", "entrance"),
+    [("mask_by_a_product", "AddBackward0"), ("factor_from_a_gradient", "MulBackward0")],
+)
+def test_a_call_outside_the_graph_has_its_own_box_that_points_where_its_values_enter(
+    name, entrance
+):
+    finding = programs.check(program("nan", SPOILED[name][-1]), "--nan")
+    drawing = finding["drawing"]
+    assert drawing["writer"]["title"] == finding["writes"][0]["label"]
+    assert "write" not in [marked["role"] for marked in drawing["nodes"]]
+    (arrow,) = drawing["arrows"]
+    assert gradwatch.last().to_dict()["nodes"][arrow["end"]]["name"] == entrance
+
+
+@pytest.mark.parametrize(
+    "name", ["direction_of_an_attack", "factor_from_a_gradient", "step_of_a_plain_tensor"]
+)
+def test_a_call_that_works_on_a_gradient_is_no_part_of_the_forward_pass(name):
+    finding = programs.check(program("nan", SPOILED[name][-1]), "--nan", plain_too=False)
+    assert "from a gradient after backward" in finding["headline"]
+    assert "in the forward pass" not in str(gradwatch.last())
 
 
 def test_two_places_are_numbered_from_one_and_keep_their_colours():
@@ -523,6 +605,114 @@ def test_a_nan_that_no_node_makes_is_found_at_its_leaf(source):
     assert outcome.namespace["net"].bias.grad.isnan().all()
     (finding,) = outcome.findings
     assert "arrived at" in finding["headline"] and "`net.bias`" in finding["headline"]
+
+
+TOWERS = """\
+left, right = (nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 8)) for _ in range(2))
+a, b, labels = torch.randn(16, 6), torch.randn(16, 6), torch.arange(16)
+opt = torch.optim.SGD([*left.parameters(), *right.parameters()], 1e-3)
+scaler, half = torch.amp.GradScaler("cpu", 2.0**24), torch.autocast("cpu", torch.float16)
+
+def contrast(u, v, mask=0):
+    scores = 14 * F.normalize(u) @ F.normalize(v).T + mask
+    return F.cross_entropy(scores, labels) + F.cross_entropy(scores.T, labels)
+
+def cached(go_on):
+    ends = {{one: one.detach().float().requires_grad_() for one in (u, v)}}
+    scaler.scale(contrast(*ends.values())).backward()
+    for one, end in ends.items():
+        go_on(one, end.grad)
+
+for _ in range(20):
+    opt.zero_grad()
+    with half:
+        u, v = left(a), right(b)
+{}
+    scaler.step(opt)
+    scaler.update()
+"""
+OVERFLOWING_TOWERS = {
+    "cached_gradients": "cached(torch.Tensor.backward)",
+    "cached_in_a_surrogate": "cached(lambda one, grad: (one * grad).sum().backward())",
+    **{
+        name: f"scaler.scale({loss}).backward()"
+        for name, loss in {
+            "roots_after_relu": "contrast(u.relu().sqrt(), v.relu().sqrt())",
+            "overflow_below_a_root": "(u.relu() * 300).sqrt().float().mean()",
+            "another_branch": "(h := u.relu()).float().sqrt().mean() + (h * 50).float().mean()",
+            "distances": "(u[:, None] - u).square().sum(2).relu().sqrt().float().mean()",
+            "spread_of_padding": "(u * (labels > 0)[:, None] / 20).std(1).float().mean()",
+            "mask_by_a_logarithm": "contrast(u, v, torch.ones(16, 16).tril().half().log()).float()",
+        }.items()
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", OVERFLOWING_TOWERS)
+def test_an_overflow_that_a_smaller_scale_cures_is_no_alarm(name):
+    source = TOWERS.format(" " * 8 + OVERFLOWING_TOWERS[name])
+    outcome = programs.run_unchanged(programs.parse(source), "--nan")
+    assert 2.0**4 < outcome.namespace["scaler"].get_scale() < 2.0**24
+    assert (outcome.error, outcome.findings) == (None, [])
+
+
+SCALED_LOOP = """
+    def fit(loss_at, steps, scale=2.0**16):
+        scaler = torch.amp.GradScaler("cpu", scale)
+        train(loss_at, steps, scaler)
+        opt.zero_grad()
+        return scaler.get_scale() / scale
+    """
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "(net(x) - 100).sqrt().sum()",
+        "(net(x) * 0).sqrt().sum()",
+        "(net(x) - 100 * (step > 15)).add(50).sqrt().sum()",
+    ],
+)
+def test_without_the_option_a_scaler_that_goes_on_skipping_is_told(loss):
+    source = f"{SCALED_LOOP}fallen = fit(lambda step: {loss}, 30)"
+    outcome = programs.run_unchanged(program("clean", source))
+    assert outcome.namespace["fallen"] <= 2.0**-10
+    (report,) = outcome.reports
+    assert report["caution"] and "`--nan`" in report["headline"]
+    assert "skipped each of the last 10 steps" in report["headline"]
+
+
+def test_without_the_option_a_loss_that_is_nan_under_a_scaler_is_told():
+    source = """
+        scaler = torch.amp.GradScaler("cpu")
+        loss = (net(x) - 100).sqrt().sum()
+        scaler.scale(loss / 4).backward()
+        scaler.step(opt)
+        scaler.update()
+        """
+    (report,) = programs.run(program("clean", source)).reports
+    assert report["caution"] and "`loss`" in report["headline"] and "`--nan`" in report["headline"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "fallen = fit(lambda step: net(x).half().float().mean(), 30, 2.0**34)",
+        "fallen = fit(lambda step: net(x).half().float().sum() * 100, 3)",
+        "fallen = fit(lambda step: net(x).half().float().mean() * (1 + 99 * (step == 29)), 30)",
+        """class Descent:
+        param_groups, zero_grad = opt.param_groups, opt.zero_grad
+        def step(self):
+            for weight in net.parameters(): weight.data -= 0.01 * weight.grad
+    opt = Descent()
+    fallen = fit(lambda step: net(x).half().float().mean(), 30, 2.0**22)""",
+    ],
+    ids=["at_first", "throughout_a_short_run", "at_the_end", "with_an_optimizer_by_hand"],
+)
+def test_without_the_option_some_overflows_are_not_told(lines):
+    outcome = programs.run(program("clean", SCALED_LOOP + lines))
+    assert outcome.namespace["fallen"] < 1
+    assert outcome.reports[0]["headline"].startswith("No problems")
 
 
 def test_an_overflow_that_a_scaler_left_is_not_blamed_on_a_later_pass():

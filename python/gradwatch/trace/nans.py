@@ -12,6 +12,7 @@ class Family(StrEnum):
 
     ROOT = auto()
     LOG = auto()
+    LOG1P = auto()
     DIVISION = auto()
     ARC = auto()
     EXP = auto()
@@ -71,6 +72,7 @@ class Source:
 
     call: Call | None
     in_forward: bool
+    """A call made them, as opposed to a node."""
     family: Family
     operand: Operand | None
     is_nan: bool
@@ -79,6 +81,10 @@ class Source:
     """The node was handed such a gradient, though no node above it had made one."""
     in_update: bool = False
     """They came into the forward pass by a write to a weight."""
+    after_backward: bool = False
+    """The call computed them from a gradient, between two passes."""
+    beside_pole: bool = False
+    """The node had a pole whose values reached no leaf. These are from a separate overflow."""
     at_pole: bool = False
     """The node's slope is not finite, so that no smaller gradient would have helped."""
     overflow_round: int = 0

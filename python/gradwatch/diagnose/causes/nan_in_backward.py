@@ -9,7 +9,10 @@ class NanInBackward(NotFinite):
     name = "nan_in_backward"
     remedies = ("clip", "where_after")
     caption = "nan.caption_backward"
-    stage = "backward"
+
+    @property
+    def stage(self) -> str:
+        return "backward"
 
     def applies(self) -> bool:
         return isinstance(self.story.incident, NanIncident)

@@ -8,7 +8,10 @@ class NanInForward(NotFinite):
     name = "nan_in_forward"
     remedies = ("nan_to_num", "where_after")
     caption = "nan.caption_forward"
-    stage = "forward"
+
+    @property
+    def stage(self) -> str:
+        return "forward"
 
     def applies(self) -> bool:
         return isinstance(self.story.incident, NanIncident) and self.source.in_forward

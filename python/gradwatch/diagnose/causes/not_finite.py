@@ -15,8 +15,10 @@ from gradwatch.wording import code, say, sentence, shorten
 
 
 class NotFinite(OneLine):
-    stage = ""
-    """Of training, in which the values were made."""
+    @property
+    def stage(self) -> str:
+        """Of training, in which the values were made."""
+        raise NotImplementedError
 
     @property
     def incident(self) -> NanIncident:
@@ -73,7 +75,11 @@ class NotFinite(OneLine):
         is_told = self.source.family is not Family.OTHER and self._remedy != "upstream"
         why = [say(f"nan.why.{self.source.family}")] if is_told else []
         turned = self.incident.ends_as_nan and not self.source.is_nan
-        return [*self._fact(), *why, *super().explanation(), *[say("nan.turned")] * turned]
+        return [*self._fact(), *why, *self.course(), *[say("nan.turned")] * turned]
+
+    def course(self) -> list[str]:
+        """How the values went on from there."""
+        return super().explanation()
 
     def spots(self) -> list[Spot]:
         end = "nan.place.reached" if self.leaves() else "nan.place.loss"
@@ -84,8 +90,18 @@ class NotFinite(OneLine):
         ]
 
     def own_fields(self, picture: Picture) -> dict[Any, Any]:
-        summary = say("nan.in_pass", number=self.incident.pass_number)
-        return {**super().own_fields(picture), "summary": summary}
+        fields = super().own_fields(picture)
+        if self._is_outside_the_graph:  # so it gets a box of its own, which points at that node
+            (write,) = fields["writes"]
+            fields["node"]["id"], write["node"] = write["node"], None
+            fields["captions"]["node"] = say("nan.caption_reached")
+        return {**fields, "summary": say("nan.in_pass", number=self.incident.pass_number)}
+
+    @property
+    def _is_outside_the_graph(self) -> bool:
+        """The finding's node is then only the first to take its values in."""
+        node = self.story.node
+        return self.source.in_forward and node is not None and node.call is not self.source.call
 
     @property
     def _remedy(self) -> str:

@@ -5,6 +5,7 @@ alarm only when a leaf, a result of `autograd.grad` or the loss itself has them.
 """
 
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.calls.entries import maker
-from gradwatch.record.nans import forward, overflows, values
+from gradwatch.record.nans import forward, gradients, overflows, poles, values
 from gradwatch.record.nans.scaling import Scaling
 from gradwatch.record.saves import graph
 from gradwatch.record.torch import after_node, modes, nodes, tensors
@@ -21,6 +22,7 @@ from gradwatch.trace import graphs
 from gradwatch.trace.model import IncidentKind, Node, RecordedPass
 from gradwatch.trace.nans import Family, Hazard, NanIncident, Source
 
+NODES_IN_A_CALL = 16
 _ONLY_MOVE_VALUES = frozenset(
     f"{stem}Backward0"
     for stems in (
@@ -37,6 +39,13 @@ _SINGULAR = (Hazard.ZERO, Hazard.NEGATIVE, Hazard.EDGE)
 class _Origin(NamedTuple):
     real: RealNode
     source: Source
+    is_harmless: bool = False
+    """Its values reach no leaf, though those of an overflow may go the same way."""
+
+    def source_for(self, spoiled: dict[RealNode, Tensor]) -> Source:
+        if self.is_harmless and all(type(real) is nodes.AccumulateGrad for real in spoiled):
+            return Source(None, False, Family.OTHER, None, is_nan=False, beside_pole=True)
+        return self.source
 
 
 class Found(NamedTuple):
@@ -54,8 +63,9 @@ class NanCheck:
         self._origins: list[_Origin] = []
         self._reached: dict[RealNode, list[_Origin]] = {}
         reals = [*graph.under(roots)]
-        leaves = (real for real in reals if type(real) is nodes.AccumulateGrad)
-        self._finite_leaves = [real for real in leaves if _has_finite_gradient(real)]
+        self._leaves = [real for real in reals if type(real) is nodes.AccumulateGrad]
+        self._finite_leaves = [real for real in self._leaves if _has_finite_gradient(real)]
+        self._can_run_aside = values.can_be_read()
         hooked = filter(_is_hooked, reals)
         self._handles = [after_node.register(real, self._after_node) for real in hooked]
         self._scaling: Scaling = Scaling(reals, self._handles, outer._scaling if outer else None)
@@ -88,7 +98,10 @@ class NanCheck:
         arrived = not all(values.is_finite(one) for one in given if one is not None)
         origins = self._reached.get(real) if arrived else None
         if not origins:
-            origins = [_Origin(real, _describe(real, gradient, given, arrived))]
+            source = _describe(real, gradient, given, arrived)
+            is_incurable = (source.in_forward or source.at_pole) and not arrived
+            is_harmless = is_incurable and self._can_run_aside and poles.are_harmless(real, given)
+            origins = [_Origin(real, source, is_harmless)]
             self._origins += origins
         pending, seen = [real.next_functions[index][0]], {None}
         for below in pending:
@@ -101,19 +114,18 @@ class NanCheck:
 
     def find(self, arguments: dict[str, Any], results: Any) -> list[Found]:
         """The origins that spoiled a gradient which the pass hands out, or else the loss."""
-        self._scaling.note_given(arguments["grads"])
+        weights = [real.variable for real in self._leaves]
+        handed_out = results or [one.grad for one in weights]
+        gradients.note_pass(weights, tensors.among(handed_out))
         if arguments.get("accumulate_grad", True) and not arguments.get("inputs"):
             self._look_at_leaves()
         spoiled: dict[_Origin, dict[RealNode, Tensor]] = {origin: {} for origin in self._origins}
         for real, gradient in self._spoiled(arguments, results).items():
             for origin in self._reached[real]:
                 spoiled[origin][real] = gradient
-        if found := [
-            Found(*origin, own)
-            for origin, own in spoiled.items()
-            if own and not self._is_expected(origin.source)
-        ]:
-            return found
+        every = (Found(one.real, one.source_for(own), own) for one, own in spoiled.items() if own)
+        if found := [one for one in every if not self._is_expected(one.source)]:
+            return sorted(found, key=lambda one: one.source.beside_pole)
         if self._outer:
             return []
         for loss in tensors.among(arguments["outputs"]):
@@ -206,7 +218,7 @@ def incident(found: list[Found], backward: RecordedPass) -> NanIncident:
 
 def _source_of(found: Found) -> Source:
     source, node = found.source, graph.record_of(found.real)
-    if node and node.call and not (source.in_forward or source.arrived):
+    if node and node.call and not (source.in_forward or source.arrived or source.beside_pole):
         return forward.sources.get(node.call, source)  # only a call's last node names it
     return source
 
@@ -243,9 +255,12 @@ def _describe(real: RealNode, gradient: Tensor, given: Gradients, arrived: bool)
     can_peek = nodes.PEEKS_AT_SAVED or (entry and not entry.hooked)
     objects = nodes.saved_objects(real) if can_peek else ()
     saved = {slot: tensors.unwrap(one) for slot, one in objects if isinstance(one, Tensor)}
+    has_saved_nan = any(map(values.has_nan, saved.values()))
     result = saved.pop("result", None)
     operands = [saved[slot] for slot in sorted(saved, key=lambda slot: slot != "self")]
     if earlier := next(filter(None, map(forward.source_of, operands)), None):
+        return earlier
+    if has_saved_nan and (earlier := _source_of_inputs(real)):
         return earlier
     if operand := values.blame(family, operands, gradient, result):
         at_pole = operand.hazard in _SINGULAR
@@ -253,3 +268,15 @@ def _describe(real: RealNode, gradient: Tensor, given: Gradients, arrived: bool)
     else:
         at_pole = values.is_at_pole(family, tensors.among(given), gradient)
     return Source(None, False, family, operand, is_nan, at_pole=at_pole)
+
+
+def _source_of_inputs(real: RealNode) -> Source | None:
+    """A loss that ignores the spoiled rows is finite, and saves NaN in a tensor of its own."""
+    pending = [real]
+    for node in islice(pending, NODES_IN_A_CALL):
+        entry = maker(node.metadata)
+        if entry and (source := forward.sources.get(entry.call)) and source.is_nan:
+            return source
+        if node is real or entry is None or not _is_hooked(node):
+            pending += [one for one, _ in node.next_functions if one and one not in pending]
+    return None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.calls import storages
-from gradwatch.record.nans import overflows, values
+from gradwatch.record.nans import gradients, overflows, values
 from gradwatch.record.torch import modes, ops, tensors
 from gradwatch.record.torch.ops import Op
 from gradwatch.trace.model import Call, IncidentKind
@@ -31,6 +31,8 @@ def review() -> None:
     )
     if not is_on:
         sources.clear()
+        gradients.forget()
+        overflows.end_round()
 
 
 class _Output(NamedTuple):
@@ -64,12 +66,14 @@ def note(
     with modes.no_transforms():
         made = [*filter(tensors.is_continuous, map(tensors.stored_values, made))]
         new = [_Output(one) for one in made if tensors.address(one) not in call.arguments]
+        if is_on_gradients := gradients.are_worked_on(call, operands, made):
+            gradients.note(one.tensor for one in new)
         for output in (*new, *targets):
             if not values.is_finite(output.tensor):
                 written = {tensors.identity(one.tensor) for one in targets}
                 stored = map(tensors.stored_values, operands)
                 read = [one for one in stored if tensors.identity(one) not in written]
-                _note_spoiled(call, given, read, output)
+                _note_spoiled(call, given, read, output, is_on_gradients)
 
 
 def finite_among(weights: list[Tensor]) -> list[Tensor]:
@@ -96,7 +100,9 @@ def source_of(tensor: Tensor, with_masks: bool = False) -> Source | None:
     return source if is_wanted and not values.is_finite(tensor) else None
 
 
-def _note_spoiled(call: Call, given: tuple[Any, ...], read: list[Tensor], output: _Output) -> None:
+def _note_spoiled(
+    call: Call, given: tuple[Any, ...], read: list[Tensor], output: _Output, is_on_gradients: bool
+) -> None:
     result, is_nan = output.tensor, values.has_nan(output.tensor)
     source = _inherited(call, read, output, is_nan)
     if source and _may_be_meant(source) and not output.is_written:
@@ -118,13 +124,21 @@ def _note_spoiled(call: Call, given: tuple[Any, ...], read: list[Tensor], output
             return
         family = values.or_overflow(family, read, result, operand)
         source = Source(call, True, family, operand, is_nan)
-    if output.is_written and tensors.is_parameter(result):
+    if is_on_gradients and source.call is call:
+        source.after_backward = True
+    if output.is_written and _is_weight(result):
         source = replace(source, in_update=True)
     if source.overflow_round and call.statistics:
         source = replace(source, overflow_round=0)  # a skipped step does not restore those
     storages.of(result).nan_source = sources[call] = source
     if len(sources) > MOST_CALLS:
         del sources[next(iter(sources))]
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    """Also by way of `.data`."""
+    memory = storages.of(tensor).memory
+    return tensors.is_parameter(tensor) or bool(memory and memory.parameter)
 
 
 def _may_be_meant(source: Source) -> bool:

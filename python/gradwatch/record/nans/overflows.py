@@ -18,6 +18,8 @@ from gradwatch.trace.nans import Source
 _round = 1
 _held_in: dict[Storage, int] = {}
 """With the round of each. They stay for a read that comes after the update."""
+may_overflow: bool | None = None
+"""What the scale of this round allows, or None until a scaled pass has run in it."""
 
 
 def is_by_scaler(call: Call) -> bool:
@@ -25,9 +27,19 @@ def is_by_scaler(call: Call) -> bool:
 
 
 def note_call(call: Call) -> None:
-    global _round
-    if _held_in and call.frames and call.frames[0][0].co_name == "update" and is_by_scaler(call):
-        _round += 1
+    is_open = _held_in or may_overflow is not None
+    if is_open and call.frames and call.frames[0][0].co_name == "update" and is_by_scaler(call):
+        end_round()
+
+
+def note_scaled_pass(is_scale_large: bool) -> None:
+    global may_overflow
+    may_overflow = is_scale_large
+
+
+def end_round() -> None:
+    global _round, may_overflow
+    _round, may_overflow = _round + 1, None
 
 
 def note(gradients: Iterable[Tensor]) -> None:

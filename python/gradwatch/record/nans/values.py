@@ -18,6 +18,7 @@ from gradwatch.trace.nans import Family, Hazard, Operand
 _FAMILIES = {
     Family.ROOT: "sqrt rsqrt pow",
     Family.LOG: "log log2 log10 xlogy",
+    Family.LOG1P: "log1p",
     Family.DIVISION: "div divide truediv rtruediv itruediv rdiv idiv truedivide reciprocal",
     Family.ARC: "acos asin atanh arccos arcsin arctanh erfinv",
     Family.EXP: "exp exp2 expm1 cosh sinh",

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from gradwatch.record.calls import modules, storages
+from gradwatch.record.calls.entries import maker
 from gradwatch.record.cuts import sketches
 from gradwatch.record.nans import overflows, scaling, values
 from gradwatch.record.saves.names import Variables
-from gradwatch.record.torch import entrances, tensors
+from gradwatch.record.torch import entrances, nodes, tensors
 from gradwatch.trace import graphs
+from gradwatch.trace.frames import instruction_key
 from gradwatch.trace.model import Node
 from gradwatch.trace.recording import Recording
 
@@ -26,15 +28,32 @@ def look(recording: Recording, variables: Variables) -> None:
         for one in recording.backwards.values()
         for node in one.executing[: scaling.NODES_ON_TOP]
     )
-    is_scaled = any(overflows.is_by_scaler(node.call) for node in tops if node.call)
+    scaled = [node for node in tops if node.call and overflows.is_by_scaler(node.call)]
     recording.spoiled_weights, recording.spoiled_gradients = [], []
     for tensor in {tensors.identity(one): one for one in _candidates(variables)}.values():
         node = leaves.get((tensors.address(tensor), tensors.identity(tensor)))
         if node or _was_updated(tensor, recording.started):
             if not (values.is_finite(tensor) or _is_masked(tensor)):
                 recording.spoiled_weights.append(node or sketches.leaf(tensor))
-            elif node and not (is_scaled or tensor.grad is None or values.is_finite(tensor.grad)):
+            elif node and not (scaled or tensor.grad is None or values.is_finite(tensor.grad)):
                 recording.spoiled_gradients.append(node)
+    if scaled and not recording.spoiled_weights:
+        recording.spoiled_weights = _spoiled_losses(scaled, variables, recording.started)
+
+
+def _spoiled_losses(scaled: list[Node], variables: Variables, since: int) -> list[Node]:
+    """A GradScaler keeps the weights finite, but no scale is to blame for the loss itself."""
+    below = graphs.reachable(source for node in scaled for source in node.inputs)
+    by_site = {instruction_key(node.call): node for node in below if node.call and node.is_result}
+    found = []
+    for _, loss in variables:
+        if isinstance(loss, Tensor) and tensors.base(loss) is loss and not tensors.shape(loss):
+            entry = maker(real.metadata) if (real := nodes.of(loss)) else None
+            if entry and entry.call.time > since and not overflows.is_by_scaler(entry.call):
+                node = by_site.get(instruction_key(entry.call))
+                if node and not (tensors.is_wrapper(loss) or values.is_finite(loss)):
+                    found.append(node)
+    return found
 
 
 def _was_updated(weight: Tensor, since: int) -> bool:
