@@ -73,7 +73,7 @@ def _conclude(recording: Recording, namespace: Namespace, error: BaseException |
     variables = _bring_up_to_date(recording, namespace)
     alarms.add_latent(recording)
     recording.excuse_in_hindsight()
-    weights.look(recording, variables)
+    weights.look(recording, variables, namespace)
 
 
 def bring_up_to_date(recording: Recording, namespace: Namespace) -> None:

@@ -113,7 +113,7 @@ class Recording:
     """The results of forward calls since the last backward."""
     starved: list[Starved] = field(default_factory=list)
     spoiled_weights: list[Node] = field(default_factory=list)
-    """Those that were not finite when the watch stopped."""
+    """Those that were not finite when the watch stopped, or else a GradScaler's loss."""
     spoiled_gradients: list[Node] = field(default_factory=list)
     passes: int = 0
     nodes_recorded: int = 0

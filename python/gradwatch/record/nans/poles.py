@@ -40,8 +40,8 @@ def _least(gradient: Tensor) -> Tensor:
 
 
 def _as_given_to(real: RealNode, place: int, gradient: Tensor) -> list[Tensor | None]:
-    forms = enumerate(real._input_metadata)
-    return [gradient.to(form.dtype) if index == place else None for index, form in forms]
+    dtypes = enumerate(nodes.gradient_dtypes(real))
+    return [gradient.to(dtype) if index == place else None for index, dtype in dtypes]
 
 
 def _can_run_aside(real: RealNode, gradients: Gradients) -> bool:
@@ -56,7 +56,4 @@ def _may_run_a_hook(real: RealNode) -> bool:
     if not nodes.PEEKS_AT_SAVED:
         entry = maker(real.metadata)
         return bool(nodes.slots(real)) and (entry is None or entry.hooked)
-    held = (getattr(real, slot.raw) for slot in nodes.slots(real))
-    return any(
-        one.unpack_hook for many in held for one in (many if type(many) is tuple else [many])
-    )
+    return any(any(nodes.unpack_hooks(real, slot)) for slot in nodes.slots(real))

@@ -7,7 +7,7 @@ from gradwatch.record.calls import modules, storages
 from gradwatch.record.calls.entries import maker
 from gradwatch.record.cuts import sketches
 from gradwatch.record.nans import overflows, scaling, values
-from gradwatch.record.saves.names import Variables
+from gradwatch.record.saves.names import Namespace, Variables, variables_in
 from gradwatch.record.torch import entrances, nodes, tensors
 from gradwatch.trace import graphs
 from gradwatch.trace.frames import instruction_key
@@ -15,7 +15,8 @@ from gradwatch.trace.model import Node
 from gradwatch.trace.recording import Recording
 
 
-def look(recording: Recording, variables: Variables) -> None:
+def look(recording: Recording, variables: Variables, namespace: Namespace) -> None:
+    """`variables` are those in its picture, which the last loss of a long loop is not."""
     if not (recording.backwards and values.can_be_read()):
         return
     graph: list[Node] = []
@@ -38,15 +39,15 @@ def look(recording: Recording, variables: Variables) -> None:
             elif node and not (scaled or tensor.grad is None or values.is_finite(tensor.grad)):
                 recording.spoiled_gradients.append(node)
     if scaled and not recording.spoiled_weights:
-        recording.spoiled_weights = _spoiled_losses(scaled, variables, recording.started)
+        recording.spoiled_weights = _spoiled_losses(scaled, namespace, recording.started)
 
 
-def _spoiled_losses(scaled: list[Node], variables: Variables, since: int) -> list[Node]:
+def _spoiled_losses(scaled: list[Node], namespace: Namespace, since: int) -> list[Node]:
     """A GradScaler keeps the weights finite, but no scale is to blame for the loss itself."""
     below = graphs.reachable(source for node in scaled for source in node.inputs)
     by_site = {instruction_key(node.call): node for node in below if node.call and node.is_result}
     found = []
-    for _, loss in variables:
+    for _, loss in variables_in(namespace):
         if isinstance(loss, Tensor) and tensors.base(loss) is loss and not tensors.shape(loss):
             entry = maker(real.metadata) if (real := nodes.of(loss)) else None
             if entry and entry.call.time > since and not overflows.is_by_scaler(entry.call):

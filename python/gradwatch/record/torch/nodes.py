@@ -69,6 +69,10 @@ def result_form(node: RealNode) -> tuple[tuple[int, ...] | None, torch.dtype | N
         return None, None
 
 
+def gradient_dtypes(node: RealNode) -> list[torch.dtype]:
+    return [form.dtype for form in node._input_metadata]
+
+
 class Slot(NamedTuple):
     """A place where a node may save tensors, with the attributes that peek at it and unpack it."""
 
@@ -270,18 +274,23 @@ def allow_to_run(unpack_hook: Callable[..., Any]) -> None:
     _checking_unpack_hooks.append(unpack_hook)
 
 
+def unpack_hooks(node: RealNode, slot: Slot) -> list[Any]:
+    """Of each tensor there. Without `PEEKS_AT_SAVED` there is no telling, and it is empty."""
+    held = getattr(node, slot.raw)
+    items = held if type(held) is tuple else (held,)
+    return [item.unpack_hook for item in items] if PEEKS_AT_SAVED else []
+
+
 def unpacking_errors(node: RealNode) -> Iterator[tuple[str, RuntimeError]]:
     """Ask PyTorch itself to unpack each slot, unless that would run a hook of the user's."""
-    for slot, raw, unpacked in slots(node):
+    for slot in slots(node):
         try:
-            held = getattr(node, raw)
-            items = held if type(held) is tuple else (held,)
-            hooks = [item.unpack_hook for item in items] if PEEKS_AT_SAVED else []
+            hooks = unpack_hooks(node, slot)
             if all(hook is None or hook in _checking_unpack_hooks for hook in hooks):
                 with modes.no_dispatch_modes() if modes.dispatch_mode_count() else nullcontext():
-                    getattr(node, unpacked)
+                    getattr(node, slot.unpacked)
         except RuntimeError as error:
-            yield slot, error.with_traceback(None)
+            yield slot.name, error.with_traceback(None)
 
 
 def refusals(node: RealNode) -> list[tuple[str, Refusal]]:
