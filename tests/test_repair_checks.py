@@ -301,6 +301,29 @@ def test_an_edit_that_ranks_below_advice_must_keep_the_result(project, monkeypat
     assert (outcome.status, outcome.says(DIFFERS)) == (1, True), outcome.printed
 
 
+def test_a_lesser_fix_does_not_settle_what_the_best_one_leaves_to_the_user(project):
+    ppo = """
+    actor, critic = nn.Linear(3, 1), nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+    opts = [torch.optim.SGD(net.parameters(), 0.1) for net in (actor, critic)]
+    state, following = torch.randn(2, 5, 3)
+    target = 1 + 0.9 * critic(following)
+    advantage = target - critic(state)
+    for _ in range(3):
+        actor_loss = (actor(state) * advantage).mean()
+        critic_loss = nn.functional.mse_loss(critic(state), target)
+        opts[0].zero_grad()
+        actor_loss.backward(retain_graph=True)
+        opts[0].step()
+        opts[1].zero_grad()
+        critic_loss.backward(retain_graph=True)
+        opts[1].step()
+    """
+    project.write(ppo)
+    outcome = project.fix()
+    assert (outcome.status, outcome.untouched) == (1, True), outcome.printed
+    assert outcome.says("Detach `target` where it is computed")
+
+
 def test_an_unseeded_program_gets_the_same_numbers_in_every_run(project):
     noise = """
     import random, time, numpy as np

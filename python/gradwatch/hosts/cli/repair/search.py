@@ -64,6 +64,9 @@ class Search:
         self._progress.alarm(stage.run, first=stage.previous is None)
         furthest = stage
         for fix in candidates(stage.run.report):
+            # The best fix held, and what it left needs a decision. Another must not make that one.
+            if furthest is not stage and not (fix.keeps_result or candidates(furthest.run.report)):
+                continue
             if self._runs >= MOST_RUNS:
                 self._progress.note(say("repair.enough", count=self._runs))
                 break
