@@ -69,7 +69,7 @@ class Effect:
             return []
         if not (harm.first and harm.worst and harm.latest):
             return [say("harm.summary_unknown")]
-        if harm.first.time == harm.latest.time:
+        if harm.first.time == harm.latest.time or not math.isfinite(harm.latest.error):
             return []
         return [say("harm.summary_run", **_in_words(worst=harm.worst, latest=harm.latest))]
 

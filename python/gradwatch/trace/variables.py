@@ -21,6 +21,7 @@ class TensorValue:
     """Its memory, if it is a leaf that requires grad."""
     shape: tuple[int, ...]
     dtype: Any
+    is_view: bool
     maker: Call | None
     """The call that returned it."""
     shows_write: bool

@@ -74,11 +74,21 @@ def _assignment(story: Story) -> tuple[Tree, ast.expr, str]:
 
 def _update_in_place(story: Story) -> Fix:
     """A step along the old tensor's gradient, which the code then means to zero."""
-    tree, value, name = _assignment(story)
-    read = {tree.text(part) for part in ast.walk(value) if isinstance(part, ast.Attribute)}
-    require(f"{name}.grad" in read and is_zeroed_after(tree, value, name))
-    statement = as_kind(tree.parents[value], ast.Assign)
-    return offer(story, "update_in_place", unrecorded.copy_into(story, Patch(), tree, statement))
+    tree, value, _ = _assignment(story)
+    statement, patch = as_kind(tree.parents[value], ast.Assign), Patch()
+    require(_steps_before_zeroing(tree, statement))
+    for one in (one for one in tree.block(statement) if _steps_before_zeroing(tree, one)):
+        unrecorded.copy_into(story, patch, tree, as_kind(one, ast.Assign))
+    return offer(story, "update_in_place", patch)
+
+
+def _steps_before_zeroing(tree: Tree, statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Assign([target], value):
+            name = tree.text(target)
+            read = {tree.text(part) for part in ast.walk(value) if isinstance(part, ast.Attribute)}
+            return f"{name}.grad" in read and is_zeroed_after(tree, value, name)
+    return False
 
 
 def _require_grad(story: Story) -> Fix:

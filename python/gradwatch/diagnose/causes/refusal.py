@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterable
 from functools import cached_property, partial
+from itertools import takewhile
 
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.evidence import leaves, readers, schedule
@@ -63,9 +64,9 @@ def put_under_no_grad(story: Story, effect: str | None = None) -> Fix:
     # A statement that takes a gradient may build the graph that it differentiates.
     events = schedule.events_in(tree, [statement], here.bindings.copy())
     require(not schedule.of_kind(events, Act.BACKWARD, Act.GRAD))
-    return offer(
-        story, "no_grad", unrecorded.under_no_grad(story, Patch(), tree, statement), effect=effect
-    )
+    more = takewhile(partial(leaves.only_sets_a_leaf, here), tree.below(statement))
+    patch = unrecorded.under_no_grad(story, Patch(), tree, statement, *(() if effect else more))
+    return offer(story, "no_grad", patch, effect=effect)
 
 
 write_under_no_grad = first_of(put_under_no_grad, advice("no_grad"))

@@ -22,9 +22,12 @@ def are_needed(story: Story) -> bool:
 
 def list_of_one_tensor(story: Story) -> str | None:
     """A list that has got the written tensor again and again, so that all entries are the last."""
-    write = story.write
-    if write is None or write.memory.parameter:
-        return None
+    writes = (one.writes[0] for one in (story.incident, *story.incident.also) if one.writes)
+    lists = (_list_of(story, write) for write in writes if not write.memory.parameter)
+    return next(filter(None, lists), None)
+
+
+def _list_of(story: Story, write: Write) -> str | None:
     others = {one.call for one in write.memory.writes or ()} - {write.call}
     is_repeated = any(story.is_same_route(call, write.call) for call in others)
     return (is_repeated and _filled_by_the_loop(story, write)) or _joined(story, write, is_repeated)

@@ -18,6 +18,7 @@ from gradwatch.trace.model import CONSTRAINING_OPS, Memory
 from gradwatch.trace.variables import Role, TensorValue
 
 _BRANCHING = ast.If | ast.IfExp | ast.For | ast.While | ast.Try | ast.Match
+_SETTING = ("add_", "sub_", "mul_", "copy_", "fill_", "zero_", "normal_", "uniform_", "clamp_")
 
 
 def sets_a_weight(story: Story) -> bool:
@@ -84,6 +85,25 @@ def _mixes_in_only_a_twin(statement: Statement, weight: Memory) -> bool:
             others |= weights_of(value) - {weight}
     runs_code = statement.calls_users_code or runs_a_model(statement)
     return [other.shape for other in others] in ([], [weight.shape]) and not runs_code
+
+
+def only_sets_a_leaf(here: Activation, statement: ast.stmt) -> bool:
+    """PyTorch would refuse this write too, and nothing that it reads has a graph."""
+    match statement:
+        case ast.AugAssign(ast.Subscript(target) | target) | ast.Assign([ast.Subscript(target)]):
+            pass
+        case ast.Expr(ast.Call(ast.Attribute(target, op))) if op in _SETTING:
+            pass
+        case _:
+            return False
+    written = here.bindings.evaluate(target)
+    if not (isinstance(written, TensorValue) and written.leaf):
+        return False
+    whole = Statement(here.tree, statement, 0, here.bindings, False)
+    values = [value for _, value in whole.references() if isinstance(value, TensorValue)]
+    is_plain = all(value is written or not (value.node or value.leaf) for value in values)
+    takes_gradients = schedule.of_kind(whole.events, Act.BACKWARD, Act.GRAD)
+    return is_plain and not (whole.calls_users_code or runs_a_model(whole) or takes_gradients)
 
 
 def passes_on_trained_values(story: Story) -> bool:

@@ -48,7 +48,9 @@ def written_by(story: Story, call: Call | None) -> Start | None:
     """It is from before the training loop, which only hands it down to that in-place call."""
     here = next((one for one in story.activations if one.loops), None)
     place = story.syntax.of(call)
-    if not (here and call and place) or call.op == "__setitem__":
+    if not (here and call and place):
+        return None
+    if call.op == "__setitem__" and not _is_to_models_input(call):  # a bank is filled to last
         return None
     turn = here.inside(here.loops[0])
     # A state that is cut from its graph in place is meant to go on.
@@ -63,6 +65,15 @@ def written_by(story: Story, call: Call | None) -> Start | None:
             )
             return None if is_own_name else start
     return None
+
+
+def _is_to_models_input(write: Call | None) -> bool:
+    """The first argument of the outermost module, as opposed to a state that comes after it."""
+    scope = write.scope if write else None
+    while scope and scope.parent:
+        scope = scope.parent
+    given = scope.arguments[:1] if scope and scope.module.weights else ()
+    return bool(write and any(given) and given == write.arguments[:1])
 
 
 def _lasting(
@@ -99,7 +110,7 @@ def is_taken_for_a_copy(story: Story, start: Start, call: Call | None) -> bool:
             is_unrolled = sum(story.is_same_route(call, other) for other in new) > 1
             is_reset = is_unrolled or isinstance(target, ast.Attribute)
             return is_reset and any(last_name(one) in own for one in given)
-    return False
+    return _is_to_models_input(call)
 
 
 def behind_the_carriers(story: Story) -> Start:

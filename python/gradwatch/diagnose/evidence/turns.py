@@ -3,6 +3,7 @@
 import ast
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import filterfalse
 from types import UnionType
@@ -15,7 +16,7 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.values import is_model, nodes_in
 from gradwatch.diagnose.source import flow, names
 from gradwatch.diagnose.source.flow import Path
-from gradwatch.diagnose.source.patch import require
+from gradwatch.diagnose.source.patch import UnsureError, require
 from gradwatch.diagnose.source.syntax import called_name, is_store, last_name, names_in, start_of
 from gradwatch.trace import graphs
 from gradwatch.trace.model import Call, Memory
@@ -233,6 +234,17 @@ class Turn(Round):
         places = filter(None, map(self.story.syntax.at, self.story.sites.user_stack(call)))
         may_stay = call.scope is None or any(tree.loops(node) for tree, node in places)
         return may_stay and self.activation.statement_of(call) not in self.statements
+
+    @property
+    def has_turns_within(self) -> bool:
+        """A loop in a function that it calls hands the old results on, and fails before it ends."""
+        activations, carriers = self.story.activations, self.story.training.carriers
+        for inner in activations[: activations.index(self.activation)]:
+            with suppress(UnsureError):
+                one = Round(self.story, inner)
+                if one.loop and any(holder.carriers for holder in one.lasting(carriers)):
+                    return True
+        return False
 
     def is_started_by_outer_loop(self, path: Path) -> bool:
         """As by each epoch, so that it is meant to last through the turns of this loop."""

@@ -47,7 +47,7 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
     require(not any(map(turn.shares_a_backward, turn.holders)) and not targets.stores(turn))
     # A cache is not a state: detached, it would keep its first values for good.
     require(not are_cached(story, [old for old in training.carriers if old in training.needed]))
-    require(not any(map(turn.is_only_kept, turn.holders)))
+    require(not (turn.has_turns_within or any(map(turn.is_only_kept, turn.holders))))
     piles = [holder for holder in turn.holders if is_collection(turn, holder)]
     states = [holder for holder in turn.holders if holder not in piles]
     require(all(map(turn.is_recurrent, states)) and not any(map(turn.has_lasting_part, states)))
@@ -99,7 +99,9 @@ def _detach(turn: Turn, state: Holder) -> list[str]:
     # What the loop only writes into may have other names, so it stays the same object.
     kind = value.kind if isinstance(value, Container) else None
     form = None if state.path in turn.access.binds else _REFILLING.get(kind)
-    require(form or state.path[1:] or state.path in turn.access.binds or _is_at_home(turn, state))
+    if not (form or state.path[1:] or _is_at_home(turn, state)):
+        require(isinstance(value, TensorValue) and not value.is_view)
+        return [f"{text}.detach_()"]
     if form and isinstance(value, Container):  # a plain one will do to refill it
         value = replace(value, is_subclass=False)
     try:
@@ -117,8 +119,7 @@ def _detach(turn: Turn, state: Holder) -> list[str]:
 def _is_at_home(turn: Turn, state: Holder) -> bool:
     """A new object under this name would replace the old one, and not merely hide it."""
     here = turn.activation
-    is_local = turn.loop is not None and state.text in here.bindings.own
-    return is_local or here.home is here.tree.root or isinstance(state.value, TensorValue)
+    return here.home is here.tree.root or state.text in here.tree.stored_by(here.home)
 
 
 def _is_differentiated_for(turn: Turn, state: Holder) -> bool:

@@ -69,9 +69,18 @@ def _saved_arguments(story: Story) -> list[ast.expr]:
     for incident in (story.incident, *story.incident.also):
         save = known(incident.save)
         arguments = arguments_on(story.syntax, known(save.call), save.address)
+        arguments = arguments or _view_taken_in_call(story, save)
         require(arguments and not syntax.is_store(arguments[0]))
         found.update(dict.fromkeys(arguments))
     return list(found)
+
+
+def _view_taken_in_call(story: Story, save: Save) -> list[ast.expr]:
+    """As `c[t]` is in `cell(x, (h[t], c[t]))`, where no position tells which argument it was."""
+    tree, call = known(story.syntax.of(save.call))
+    _, view = known(story.syntax.value_of(save.chain[-1] if save.chain else None))
+    require(call in tree.ancestors(view))
+    return [as_kind(view, ast.expr)]
 
 
 def _written_within(story: Story, save: Save, call: Call) -> bool:

@@ -47,7 +47,11 @@ def label(story: Story, statement: Statement) -> str:
     if not hasattr(statement.node, "body"):
         return code(Namer.brief(statement.tree, statement.node))
     steps = schedule.of_kind(statement.events, Act.STEP)
-    return code(Namer.brief(steps[0].tree, steps[0].node)) if steps else story.words["writer"]
+    if steps:
+        return code(Namer.brief(steps[0].tree, steps[0].node))
+    return (
+        story.words["writer"] if story.write else code(Namer.brief(statement.tree, statement.node))
+    )
 
 
 def advice(key: str) -> Rewrite:

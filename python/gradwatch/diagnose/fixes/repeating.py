@@ -165,8 +165,9 @@ def _first_reader(
 def _last_update(story: Story, activation: Activation, turning: Statement) -> Statement:
     """The last statement before the backward that changes something which its old graph used."""
     training = story.training
-    writing = {activation.statement_of(write.call) for write in training.spoiling_writes}
     used = weights_under(training.outdated)
+    writes = [*training.spoiling_writes, *(one for weight in used for one in weight.writes or ())]
+    writing = {activation.statement_of(write.call) for write in writes}
     updates = [
         statement
         for statement in activation.between(turning, activation.running)

@@ -10,6 +10,7 @@ from gradwatch.diagnose.fixes import (
     copies,
     derived_attributes,
     early_gradient,
+    followers,
     forward_again,
     forward_inside,
     handing_on,
@@ -80,6 +81,7 @@ _COMPUTE_AGAIN = first_of(
 
 FOR_AN_OLD_GRAPH: list[Rewrite] = [
     copies.copy_the_start,
+    followers.update_without_graph,
     merging.one_backward_for_total,
     postponing.step_after_backward,
     when(lambda story: not _is_handed_on(story), _CUT_THE_UNTRAINED_BRANCH),
@@ -100,6 +102,7 @@ FOR_AN_OLD_GRAPH: list[Rewrite] = [
 
 OLD_GRAPH_ADVICE: list[Rewrite] = [
     first_of(
+        followers.update_without_graph_by_hand,
         when(references.is_reference, _for_all_carriers("reference_by_hand")),
         when(references.is_importance, _for_all_carriers("importance_by_hand")),
         when(lambda story: story.is_carried_inside, advice("reset_inside")),

@@ -9,11 +9,13 @@ from gradwatch.diagnose.source.patch import Patch, indentation_step, known, only
 from gradwatch.diagnose.source.syntax import Tree, called_name
 
 
-def under_no_grad(story: Story, patch: Patch, tree: Tree, statement: ast.stmt) -> Patch:
-    require(not hasattr(statement, "body") or statement.lineno == statement.end_lineno)
-    body = [indentation_step(tree) + line for line in patch.take_lines(tree, statement)]
+def under_no_grad(story: Story, patch: Patch, tree: Tree, *statements: ast.stmt) -> Patch:
+    """They follow each other."""
+    require(all(not hasattr(one, "body") or one.lineno == one.end_lineno for one in statements))
+    lines = (line for one in statements for line in patch.take_lines(tree, one))
+    body = [indentation_step(tree) + line for line in lines]
     header = f"with {_name_for_torch(story, patch, tree)}.no_grad():"
-    return patch.insert_before(tree, statement, [header, *body]).remove(tree, [statement])
+    return patch.insert_before(tree, statements[0], [header, *body]).remove(tree, [*statements])
 
 
 def _name_for_torch(story: Story, patch: Patch, tree: Tree) -> str:

@@ -364,7 +364,10 @@ def is_read_after(tree: Tree, node: Located, text: str, skipping: type | None = 
 
 def is_zeroed_after(tree: Tree, node: Located, text: str) -> bool:
     """Its block goes on to zero this tensor's `.grad`, which a new leaf would not have."""
-    later = tree.below(tree.statement(node))
+    statement = tree.statement(node)
+    later = tree.below(statement)
+    if isinstance(block := tree.parents[statement], ast.With):
+        later += tree.below(block)
     calls = (call for other in later for call in ast.walk(other) if isinstance(call, ast.Call))
     zeroing = (tree.text(call) for call in calls if called_name(call) == "zero_")
     return any(one.startswith(f"{text}.grad.") for one in zeroing)

@@ -227,8 +227,9 @@ def _describe_tensor(tensor: Tensor, refused: Save | None) -> TensorValue:
     memory = tensors.storage(tensor) if tensors.is_plain(tensor) and address else None
     shared = range(0) if memory is None or memory.resizable() else _bytes_of(memory)
     hooks = tensors.has_gradient_hooks(tensor), tensors.has_hooks_after_gradient(tensor)
-    shape, maker = tensors.shape(tensor), storage.maker_of(tensor) if storage else None
-    return TensorValue(node, leaf, shape, tensor.dtype, maker, shows_write, writers, shared, *hooks)
+    form = tensors.shape(tensor), tensor.dtype, tensors.base(tensor) is not tensor
+    maker = storage.maker_of(tensor) if storage else None
+    return TensorValue(node, leaf, *form, maker, shows_write, writers, shared, *hooks)
 
 
 def _bytes_of(memory: Any) -> range:

@@ -1,0 +1,207 @@
+"""Edits that must mend more than the blamed expression, or mend it in another way than most."""
+
+import textwrap
+
+import pytest
+import torch
+
+from programs import parse, run
+from trainings import apply, repaired, train
+
+NET = """\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(4, 4), nn.Linear(4, 1)
+        self.cell = nn.LSTMCell(4, 4)
+    def forward(self, x):
+{}
+net, data = Net(), torch.randn(3, 4)
+mask = torch.tensor([1.0, 0.0, 1.0, 0.0])
+opt = torch.optim.SGD(net.parameters(), 0.1)
+for _ in range(3):
+    opt.zero_grad()
+    net(data).square().mean().backward()
+    opt.step()
+"""
+
+
+def with_forward(*lines):
+    return parse(NET.format(textwrap.indent("\n".join(lines), " " * 8)))
+
+
+def assert_trains_like(mended, expert):
+    assert train(mended).is_like(train(expert))
+
+
+@pytest.mark.parametrize(
+    "write, meant",
+    [
+        ("h.data.mul_(mask)", "h = h * mask"),
+        ("h.data *= 2", "h = h * 2"),
+        ("h.data[:, 1::2] = 0", "h = h * mask"),
+        ("h.data.masked_fill_(mask == 0, 0)", "h = h * mask"),
+    ],
+)
+def test_a_mask_through_data_goes_into_the_gradient(write, meant):
+    broken, expert = (
+        with_forward("h = self.first(x).sigmoid()", line, "return self.last(h)")
+        for line in (write, meant)
+    )
+    assert_trains_like(repaired(broken), expert)
+
+
+def test_rounding_through_data_stays_out_of_the_gradient():
+    lines = "h = self.first(x).sigmoid()", "h.data.mul_(4).round_()", "return self.last(h)"
+    broken = with_forward(*lines)
+    assert train(repaired(broken)).is_like(train(broken, copying=True))
+
+
+def test_a_scale_that_is_read_through_data_gets_no_edit():
+    lines = "h = self.first(x).sigmoid()", "h.data /= h.data.norm()", "return self.last(h)"
+    (fix,) = run(with_forward(*lines)).alarms[0]["fixes"]
+    assert "without `.data`" in fix["title"] and not fix["edits"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["x[:, 0] = self.first(x)[:, 0]", "return self.last(x)"],
+        ["y = self.last(x)", "x[:, -1] = y[:, 0]", "return y + self.last(x)"],
+    ],
+)
+def test_a_model_that_assigns_to_its_input_leaves_the_data_as_it_was(lines):
+    mended = run(repaired(with_forward(*lines))).namespace
+    assert torch.equal(mended["data"], run(with_forward("return self.last(x)")).namespace["data"])
+
+
+def test_the_views_in_a_tuple_of_states_are_copied():
+    broken = with_forward(
+        "h, c = torch.zeros(4, 1, 4), torch.zeros(4, 1, 4)",
+        "for t in range(3):",
+        "    h[t + 1], c[t + 1] = self.cell(x[t, None], (h[t], c[t]))",
+        "return self.last(h)",
+    )
+    assert train(apply(broken, run(broken))).is_like(train(broken, copying=True))
+
+
+def test_they_get_advice_if_a_list_keeps_one_of_them_again_and_again():
+    broken = with_forward(
+        "h, c, outs = torch.zeros(1, 1, 4), torch.zeros(1, 1, 4), []",
+        "for t in range(3):",
+        "    h[0], c[0] = self.cell(x[t, None], (h[0], c[0]))",
+        "    outs.append(h[0])",
+        "return self.last(torch.stack(outs))",
+    )
+    fix = run(broken).alarms[0]["fixes"][0]
+    assert "`outs`" in fix["title"] and not fix["edits"]
+
+
+BANK = """
+    net, bank = nn.Linear(4, 3), torch.zeros(6, 3){whole}
+    opt = torch.optim.SGD(net.parameters(), 0.1)
+    def train_epoch({given}):
+        for rows in torch.arange(6).split(2):
+            bank[rows] = made = net(torch.randn(2, 4)).tanh()
+            opt.zero_grad()
+            (made - bank.mean(0)).square().mean().backward()
+            opt.step()
+            {end}
+    for epoch in range(2):
+        train_epoch({given})
+    """
+
+
+@pytest.mark.parametrize("given", ["", "bank"])
+def test_a_bank_that_a_function_only_writes_into_is_detached_in_place(given):
+    broken, expert = (
+        parse(BANK.format(whole="", given=given, end=end)) for end in ("", "bank.detach_()")
+    )
+    assert_trains_like(apply(broken, run(broken)), expert)
+
+
+def test_a_bank_that_is_a_view_gets_no_such_edit():
+    fixes = run(BANK.format(whole="[:]", given="", end="")).alarms[0]["fixes"]
+    assert not any(fix["edits"] for fix in fixes)
+
+
+FOLLOWED = """
+    net, teacher = (nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)) for _ in range(2))
+    teacher.requires_grad_(False)
+    opt = torch.optim.SGD(net.parameters(), 0.1)
+    def follow():
+        for own, other in zip(teacher.parameters(), net.parameters()):
+            {}
+    for _ in range(4):
+        x = torch.randn(5, 3)
+        opt.zero_grad()
+        (net(x) - teacher(x)).square().mean().backward()
+        opt.step()
+        follow()
+    """
+
+
+@pytest.mark.parametrize(
+    "average", ["own.mul_(0.9).add_(other, alpha=0.1)", "own.copy_(0.9 * own + 0.1 * other)"]
+)
+def test_a_frozen_follower_is_updated_under_no_grad(average):
+    broken = parse(FOLLOWED.format(average))
+    expert = parse(FOLLOWED.format(f"with torch.no_grad(): {average}"))
+    assert_trains_like(apply(broken, run(broken)), expert)
+
+
+def test_a_frozen_weight_that_is_computed_from_several_is_no_follower():
+    fixes = run(FOLLOWED.format("own.copy_(other * net[2].bias.exp().sum())")).alarms[0]["fixes"]
+    assert not any("no_grad" in fix["title"] for fix in fixes)
+
+
+BY_HAND = """
+    x = torch.randn(8, 2)
+    w, b = torch.ones(2, requires_grad=True), torch.ones(1, requires_grad=True)
+    for _ in range(3):
+        (x @ w + b).square().mean().backward()
+        {}
+        w.grad.zero_()
+        b.grad.zero_()
+    """
+IN_PLACE = ["w -= 0.1 * w.grad", "b -= 0.1 * b.grad"]
+
+
+def by_hand(*lines):
+    return parse(BY_HAND.format("\n        ".join(lines)))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        IN_PLACE,
+        ["w.sub_(0.1 * w.grad)", "b[0] -= 0.1 * b.grad[0]"],
+        ["with torch.no_grad():", "    w = w - 0.1 * w.grad", "    b = b - 0.1 * b.grad"],
+    ],
+)
+def test_one_edit_mends_the_update_of_each_weight(lines):
+    broken = by_hand(*lines)
+    got = run(apply(broken, run(broken)))
+    right = run(by_hand("with torch.no_grad():", *(f"    {line}" for line in IN_PLACE)))
+    assert got.error is None
+    for name in "wb":
+        torch.testing.assert_close(got.namespace[name], right.namespace[name])
+
+
+def test_a_write_that_reads_another_weight_stays_out_of_that_block():
+    (edit,) = run(by_hand(IN_PLACE[0], "b += w.sum()")).alarms[0]["fixes"][0]["edits"]
+    assert "b +=" not in edit["old"]
+
+
+def test_the_forward_pass_is_said_to_follow_the_line_that_moves_the_weights():
+    source = """
+        net = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+        out = net(torch.randn(5, 3))
+        out.sum().backward()
+        with torch.no_grad():
+            nudges = [0.1 * p.grad for p in net.parameters()]
+            for p in net.parameters():
+                p.add_(nudges.pop(0))
+        out.square().sum().backward()
+        """
+    assert "for p in" in run(source).alarms[0]["fixes"][0]["title"]
