@@ -658,6 +658,7 @@ def test_an_overflow_that_a_smaller_scale_cures_is_no_alarm(name):
 
 SCALED_LOOP = """
     def fit(loss_at, steps, scale=2.0**16):
+        global scaler
         scaler = torch.amp.GradScaler("cpu", scale)
         train(loss_at, steps, scaler)
         opt.zero_grad()
@@ -674,12 +675,22 @@ SCALED_LOOP = """
     ],
 )
 def test_without_the_option_a_scaler_that_goes_on_skipping_is_told(loss):
-    source = f"{SCALED_LOOP}fallen = fit(lambda step: {loss}, 30)"
+    source = f"{SCALED_LOOP}fallen = fit(lambda step: {loss}, 45)"
     outcome = programs.run_unchanged(program("clean", source))
     assert outcome.namespace["fallen"] <= 2.0**-10
     (report,) = outcome.reports
     assert report["caution"] and "`--nan`" in report["headline"]
-    assert "skipped each of the last 10 steps" in report["headline"]
+    assert "halved its scale to almost 0" in report["headline"]
+
+
+def test_a_pass_that_no_scaler_has_a_part_in_is_not_excused_by_one():
+    source = """
+        torch.amp.GradScaler("cpu").scale(net(x).sum()).backward()
+        gain = torch.ones(3, dtype=torch.float16, requires_grad=True)
+        ((gain * 300).float() * 300).sum().backward()
+        """
+    (finding,) = programs.run(program("nan", source), "--nan").findings
+    assert "`gain`" in finding["headline"]
 
 
 def test_without_the_option_a_loss_that_is_nan_under_a_scaler_is_told():

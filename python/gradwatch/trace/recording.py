@@ -115,6 +115,8 @@ class Recording:
     spoiled_weights: list[Node] = field(default_factory=list)
     """Those that were not finite when the watch stopped, or else a GradScaler's loss."""
     spoiled_gradients: list[Node] = field(default_factory=list)
+    has_collapsed_scale: bool = False
+    """That of a GradScaler, which has gone on skipping steps."""
     passes: int = 0
     nodes_recorded: int = 0
     has_large_model: bool = False

@@ -58,7 +58,9 @@ class Found(NamedTuple):
 class NanCheck:
     """It holds real nodes, and so lasts no longer than its pass."""
 
-    def __init__(self, roots: list[RealNode], outer: "NanCheck | None") -> None:
+    def __init__(
+        self, roots: list[RealNode], given: list[Tensor], outer: "NanCheck | None"
+    ) -> None:
         self._outer = outer
         self._origins: list[_Origin] = []
         self._reached: dict[RealNode, list[_Origin]] = {}
@@ -68,7 +70,9 @@ class NanCheck:
         self._can_run_aside = values.can_be_read()
         hooked = filter(_is_hooked, reals)
         self._handles = [after_node.register(real, self._after_node) for real in hooked]
-        self._scaling: Scaling = Scaling(reals, self._handles, outer._scaling if outer else None)
+        self._scaling: Scaling = Scaling(
+            reals, given, self._handles, outer._scaling if outer else None
+        )
         self._handed: dict[RealNode, Gradients] = {}
         for real in filter(_may_clear_its_gradient, self._finite_leaves):
             self._handles.append(real.register_prehook(partial(self._before_leaf, real)))

@@ -33,8 +33,12 @@ def note(made: Iterable[Tensor]) -> None:
             _held_in[address] = ref(tensors.storage(tensor), forgetting(_held_in, address))
 
 
+def are_among(addresses: Iterable[int]) -> bool:
+    return not _held_in.keys().isdisjoint(addresses)
+
+
 def are_worked_on(call: Call, operands: list[Tensor], made: list[Tensor]) -> bool:
-    if call.in_backward or _held_in.keys().isdisjoint(tensors.tensor_addresses(operands)):
+    if call.in_backward or not are_among(tensors.tensor_addresses(operands)):
         return False
     is_in_a_new_forward = call.scope is not None and call.scope.time > _handed_out_at
     return not (is_in_a_new_forward or any(one.requires_grad for one in made))

@@ -1,13 +1,14 @@
 """Whether a GradScaler expects the gradients of a pass to overflow, and then skips the step."""
 
 from functools import cached_property
+from itertools import chain
 
 from torch import Tensor
 
 from gradwatch.record import watches
 from gradwatch.record.calls.entries import ENTRY
-from gradwatch.record.nans import overflows, values
-from gradwatch.record.torch import after_node
+from gradwatch.record.nans import gradients, overflows, values
+from gradwatch.record.torch import after_node, tensors
 from gradwatch.record.torch.nodes import Gradients, RealNode
 
 LEAST_SCALE = 2.0**-10
@@ -33,24 +34,25 @@ def _is_too_small(below: Tensor, above: Tensor) -> bool:
 
 
 class Scaling:
-    """That of one pass.
-
-    It lasts until the scaler's update, since other passes may go on with the scaled gradients, as
-    those of the encoders do under a cached contrastive loss.
-    """
+    """That of one pass. It may go on with scaled gradients, as under a cached contrastive loss."""
 
     def __init__(
-        self, reals: list[RealNode], handles: list[after_node.Handle], outer: "Scaling | None"
+        self,
+        reals: list[RealNode],
+        given: list[Tensor],
+        handles: list[after_node.Handle],
+        outer: "Scaling | None",
     ) -> None:
         self._reals, self._outer = reals, outer
+        entries = filter(None, (real.metadata.get(ENTRY) for real in reals[:NODES_ON_TOP]))
+        read = chain(tensors.tensor_addresses(given), *(one.call.arguments for one in entries))
+        self._goes_on = overflows.may_overflow is not None and gradients.are_among(read)
         if top := next(filter(_scales, reals[:NODES_ON_TOP]), None):
             handles.append(after_node.register(top, _note_scale))
 
     @cached_property
     def is_on(self) -> bool:
-        if self._outer:
-            return self._outer.is_on
-        return overflows.may_overflow is not None or any(map(_scales, self._reals))
+        return self._outer.is_on if self._outer else self._goes_on or any(map(_scales, self._reals))
 
     @property
     def may_overflow(self) -> bool:

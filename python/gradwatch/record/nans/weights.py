@@ -1,5 +1,7 @@
 """One look, when a watch stops, at whether the weights that it trained are still finite."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -8,10 +10,11 @@ from gradwatch.record.calls.entries import maker
 from gradwatch.record.cuts import sketches
 from gradwatch.record.nans import overflows, scaling, values
 from gradwatch.record.saves.names import Namespace, Variables, variables_in
+from gradwatch.record.silent import fingerprints
 from gradwatch.record.torch import entrances, nodes, tensors
 from gradwatch.trace import graphs
 from gradwatch.trace.frames import instruction_key
-from gradwatch.trace.model import Node
+from gradwatch.trace.model import Node, Region
 from gradwatch.trace.recording import Recording
 
 
@@ -40,6 +43,16 @@ def look(recording: Recording, variables: Variables, namespace: Namespace) -> No
                 recording.spoiled_gradients.append(node)
     if scaled and not recording.spoiled_weights:
         recording.spoiled_weights = _spoiled_losses(scaled, namespace, recording.started)
+        recording.has_collapsed_scale = any(one < scaling.LEAST_SCALE for one in _scales(recording))
+
+
+def _scales(recording: Recording) -> Iterator[float]:
+    """Those of the GradScalers that it saw updated, and that are still alive."""
+    updates = (one for one in recording.operations.values() if one.call.op == "_amp_update_scale_")
+    for memory in {write.memory for one in updates for write in one.writes}:
+        storage = storages.known.get(memory.address)
+        if storage and storage.memory is memory and memory.dtype.is_floating_point:
+            yield from fingerprints.values(storage(), Region(0, (1,), (1,), memory.dtype)) or ()
 
 
 def _spoiled_losses(scaled: list[Node], namespace: Namespace, since: int) -> list[Node]:

@@ -110,7 +110,9 @@ class RunningPass:
             graph.pin_entries(self._roots)
         if forward.is_on:
             outer = self.outer._nan_check if self.outer else None
-            self._nan_check = nans.NanCheck(self._roots, outer)
+            self._nan_check = nans.NanCheck(
+                self._roots, tensors.among(self._arguments["grads"]), outer
+            )
         under_way.append(self)
         if attention.is_eager:
             attention.review()
