@@ -297,3 +297,39 @@ def test_two_blocks_in_a_row_are_both_taken_out():
         *(part for line in lines for part in ("with torch.no_grad():", f"    {line}"))
     )
     assert apply(program, run(program)).cells == learning(*lines).cells
+
+
+HEADS = """
+    heads, gain = [nn.Linear(3, 1) for _ in range(3)], torch.ones(3, requires_grad=True)
+    opt = torch.optim.SGD([gain, *nn.ModuleList(heads).parameters()], 0.1)
+    for _ in range(3):
+        losses = [head(torch.randn(4, 3)).square().mean() for head in heads]
+        opt.zero_grad()
+        (gain * {}).sum().backward()
+        opt.step()
+    """
+
+
+@pytest.mark.parametrize(
+    "joined", ["torch.Tensor(losses)", "torch.tensor([loss.item() for loss in losses])"]
+)
+def test_each_number_that_one_expression_takes_out_counts(joined):
+    (finding,) = run(HEADS.format(joined)).findings
+    assert len(finding["leaves"]) == 6
+
+
+def test_a_list_of_losses_in_a_variable_is_stacked():
+    (finding,) = run(HEADS.format("torch.tensor(losses)")).findings
+    assert "torch.stack(losses)" in finding["fixes"][0]["edits"][0]["new"]
+
+
+def test_a_target_with_no_graph_is_not_said_to_cut_another_way():
+    source = """
+        net, judge = nn.Linear(3, 3), nn.Linear(3, 3).requires_grad_(False)
+        made = net(torch.randn(4, 3))
+        with torch.no_grad():
+            own = judge(made)
+            wanted = judge(torch.randn(4, 3))
+        (own - wanted).abs().mean().backward()
+        """
+    assert "another way" not in " ".join(run(source).alarms[0]["explanation"])

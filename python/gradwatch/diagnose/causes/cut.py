@@ -98,7 +98,7 @@ class Cut(LostGradient):
         story, incident, found = self.story, self.incident, []
         for gap in [one for one in self._later_cuts() if story.sites.of(one.call) != self.site][:1]:
             found.append(say("cut.also_later", **self._told(gap.call)))
-        for rival in incident.rivals[:2]:
+        for rival in [one for one in incident.rivals if one.leaves][:2]:
             key = "cut.also_frozen" if rival.head.kind is GapKind.FROZEN else "cut.also_cut"
             found.append(say(key, **self._told(first_before(rival, rival.leaves).call)))
         if incident.other_step:

@@ -31,5 +31,5 @@ class CutByNewTensor(Cut):
         # Only tensors of no dimensions are stacked to the shape that they are copied to.
         parts = known(self.incident.cut).inputs
         require(all(part.shape == () for part in parts))
-        require(len(as_kind(values, ast.List).elts) == len(parts))
+        require(all(self.call.listed) and len(self.call.listed) == len(parts))
         return Patch().replace(tree, call, f"torch.stack({tree.text(values)})")

@@ -178,7 +178,11 @@ def _note_exit(kind: GapKind, call: Call, attached: list[Tensor], carried: Marks
     if not attached and all(gap.kind in (GapKind.RETURN, GapKind.FROZEN) for gap in carried):
         return
     (gap,) = sketches.onward(kind, call, attached, carried)
-    exits[instruction_key(call)] = gap
+    last = exits.get(key := instruction_key(call))
+    if last and last.call and (last.call.frames, last.call.scope) == (call.frames, call.scope):
+        # As for each item of `torch.Tensor(losses)`, or in a loop that adds them up.
+        gap.inputs = [*dict.fromkeys((*last.inputs, *gap.inputs))][-MOST_EXITS:]
+    exits[key] = gap
     if len(exits) > MOST_EXITS:
         del exits[next(iter(exits))]
 
