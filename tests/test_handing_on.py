@@ -164,3 +164,10 @@ STATEFUL = """
 def test_a_state_that_each_epoch_resets_goes_on_within_it(start, meant):
     mended = repaired(parse(STATEFUL.format(start, "pass")))
     assert train(mended).is_like(train(parse(STATEFUL.format(start, meant))))
+
+
+def test_a_sweep_that_makes_a_new_model_is_no_epoch():
+    sweep = "    for seed in range(2):\n        net = Net()\n"
+    source = STATEFUL.format("net.reset()", "pass").partition("    net = Net()")[0] + sweep
+    outcome = run(source + "        train_epoch(net, torch.optim.SGD(net.parameters(), 0.1))")
+    assert outcome.alarms[0]["fixes"][0]["title"].startswith("Reset")

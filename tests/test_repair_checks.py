@@ -324,6 +324,19 @@ def test_a_lesser_fix_does_not_settle_what_the_best_one_leaves_to_the_user(proje
     assert outcome.says("Detach `target` where it is computed")
 
 
+def test_a_repaired_program_whose_gradients_are_all_zero_is_told_so(project):
+    project.write("""
+    net = nn.Linear(3, 1)
+    opt = torch.optim.SGD(net.parameters(), 0.1)
+    chances = net(torch.randn(4, 3)).sigmoid()
+    chances[chances >= 0.5] = 1
+    chances[chances < 0.5] = 0
+    chances.sum().backward()
+    opt.step()
+    """)
+    assert project.fix().says("no weight got a gradient other than 0")
+
+
 def test_an_unseeded_program_gets_the_same_numbers_in_every_run(project):
     noise = """
     import random, time, numpy as np

@@ -105,9 +105,9 @@ guess.square().mean().backward()
 opt.step()
 """
     program, outcome, fixes = diagnosed(source.format(""))
-    assert "no longer sees the write" in fixes[-1]["effect"]
+    assert "gets the values from before the call" in fixes[0]["effect"]
     expert = with_setup(source.format(".clone()"))
-    assert train(apply(program, outcome, -1)).is_like(train(expert))
+    assert train(apply(program, outcome)).is_like(train(expert))
 
 
 def test_a_weight_that_a_forward_pass_clamps_is_clamped_for_good():

@@ -51,14 +51,22 @@ def test_a_mask_through_data_goes_into_the_gradient(write, meant):
     assert_trains_like(repaired(broken), expert)
 
 
-def test_rounding_through_data_stays_out_of_the_gradient():
-    lines = "h = self.first(x).sigmoid()", "h.data.mul_(4).round_()", "return self.last(h)"
-    broken = with_forward(*lines)
+@pytest.mark.parametrize(
+    "rounding",
+    [
+        "h.data.mul_(4).round_()",
+        "on = h > 0.5; h.data[on] = 1; h.data[~on] = 0",
+        "h.data.zero_()[:, 0] = 1",
+    ],
+)
+def test_rounding_through_data_stays_out_of_the_gradient(rounding):
+    broken = with_forward("h = self.first(x).sigmoid()", rounding, "return self.last(h)")
     assert train(repaired(broken)).is_like(train(broken, copying=True))
 
 
-def test_a_scale_that_is_read_through_data_gets_no_edit():
-    lines = "h = self.first(x).sigmoid()", "h.data /= h.data.norm()", "return self.last(h)"
+@pytest.mark.parametrize("scale", ["h.data.norm()", "h.norm()"])
+def test_a_scale_that_is_taken_from_the_tensor_itself_gets_no_edit(scale):
+    lines = "h = self.first(x).sigmoid()", f"h.data /= {scale}", "return self.last(h)"
     (fix,) = run(with_forward(*lines)).alarms[0]["fixes"]
     assert "without `.data`" in fix["title"] and not fix["edits"]
 
@@ -73,6 +81,116 @@ def test_a_scale_that_is_read_through_data_gets_no_edit():
 def test_a_model_that_assigns_to_its_input_leaves_the_data_as_it_was(lines):
     mended = run(repaired(with_forward(*lines))).namespace
     assert torch.equal(mended["data"], run(with_forward("return self.last(x)")).namespace["data"])
+
+
+def test_so_does_a_solver_that_adds_to_a_slice_of_its_start():
+    source = """
+        def simulate(k, u):
+            for _ in range(3):
+                u[1:-1] += k * (u[2:] - u[:-2])
+            return u
+        k, start = torch.tensor(0.2, requires_grad=True), torch.rand(6)
+        opt = torch.optim.SGD([k], 0.1)
+        for _ in range(3):
+            opt.zero_grad()
+            simulate(k, {}).square().mean().backward()
+            opt.step()
+        """
+    assert_trains_like(repaired(parse(source.format("start"))), parse(source.format("start * 1")))
+
+
+def test_a_memory_that_gets_another_slot_in_each_step_is_filled():
+    source = """
+        class Net(nn.Linear):
+            def forward(self, memory, slot):
+                memory[slot] = super().forward(torch.randn(3)).tanh()
+                return memory.sum()
+        net, memory = Net(3, 3), torch.zeros(4, 3)
+        opt = torch.optim.SGD(net.parameters(), 0.1)
+        for slot in range(4):
+            net(memory, slot).backward()
+            opt.step()
+        """
+    assert run(repaired(parse(source))).namespace["memory"].all()
+
+
+HELPED = """
+    def shift(image):
+        image *= 0.5
+        image += 0.5
+        return image
+    def hits(scores):
+        scores[scores >= 0] = 1
+        return scores.mean().item()
+    shift_ = shift
+    net = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    opt = torch.optim.SGD(net.parameters(), 0.1)
+    for _ in range(3):
+        out = net(torch.randn(3, 4))
+        {}
+        opt.zero_grad()
+        out.square().mean().backward()
+        opt.step()
+    """
+
+
+@pytest.mark.parametrize(
+    "use",
+    ["preview = shift(out.detach())", "count = hits(out)", "with torch.no_grad(): n = shift(out)"],
+)
+def test_a_helper_that_is_called_for_its_result_gets_a_copy(use):
+    broken = parse(HELPED.format(use))
+    outcome = run(broken)
+    assert_trains_like(apply(broken, outcome), parse(HELPED.format("")))
+    assert "still reaches line" in outcome.alarms[0]["fixes"][1]["effect"]
+
+
+@pytest.mark.parametrize("use", ["shift(out)", "same = shift_(out)", "out = shift(out)"])
+def test_one_whose_write_is_wanted_keeps_its_result(use):
+    broken = parse(HELPED.format(use))
+    assert train(repaired(broken)).is_like(train(broken, copying=True))
+
+
+def test_both_lines_of_a_residual_block_are_mended_at_once():
+    source = """
+        class Block(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.mix, self.lift = nn.Linear(4, 4), nn.Linear(4, 4)
+            def forward(self, x):
+                x += self.mix(x)
+                x += self.lift(x)
+                return x
+        net = nn.Sequential(nn.Linear(4, 4), Block())
+        net(torch.randn(3, 4)).square().sum().backward()
+        """
+    broken = parse(source)
+    assert_trains_like(apply(broken, run(broken)), parse(source.replace("+=", "= x +")))
+
+
+def test_so_are_the_in_place_layers_of_one_sequence():
+    source = """
+        net = nn.Sequential(
+            nn.Linear(4, 4), nn.ReLU(), nn.Dropout(0.5, inplace=True),
+            nn.Linear(4, 4), nn.ReLU(), nn.Dropout(0.5, inplace=True),
+        )
+        net(torch.randn(3, 4)).sum().backward()
+        """
+    broken = parse(source)
+    assert_trains_like(apply(broken, run(broken)), parse(source.replace("True", "False")))
+
+
+def test_an_in_place_call_within_the_saving_one_is_not_merely_copied():
+    broken = with_forward("x = self.first(x)", "x += self.last(x.relu_())", "return x")
+    assert run(apply(broken, run(broken))).error is None
+
+
+def test_an_expanded_weight_is_added_to_out_of_place():
+    broken, expert = (
+        with_forward("token = self.first.bias.expand(3, -1)", add, "return self.last(token)")
+        for add in ("token += x", "token = token + x")
+    )
+    assert_trains_like(apply(broken, run(broken)), expert)
 
 
 def test_the_views_in_a_tuple_of_states_are_copied():
@@ -150,6 +268,21 @@ def test_a_frozen_follower_is_updated_under_no_grad(average):
     assert_trains_like(apply(broken, run(broken)), expert)
 
 
+def test_a_frozen_weight_that_is_the_only_way_to_its_twin_keeps_that_way():
+    source = """
+        net, dense = nn.Linear(3, 3).requires_grad_(False), nn.Parameter(torch.randn(3, 3))
+        opt = torch.optim.SGD([dense], 0.1)
+        for _ in range(3):
+            net.weight.copy_(dense.tanh())
+            opt.zero_grad()
+            net(torch.randn(5, 3)).square().mean().backward()
+            opt.step()
+            {}
+        """
+    broken, expert = (parse(source.format(end)) for end in ("", "net.weight.detach_()"))
+    assert_trains_like(apply(broken, run(broken)), expert)
+
+
 def test_a_frozen_weight_that_is_computed_from_several_is_no_follower():
     fixes = run(FOLLOWED.format("own.copy_(other * net[2].bias.exp().sum())")).alarms[0]["fixes"]
     assert not any("no_grad" in fix["title"] for fix in fixes)
@@ -186,6 +319,11 @@ def test_one_edit_mends_the_update_of_each_weight(lines):
     assert got.error is None
     for name in "wb":
         torch.testing.assert_close(got.namespace[name], right.namespace[name])
+
+
+def test_a_weight_whose_old_values_have_a_name_is_not_written_into():
+    lines = "before = w", "with torch.no_grad():", "    w = w - 0.1 * w.grad"
+    assert not any(fix["edits"] for fix in run(by_hand(*lines)).alarms[0]["fixes"])
 
 
 def test_a_write_that_reads_another_weight_stays_out_of_that_block():

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from gradwatch.diagnose.alias_chain import alias_chain
 from gradwatch.diagnose.captions import captions
@@ -140,20 +141,24 @@ class Findings:
 
 
 def _offer_all_at_once(causes: list[Cause], fixes: list[list[Fix]]) -> None:
-    """Put the sure edits for a whole failing graph first, so that one run mends it."""
+    """Put the sure or like edits for a whole failing graph first, so that one run mends it."""
     if not (causes and causes[0].story.kind is IncidentKind.VERSION and fixes[0]):
         return
     story, merged, count = causes[0].story, fixes[0][0], 1
+    best = merged
     for cause, (first, *_) in (pair for pair in zip(causes, fixes, strict=True) if pair[1]):
-        is_sure = first.keeps_result and merged.keeps_result
-        if is_sure and cause.story.incident.backward is story.incident.backward:
+        is_alike = (first.title, first.effect) == (best.title, best.effect)
+        is_alike &= all("\n" not in edit.old + edit.new for edit in (*first.edits, *best.edits))
+        is_sure = first.keeps_result and best.keeps_result
+        if (is_sure or is_alike) and cause.story.incident.backward is story.incident.backward:
             with suppress(UnsureError):  # the two overlap
                 patch = merged.patch.merged(first.patch)
                 if patch.edits() != merged.edits:
                     count += 1
                     merged = offer(story, "all", patch, keeps_result=True, count=count)
     if count > 1:
-        fixes[0].insert(0, merged)
+        doubtful = replace(merged, keeps_result=False, effect=best.effect)
+        fixes[0].insert(0, merged if best.keeps_result else doubtful)
 
 
 def _saved(story: Story, tables: Tables) -> fmt.FindingSave:

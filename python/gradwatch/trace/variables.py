@@ -22,6 +22,7 @@ class TensorValue:
     shape: tuple[int, ...]
     dtype: Any
     is_view: bool
+    is_parameter: bool
     maker: Call | None
     """The call that returned it."""
     shows_write: bool

@@ -34,9 +34,14 @@ class LeafWritten(RefusedWrite):
         text = super().explanation()
         words = self.story.words
         # In `w[0] = 1` the view has no name.
-        if self.story.kind is IncidentKind.LEAF_VIEW and words["view"] != words["tensor"]:
+        if self._is_to_a_named_view and words["view"] != words["tensor"]:
             text.insert(1, say("explain.view_of_leaf", **words))
         return text
+
+    @property
+    def _is_to_a_named_view(self) -> bool:
+        save = self.story.save
+        return self.story.kind is IncidentKind.LEAF_VIEW and bool(save and save.chain)
 
     def awaiting(self) -> list[Reader]:
         """Other code that reads the leaf itself is taken to want it as it was."""
@@ -55,10 +60,16 @@ class LeafWritten(RefusedWrite):
     def rewrites_of_own_write(self) -> Iterable[Rewrite]:
         # A copy of a view would leave the write out of the base, which may be used later.
         is_leaf_itself = self.story.kind is IncidentKind.LEAF or leaves.is_argument(self.story)
-        is_part_alone = leaves.has_second_name(self.story) and not self._is_whole_read_later()
+        is_part = leaves.has_second_name(self.story) or self._is_expanded
+        is_part_alone = is_part and not self._is_whole_read_later()
         own = [out_of_place.to_new_tensor] if is_leaf_itself or is_part_alone else []
         constraint = when(leaves.constrains_a_weight, put_under_no_grad)
         return [_drop_requires_grad, *own, _copy_the_leaf, advice("new_name"), constraint]
+
+    @property
+    def _is_expanded(self) -> bool:
+        """Its values are then not meant to reach the leaf, which has no room for them."""
+        return any(call.op.startswith("expand") for call in known(self.story.save).chain)
 
     def _is_whole_read_later(self) -> bool:
         return any(one.activation is self.story.activations[0] for one in self.readers)

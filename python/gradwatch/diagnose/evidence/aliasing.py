@@ -169,10 +169,10 @@ def any_other_reader(story: Story) -> Call | None:
 def other_reader(write: Write) -> Call | None:
     """The first call that went on to use the memory by way of another tensor."""
     own = _descendants(write.memory, write)
-    return next((call for call, identity in _later_readers(write) if identity not in own), None)
+    return next((call for call, identity in later_readers(write) if identity not in own), None)
 
 
-def _later_readers(write: Write) -> list[tuple[Call, int]]:
+def later_readers(write: Write) -> list[tuple[Call, int]]:
     return [reader for reader in write.memory.readers or () if reader[0].time > write.call.time]
 
 
@@ -190,7 +190,7 @@ def _read_by_name(story: Story, write: Write, name: str) -> bool:
     written = story.syntax.of(write.call)
     result = written[0].assigned(written[1]) if written else None
     allowed = {name, getattr(result, "id", name)}
-    for call, identity in _later_readers(write):
+    for call, identity in later_readers(write):
         stack = story.sites.user_stack(call)
         found = story.syntax.at(stack[-1]) if stack else None
         is_same_tensor = write.target and identity == write.target.identity

@@ -10,7 +10,14 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import known, only, require
-from gradwatch.diagnose.source.syntax import Tree, called_name, last_name, parameters_in
+from gradwatch.diagnose.source.syntax import (
+    Tree,
+    called_name,
+    last_name,
+    names_in,
+    own_parameters,
+    parameters_in,
+)
 from gradwatch.trace.model import Call
 from gradwatch.trace.variables import TensorValue
 
@@ -50,7 +57,7 @@ def written_by(story: Story, call: Call | None) -> Start | None:
     place = story.syntax.of(call)
     if not (here and call and place):
         return None
-    if call.op == "__setitem__" and not _is_to_models_input(call):  # a bank is filled to last
+    if call.op == "__setitem__" and not _spoils_an_input(story, call):
         return None
     turn = here.inside(here.loops[0])
     # A state that is cut from its graph in place is meant to go on.
@@ -67,13 +74,19 @@ def written_by(story: Story, call: Call | None) -> Start | None:
     return None
 
 
-def _is_to_models_input(write: Call | None) -> bool:
-    """The first argument of the outermost module, as opposed to a state that comes after it."""
-    scope = write.scope if write else None
-    while scope and scope.parent:
-        scope = scope.parent
-    given = scope.arguments[:1] if scope and scope.module.weights else ()
-    return bool(write and any(given) and given == write.arguments[:1])
+def _spoils_an_input(story: Story, write: Call | None) -> bool:
+    """A model or a solver assigns to a fixed part of it. A bank gets another part each time."""
+    found = story.syntax.of(write)
+    if not (write and found):
+        return False
+    tree, part = found[0], getattr(found[1], "target", found[1])
+    if not isinstance(part, ast.Subscript) or names_in(part.slice):
+        return False
+    if scope := write.scope:
+        while scope.parent:
+            scope = scope.parent
+        return bool(scope.module.weights) and scope.arguments[:1] == write.arguments[:1]
+    return tree.text(part.value) in own_parameters(tree.function(part)) and bool(tree.loops(part))
 
 
 def _lasting(
@@ -109,8 +122,9 @@ def is_taken_for_a_copy(story: Story, start: Start, call: Call | None) -> bool:
             new = {node.call for node in story.graph if not story.is_old(node)}
             is_unrolled = sum(story.is_same_route(call, other) for other in new) > 1
             is_reset = is_unrolled or isinstance(target, ast.Attribute)
-            return is_reset and any(last_name(one) in own for one in given)
-    return _is_to_models_input(call)
+            if is_reset and any(last_name(one) in own for one in given):
+                return True
+    return _spoils_an_input(story, call)
 
 
 def behind_the_carriers(story: Story) -> Start:

@@ -248,15 +248,24 @@ class Turn(Round):
 
     def is_started_by_outer_loop(self, path: Path) -> bool:
         """As by each epoch, so that it is meant to last through the turns of this loop."""
-        callers = self.story.activations[self.story.activations.index(self.activation) + 1 :]
-        starts = (one for one in self.before(path) if path in one.access.binds)
-        return any(one.tree.loops(one.node) or any(up.loops for up in callers) for one in starts)
+        start = next((one for one in self.before(path) if path in one.access.binds), None)
+        if start is None:
+            return False
+        outer = [(self.activation, loop) for loop in start.tree.loops(start.node)]
+        outer += [(up, loop) for up in self.story.callers_of(self.activation) for loop in up.loops]
+        return any(not _makes_a_model(here, loop) for here, loop in outer)
 
     def before(self, path: Path) -> Iterator[Statement]:
         """The statement that gives a variable its first value, if it stands before the loop."""
         earlier = reversed(self.activation.statements[: self.statements[0].index])
         if found := next((s for s in earlier if flow.is_within(path, s.access.binds)), None):
             yield found
+
+
+def _makes_a_model(here: Activation, loop: ast.AST) -> bool:
+    """As a sweep does."""
+    bound = (path for one in here.inside(loop) for path in one.access.binds)
+    return any(is_model(here.bindings.at(path)) for path in bound)
 
 
 def _empties(statement: ast.stmt) -> bool:

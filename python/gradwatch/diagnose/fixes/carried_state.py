@@ -99,7 +99,8 @@ def _detach(turn: Turn, state: Holder) -> list[str]:
     # What the loop only writes into may have other names, so it stays the same object.
     kind = value.kind if isinstance(value, Container) else None
     form = None if state.path in turn.access.binds else _REFILLING.get(kind)
-    if not (form or state.path[1:] or _is_at_home(turn, state)):
+    is_parameter = isinstance(value, TensorValue) and value.is_parameter
+    if is_parameter or not (form or state.path[1:] or _is_at_home(turn, state)):
         require(isinstance(value, TensorValue) and not value.is_view)
         return [f"{text}.detach_()"]
     if form and isinstance(value, Container):  # a plain one will do to refill it

@@ -2,7 +2,7 @@
 
 import ast
 
-from gradwatch.diagnose.evidence import aliasing, kept_values, starts
+from gradwatch.diagnose.evidence import aliasing, kept_values, side_effects, starts
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
@@ -11,6 +11,7 @@ from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.diagnose.source.syntax import Tree
 from gradwatch.trace.model import Call, KeptAs, Save
+from gradwatch.trace.sources import Site
 from gradwatch.wording import code, listing, shorten
 
 
@@ -32,8 +33,29 @@ def copy_at_the_save(story: Story) -> Fix:
         require(not _written_within(story, save, call))
         key, copied = "copy_when_saved", _saved_arguments(story)
     name = listing(list(dict.fromkeys(code(shorten(tree.text(node))) for node in copied)))
-    patch = _cloning(tree, copied)
-    return offer(story, key, patch, keeps_result=True, effect="keeps_copy", name=name)
+    reader = _line_that_sees_the_write(story)
+    words = {"name": name, "reader": story.line_words(reader)}
+    effect = "keeps_write" if reader else "keeps_copy"
+    return offer(story, key, _cloning(tree, copied), keeps_result=True, effect=effect, **words)
+
+
+def _line_that_sees_the_write(story: Story) -> Site | None:
+    """By another name, and so perhaps by mistake."""
+    side_effect, own = side_effects.of(story), story.site_of_write(story.write)
+    site = story.sites.of(side_effect.reader if side_effect else aliasing.any_other_reader(story))
+    return None if site and own and (site.source, site.line) == (own.source, own.line) else site
+
+
+def copy_the_argument(story: Story) -> Fix:
+    tree, call, argument, reader = known(side_effects.of(story))
+    return offer(
+        story,
+        "copy_argument",
+        edits.call_method(Patch(), tree, [argument], "clone"),
+        callee=code(shorten(tree.text(call.func))),
+        name=code(shorten(tree.text(argument))),
+        reader=story.line_words(story.sites.of(reader)),
+    )
 
 
 def _cloning(tree: Tree, copied: list[ast.expr]) -> Patch:
@@ -72,6 +94,9 @@ def _saved_arguments(story: Story) -> list[ast.expr]:
         arguments = arguments or _view_taken_in_call(story, save)
         require(arguments and not syntax.is_store(arguments[0]))
         found.update(dict.fromkeys(arguments))
+    tree, _ = known(story.syntax.of(story.saving_call))
+    # An in-place call that is copied as a whole would still have saved the tensor within it.
+    require(not any(up in found for one in found for up in tree.ancestors(one)))
     return list(found)
 
 

@@ -3,6 +3,7 @@
 import ast
 
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.evidence.training import weights_under
 from gradwatch.diagnose.fixes import retention, unrecorded
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.source.patch import Patch, known, only, require
@@ -28,16 +29,22 @@ def update_without_graph_by_hand(story: Story) -> Fix:
 def _update(story: Story) -> tuple[Tree, ast.stmt]:
     """The one statement that made all of the old graph, from weights alone."""
     carriers = story.training.carriers
-    old = [node for node in graphs.reachable(carriers) if not node.leaf]
-    places = {
-        (tree, tree.statement(at)) for tree, at in (known(story.syntax.of(n.call)) for n in old)
-    }
+    places = {_place(story, node) for node in graphs.reachable(carriers) if not node.leaf}
     written = {address for node in carriers for address in known(node.call).arguments[:1]}
     saved = (save.memory for node in story.graph for save in node.saves)
     followers = {memory for memory in saved if memory.parameter and memory.address in written}
     require(followers and not any(map(story.training.is_in_an_optimizer, followers)))
     require(all(map(_follows_a_twin, carriers)))
-    return only([*places])
+    update = only([*places])
+    others = (node for node in story.graph if _place(story, node) != update)
+    # A weight that the loss has no other way to is meant to learn through the update.
+    require(weights_under(carriers) <= {one.leaf for node in others for one in node.inputs})
+    return known(update)
+
+
+def _place(story: Story, node: Node) -> tuple[Tree, ast.stmt] | None:
+    found = story.syntax.of(node.call)
+    return (found[0], found[0].statement(found[1])) if found else None
 
 
 def _follows_a_twin(carrier: Node) -> bool:

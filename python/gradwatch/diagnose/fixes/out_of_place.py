@@ -1,6 +1,7 @@
 """Sending the write to a new tensor."""
 
 import ast
+from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -12,11 +13,11 @@ from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.ranking import first_of
 from gradwatch.diagnose.source import edits, flow, syntax
 from gradwatch.diagnose.source.arguments import arguments_on
-from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
+from gradwatch.diagnose.source.patch import Patch, UnsureError, as_kind, known, only, require
 from gradwatch.diagnose.source.syntax import Located, Tree
 from gradwatch.trace.model import Call, KnownBy, Target, Write
 from gradwatch.trace.variables import TensorValue
-from gradwatch.wording import code, shorten
+from gradwatch.wording import code, listing, shorten
 
 _NO_TWIN = {"resize_", "resize_as_", "bernoulli_", "set_", "detach_"}
 """Ops whose namesake without the underscore does something else."""
@@ -55,13 +56,22 @@ def _offer(story: Story, key: str, patch: Patch, keeps: bool, **words: str) -> F
 
 
 def module_out_of_place(story: Story) -> Fix:
+    """With the others that the same line runs, as in a `Sequential`, if those are as sure."""
     write, _, tree, expression = _written(story)
     module = known(story.namer.inplace_module(write.call))
     patch = inplace_modules.switch_off(story, module, tree, expression)
     keeps = inplace_modules.keeps_result(story, write, tree, expression)
-    return _offer(
-        story, "module_out_of_place", patch, keeps, module=code(story.namer.module(module))
-    )
+    modules = [module]
+    for other in (write for one in story.incident.also for write in one.writes[:1]):
+        with suppress(UnsureError):
+            twin = known(story.namer.inplace_module(other.call))
+            place = known(story.syntax.of(other.call))
+            require(inplace_modules.keeps_result(story, other, *place))
+            both = patch.merged(inplace_modules.switch_off(story, twin, *place))
+            modules += [twin] if both.edits() != patch.edits() else []
+            patch = both
+    names = listing([code(story.namer.module(one)) for one in modules])
+    return _offer(story, "module_out_of_place", patch, keeps, module=names)
 
 
 def copy_alias(story: Story) -> Fix:

@@ -138,6 +138,7 @@ def for_an_overwrite(by_hand: Rewrite, *, saves_first: bool = False) -> list[Rew
     return [
         when(kept_values.are_needed, out_of_place.to_new_tensor),
         when(_is_argument_given_away, out_of_place.to_new_tensor),
+        copies.copy_the_argument,
         *(at_save + at_write if saves_first else at_write + at_save),
         postponing.write_after_backward,
         when(out_of_place.is_passed_on, out_of_place.to_new_tensor),

@@ -38,6 +38,9 @@ def _name_for_torch(story: Story, patch: Patch, tree: Tree) -> str:
 def copy_into(story: Story, patch: Patch, tree: Tree, statement: ast.Assign) -> Patch:
     """`w = values` as `w.copy_(values)`, under `no_grad`."""
     target, block = tree.text(only(statement.targets)), tree.parents[statement]
+    around = ast.walk(next(reversed(tree.loops(statement)), None) or tree.function(statement))
+    # Another name for the old tensor, as in a test for convergence, would get the new values too.
+    require(not any(isinstance(n, ast.Assign) and tree.text(n.value) == target for n in around))
     patch.replace(tree, statement, f"{target}.copy_({tree.text(statement.value)})")
     for loop in tree.loops(statement)[-1:]:  # each entry of a history would show the last values
         edits.call_method(patch, tree, records_of(tree, loop, target), "clone")

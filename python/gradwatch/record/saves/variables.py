@@ -228,8 +228,9 @@ def _describe_tensor(tensor: Tensor, refused: Save | None) -> TensorValue:
     shared = range(0) if memory is None or memory.resizable() else _bytes_of(memory)
     hooks = tensors.has_gradient_hooks(tensor), tensors.has_hooks_after_gradient(tensor)
     form = tensors.shape(tensor), tensor.dtype, tensors.base(tensor) is not tensor
+    is_parameter = tensors.is_parameter(tensor)
     maker = storage.maker_of(tensor) if storage else None
-    return TensorValue(node, leaf, *form, maker, shows_write, writers, shared, *hooks)
+    return TensorValue(node, leaf, *form, is_parameter, maker, shows_write, writers, shared, *hooks)
 
 
 def _bytes_of(memory: Any) -> range:

@@ -52,6 +52,8 @@ def _unchecked(end: Stage) -> Iterator[str]:
         yield say("repair.unchecked.failure", failure=end.run.failure)
     elif not end.run.finished:
         yield say("repair.unchecked.rest")
+    if end.run.position.steps and not checks.learners(end.run):
+        yield say("repair.unchecked.nothing_learns")
     if not _is_promised(end):
         yield say("repair.unchecked.meaning")
     elif not _was_compared(end):

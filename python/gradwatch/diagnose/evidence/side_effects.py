@@ -1,0 +1,62 @@
+"""A function that is called for its result, and on the way writes to what its caller still uses."""
+
+import ast
+from typing import NamedTuple
+
+from gradwatch.diagnose.evidence.aliasing import later_readers
+from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.source.arguments import arguments_on
+from gradwatch.diagnose.source.syntax import Located, Tree, called_name, is_after
+from gradwatch.trace.model import Call
+from gradwatch.trace.sources import Site
+
+
+class SideEffect(NamedTuple):
+    tree: Tree
+    call: ast.Call
+    argument: ast.expr
+    reader: Call
+    """It uses the tensor after that call, by the name that it had before."""
+
+
+def of(story: Story) -> SideEffect | None:
+    write, save = story.write, story.save
+    if not (write and save and save.call) or write.memory.owners:
+        return None
+    for site in story.sites.user_stack(write.call)[1:]:
+        if site in story.sites.user_stack(save.call):
+            return None  # a copy that is made here would be saved as well
+        if found := _at(story, site):
+            return found
+    return None
+
+
+def _at(story: Story, site: Site) -> SideEffect | None:
+    found, write = story.syntax.at(site), story.write
+    if not (found and write and isinstance(call := found[1], ast.Call)):
+        return None
+    tree, statement = found[0], found[0].statement(call)
+    if isinstance(tree.parents[call], ast.Expr) or (called_name(call) or "").endswith("_"):
+        return None  # as with PyTorch's own, the write is then what it is for
+    given = {tree.text(_undetached(one)): one for one in call.args}
+    for reader, _ in later_readers(write):
+        place = story.syntax.of(reader)
+        if place and place[0] is tree and tree.function(place[1]) is tree.function(call):
+            names = {*map(tree.text, arguments_on(story.syntax, reader, write.memory.address))}
+            for name in (names & given.keys()) - _bound_between(tree, statement, place[1]):
+                if is_after(place[1], call):
+                    return SideEffect(tree, call, given[name], reader)
+    return None
+
+
+def _undetached(argument: ast.expr) -> ast.expr:
+    match argument:
+        case ast.Call(ast.Attribute(value, "detach")) | ast.Attribute(value, "data"):
+            return value
+    return argument
+
+
+def _bound_between(tree: Tree, first: ast.stmt, reader: Located) -> set[str]:
+    assignments = (one for one in ast.walk(tree.function(first)) if isinstance(one, ast.Assign))
+    between = (one for one in assignments if not is_after(first, one) and is_after(reader, one))
+    return set[str]().union(*map(tree.stored_by, between))
