@@ -310,12 +310,13 @@ HEADS = """
     """
 
 
-@pytest.mark.parametrize(
-    "joined", ["torch.Tensor(losses)", "torch.tensor([loss.item() for loss in losses])"]
-)
-def test_each_number_that_one_expression_takes_out_counts(joined):
-    (finding,) = run(HEADS.format(joined)).findings
+def test_each_loss_that_a_constructor_turns_into_a_number_counts():
+    (finding,) = run(HEADS.format("torch.Tensor(losses)")).findings
     assert len(finding["leaves"]) == 6
+
+
+def test_a_loss_that_is_only_logged_beside_one_that_is_used_does_not():
+    assert not run(HEADS.format("losses[-1] / [one.item() for one in losses][-1]")).findings
 
 
 def test_a_list_of_losses_in_a_variable_is_stacked():

@@ -114,6 +114,12 @@ def test_a_memory_that_gets_another_slot_in_each_step_is_filled():
     assert run(repaired(parse(source))).namespace["memory"].all()
 
 
+def test_data_that_gets_another_part_masked_in_each_step_is_not_detached():
+    lines = "rows = torch.rand(3) < 0.7", "x[rows] = self.first.bias.exp()", "return self.last(x)"
+    (fix,) = run(with_forward(*lines)).alarms[0]["fixes"]
+    assert "`.clone()`" in fix["title"] and not fix["edits"]
+
+
 HELPED = """
     def shift(image):
         image *= 0.5
@@ -135,14 +141,18 @@ HELPED = """
 
 
 @pytest.mark.parametrize(
-    "use",
-    ["preview = shift(out.detach())", "count = hits(out)", "with torch.no_grad(): n = shift(out)"],
+    "use, rank",
+    [
+        ("preview = shift(out.detach())", 0),
+        ("with torch.no_grad(): preview = shift(out)", 0),
+        ("count = hits(out)", 1),
+    ],
 )
-def test_a_helper_that_is_called_for_its_result_gets_a_copy(use):
+def test_a_helper_that_is_called_for_its_result_gets_a_copy(use, rank):
     broken = parse(HELPED.format(use))
     outcome = run(broken)
-    assert_trains_like(apply(broken, outcome), parse(HELPED.format("")))
-    assert "still reaches line" in outcome.alarms[0]["fixes"][1]["effect"]
+    assert_trains_like(apply(broken, outcome, rank), parse(HELPED.format("")))
+    assert "uses the same memory" in outcome.alarms[0]["fixes"][1 - rank]["effect"]
 
 
 @pytest.mark.parametrize("use", ["shift(out)", "same = shift_(out)", "out = shift(out)"])

@@ -28,6 +28,7 @@ TRITON_OP = "Triton kernel"
 BROADCAST_OP = "buffer broadcast"
 GATHER_OP = "all-gather"
 
+BLANK_OPS = ("zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty")
 CONSTRAINING_OPS = ("clamp_", "clamp_min_", "clamp_max_", "clip_", "renorm_")
 
 MOST_EARLIER_PASSES = 32

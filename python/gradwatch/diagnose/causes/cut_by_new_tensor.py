@@ -23,13 +23,14 @@ class CutByNewTensor(Cut):
             require(not any(above.leaf for above in known(self.incident.crossing).above[:-1]))
             return taken_out(tree, call, values)
         require(tree.text(call.func) == "torch.tensor")
+        # Other callers may give it an array or numbers.
+        is_given = tree.text(values) in syntax.own_parameters(tree.function(call))
         if self.call.arguments[0]:
-            # Other callers may give it an array or a list.
-            if tree.text(values) in syntax.own_parameters(tree.function(call)):
+            if is_given:
                 return Patch().replace(tree, call, f"torch.as_tensor({tree.text(values)}).clone()")
             return Patch().replace(tree, call, f"{edits.operand(tree, values)}.clone()")
         # Only tensors of no dimensions are stacked to the shape that they are copied to.
         parts = known(self.incident.cut).inputs
         require(all(part.shape == () for part in parts))
-        require(all(self.call.listed) and len(self.call.listed) == len(parts))
+        require(all(self.call.listed) and len(self.call.listed) == len(parts) and not is_given)
         return Patch().replace(tree, call, f"torch.stack({tree.text(values)})")

@@ -15,7 +15,7 @@ from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.diagnose.source.syntax import is_after
-from gradwatch.trace.model import IncidentKind
+from gradwatch.trace.model import BLANK_OPS, IncidentKind
 from gradwatch.wording import code, say
 
 
@@ -75,9 +75,6 @@ class LeafWritten(RefusedWrite):
         return any(one.activation is self.story.activations[0] for one in self.readers)
 
 
-_BLANK = {"zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty"}
-
-
 def _may_be_learned_through(story: Story) -> bool:
     """Under `no_grad`, a learned rate or a meta-learner would silently lose its gradient."""
     target = story.write.target if story.write else None
@@ -98,7 +95,7 @@ def _drop_requires_grad(story: Story) -> Fix:
         n.value for argument in call.args for n in ast.walk(argument) if isinstance(n, ast.Constant)
     )
     is_zero = made.op == "tensor" and not syntax.names_in(call.args[0]) and not any(literals)
-    require((made.op in _BLANK or is_zero) and not leaves.is_optimized(story))
+    require((made.op in BLANK_OPS or is_zero) and not leaves.is_optimized(story))
     require(edits.is_true(edits.keyword(call, "requires_grad")))
     return offer(
         story, "drop_requires_grad", edits.drop_keyword(Patch(), tree, call, "requires_grad")

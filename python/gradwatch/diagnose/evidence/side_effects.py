@@ -6,7 +6,14 @@ from typing import NamedTuple
 from gradwatch.diagnose.evidence.aliasing import later_readers
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source.arguments import arguments_on
-from gradwatch.diagnose.source.syntax import Located, Tree, called_name, is_after
+from gradwatch.diagnose.source.syntax import (
+    Located,
+    Tree,
+    called_name,
+    is_after,
+    names_in,
+    own_parameters,
+)
 from gradwatch.trace.model import Call
 from gradwatch.trace.sources import Site
 
@@ -29,6 +36,17 @@ def of(story: Story) -> SideEffect | None:
         if found := _at(story, site):
             return found
     return None
+
+
+def is_returned(story: Story, write: Call | None) -> bool:
+    """The writing function ends by returning the argument that it has written to."""
+    if (found := story.syntax.of(write)) is None:
+        return False
+    home, written = found[0].function(found[1]), getattr(found[1], "target", found[1])
+    match getattr(home, "body", None):
+        case [*_, ast.Return(ast.Name(name))]:
+            return name in own_parameters(home) & names_in(written)
+    return False
 
 
 def _at(story: Story, site: Site) -> SideEffect | None:

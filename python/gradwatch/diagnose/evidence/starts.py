@@ -4,8 +4,10 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gradwatch.diagnose.evidence import side_effects
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.bindings import Bindings
+from gradwatch.diagnose.evidence.rounds import Holder
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
@@ -15,10 +17,9 @@ from gradwatch.diagnose.source.syntax import (
     called_name,
     last_name,
     names_in,
-    own_parameters,
     parameters_in,
 )
-from gradwatch.trace.model import Call
+from gradwatch.trace.model import BLANK_OPS, Call
 from gradwatch.trace.variables import TensorValue
 
 
@@ -82,11 +83,25 @@ def _spoils_an_input(story: Story, write: Call | None) -> bool:
     tree, part = found[0], getattr(found[1], "target", found[1])
     if not isinstance(part, ast.Subscript) or names_in(part.slice):
         return False
-    if scope := write.scope:
-        while scope.parent:
-            scope = scope.parent
-        return bool(scope.module.weights) and scope.arguments[:1] == write.arguments[:1]
-    return tree.text(part.value) in own_parameters(tree.function(part)) and bool(tree.loops(part))
+    is_solving = isinstance(tree.statement(part), ast.AugAssign) and bool(tree.loops(part))
+    return _is_to_models_input(write) or (is_solving and side_effects.is_returned(story, write))
+
+
+def _is_to_models_input(write: Call | None) -> bool:
+    """The first argument of the outermost module, as opposed to a state that comes after it."""
+    scope = write.scope if write else None
+    while scope and scope.parent:
+        scope = scope.parent
+    given = scope.arguments[:1] if scope and scope.module.weights else ()
+    return bool(write and any(given) and given == write.arguments[:1])
+
+
+def may_be_data(holder: Holder) -> bool:
+    """A model assigns to it as its input, and unlike a memory it did not begin blank."""
+    maker = holder.value.maker if isinstance(holder.value, TensorValue) else None
+    is_blank = maker is not None and maker.op in BLANK_OPS
+    writes = (old.call for old in holder.carriers if old.call and old.call.op == "__setitem__")
+    return not is_blank and any(map(_is_to_models_input, writes))
 
 
 def _lasting(

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from gradwatch.diagnose.evidence import targets
+from gradwatch.diagnose.evidence import starts, targets
 from gradwatch.diagnose.evidence.activations import Activation
 from gradwatch.diagnose.evidence.caches import are_cached
 from gradwatch.diagnose.evidence.piles import are_only_summed, is_collection, is_picked_from
@@ -48,6 +48,7 @@ def _end_graphs(turn: Turn, key: str, lines_for: Callable[[Turn, list[Holder]], 
     # A cache is not a state: detached, it would keep its first values for good.
     require(not are_cached(story, [old for old in training.carriers if old in training.needed]))
     require(not (turn.has_turns_within or any(map(turn.is_only_kept, turn.holders))))
+    require(not any(map(starts.may_be_data, turn.holders)))
     piles = [holder for holder in turn.holders if is_collection(turn, holder)]
     states = [holder for holder in turn.holders if holder not in piles]
     require(all(map(turn.is_recurrent, states)) and not any(map(turn.has_lasting_part, states)))
@@ -168,7 +169,9 @@ def end_state_by_hand(story: Story) -> Fix:
 def _is_written_into_again(story: Story, old: Node) -> bool:
     """A new binding would then leave the graph on that tensor."""
     newer = (node for node in story.users.get(old, ()) if story.is_alike(old, node))
-    return names.stem(old) == "CopySlices" and any(node.inputs[0] is old for node in newer)
+    return names.stem(old) in ("CopySlices", "IndexPut") and any(
+        node.inputs[0] is old for node in newer
+    )
 
 
 @in_some_function

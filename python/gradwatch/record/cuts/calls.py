@@ -179,12 +179,16 @@ def _note_exit(kind: GapKind, call: Call, attached: list[Tensor], carried: Marks
         return
     (gap,) = sketches.onward(kind, call, attached, carried)
     last = exits.get(key := instruction_key(call))
-    if last and last.call and (last.call.frames, last.call.scope) == (call.frames, call.scope):
-        # As for each item of `torch.Tensor(losses)`, or in a loop that adds them up.
+    # `torch.Tensor(losses)` converts each item. Of a loop's `.item()` calls, few may go on.
+    if last and last.call and call.op == "__float__" and _has_same_stack(last.call, call):
         gap.inputs = [*dict.fromkeys((*last.inputs, *gap.inputs))][-MOST_EXITS:]
     exits[key] = gap
     if len(exits) > MOST_EXITS:
         del exits[next(iter(exits))]
+
+
+def _has_same_stack(one: Call, other: Call) -> bool:
+    return one.scope is other.scope and one.frames == other.frames
 
 
 def _is_from_before_last_pass(tensor: Tensor) -> bool:
