@@ -199,6 +199,13 @@ print(x.grad)"""
 TOUCH = "import torch\ndef touch(tensor):\n    {}".format
 
 SAMPLES = {
+    "nan_from_a_gradient": [
+        "%%gradwatch --nan\n"
+        "import torch\n"
+        "net, x = torch.nn.Linear(4, 1), torch.randn(3, 4, requires_grad=True)\n"
+        "(net(x) * 0).sum().backward()\n"
+        "net(x.detach() + x.grad / x.grad.norm()).sum().backward()"
+    ],
     "not_finite": [NOT_FINITE],
     "tiny": [TINY],
     "retained_graph": [RETAINED_GRAPH],

@@ -34,6 +34,13 @@ def test_a_large_graph_opens_folded_on_its_fault(view, reports, sample):
     assert scale_of(viewer.locator(SAVED)) >= 0.7
 
 
+def test_a_call_with_no_node_stands_beside_the_one_that_it_points_at(view):
+    viewer = view("nan_from_a_gradient")
+    boxes = viewer.locator(SAVED, has_text="AddmmBackward0"), viewer.locator(WRITER)
+    middles = [box["y"] + box["height"] / 2 for box in (one.bounding_box() for one in boxes)]
+    assert middles[0] == pytest.approx(middles[1], abs=4)
+
+
 def test_parameters_are_folded_into_their_op(view):
     viewer = view("residual_add_after_relu")
     expect(viewer.locator("[data-node]", has_text="conv.weight").first).to_be_visible()

@@ -31,7 +31,11 @@ export function placeFault(
   const boxes = scene.boxes.flatMap(box => graph.get(box.key) ?? []);
   const writer = rectOf('write');
   const origin = { x: 0, y: 0, width: 0, height: 0 };
-  const anchor = rectOf('saved') ?? writer ?? boxes.at(-1) ?? origin;
+  // Spoiled leaves have that role too, and no arrow.
+  const ends = scene.arrows.flatMap(({ kind, from, to }) => (kind === 'data' ? [] : [from, to]));
+  const joined = scene.boxes.find(box => box.role === 'saved' && ends.includes(box.key));
+  const anchor =
+    graph.get(joined?.key ?? '') ?? rectOf('saved') ?? writer ?? boxes.at(-1) ?? origin;
 
   const side: Side = isBlocked(anchor, 1, boxes) && !isBlocked(anchor, -1, boxes) ? -1 : 1;
   const sizes = extras.map(box => boxSize(box, scene.labels));
