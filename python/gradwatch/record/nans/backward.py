@@ -259,12 +259,12 @@ def _describe(real: RealNode, gradient: Tensor, given: Gradients, arrived: bool)
     can_peek = nodes.PEEKS_AT_SAVED or (entry and not entry.hooked)
     objects = nodes.saved_objects(real) if can_peek else ()
     saved = {slot: tensors.unwrap(one) for slot, one in objects if isinstance(one, Tensor)}
-    has_saved_nan = any(map(values.has_nan, saved.values()))
+    may_have_saved_nan = not can_peek or any(map(values.has_nan, saved.values()))
     result = saved.pop("result", None)
     operands = [saved[slot] for slot in sorted(saved, key=lambda slot: slot != "self")]
     if earlier := next(filter(None, map(forward.source_of, operands)), None):
         return earlier
-    if has_saved_nan and (earlier := _source_of_inputs(real)):
+    if may_have_saved_nan and (earlier := _source_of_inputs(real)):
         return earlier
     if operand := values.blame(family, operands, gradient, result):
         at_pole = operand.hazard in _SINGULAR
