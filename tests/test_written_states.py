@@ -41,6 +41,16 @@ def test_a_state_keeps_its_gradient_until_that_is_read():
     check_repair(source, "", ".detach()")
 
 
+QUANTIZING = """
+        encoder, quantizer = nn.Linear(4, 4), Quantizer()
+        opt = torch.optim.SGD(encoder.parameters(), 0.1)
+        for _ in range(4):
+            opt.zero_grad()
+            quantizer(encoder(torch.randn(4))).square().sum().backward()
+            opt.step()
+    """
+
+
 @pytest.mark.parametrize("count", ["self.size.add_(1)", "self.size = self.size + 1"])
 def test_a_codebook_is_detached_with_the_average_behind_it(count):
     source = f"""
@@ -54,13 +64,8 @@ def test_a_codebook_is_detached_with_the_average_behind_it(count):
                 self.mean = self.mean * 0.9 + z{{}}
                 self.codes = self.mean / self.size
                 return gap
-        encoder, quantizer = nn.Linear(4, 4), Quantizer()
-        opt = torch.optim.SGD(encoder.parameters(), 0.1)
-        for _ in range(4):
-            opt.zero_grad()
-            quantizer(encoder(torch.randn(4))).square().sum().backward()
-            opt.step()
     """
+    source += QUANTIZING
     assert "codes`" in run(source.format("")).alarms[0]["headline"]
     assert check_repair(source, "", ".detach()")["quantizer"].mean.grad_fn is None
 
@@ -77,13 +82,8 @@ def test_so_is_one_whose_averages_are_buffers_that_change_in_place():
                 self.mean.mul_(0.9).add_(z{})
                 self.codes = self.mean / 2
                 return gap
-        encoder, quantizer = nn.Linear(4, 4), Quantizer()
-        opt = torch.optim.SGD(encoder.parameters(), 0.1)
-        for _ in range(4):
-            opt.zero_grad()
-            quantizer(encoder(torch.randn(4))).square().sum().backward()
-            opt.step()
     """
+    source += QUANTIZING
     assert check_repair(source, "", ".detach()")["quantizer"].mean.grad_fn is None
 
 

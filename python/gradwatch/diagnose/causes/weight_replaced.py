@@ -84,9 +84,10 @@ class WeightReplaced(Cut):
             own = (node for home, node in self.expressions_around(call) if home is tree)
             return {tree.statement(n) for n in own if tree.function(n) is tree.function(rebinding)}
 
+        cutting = running(cut)
         variables = (one for one in values_in(self.incident.frames) if isinstance(one, TensorValue))
         later = (one for one in variables if one.maker and one.maker.time >= cut.time)
-        made = (one for one in later if running(cut) & running(known(one.maker)))
+        made = (one for one in later if cutting & running(known(one.maker)))
         new = min(made, key=lambda one: known(one.maker).time, default=None)
         return (new.shape, new.dtype) == (old.shape, old.dtype) if new else None
 

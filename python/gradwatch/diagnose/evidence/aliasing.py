@@ -162,8 +162,7 @@ def _other_aliases_live_on(story: Story, write: Write) -> bool:
 
 def any_other_reader(story: Story) -> Call | None:
     """An edit changes each write that its line makes, to whichever tensor."""
-    writes = (one.writes[0] for one in (story.incident, *story.incident.also) if one.writes)
-    return next(filter(None, map(other_reader, writes)), None)
+    return next(filter(None, map(other_reader, story.first_writes)), None)
 
 
 def other_reader(write: Write) -> Call | None:

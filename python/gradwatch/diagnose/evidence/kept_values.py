@@ -22,8 +22,7 @@ def are_needed(story: Story) -> bool:
 
 def list_of_one_tensor(story: Story) -> str | None:
     """A list that has got the written tensor again and again, so that all entries are the last."""
-    writes = (one.writes[0] for one in (story.incident, *story.incident.also) if one.writes)
-    lists = (_list_of(story, write) for write in writes if not write.memory.parameter)
+    lists = (_list_of(story, write) for write in story.first_writes if not write.memory.parameter)
     return next(filter(None, lists), None)
 
 

@@ -35,6 +35,11 @@ class Scene:
         self.roots = incident.backward.roots if incident.backward else []
         self.route = cache(self._route)
 
+    @property
+    def first_writes(self) -> list[Write]:
+        """The first to each tensor that the same two lines spoil."""
+        return [one.writes[0] for one in (self.incident, *self.incident.also) if one.writes]
+
     def site_of_write(self, write: Write | None) -> Site | None:
         seen = write is not None and write.known_by not in (KnownBy.WINDOW, KnownBy.UNWATCHED)
         return self.sites.of(write.call) if write and seen else None

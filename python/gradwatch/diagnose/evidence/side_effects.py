@@ -30,8 +30,9 @@ def of(story: Story) -> SideEffect | None:
     write, save = story.write, story.save
     if not (write and save and save.call) or write.memory.owners:
         return None
+    saving = story.sites.user_stack(save.call)
     for site in story.sites.user_stack(write.call)[1:]:
-        if site in story.sites.user_stack(save.call):
+        if site in saving:
             return None  # a copy that is made here would be saved as well
         if found := _at(story, site):
             return found
@@ -59,11 +60,11 @@ def _at(story: Story, site: Site) -> SideEffect | None:
     given = {tree.text(_undetached(one)): one for one in call.args}
     for reader, _ in later_readers(write):
         place = story.syntax.of(reader)
-        if place and place[0] is tree and tree.function(place[1]) is tree.function(call):
+        use = place[1] if place and place[0] is tree else None
+        if use and tree.function(use) is tree.function(call) and is_after(use, call):
             names = {*map(tree.text, arguments_on(story.syntax, reader, write.memory.address))}
-            for name in (names & given.keys()) - _bound_between(tree, statement, place[1]):
-                if is_after(place[1], call):
-                    return SideEffect(tree, call, given[name], reader)
+            if unchanged := (names & given.keys()) - _bound_between(tree, statement, use):
+                return SideEffect(tree, call, given[unchanged.pop()], reader)
     return None
 
 

@@ -62,7 +62,7 @@ def module_out_of_place(story: Story) -> Fix:
     patch = inplace_modules.switch_off(story, module, tree, expression)
     keeps = inplace_modules.keeps_result(story, write, tree, expression)
     modules = [module]
-    for other in (write for one in story.incident.also for write in one.writes[:1]):
+    for other in story.first_writes[1:]:
         with suppress(UnsureError):
             twin = known(story.namer.inplace_module(other.call))
             place = known(story.syntax.of(other.call))

@@ -32,10 +32,9 @@ def _is_a_mask(story: Story, write: Write) -> bool:
     """To fill in other values than 0 is a way to round."""
     match story.syntax.of(write.call) if write.op in _FILLING else None:
         case tree, node:
-            last = [
-                *ast.iter_child_nodes(node if isinstance(node, ast.Call) else tree.statement(node))
-            ][-1]
-            return isinstance(last, ast.Constant) and last.value == 0
+            filling = node if isinstance(node, ast.Call) else tree.statement(node)
+            *_, filler = ast.iter_child_nodes(filling)
+            return isinstance(filler, ast.Constant) and filler.value == 0
     return write.op in _SCALING
 
 

@@ -167,7 +167,7 @@ def _last_update(story: Story, activation: Activation, turning: Statement) -> St
     training = story.training
     used = weights_under(training.outdated)
     writes = [*training.spoiling_writes, *(one for weight in used for one in weight.writes or ())]
-    writing = {activation.statement_of(write.call) for write in writes}
+    writing = {*map(activation.statement_of, {write.call for write in writes})}
     updates = [
         statement
         for statement in activation.between(turning, activation.running)
