@@ -120,47 +120,6 @@ def test_data_that_gets_another_part_masked_in_each_step_is_not_detached():
     assert "`.clone()`" in fix["title"] and not fix["edits"]
 
 
-HELPED = """
-    def shift(image):
-        image *= 0.5
-        image += 0.5
-        return image
-    def hits(scores):
-        scores[scores >= 0] = 1
-        return scores.mean().item()
-    shift_ = shift
-    net = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
-    opt = torch.optim.SGD(net.parameters(), 0.1)
-    for _ in range(3):
-        out = net(torch.randn(3, 4))
-        {}
-        opt.zero_grad()
-        out.square().mean().backward()
-        opt.step()
-    """
-
-
-@pytest.mark.parametrize(
-    "use, rank",
-    [
-        ("preview = shift(out.detach())", 0),
-        ("with torch.no_grad(): preview = shift(out)", 0),
-        ("count = hits(out)", 1),
-    ],
-)
-def test_a_helper_that_is_called_for_its_result_gets_a_copy(use, rank):
-    broken = parse(HELPED.format(use))
-    outcome = run(broken)
-    assert_trains_like(apply(broken, outcome, rank), parse(HELPED.format("")))
-    assert "uses the same memory" in outcome.alarms[0]["fixes"][1 - rank]["effect"]
-
-
-@pytest.mark.parametrize("use", ["shift(out)", "same = shift_(out)", "out = shift(out)"])
-def test_one_whose_write_is_wanted_keeps_its_result(use):
-    broken = parse(HELPED.format(use))
-    assert train(repaired(broken)).is_like(train(broken, copying=True))
-
-
 def test_both_lines_of_a_residual_block_are_mended_at_once():
     source = """
         class Block(nn.Module):

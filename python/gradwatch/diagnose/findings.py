@@ -26,7 +26,7 @@ from gradwatch.format.types import present
 from gradwatch.trace.incident import Incident
 from gradwatch.trace.model import Call, IncidentKind, Write
 from gradwatch.trace.recording import STRICT_VARIABLE, Recording, describe_fault
-from gradwatch.wording import code, listing, say, sentence
+from gradwatch.wording import code, listing, paragraph, say, sentence
 
 _KINDS: dict[IncidentKind, tuple[fmt.FindingKind, str]] = {
     IncidentKind.VERSION: ("error", "error"),
@@ -155,7 +155,9 @@ def _offer_all_at_once(causes: list[Cause], fixes: list[list[Fix]]) -> None:
                 patch = merged.patch.merged(first.patch)
                 if patch.edits() != merged.edits:
                     count += 1
+                    caveats = (*dict.fromkeys(merged.caveats + first.caveats),)
                     merged = offer(story, "all", patch, keeps_result=True, count=count)
+                    merged = replace(merged, caveats=caveats)
     if count > 1:
         doubtful = replace(merged, keeps_result=False, effect=best.effect)
         fixes[0].insert(0, merged if best.keeps_result else doubtful)
@@ -242,7 +244,7 @@ def _fix(fix: Fix, tables: Tables) -> fmt.Fix:
     ]
     return {
         "title": fix.title,
-        "effect": fix.effect,
+        "effect": paragraph([fix.effect, *fix.caveats]),
         "keeps_result": fix.keeps_result,
         "edits": edits,
     }

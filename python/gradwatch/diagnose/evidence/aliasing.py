@@ -19,6 +19,8 @@ from gradwatch.diagnose.source.syntax import (
 from gradwatch.trace.frames import all_frames
 from gradwatch.trace.model import Call, Memory, Write
 
+_DETACHING = ("detach", ".data")
+
 
 def makers(story: Story) -> list[Call]:
     """The calls whose result is the written tensor itself."""
@@ -167,19 +169,41 @@ def any_other_reader(story: Story) -> Call | None:
 
 def other_reader(write: Write) -> Call | None:
     """The first call that went on to use the memory by way of another tensor."""
-    own = _descendants(write.memory, write)
+    own = _family(write.memory, write.target.identity, write.call) if write.target else set()
     return next((call for call, identity in later_readers(write) if identity not in own), None)
+
+
+def detaching_call(write: Write) -> Call | None:
+    chain = write.target.chain if write.target else []
+    return next((call for call in reversed(chain) if call.op in _DETACHING), None)
+
+
+def reader_of_the_original(write: Write) -> Call | None:
+    """The first call on the tensor behind a detached alias, if the alias is read as well.
+
+    Both have the same values, so whoever reads both has taken the alias for a copy.
+    """
+    aliases = {alias.call: alias.tensor for alias in write.memory.aliases or ()}
+    if (detaching := detaching_call(write)) is None or detaching not in aliases:
+        return None
+    family = _family(write.memory, aliases[detaching], detaching)
+    not_reads = {*aliases, *(one.call for one in write.memory.writes or ())}
+    reads = [(call, identity) for call, identity in later_readers(write) if call not in not_reads]
+    last = (write.memory.writes or [write])[-1].call.time
+    if family.isdisjoint(identity for call, identity in reads if call.time > last):
+        return None
+    return next((call for call, identity in reads if identity not in family), None)
 
 
 def later_readers(write: Write) -> list[tuple[Call, int]]:
     return [reader for reader in write.memory.readers or () if reader[0].time > write.call.time]
 
 
-def _descendants(memory: Memory, write: Write) -> set[int]:
-    """The written tensor, and the aliases made from it after the write."""
-    own = {write.target.identity} if write.target else set()
+def _family(memory: Memory, identity: int, since: Call) -> set[int]:
+    """A tensor, and the aliases made from it after that call."""
+    own = {identity}
     for alias in memory.aliases or ():
-        if alias.call.time > write.call.time and alias.parent in own:
+        if alias.call.time > since.time and alias.parent in own:
             own.add(alias.tensor)
     return own
 
@@ -227,7 +251,7 @@ def is_unshared_alias(story: Story, write: Write) -> bool:
     target, save = write.target, story.save
     if not (target and target.chain and save and save.is_result and not write.memory.owners):
         return False
-    is_detached = target.chain[-1].op in ("detach", ".data")
+    is_detached = target.chain[-1].op in _DETACHING
     if not is_detached or _is_read_after_backward(story) or any_other_reader(story):
         return False
     return not readers.is_result_read_later(story, write.call)

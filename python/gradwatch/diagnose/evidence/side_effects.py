@@ -14,7 +14,7 @@ from gradwatch.diagnose.source.syntax import (
     names_in,
     own_parameters,
 )
-from gradwatch.trace.model import Call
+from gradwatch.trace.model import Call, Write
 from gradwatch.trace.sources import Site
 
 
@@ -24,6 +24,7 @@ class SideEffect(NamedTuple):
     argument: ast.expr
     reader: Call
     """It uses the tensor after that call, by the name that it had before."""
+    site: Site
 
 
 def of(story: Story) -> SideEffect | None:
@@ -37,6 +38,24 @@ def of(story: Story) -> SideEffect | None:
         if found := _at(story, site):
             return found
     return None
+
+
+def is_unmeant(story: Story) -> bool:
+    """The function wrote for the sake of its own result: the tensor itself, or a measure of it."""
+    found, write = of(story), story.write
+    if not (found and write):
+        return False
+    return is_returned(story, write.call) or _is_only_measured(story, write, found)
+
+
+def _is_only_measured(story: Story, write: Write, effect: SideEffect) -> bool:
+    """As a metric does, it puts in constants, and then reads the tensor outside the graph."""
+    before = (call for call, _ in later_readers(write) if call.time < effect.reader.time)
+    within = [call for call in before if effect.site in story.sites.user_stack(call)]
+    writes = {one.call for one in write.memory.writes or ()}
+    if not within or within[-1] in writes or (write.target and write.target.operands_need_grad):
+        return False
+    return {node.call for node in story.graph}.isdisjoint({*within} - writes)
 
 
 def is_returned(story: Story, write: Call | None) -> bool:
@@ -64,7 +83,7 @@ def _at(story: Story, site: Site) -> SideEffect | None:
         if use and tree.function(use) is tree.function(call) and is_after(use, call):
             names = {*map(tree.text, arguments_on(story.syntax, reader, write.memory.address))}
             if unchanged := (names & given.keys()) - _bound_between(tree, statement, use):
-                return SideEffect(tree, call, given[unchanged.pop()], reader)
+                return SideEffect(tree, call, given[unchanged.pop()], reader, site)
     return None
 
 

@@ -1,6 +1,7 @@
 """Putting the saved tensor out of the write's reach. All other code still sees the write."""
 
 import ast
+from dataclasses import replace
 
 from gradwatch.diagnose.evidence import aliasing, kept_values, side_effects, starts
 from gradwatch.diagnose.evidence.story import Story
@@ -12,7 +13,7 @@ from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.diagnose.source.syntax import Tree
 from gradwatch.trace.model import Call, KeptAs, Save
 from gradwatch.trace.sources import Site
-from gradwatch.wording import code, listing, shorten
+from gradwatch.wording import code, listing, say, shorten
 
 
 def copy_at_the_save(story: Story) -> Fix:
@@ -34,9 +35,11 @@ def copy_at_the_save(story: Story) -> Fix:
         key, copied = "copy_when_saved", _saved_arguments(story)
     name = listing(list(dict.fromkeys(code(shorten(tree.text(node))) for node in copied)))
     reader = _line_that_sees_the_write(story)
-    words = {"name": name, "reader": story.line_words(reader)}
-    effect = "keeps_write" if reader else "keeps_copy"
-    return offer(story, key, _cloning(tree, copied), keeps_result=True, effect=effect, **words)
+    fix = offer(
+        story, key, _cloning(tree, copied), keeps_result=True, effect="keeps_copy", name=name
+    )
+    caveat = say("effect.write_is_kept", reader=story.line_words(reader))
+    return replace(fix, caveats=(caveat,)) if reader else fix
 
 
 def _line_that_sees_the_write(story: Story) -> Site | None:
@@ -47,7 +50,7 @@ def _line_that_sees_the_write(story: Story) -> Site | None:
 
 
 def copy_the_argument(story: Story) -> Fix:
-    tree, call, argument, reader = known(side_effects.of(story))
+    tree, call, argument, reader, _ = known(side_effects.of(story))
     return offer(
         story,
         "copy_argument",

@@ -20,6 +20,8 @@ class Fix:
     keeps_result: bool = False
     patch: Patch = field(default_factory=Patch)
     edits: list[Edit] = field(default_factory=list)
+    caveats: tuple[str, ...] = ()
+    """Sentences after its effect, which still hold when it is merged with other fixes."""
 
 
 Rewrite = Callable[[Story], Fix]

@@ -87,14 +87,30 @@ def copy_detached(story: Story) -> Fix:
     return _copy_of(story, only([c for c in target.chain if c.op == "detach"]), keeps=False)
 
 
+def copy_supposed_copy(story: Story) -> Fix:
+    """The program goes on to read both tensors, as if each had values of its own."""
+    write = _written(story).write
+    reader = story.sites.of(known(aliasing.reader_of_the_original(write)))
+    require(not story.is_weight)
+    patch, name = _cloned(story, known(aliasing.detaching_call(write)))
+    line = story.line_words(reader)
+    return offer(story, "copy_before_write", patch, effect="own_values", name=name, reader=line)
+
+
 def _copy_of(story: Story, making: Call, keeps: bool) -> Fix:
+    patch, name = _cloned(story, making)
+    return _offer(story, "copy_before_write", patch, keeps, name=name)
+
+
+def _cloned(story: Story, making: Call) -> tuple[Patch, str]:
+    """The edit that copies an alias, and the name of that."""
     require(not story.namer.inplace_module(known(story.write).call) and syntax.is_direct(making))
     tree, alias = known(story.syntax.of(making))
     # An alias that is written and then dropped was written for the original's sake.
     require(not isinstance(tree.statement(alias), ast.Expr | ast.AugAssign))
     require(not any(map(syntax.is_store, (alias, *tree.ancestors(alias)))))
     patch = edits.call_method(Patch(), tree, [as_kind(alias, ast.expr)], "clone")
-    return _offer(story, "copy_before_write", patch, keeps, name=code(shorten(tree.text(alias))))
+    return patch, code(shorten(tree.text(alias)))
 
 
 def _replaceable(story: Story) -> tuple[ast.expr, bool]:

@@ -23,7 +23,6 @@ from gradwatch.diagnose.fixes import (
 )
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
 from gradwatch.diagnose.fixes.ranking import first_of, sure, when
-from gradwatch.diagnose.source.patch import known
 from gradwatch.wording import code, listing
 
 
@@ -133,21 +132,14 @@ def _is_argument_given_away(story: Story) -> bool:
     return out_of_place.is_handed_back(story) and aliasing.is_given_away(story)
 
 
-def _is_for_a_look(story: Story) -> bool:
-    """Autograd was kept out of the write, and its function returns the new values."""
-    write = known(story.write)
-    target = known(write.target)
-    is_detached = any(call.op in ("detach", ".data") for call in target.chain)
-    return (is_detached or target.no_grad) and side_effects.is_returned(story, write.call)
-
-
 def for_an_overwrite(by_hand: Rewrite, *, saves_first: bool = False) -> list[Rewrite]:
     """An edit that another holder of the tensor might notice comes after the advice."""
     at_write, at_save = SURE_AT_THE_WRITE, [copies.copy_at_the_save]
     return [
         when(kept_values.are_needed, out_of_place.to_new_tensor),
         when(_is_argument_given_away, out_of_place.to_new_tensor),
-        when(_is_for_a_look, copies.copy_the_argument),
+        when(side_effects.is_unmeant, copies.copy_the_argument),
+        out_of_place.copy_supposed_copy,
         *(at_save + at_write if saves_first else at_write + at_save),
         copies.copy_the_argument,
         postponing.write_after_backward,
