@@ -287,7 +287,7 @@ ERRORS = {
 }  # fmt: skip
 
 UNREACHED = {
-    "critic_that_only_weighs_the_policy": ("cut_by_detach", TRUNK | HEAD, True, """
+    "critic_that_only_weighs_the_policy": ("cut_by_detach", TRUNK | HEAD, False, """
         policy = nn.Linear(3, 2)
         opt = torch.optim.SGD([*net.parameters(), *policy.parameters()], 0.1)
         def loss_at(step):
@@ -344,13 +344,13 @@ UNREACHED = {
             return net.head(hidden).sum()
         train(loss_at)
         """),
-    "item_rewrapped": ("cut_by_number", TRUNK | HEAD, False, """
+    "item_rewrapped": ("cut_by_number", TRUNK | HEAD, True, """
         def loss_at(step):
             value = F.mse_loss(net(x), y).item()  # @write
             return torch.tensor(value, requires_grad=True)
         train(loss_at)
         """),
-    "temperature": ("cut_by_number", {"net.heat"}, False, """
+    "temperature": ("cut_by_number", {"net.heat"}, True, """
         net.heat = nn.Parameter(torch.tensor(2.0))
         opt.add_param_group({"params": [net.heat]})
         def loss_at(step):
@@ -455,7 +455,7 @@ UNREACHED = {
             return net.head(hidden).sum()
         train(loss_at)
         """),
-    "numbers_told_to_require_grad": ("cut_by_number", TRUNK | HEAD, False, """
+    "numbers_told_to_require_grad": ("cut_by_new_tensor", TRUNK | HEAD, False, """
         def loss_at(step):
             parts = torch.FloatTensor([net(row).sum() for row in x])  # @write
             return parts.requires_grad_().square().mean()
@@ -487,6 +487,13 @@ UNREACHED = {
             loss = net.head(torch.ones(4)).sum()
             loss.data += net.trunk(x).square().mean()  # @write
             return loss
+        train(loss_at)
+        """),
+    "branch_added_to_the_prediction_through_data": ("cut_by_detach", TRUNK, False, """
+        def loss_at(step):
+            out = net.head(torch.ones(5, 4))
+            out.data += net.trunk(x)[:, :2]  # @write
+            return F.mse_loss(out, y)
         train(loss_at)
         """),
     "view_of_a_weight": ("cut_by_detach", {"net.head.weight"}, True, """

@@ -80,6 +80,7 @@ class Scope:
     time: int
     number: int
     """Which call of its module this is."""
+    is_training: bool = True
     latest: int = 0
     """The time of the last call or scope directly within it."""
 

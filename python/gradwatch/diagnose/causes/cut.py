@@ -2,16 +2,19 @@
 
 import ast
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import reduce
 from typing import Any, ClassVar
 
 from gradwatch.diagnose.causes.one_line import OneLine, Spot
+from gradwatch.diagnose.cuts.crossings import Crossing
 from gradwatch.diagnose.cuts.incidents import CutIncident, first_before
 from gradwatch.diagnose.evidence import schedule
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite
 from gradwatch.diagnose.fixes.gradient_penalty import also_for_refused_call
 from gradwatch.diagnose.picture.picture import Picture
-from gradwatch.diagnose.source import edits, refusals, syntax
+from gradwatch.diagnose.source import refusals, syntax
 from gradwatch.diagnose.source.names import translated
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.diagnose.source.syntax import Located, Loop, Tree
@@ -68,6 +71,12 @@ class Cut(LostGradient):
     def site(self) -> Site | None:
         return self.story.sites.of(self.call)
 
+    @property
+    def is_by_constructor(self) -> bool:
+        """As `torch.FloatTensor(losses)`, which takes each item for a number."""
+        found = self.story.syntax.of(self.call)
+        return bool(found and syntax.called_name(found[1]).endswith("Tensor"))
+
     def cutter(self) -> str:
         """The subject of a sentence about the cut."""
         return code(self.story.namer.expression(self.call) or translated(self.call.op))
@@ -100,6 +109,7 @@ class Cut(LostGradient):
             found.append(say("cut.also_later", **self._told(gap.call)))
         for rival in [one for one in incident.rivals if one.leaves][:2]:
             key = "cut.also_frozen" if rival.head.kind is GapKind.FROZEN else "cut.also_cut"
+            key = "cut.also_alike" if rival in self.undone_too() else key
             found.append(say(key, **self._told(first_before(rival, rival.leaves).call)))
         if incident.other_step:
             found.append(say("cut.other_step", step=self.step, **self._told(incident.other_step)))
@@ -122,24 +132,48 @@ class Cut(LostGradient):
         return [self.warning(key[self.story.kind])] if self.story.kind in key else []
 
     def rewrites(self) -> Iterable[Rewrite]:
-        if self.incident.other_step:
+        crossing = known(self.incident.crossing)
+        if self.incident.other_step or (crossing.is_an_advantage and self.incident.starved):
             return [self.advice("own_loss")]
+        if crossing.is_target and self.incident.starved:
+            return [self.advice("swap_with_target")]
         return [self._mended, self.advice(f"{self.name}_by_hand")]
 
     def mend(self) -> Patch:
         """The edit that keeps the graph, for the kinds of cut that have one."""
         return known(None)
 
+    def mend_all(self, cuts: "list[Cut]") -> Patch:
+        return reduce(Patch.merged, (cut.mend() for cut in cuts))
+
+    def undone_too(self) -> list[Crossing]:
+        """The other cuts that the edit is for."""
+        return self.incident.beside
+
+    def for_cut(self, crossing: Crossing) -> "Cut":
+        """A cause of this kind, for another cut before the same loss."""
+        gap = first_before(crossing, crossing.leaves)
+        return type(self)(
+            Story(replace(self.incident, crossing=crossing, cut=gap), self.story.namer)
+        )
+
     def _mended(self, story: Story) -> Fix:
-        self.require_sole_cut()
-        return also_for_refused_call(story, self.offer(self.name, self.mend()))
+        cuts = [self, *map(self.for_cut, self.undone_too())]
+        for cut in cuts:
+            require(cut.applies())
+            cut.require_sole_cut()
+        return also_for_refused_call(story, self.offer(self.name, self.mend_all(cuts)))
 
     def require_sole_cut(self) -> None:
         """That to undo it gives the stranded weights their gradient, and does nothing else."""
         incident, story = self.incident, self.story
         crossing = known(incident.crossing)
         require(incident.stranded and incident.strands_all and crossing.is_last)
-        require(not (incident.rivals or incident.stepped or self._later_cuts()))
+        require({*incident.rivals} <= {*self.undone_too()})
+        require(not (incident.stepped or self._later_cuts()))
+        # As in `z + (q - z).detach()`, the one may be there to cancel the other.
+        others = (one for one in incident.beside if one is not crossing)
+        require(not any({*crossing.sources} & {*one.behind} for one in others))
         require(not (crossing.is_also_a_factor or incident.is_needed_elsewhere))
         require(not (story.kind is IncidentKind.NO_GRADIENT and self._are_for_another_loss()))
         require(not any(isinstance(one, FlatNode) for one in (*crossing.behind, *crossing.above)))
@@ -149,7 +183,7 @@ class Cut(LostGradient):
         if incident.is_own_loss:  # a critic's pass before it has left that graph alone
             earlier = [call for call in earlier if line_key(call) == line_key(story.backward_call)]
         require(all(call.time < began for call in earlier))
-        require(self._loops(story.backward_call) <= self._loops(self.call))
+        require(self.loops(story.backward_call) <= self.loops(self.call))
 
     def _are_for_another_loss(self) -> bool:
         """Their optimizer is not the next to step, as a generator's is not after its critic."""
@@ -158,7 +192,7 @@ class Cut(LostGradient):
         others = (one.leaf for one in self.incident.stranded if one.leaf not in stepped)
         return any(map(training.is_in_an_optimizer, others))
 
-    def _loops(self, call: Call | None) -> set[Loop]:
+    def loops(self, call: Call | None) -> set[Loop]:
         return {loop for tree, node in self.expressions_around(call) for loop in tree.loops(node)}
 
     def expressions_around(self, call: Call | None) -> list[tuple[Tree, Located]]:
@@ -174,7 +208,7 @@ class Cut(LostGradient):
         return tree, node
 
     def require_graph_is_welcome(self, tree: Tree, statement: ast.stmt) -> None:
-        turns = self._loops(self.story.backward_call).intersection(tree.loops(statement))
+        turns = self.loops(self.story.backward_call).intersection(tree.loops(statement))
         require(not any(refusals.is_carried_round(statement, loop) for loop in turns))
         is_at_a_leaf = known(self.incident.crossing).is_at_a_leaf  # which would cease to be one
         require(not (is_at_a_leaf and refusals.renews_an_attribute(tree, statement)))
@@ -182,12 +216,3 @@ class Cut(LostGradient):
         is_bare = self.story.kind is IncidentKind.NO_GRAPH
         require(not (is_bare and refusals.meets_itself(tree, statement)))
         require(refusals.is_graph_welcome(tree, statement))
-
-
-def taken_out(tree: Tree, cut: Located, given: ast.expr) -> Patch:
-    """What was given to the cut stands in its place."""
-    target, statement = tree.assigned(cut), tree.statement(cut)
-    if target and tree.parents[cut] is statement and tree.text(target) == tree.text(given):
-        require(len(tree.block(statement)) > 1)
-        return Patch().remove(tree, [statement])
-    return Patch().replace(tree, cut, edits.operand(tree, given))

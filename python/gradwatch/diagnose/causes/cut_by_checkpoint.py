@@ -3,6 +3,7 @@
 from types import CodeType
 
 from gradwatch.diagnose.causes.cut_by_function import CutByFunction
+from gradwatch.diagnose.cuts.crossings import Crossing
 from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.patch import Patch, known
 from gradwatch.trace.frames import is_torch_file
@@ -18,6 +19,10 @@ class CutByCheckpoint(CutByFunction):
 
     def cutter(self) -> str:
         return say("cut.checkpoint")
+
+    def undone_too(self) -> list[Crossing]:
+        others = (*self.incident.beside, *self.incident.rivals)
+        return [one for one in others if self.for_cut(one).applies()]
 
     def require_sole_cut(self) -> None:
         """The other kind of checkpoint computes the same, so it is right wherever this one is."""

@@ -3,8 +3,9 @@
 import ast
 from collections.abc import Iterable
 
-from gradwatch.diagnose.causes.cut import Cut, taken_out
+from gradwatch.diagnose.causes.cut import Cut
 from gradwatch.diagnose.fixes.fix import Rewrite
+from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.trace.cuts import GapKind
 
@@ -24,4 +25,4 @@ class CutByDetach(Cut):
         # A new leaf is made for its own `.grad`, or to be written to.
         require(not any(above.leaf for above in crossing.above))
         access = as_kind(node.func if isinstance(node, ast.Call) else node, ast.Attribute)
-        return taken_out(tree, node, access.value)
+        return edits.unwrap(Patch(), tree, node, access.value)

@@ -2,7 +2,7 @@
 
 import ast
 
-from gradwatch.diagnose.causes.cut import Cut, taken_out
+from gradwatch.diagnose.causes.cut import Cut
 from gradwatch.diagnose.source import edits, refusals, syntax
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 from gradwatch.trace.cuts import GapKind
@@ -10,27 +10,31 @@ from gradwatch.trace.cuts import GapKind
 
 class CutByNewTensor(Cut):
     name = "cut_by_new_tensor"
-    kinds = (GapKind.COPY,)
+    kinds = (GapKind.COPY, GapKind.NUMBER)
 
     def mend(self) -> Patch:
         tree, node = self.expression()
         call = as_kind(node, ast.Call)
-        require(all(given.arg == "requires_grad" for given in call.keywords))
+        require({given.arg for given in call.keywords} <= {"requires_grad", "dtype", "device"})
+        moves = [tree.text(given) for given in call.keywords if given.arg != "requires_grad"]
+        moved = f".to({', '.join(moves)})" if moves else ""
         values = only(call.args)
         require(not refusals.has_gradient_read(tree, tree.statement(call)))
         if self.call.op == "Variable":
             # A new leaf may be made for its own `.grad`, unless it is the loss.
+            require(not moves)
             require(not any(above.leaf for above in known(self.incident.crossing).above[:-1]))
-            return taken_out(tree, call, values)
+            return edits.unwrap(Patch(), tree, call, values)
         require(tree.text(call.func) == "torch.tensor")
         # Other callers may give it an array or numbers.
         is_given = tree.text(values) in syntax.own_parameters(tree.function(call))
         if self.call.arguments[0]:
-            if is_given:
-                return Patch().replace(tree, call, f"torch.as_tensor({tree.text(values)}).clone()")
-            return Patch().replace(tree, call, f"{edits.operand(tree, values)}.clone()")
+            given = (
+                f"torch.as_tensor({tree.text(values)})" if is_given else edits.operand(tree, values)
+            )
+            return Patch().replace(tree, call, f"{given}.clone(){moved}")
         # Only tensors of no dimensions are stacked to the shape that they are copied to.
         parts = known(self.incident.cut).inputs
         require(all(part.shape == () for part in parts))
         require(all(self.call.listed) and len(self.call.listed) == len(parts) and not is_given)
-        return Patch().replace(tree, call, f"torch.stack({tree.text(values)})")
+        return Patch().replace(tree, call, f"torch.stack({tree.text(values)}){moved}")

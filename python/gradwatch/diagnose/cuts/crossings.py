@@ -25,6 +25,8 @@ _COMPARISONS_BY_HAND = {
 """A cross entropy or a cosine: the op, with the one that made the prediction."""
 _TOTALLING = {"sum", "mean", "neg", "squeeze", "getitem"}
 _TOTALLING |= {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv"}
+_LOGARITHMS = ("log", "log_softmax")
+_ARRANGING = {"sum", "neg", "stack", "cat", "gather", "getitem", "squeeze", "unsqueeze", "view"}
 
 
 def _op_of(node: Node) -> str:
@@ -62,6 +64,18 @@ def _is_computed_elsewhere(source: Node, user: Node) -> bool:
     return not source.leaf and _layer_call(source) is not _layer_call(user)
 
 
+def _is_log_probability(node: Node) -> bool:
+    """Or made of such by the ops that only pick, join or total them."""
+    while not (node.leaf or isinstance(node, Gap)):
+        frames = node.call.frames if node.call else ()
+        if _op_of(node) in _LOGARITHMS or any(code.co_name == "log_prob" for code, _ in frames):
+            return True
+        if _op_of(node) not in _ARRANGING or not node.inputs:
+            break
+        node = node.inputs[0]
+    return False
+
+
 def _making_op(node: Node) -> str:
     is_by_norm = _op_of(node) == "div" and any("norm" in _op_of(one) for one in node.inputs[1:])
     return "normalize" if is_by_norm else _op_of(node)
@@ -77,6 +91,8 @@ class Crossing:
     """The calls at which a graph ends."""
     is_also_a_factor: bool = False
     """On one of its several ways to the loss it weighs a prediction, as an advantage does."""
+    is_an_advantage: bool = False
+    """It only weighs a log-probability."""
 
     @property
     def sources(self) -> list[Node]:
@@ -111,9 +127,16 @@ class Crossing:
         gaps, graph = (self.head, *self.onward), self.rejoined
         if not graph or graph[0].leaf or any(gap.kind is GapKind.NUMBER for gap in gaps):
             return False
-        if not any(map(_can_predict, graph[0].inputs)):
+        predictions = [*filter(_can_predict, graph[0].inputs)]
+        if not predictions or any(map(self._writes_into, predictions)):
             return False
         return _is_comparison(graph[0], graph[1:]) or self._is_compared_by_hand(graph[0], graph[1:])
+
+    def _writes_into(self, node: Node) -> bool:
+        """As `out.data += branch` does."""
+        write = self.head.call
+        is_write = self.head.kind is GapKind.DATA and write and write.op != ".data"
+        return bool(is_write and write and node.call and write.arguments[0] in node.call.results)
 
     def _is_compared_by_hand(self, meeting: Node, later: list[Node]) -> bool:
         """A gate or an advantage enters such a product too, but is narrower than the prediction."""
@@ -190,6 +213,14 @@ class Crossings:
         is_alone = sum(isinstance(one, Gap) for one in first.inputs) == 1
         return (is_doubled and is_alone) or any(s and s.module is layer.module for s in on_data)
 
+    def is_set_aside(self, cut: Crossing) -> bool:
+        """Its layers ran in evaluation mode with gradients off, beside others in training mode."""
+        modes = {scope.is_training for gap in cut.members if (scope := _layer_call(gap))}
+        if cut.head.kind is not GapKind.GRADIENTS_OFF or modes != {False}:
+            return False
+        learning = (_layer_call(node) for node in self._users if not isinstance(node, Gap))
+        return any(scope and scope.is_training for scope in learning)
+
     def _mark_factors(self) -> None:
         users: dict[Node, list[Node]] = {}
         for node in self._users:
@@ -203,6 +234,9 @@ class Crossings:
                 pending += (one for one in new if isinstance(one, Gap))
             meetings = [one for one in seen if not isinstance(one, Gap)]
             crossing.is_also_a_factor = len(meetings) > 1 and any(map(self._weighs, meetings))
+            crossing.is_an_advantage = bool(meetings) and all(
+                self._weighs(one) and any(map(_is_log_probability, one.inputs)) for one in meetings
+            )
 
     def _weighs(self, node: Node) -> bool:
         """A gate or an attention is a product too, but layers follow it."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from gradwatch.diagnose.cuts import claims, reached
 from gradwatch.diagnose.cuts.crossings import Crossing, Crossings
 from gradwatch.diagnose.cuts.redrawing import Redrawn, number_among_its_line
-from gradwatch.diagnose.cuts.twins import is_needed_elsewhere
+from gradwatch.diagnose.cuts.twins import is_needed_elsewhere, place_of
 from gradwatch.diagnose.source.refusals import renews_an_attribute
 from gradwatch.diagnose.source.syntax import Syntax
 from gradwatch.trace.cuts import FollowedPass, Gap, GapKind, Starved, attached, key_of
@@ -29,7 +29,9 @@ class CutIncident(Incident):
     stranded: list[Node] = field(default_factory=list)
     """As they are drawn, nearest to the cut first."""
     rivals: list[Crossing] = field(default_factory=list)
-    """Other lines that may be the mistake."""
+    """Other cuts that may be the mistake."""
+    beside: list[Crossing] = field(default_factory=list)
+    """Other cuts on its line, each before some of the stranded weights."""
     is_needed_elsewhere: bool = False
     is_own_loss: bool = False
     other_step: Call | None = None
@@ -127,7 +129,9 @@ def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutInc
         stranded = [node for node in found[0].behind if key_of(node) in keys] if found else []
     incident = _incident(error.kind, followed, found[:1], stranded, [] if found else missing[:1])
     if found:
-        incident.rivals = _on_other_lines(found[0], found)
+        line = line_key(found[0].members[0].call)
+        rivals = (one for one in found[1:] if not _only_serves(line, one))
+        incident.rivals = _at_other_places((found[0], *rivals), syntax)
         incident.is_needed_elsewhere = is_needed_elsewhere(
             found[0], {followed: in_pass}, syntax.sites
         )
@@ -137,11 +141,18 @@ def _of_error(error: Incident, followed: FollowedPass, syntax: Syntax) -> CutInc
     return incident
 
 
-def _on_other_lines(blamed: Crossing, cuts: Iterable[Crossing]) -> list[Crossing]:
-    by_line: dict[Hashable, Crossing] = {}
-    for one in (blamed, *cuts):
-        by_line.setdefault(line_key(one.members[0].call), one)
-    return [*by_line.values()][1:]
+def _only_serves(line: Hashable, cut: Crossing) -> bool:
+    """A frozen layer, a mask or an index on the line of the cut that is blamed."""
+    is_meant = cut.is_choice or cut.head.kind is GapKind.FROZEN
+    return is_meant and line_key(cut.members[0].call) == line
+
+
+def _at_other_places(cuts: Iterable[Crossing], syntax: Syntax) -> list[Crossing]:
+    """One for each expression but that of the first."""
+    by_place: dict[Hashable, Crossing] = {}
+    for one in cuts:
+        by_place.setdefault(place_of(one, syntax.sites), one)
+    return [*by_place.values()][1:]
 
 
 def _may_lead_to(
@@ -186,7 +197,7 @@ def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterat
     on_graphs = attached(root for followed in starved.passes for root in followed.roots)
     left = starved.weights - told - set(map(key_of, on_graphs))
     passes = {one: Crossings(one.roots, syntax) for one in starved.passes if left}
-    suspects = {one: _suspects(one, passes[one]) for one in _settled([*passes])}
+    suspects = {one: _suspects(one, passes[one], starved) for one in _settled([*passes])}
     claimed = {
         one: claims.other_step(one, starved, _judges(passes[one], cuts, left))
         for one, cuts in suspects.items()
@@ -214,8 +225,12 @@ def _of_starved(starved: Starved, told: set[Hashable], syntax: Syntax) -> Iterat
             incident.starved = starved
             at_leaves = (one for one in crossings if one.is_at_a_leaf)
             incident.stepped = [one for one in at_leaves if _lasts(one, followed, syntax)]
-            incident.rivals = _rivals(crossings[0], weights, others)
-            incident.is_needed_elsewhere = is_needed_elsewhere(crossings[0], passes, syntax.sites)
+            incident.beside = _at_other_places(crossings, syntax)
+            blamed = [crossings[0], *incident.beside]
+            incident.rivals = _rivals(blamed, weights, others, syntax)
+            incident.is_needed_elsewhere = any(
+                is_needed_elsewhere(one, passes, syntax.sites) for one in blamed
+            )
             incident.other_step, incident.is_own_loss = step, claims.is_own(followed, starved)
             yield incident
 
@@ -225,22 +240,28 @@ def _judges(crossings: Crossings, cuts: list[Crossing], weights: set[Hashable]) 
     return bool(first and crossings.has_peers(first))
 
 
-def _suspects(followed: FollowedPass, crossings: Crossings) -> list[Crossing]:
+def _suspects(followed: FollowedPass, crossings: Crossings, starved: Starved) -> list[Crossing]:
     """Of cuts that go into one call, a statistic is more likely meant than all the values are."""
     places: dict[object, int] = {}
     for index, one in enumerate(crossings.all):
         meeting = next(iter(one.rejoined), None) if one.is_last else one
         places[one] = places.setdefault(meeting, index)
     cuts = sorted(crossings.all, key=lambda one: (places[one], -one.width))
-    return [one for one in _by_blame(cuts) if not (one.is_target or _initialises(one, followed))]
+    suspects = [one for one in _by_blame(cuts) if not _initialises(one, followed)]
+    unmeant = [one for one in suspects if not (one.is_target or crossings.is_set_aside(one))]
+    # Nobody steps an optimizer that holds nothing but a teacher.
+    return unmeant or suspects * claims.is_own(followed, starved)
 
 
-def _rivals(blamed: Crossing, weights: list[Node], cuts: list[Crossing]) -> list[Crossing]:
-    keys, line, seen = set(map(key_of, weights)), line_key(blamed.members[0].call), set[Node]()
-    others = (one for one in cuts if line_key(one.members[0].call) != line)
+def _rivals(
+    blamed: list[Crossing], weights: list[Node], cuts: list[Crossing], syntax: Syntax
+) -> list[Crossing]:
+    keys, seen = set(map(key_of, weights)), set[Node]()
+    places = {place_of(one, syntax.sites) for one in blamed}
+    others = (one for one in cuts if place_of(one, syntax.sites) not in places)
     ways = (one for one in others if one.is_last and not one.is_choice)
     before = (one for one in ways if keys & set(map(key_of, attached(one.sources, seen))))
-    return _on_other_lines(blamed, before)
+    return _at_other_places((blamed[0], *before), syntax)
 
 
 def _of_flat_node(
@@ -257,10 +278,12 @@ def _of_flat_node(
 
 def _initialises(crossing: Crossing, followed: FollowedPass) -> bool:
     """It gave a weight values that have lasted since this backward's last turn."""
-    way = (crossing.head, *crossing.above) if crossing.into_weight else ()
+    way = (crossing.head, *crossing.above)
     gaps = (gap for gap in way if isinstance(gap, Gap) and gap.kind is GapKind.WEIGHT)
     settings = [gap.call.time for gap in gaps if gap.call]
-    return bool(settings) and any(run.call.time > max(settings) for run in followed.turns)
+    # Where a weight is renewed from itself, each of those writes is to blame.
+    which = max if crossing.into_weight else min
+    return bool(settings) and any(run.call.time > which(settings) for run in followed.turns)
 
 
 def _settled(passes: list[FollowedPass]) -> list[FollowedPass]:

@@ -12,9 +12,9 @@ from gradwatch.trace.sources import Sites
 
 def is_needed_elsewhere(cut: Crossing, passes: dict[FollowedPass, Crossings], sites: Sites) -> bool:
     """For a target, for another loss, or to keep a graph out of the next turn."""
-    place, served, routes = _place(cut, sites), {}, set()
+    place, served, routes = place_of(cut, sites), {}, set()
     for followed, crossings in passes.items():
-        alike = (one for one in crossings.all if _place(one, sites) == place)
+        alike = (one for one in crossings.all if place_of(one, sites) == place)
         twins = [one for one in alike if one.behind]
         calls = [one.head.call for one in twins if one.head.call]
         met = (one.head.call for one in _unhidden(twins) if one.head.call)
@@ -32,9 +32,9 @@ def is_needed_elsewhere(cut: Crossing, passes: dict[FollowedPass, Crossings], si
     return len(turns) > len(set(turns)) or len(routes) > 1
 
 
-def _place(cut: Crossing, sites: Sites) -> Hashable:
-    """To leave a block of `no_grad` undoes every cut on its line."""
-    call = cut.head.call
+def place_of(cut: Crossing, sites: Sites) -> Hashable:
+    """Its expression. To leave a block of `no_grad` undoes every cut on its line."""
+    call = cut.members[0].call
     return line_key(call) if cut.head.kind is GapKind.GRADIENTS_OFF else sites.of(call)
 
 

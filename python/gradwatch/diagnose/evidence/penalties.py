@@ -73,6 +73,19 @@ def way_into_a_loss(story: Story, call: Call | None) -> list[Statement]:
     return []
 
 
+def gradients_beside(story: Story, way: list[Statement]) -> list[Statement]:
+    """The other calls of `autograd.grad` whose results join that way, as in a PDE's residual."""
+    found = []
+    for here in (one for one in story.activations if way and way[-1] in one.statements):
+        for taking in here.feeding(way[-1]):
+            calls = [event.node for event in schedule.of_kind(taking.events, Act.GRAD)]
+            is_cut = any(getattr(node, "attr", None) in CUTTING for node in taking.walk())
+            if calls and taking not in way and not is_cut:
+                onward = _passing_on(here.statements[taking.index + 1 :], taking.access.changes)
+                found += [taking] if way[-1] in onward else []
+    return found
+
+
 def is_a_term(story: Story, call: Call | None) -> bool:
     """That gradient is added into the loss. A factor or a perturbation is meant as a constant."""
     way = way_into_a_loss(story, call)

@@ -36,6 +36,23 @@ def call_method(patch: Patch, tree: Tree, nodes: Iterable[ast.expr], method: str
     return patch
 
 
+def unwrap(patch: Patch, tree: Tree, call: Located, given: ast.expr, callee: str = "") -> Patch:
+    """What a call was given stands in its place, or is given to another. Edits within it stay."""
+    target, statement = tree.assigned(call), tree.statement(call)
+    if (
+        target
+        and tree.parents[call] is statement
+        and not callee
+        and tree.text(target) == tree.text(given)
+    ):
+        require(len(tree.block(statement)) > 1)
+        return patch.remove(tree, [statement])
+    is_whole = tree.parents[call] is statement and given.lineno == given.end_lineno
+    is_bare = not callee and (is_whole or isinstance(given, _ATOMS))
+    patch.splice(tree, start_of(call), start_of(given), "" if is_bare else f"{callee}(")
+    return patch.splice(tree, end_of(given), end_of(call), "" if is_bare else ")")
+
+
 def spell_out(patch: Patch, tree: Tree, statement: ast.AugAssign) -> Patch:
     """`x += y` as `x = x + y`."""
     symbol = known(_OPERATORS.get(type(statement.op)))

@@ -1,7 +1,7 @@
 """Reading from the source whether other code relies on a value's having no graph."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.syntax import Loop, Tree, called_name, is_store, names_in
@@ -63,10 +63,13 @@ def _carries(tree: Tree, node: ast.AST, names: set[str]) -> bool:
 
 def is_carried_round(statement: ast.stmt, loop: Loop) -> bool:
     """The loop's next turn reads what the statement assigns."""
-    read_first = flow.access(
-        [loop.test if isinstance(loop, ast.While) else loop.target, *loop.body]
-    ).reads
-    return bool(flow.overlap(flow.access([statement]).binds, read_first))
+    return is_read_first(flow.access([statement]).binds, loop)
+
+
+def is_read_first(paths: Iterable[flow.Path], loop: Loop) -> bool:
+    """Each turn reads what the one before has left there."""
+    turn = flow.access([loop.test if isinstance(loop, ast.While) else loop.target, *loop.body])
+    return bool(flow.overlap(paths, turn.reads))
 
 
 def renews_an_attribute(tree: Tree, statement: ast.stmt) -> bool:

@@ -134,7 +134,7 @@ class Tree:
         found = (up for up in self.ancestors(node) if isinstance(up, Loop))
         return [loop for loop in found if self.function(loop) is home]
 
-    def text(self, node: Located) -> str:
+    def text(self, node: Located | ast.keyword) -> str:
         lines = self._lines[node.lineno - 1 : node.end_lineno]
         lines[-1] = lines[-1][: node.end_col_offset]
         lines[0] = lines[0][node.col_offset :]

@@ -120,6 +120,8 @@ def _open(frame: FrameType, variables: Any) -> Scope:
         parent.latest = scope.time
     module = scope.module = modules.of(variables["self"])
     scope.number = module.calls = module.calls + 1
+    if not variables["self"].training:
+        scope.is_training = False
     if module.first_caller is None:
         module.first_caller = scope.frames
         if module.weights and not (module.parent or module.variable):

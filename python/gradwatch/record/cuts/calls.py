@@ -77,6 +77,9 @@ def note(
     changed = [] if op.kind is Kind.NORM else ops.expected_targets(op, args, kwargs)
     made = [one for one in tensors.among((result,)) if id(one) not in map(id, operands)]
     cut_off = [one for one in made if nodes.of(one) is None]
+    if attached:  # as `broadcast_tensors` does, it may hand back a view of a constant beside them
+        constants = {*tensors.tensor_addresses(read)} - {*tensors.tensor_addresses(attached)}
+        cut_off = [one for one in cut_off if tensors.address(one) not in constants]
     cut_off += [one for one in changed if not one.requires_grad]
     if carried and is_grad_enabled:
         _feed([*made, *map(tensors.base, changed)], carried)
