@@ -440,6 +440,44 @@ y.sum().backward()
     assert run(program(source, way)).alarms
 
 
+GROWING = """
+net, features = nn.Linear(3, 3), [x]
+h = x
+for _ in range({turns}):
+    h = again(lambda h, given={given}: net(h + {joined}).tanh(), h)
+    features.append(h.detach())
+h.sum().backward()
+"""
+
+
+@pytest.mark.usefixtures("lazily")
+@pytest.mark.parametrize("way", CHECKPOINTS)
+@pytest.mark.parametrize("turns", [1, 3])
+@pytest.mark.parametrize("joined", ["torch.stack(given).mean(0)", "sum(given)"])
+@pytest.mark.parametrize("given", ["features", "[*features]"])
+def test_a_list_that_grows_before_backward_is_an_alarm(way, turns, joined, given):
+    source = GROWING.format(turns=turns, given=given, joined=joined)
+    alarms = run(program(source, way)).alarms
+    assert is_right(source, way) == (not alarms) == (given != "features")
+    assert all("number of tensors" in one["headline"] for one in alarms)
+    assert not alarms or isinstance(
+        run(program(source, way), "--keep-going").error, StaleWriteError
+    )
+
+
+@pytest.mark.parametrize("way", CHECKPOINTS)
+def test_an_update_on_a_later_line_of_the_function_is_moved_out_of_it(way):
+    source = """
+bias = torch.zeros(3)
+def route(h):
+    scores = (h + bias).exp()
+    bias.add_(0.5)
+    return scores.sin()
+again(route, x).sum().backward()
+"""
+    assert "out of the checkpoint" in run(program(source, way)).alarms[0]["fixes"][0]["title"]
+
+
 RANDOM = {
     "own generator": """
         dice = torch.Generator().manual_seed(1)

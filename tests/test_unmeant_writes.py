@@ -48,6 +48,11 @@ def test_a_helper_that_writes_for_its_own_result_gets_a_copy(use):
     assert "uses the same memory" in outcome.alarms[0]["fixes"][1]["effect"]
 
 
+def test_a_preview_that_is_scaled_through_data_gets_a_copy():
+    broken = parse(LOOP.format("preview = out.data.mul_(0.5).add_(0.5); preview.mean()"))
+    assert train(apply(broken, run(broken))).is_like(train(parse(LOOP.format(""))))
+
+
 @pytest.mark.parametrize(
     "write", ["target[:, 0] = 1", "target[1][2] = 1", "target.clamp_(min=0).add_(1)"]
 )

@@ -39,6 +39,10 @@ def assert_trains_like(mended, expert):
     [
         ("h.data.mul_(mask)", "h = h * mask"),
         ("h.data *= 2", "h = h * 2"),
+        ("h.data.mul_(0.5).add_(0.5)", "h = h * 0.5 + 0.5"),
+        ("h.data.mul_(mask.data)", "h = h * mask"),
+        ("h.data += self.cell(x)[0]", "h = h + self.cell(x)[0]"),
+        ("F.dropout(h.data, 0.5, inplace=True)", "h = F.dropout(h, 0.5)"),
         ("h.data[:, 1::2] = 0", "h = h * mask"),
         ("h.data.masked_fill_(mask == 0, 0)", "h = h * mask"),
     ],
@@ -64,9 +68,17 @@ def test_rounding_through_data_stays_out_of_the_gradient(rounding):
     assert train(repaired(broken)).is_like(train(broken, copying=True))
 
 
-@pytest.mark.parametrize("scale", ["h.data.norm()", "h.norm()"])
-def test_a_scale_that_is_taken_from_the_tensor_itself_gets_no_edit(scale):
-    lines = "h = self.first(x).sigmoid()", f"h.data /= {scale}", "return self.last(h)"
+@pytest.mark.parametrize(
+    "write",
+    [
+        "h.data /= h.data.norm()",
+        "h.data /= h.norm()",
+        "gap = h.round() - h; h.data += gap",
+        "h.data += self.cell(x)[0].data",
+    ],
+)
+def test_a_write_whose_operand_would_change_or_miss_the_gradient_gets_no_edit(write):
+    lines = "h = self.first(x).sigmoid()", write, "return self.last(h)"
     (fix,) = run(with_forward(*lines)).alarms[0]["fixes"]
     assert "without `.data`" in fix["title"] and not fix["edits"]
 

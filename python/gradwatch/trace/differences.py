@@ -14,6 +14,8 @@ class Differs(StrEnum):
     """It was given another number, flag or string."""
     VALUES = "values"
     """It gave other values for the same inputs."""
+    COUNT = "count"
+    """It went over a list that had grown or shrunk."""
     EXTRA = "extra"
     MISSING = "missing"
     FORM = "form"

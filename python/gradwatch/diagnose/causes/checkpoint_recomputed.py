@@ -6,6 +6,7 @@ from gradwatch.diagnose.causes.uncounted import Uncounted
 from gradwatch.diagnose.fixes import postponing, strategies
 from gradwatch.diagnose.fixes.fix import Rewrite, advice
 from gradwatch.diagnose.fixes.ranking import when
+from gradwatch.diagnose.source import syntax
 from gradwatch.trace.model import IncidentKind, KeptAs
 
 
@@ -24,7 +25,12 @@ class CheckpointRecomputed(Uncounted):
         if not (write and reader):
             return False
         is_the_reader_again = write.call.in_backward and write.call.frames[:1] == reader.frames[:1]
-        return is_the_reader_again or story.sites.of(reader) in story.sites.user_stack(write.call)
+        is_within = syntax.passes_through(write.call, "checkpoint.py")
+        return (
+            is_within
+            or is_the_reader_again
+            or story.sites.of(reader) in story.sites.user_stack(write.call)
+        )
 
     def rewrites(self) -> Iterable[Rewrite]:
         if self.story.is_by_step:

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 
 from gradwatch.diagnose.causes.uncounted import Uncounted
-from gradwatch.diagnose.fixes import recorded_write
+from gradwatch.diagnose.fixes import out_of_place, recorded_write
 from gradwatch.diagnose.fixes.fix import Rewrite, advice
+from gradwatch.diagnose.fixes.ranking import first_of
+from gradwatch.diagnose.source.patch import known
 from gradwatch.wording import say
 
 
@@ -14,13 +16,16 @@ class DataWrite(Uncounted):
 
     def rewrites(self) -> Iterable[Rewrite]:
         if recorded_write.belongs_in_the_gradient(self.story):
-            return [recorded_write.without_data, advice("recorded_write")]
+            edit = first_of(out_of_place.copy_supposed_copy, recorded_write.without_data)
+            return [edit, advice("recorded_write")]
         return super().rewrites()
 
     def remarks(self) -> list[str]:
-        story = self.story
-        is_result = story.save and story.save.is_result
-        return [say("explain.unrecorded_write", **story.words)] if is_result else []
+        story, save = self.story, known(self.story.save)
+        is_activation = save.is_result or (
+            save.requires_grad and not story.is_weight and bool(save.memory.origin)
+        )
+        return [say("explain.unrecorded_write", **story.words)] if is_activation else []
 
     def applies(self) -> bool:
         write = self.story.write

@@ -1,4 +1,4 @@
-"""Letting autograd see a mask or a scale that the forward pass applies through `.data`."""
+"""Letting autograd see a mask, a scale or a branch that is applied through `.data`."""
 
 import ast
 
@@ -6,17 +6,21 @@ from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import copies
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.source.arguments import arguments_on
-from gradwatch.diagnose.source.patch import as_kind, known, require
+from gradwatch.diagnose.source.patch import UnsureError, known, require
+from gradwatch.diagnose.source.syntax import Tree, is_after
 from gradwatch.trace.model import Node, Write
 
-_SCALING = ("mul_", "div_")
+_SCALING = ("mul_", "div_", "dropout", "dropout_")
+_ADDING = ("add_", "sub_")
 _FILLING = ("masked_fill_", "index_fill_", "__setitem__")
 
 
 def belongs_in_the_gradient(story: Story) -> bool:
     """The model goes on with the masked result. Rounding, unlike that, is meant to be skipped."""
     save, writes = story.save, story.incident.writes
-    if not (save and save.is_result and all(_is_a_mask(story, write) for write in writes)):
+    telling = [write for write in writes if write.op not in _ADDING or _adds_a_branch(story, write)]
+    is_linear = all(write.op in _ADDING or _is_a_mask(story, write) for write in telling)
+    if not (save and save.is_result and telling and is_linear):
         return False
     later = _later_users(story)
     is_saved_again = any(one.memory is save.memory for node in later for one in node.saves)
@@ -26,6 +30,20 @@ def belongs_in_the_gradient(story: Story) -> bool:
 def _later_users(story: Story) -> set[Node]:
     users, written = story.users.get(known(story.node), ()), known(story.write).call.time
     return {node for node in users if node.call and node.call.time > written}
+
+
+def _adds_a_branch(story: Story, write: Write) -> bool:
+    """To add a constant changes no gradient."""
+    return bool(write.target and write.target.operands_need_grad) or _adds_data(story, write)
+
+
+def _adds_data(story: Story, write: Write) -> bool:
+    match story.syntax.of(write.call) if write.op in _ADDING else None:
+        case _, ast.AugAssign(value=ast.Attribute(attr="data")) | ast.Call(
+            args=[ast.Attribute(attr="data")]
+        ):
+            return True
+    return False
 
 
 def _is_a_mask(story: Story, write: Write) -> bool:
@@ -41,14 +59,34 @@ def _is_a_mask(story: Story, write: Write) -> bool:
 def without_data(story: Story) -> Fix:
     """The writes go to a copy, which no node may have saved."""
     require(_later_users(story) == story.users[known(story.node)])
-    require(not any(known(write.target).operands_need_grad for write in story.incident.writes))
     patch = copies.copy_at_the_save(story).patch
-    for call in dict.fromkeys(write.call for write in story.incident.writes):
-        tree, node = known(story.syntax.of(call))
-        given = arguments_on(story.syntax, call, known(story.save).address)
-        written = as_kind(known(next(iter(given), None)), ast.Attribute)
-        require(written.attr == "data" and not call.gradients_off)
+    for write in story.incident.writes:
+        tree, node = known(story.syntax.of(write.call))
+        given = arguments_on(story.syntax, write.call, known(story.save).address)
+        written = _start_of_chain(known(next(iter(given), None)))
+        require(not (write.call.gradients_off or _adds_data(story, write)))
         # A scale that is taken from the tensor itself would still be left out of the gradient.
         require(len(tree.mentions(tree.statement(node), tree.text(written))) == 1)
+        if known(write.target).operands_need_grad:
+            require(write.op in _ADDING and _is_first_use(story, tree, written.value))
         patch.replace(tree, written, tree.text(written.value))
     return offer(story, "recorded_write", patch)
+
+
+def _is_first_use(story: Story, tree: Tree, tensor: ast.expr) -> bool:
+    """A branch that is made from the tensor may be there to round it, as `q - h` is."""
+    made_in, made = known(story.syntax.of(story.saving_call))
+    home, end = tree.function(tensor), tree.statement(tensor)
+    uses = (use for use in tree.mentions(home, tree.text(tensor)) if is_after(use, made))
+    is_here = made_in.function(made) is home
+    return is_here and all(use is tensor or is_after(use, end) for use in uses)
+
+
+def _start_of_chain(written: ast.expr) -> ast.Attribute:
+    """The `h.data` of `h.data.mul_(2).add_(1)`."""
+    match written:
+        case ast.Attribute(attr="data"):
+            return written
+        case ast.Call(ast.Attribute(receiver, method)) if method.endswith("_"):
+            return _start_of_chain(receiver)
+    raise UnsureError

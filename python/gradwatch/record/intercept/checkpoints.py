@@ -17,7 +17,7 @@ from gradwatch.record.passes.running import RunningPass, recent
 from gradwatch.record.recomputed.first_run import FirstRun
 from gradwatch.record.recomputed.recomputation import Recomputation
 from gradwatch.record.recomputed.trail import TRAIL, sketched
-from gradwatch.record.saves import graph
+from gradwatch.record.saves import graph, saved_early
 from gradwatch.record.torch import checkpointing, modes, nodes, tensors
 from gradwatch.trace.model import CHECKPOINT_OP, Call, KeptAs
 
@@ -31,8 +31,8 @@ PASSES_ON_TRIAL = 16
 _first_applied: dict[CodeType | None, int] = {}
 _last_ran: dict[CodeType | None, int] = {}
 _run_again: set[CodeType | None] = set()
-"""The Functions, by the code of their backward, that were seen to run a pass of their own, or to
-read again what their forward read from outside."""
+"""The Functions, by the code of their backward, that were seen to run a pass of their own, to
+read again what their forward read from outside, or to spoil what they keep."""
 
 
 def open_trail(
@@ -92,6 +92,13 @@ def following(function: Any, apply: Callable[..., Any]) -> tuple[FirstRun, Calla
     return first, run_forward
 
 
+def before_write(targets: list[Tensor]) -> None:
+    if (first := reentrant.get(threading.get_ident())) and not first.is_checkpoint:
+        for address in first.arguments.intersection(tensors.tensor_addresses(targets)):
+            if address not in first.saved_early and (early := saved_early.stand_in(address)):
+                first.saved_early[address] = early
+
+
 def attach(first: FirstRun, result: Any) -> None:
     made = (nodes.of(tensor) for tensor in tensors.among([result]))
     real = next((real for real in made if isinstance(real, nodes.CustomNode)), None)
@@ -103,6 +110,9 @@ def attach(first: FirstRun, result: Any) -> None:
     real.metadata[TRAIL], first.start, entry.rereads = first, entry.call, ref(first.saves)
     if not first.is_checkpoint:
         first.claim_the_dead()
+    while first.saved_early:
+        if saved_early.hand_over(first.saved_early.popitem()[1], real, tensors.among([result])):
+            _run_again.add(nodes.custom_backward_code(real))
     if watches.options.deep:
         first.returned = sketched([one for one in tensors.among([result]) if one.requires_grad])
     # Only a repeat ends the deferring, so these are left for the pass to release.

@@ -70,6 +70,8 @@ class CloseLook:
         if within and within.checkpoint and op.kind not in (Kind.NORM, Kind.ENCLOSING):
             for tensor in operands:
                 within.checkpoint.before_write(tensor)
+        if checkpoints.reentrant:
+            checkpoints.before_write(ops.expected_targets(op, self._args, kwargs))
         self._overwrites = Overwrites(op, call, self._args, kwargs, self._run)
         self._targets = targets = self._overwrites.targets
         if targets and self._run:

@@ -16,13 +16,17 @@ Match = tuple[Invocation | None, bool]
 
 
 def place(call: Call) -> Hashable:
-    """The expression that made it, however the function was reached."""
+    """Its op and the expression that made it, however the function was reached."""
+    return call.op, _expression(call)
+
+
+def _expression(call: Call) -> Hashable:
     for code, offset in call.frames:
         if checkpointing.is_own_code(code):
             break
         if not is_plumbing(code.co_filename):
-            return call.op, id(code), offset
-    return call.op
+            return id(code), offset
+    return None
 
 
 def _role(call: Call) -> Hashable:
@@ -79,6 +83,12 @@ class InOrder:
         """For a call of the same op that was made elsewhere, and has not been repeated."""
         name = again.op.name.strip("_")
         return any(one.op.name.strip("_") == name for one in self._unrepeated())
+
+    def last_from_expression_of(self, again: Invocation) -> Invocation | None:
+        """Whatever its op: `sum` begins with another kind of addition than it goes on with."""
+        here = _expression(again.call)
+        alike = (one for one in reversed(self._invocations) if _expression(one.call) == here)
+        return next(alike, None) if here else None
 
     def _unrepeated(self) -> Iterable[Invocation]:
         return chain(*self._left.values()) if self._left else self._invocations[self._position :]

@@ -81,6 +81,7 @@ class Recomputation(Trail):
         cause = next(filter(None, causes), None)
         if not outcome.is_view:  # the call that uses a view is the one to compare its values
             cause = self._other_tensors(first, again, len(read)) or cause
+            cause = cause or self._other_count(first, again)
         argument = self._other_arguments(first, again, outcome)
         if outcome.saved and self.builds_graph:  # its node has the argument in its formula
             self.harmful = self.harmful or argument
@@ -139,6 +140,20 @@ class Recomputation(Trail):
                 self._tainted.setdefault(key, difference)
                 found = found or difference
         return found
+
+    def _other_count(self, first: Invocation | None, again: Invocation) -> Difference | None:
+        """A list is joined at once, or gone through by a call for each of its tensors."""
+        run = self.first
+        if not isinstance(self.matcher, InOrder):
+            return None
+        if first:
+            differs = again.op.name in ops.JOINING and len(first.reads) != len(again.reads)
+            return Difference(Differs.COUNT, first.call, again.call) if differs else None
+        reads = filter(None, again.reads)
+        if not any(read.born >= run.started and not read.is_weight for read in reads):
+            return None
+        earlier = self.matcher.last_from_expression_of(again)
+        return Difference(Differs.COUNT, earlier.call, again.call) if earlier else None
 
     def _replaced(
         self, first: Invocation | None, again: Invocation, count: int
