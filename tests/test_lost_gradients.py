@@ -196,7 +196,7 @@ ERRORS = {
         thread.start(), thread.join()
         torch.no_grad()(net.head)(net.trunk(x)).sum().backward()  # @write
         """),
-    "sample": ("cut_by_sampling", TRUNK | HEAD, False, """
+    "sample": ("cut_by_sampling", TRUNK | HEAD, True, """
         action = torch.distributions.Normal(net(x), 1.0).sample()  # @write
         action.square().mean().backward()
         """),
