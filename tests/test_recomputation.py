@@ -465,6 +465,13 @@ def test_a_list_that_grows_before_backward_is_an_alarm(way, turns, joined, given
     )
 
 
+def test_a_list_that_grows_is_named_when_the_checkpoint_raises():
+    source = GROWING.format(turns=2, given="features", joined="torch.cat(given).sin().sum(0)")
+    outcome = run(program(source, "checkpoint"))
+    assert outcome.alarms[0]["cause"] == "checkpoint_error"
+    assert "one by one" in outcome.alarms[0]["fixes"][0]["title"]
+
+
 @pytest.mark.parametrize("way", CHECKPOINTS)
 def test_an_update_on_a_later_line_of_the_function_is_moved_out_of_it(way):
     source = """

@@ -18,6 +18,8 @@ class CheckpointError(Recomputed):
     def rewrites(self) -> Iterable[Rewrite]:
         if self.difference.kind is Differs.ROUTE:
             return [advice("setting_inside")]
+        if self.difference.kind is Differs.COUNT:
+            return [advice("unpack_the_list")]
         keys = ["backward_before_the_switch", "state_as_argument"]
         if self.difference.kind not in (Differs.ARGUMENT, Differs.NEEDS_GRAD, Differs.TENSOR):
             keys.insert(0, "no_state_in_checkpoint")

@@ -22,6 +22,8 @@ class RecomputedWithOtherInputs(Recomputed):
         return self.story.incident.difference is not None
 
     def rewrites(self) -> Iterable[Rewrite]:
+        if self.difference.kind is Differs.COUNT:
+            return [advice("unpack_the_list")]
         state = "state_as_argument" if self.difference.is_checkpoint else "state_on_ctx"
         ways = [advice(state), advice("backward_before_the_switch")]
         return [

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 
 from gradwatch.record.recomputed.matching import place
-from gradwatch.record.recomputed.recomputation import Recomputation, other_argument
+from gradwatch.record.recomputed.recomputation import Recomputation, other_argument, other_length
 from gradwatch.record.recomputed.trail import Form, Invocation
 from gradwatch.record.torch.checkpointing import CheckpointError, refused_position
 from gradwatch.trace.differences import Difference, Differs
@@ -64,7 +64,8 @@ def _in_the_graph(first: Invocation | None, again: Invocation | None) -> Differe
         return other_argument(first, again)
     if first.forms and again.forms and first.forms != again.forms:
         then, now = _printed(first.forms), _printed(again.forms)
-        return Difference(Differs.FORM, first.call, again.call, first_text=then, text_again=now)
+        form = Difference(Differs.FORM, first.call, again.call, first_text=then, text_again=now)
+        return other_length(first, again) or form
     has_other_nodes = again.forms is not None and first.has_nodes != again.has_nodes
     return _in_the_values(first, again) if has_other_nodes else None
 

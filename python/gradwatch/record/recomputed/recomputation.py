@@ -147,8 +147,7 @@ class Recomputation(Trail):
         if not isinstance(self.matcher, InOrder):
             return None
         if first:
-            differs = again.op.name in ops.JOINING and len(first.reads) != len(again.reads)
-            return Difference(Differs.COUNT, first.call, again.call) if differs else None
+            return other_length(first, again)
         reads = filter(None, again.reads)
         if not any(read.born >= run.started and not read.is_weight for read in reads):
             return None
@@ -259,6 +258,11 @@ def _covers_its_memory(target: Tensor, sources: list[Tensor]) -> bool:
     """So nothing that was there before a refill is left."""
     is_own_source = tensors.address(target) in tensors.tensor_addresses(sources)
     return tensors.base(target) is target and not is_own_source
+
+
+def other_length(first: Invocation, again: Invocation) -> Difference | None:
+    differs = again.op.name in ops.JOINING and len(first.reads) != len(again.reads)
+    return Difference(Differs.COUNT, first.call, again.call) if differs else None
 
 
 def other_argument(first: Invocation, again: Invocation) -> Difference | None:
