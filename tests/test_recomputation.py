@@ -1005,7 +1005,7 @@ REFUSED = {
     """,
     ),
     "a cache that no longer fits a mask": (
-        "got `float32 [8, 3]`",
+        "on another number of tensors",
         """
         cache, mask = [], torch.ones(4, 3)
         def block(h):
