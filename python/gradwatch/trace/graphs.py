@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable
 
 from gradwatch.trace.model import Call, Memory, Node
 
+_LOGARITHMS = ("log", "log_softmax")
+_ARRANGING = {"sum", "neg", "stack", "cat", "gather", "getitem", "squeeze", "unsqueeze", "view"}
+
 
 def reachable(roots: Iterable[Node], within: Callable[[Node], bool] | None = None) -> list[Node]:
     """All nodes under the roots, nearest first. With `within`, it goes through no other nodes."""
@@ -58,3 +61,15 @@ def engine_order(nodes: list[Node]) -> list[Node]:
             if not waiting[source] and source in members:
                 heapq.heappush(ready, (-source.priority, source.serial, source))
     return order
+
+
+def is_log_probability(node: Node) -> bool:
+    """Or made of such by the ops that only pick, join or total them."""
+    while call := node.call:
+        op = call.op.strip("_")
+        if op in _LOGARITHMS or any(code.co_name == "log_prob" for code, _ in call.frames):
+            return True
+        if op not in _ARRANGING or not node.inputs:
+            break
+        node = node.inputs[0]
+    return False

@@ -6,12 +6,13 @@ from contextlib import suppress
 
 from gradwatch.diagnose.causes.cause import Cause
 from gradwatch.diagnose.causes.old_graph import dropped_detach, mixed_losses
-from gradwatch.diagnose.evidence import penalties, recounts
+from gradwatch.diagnose.evidence import penalties, recounts, rivals
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import (
     counting_once,
     gradient_penalty,
     keeping_graph,
+    merging,
     retention,
     strategies,
 )
@@ -42,10 +43,13 @@ class BackwardTwice(Cause):
             return [counting_once.cut_between_stages, advice("cut_between_stages")]
         if self._has_penalty:
             return [gradient_penalty.with_a_graph, advice("penalty_by_hand")]
+        if rivals.owners(story):
+            return [counting_once.each_for_its_own, advice("each_for_its_own")]
         return [
             counting_once.first_for_inputs_only,
             counting_once.drop_first,
             _add_the_losses,
+            merging.backward_after_loop,
             keeping_graph.in_loop,
             when(lambda story: story.training.cut_off, keeping_graph.until_step),
             *strategies.FOR_AN_OLD_GRAPH,

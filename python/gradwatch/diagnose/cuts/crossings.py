@@ -9,7 +9,7 @@ from itertools import dropwhile, takewhile
 from gradwatch.diagnose.source import python_flow
 from gradwatch.diagnose.source.syntax import Syntax
 from gradwatch.trace.cuts import Gap, GapKind, attached, key_of
-from gradwatch.trace.graphs import leading_to, leaves_used_by
+from gradwatch.trace.graphs import is_log_probability, leading_to, leaves_used_by
 from gradwatch.trace.model import Call, Node, Scope
 
 _COMPARISONS = ("_loss", "cross_entropy", "_with_logits", "kl_div", "cosine_similarity")
@@ -25,8 +25,6 @@ _COMPARISONS_BY_HAND = {
 """A cross entropy or a cosine: the op, with the one that made the prediction."""
 _TOTALLING = {"sum", "mean", "neg", "squeeze", "getitem"}
 _TOTALLING |= {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv"}
-_LOGARITHMS = ("log", "log_softmax")
-_ARRANGING = {"sum", "neg", "stack", "cat", "gather", "getitem", "squeeze", "unsqueeze", "view"}
 
 
 def _op_of(node: Node) -> str:
@@ -62,18 +60,6 @@ def _layer_call(node: Node) -> Scope | None:
 
 def _is_computed_elsewhere(source: Node, user: Node) -> bool:
     return not source.leaf and _layer_call(source) is not _layer_call(user)
-
-
-def _is_log_probability(node: Node) -> bool:
-    """Or made of such by the ops that only pick, join or total them."""
-    while not (node.leaf or isinstance(node, Gap)):
-        frames = node.call.frames if node.call else ()
-        if _op_of(node) in _LOGARITHMS or any(code.co_name == "log_prob" for code, _ in frames):
-            return True
-        if _op_of(node) not in _ARRANGING or not node.inputs:
-            break
-        node = node.inputs[0]
-    return False
 
 
 def _making_op(node: Node) -> str:
@@ -235,7 +221,8 @@ class Crossings:
             meetings = [one for one in seen if not isinstance(one, Gap)]
             crossing.is_also_a_factor = len(meetings) > 1 and any(map(self._weighs, meetings))
             crossing.is_an_advantage = bool(meetings) and all(
-                self._weighs(one) and any(map(_is_log_probability, one.inputs)) for one in meetings
+                self._weighs(one) and any(map(is_log_probability, filter(_can_predict, one.inputs)))
+                for one in meetings
             )
 
     def _weighs(self, node: Node) -> bool:

@@ -2,11 +2,11 @@
 
 import ast
 
-from gradwatch.diagnose.evidence import recounts, schedule
+from gradwatch.diagnose.evidence import recounts, rivals, schedule
 from gradwatch.diagnose.evidence.recounts import TwoPasses
 from gradwatch.diagnose.evidence.schedule import Act, Event
 from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.fixes import retention
+from gradwatch.diagnose.fixes import retention, weights
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.source import edits, syntax
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
@@ -42,6 +42,19 @@ def first_for_inputs_only(story: Story) -> Fix:
     patch = retention.retain(story, Patch(), story.turning_call)
     edits.set_keyword(patch, tree, call, "inputs", f"[{', '.join(names)}]")
     return offer(story, "first_for_inputs", patch, inputs=listing([*map(code, names)]))
+
+
+def each_for_its_own(story: Story) -> Fix:
+    """Each of two losses goes to the weights of one optimizer."""
+    here, training = story.activations[0], story.training
+    require(known(recounts.adding_up(story)).here is here and training.can_be_limited)
+    patch = retention.retain(story, Patch(), story.turning_call)
+    calls = story.turning_call, story.backward_call
+    for call, owned in zip(calls, known(rivals.owners(story)), strict=True):
+        tree, node = retention.engine_call(story, call)
+        require(tree.function(node) is here.home)
+        edits.set_keyword(patch, tree, node, "inputs", weights.list_of(here, owned))
+    return offer(story, "each_for_its_own", patch)
 
 
 def drop_first(story: Story) -> Fix:

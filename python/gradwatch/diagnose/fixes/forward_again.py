@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 from contextlib import suppress
 
-from gradwatch.diagnose.evidence import losses, references, schedule
+from gradwatch.diagnose.evidence import losses, references, rivals, schedule
 from gradwatch.diagnose.evidence.activations import Activation, Statement
 from gradwatch.diagnose.evidence.schedule import Act, Event
 from gradwatch.diagnose.evidence.story import Story
@@ -101,7 +101,10 @@ def _spare(
             later = training.events_after(activation, statement, backward)
             trained = schedule.weights_in(schedule.next_steps(later))
             require(backward.act is Act.BACKWARD and trained and trained.isdisjoint(behind))
-            require(not training.uses_grads(later, behind))
+            require(
+                rivals.is_judged_by(training, known(trained))
+                or not training.uses_grads(later, behind)
+            )
         for part in activation.feeding(statement):
             if part not in own:
                 require(part is statement or not losses.passes_in(part))

@@ -2,10 +2,11 @@
 
 import ast
 
-from gradwatch.diagnose.evidence import schedule
+from gradwatch.diagnose.evidence import recounts, schedule
 from gradwatch.diagnose.evidence.activations import Activation
 from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
+from gradwatch.diagnose.evidence.turns import Turn
 from gradwatch.diagnose.fixes import retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.moving import stretch_to_backward
@@ -41,3 +42,24 @@ def one_backward_for_total(story: Story, activation: Activation) -> Fix:
     require(not any(event.may_touch(known(training.wanted)) for event in clears))
     patch = stretch.move(Patch(), moving).remove(tree, [earlier.node])
     return offer(story, "one_backward_for_total", patch)
+
+
+def backward_after_loop(story: Story) -> Fix:
+    """A loop over a sequence adds to a total, and runs backward on that total in every turn."""
+    here, training = story.activations[0], story.training
+    tree, call = retention.engine_call(story, story.backward_call)
+    turn, statement = Turn(story, here), here.running.node
+    loop = known(turn.loop)
+    require(story.is_repeated and training.steps and not training.outdated)
+    require(statement in loop.body and getattr(statement, "value", None) is call)
+    require([event.node for event in here.events_inside(loop)] == [call] and not loop.orelse)
+    require(not any(one.may_leave for one in turn.statements))
+    totals = [old for old in training.carriers if old in recounts.terms(story) and old.shape == ()]
+    # With no state beside it, to start the total afresh gives the same for less memory.
+    require(totals and len(training.carriers) > len(totals))
+    require(not any(step.is_next_turn for step in training.steps))
+    made = [known(here.statement_of(node.call)) for node in story.graph if not node.leaf]
+    require(all(one.is_inside(outer) for one in made for outer in here.loops[1:]))
+    lines = Patch().take_lines(tree, statement)
+    patch = Patch().remove(tree, [statement]).insert_after(tree, loop, lines)
+    return offer(story, "backward_after_loop", patch)
