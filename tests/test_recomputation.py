@@ -465,6 +465,19 @@ def test_a_list_that_grows_before_backward_is_an_alarm(way, turns, joined, given
     )
 
 
+@pytest.mark.parametrize("way", CHECKPOINTS)
+def test_a_history_that_only_serves_a_statistic_is_quiet(way):
+    source = """
+history = []
+def block(h):
+    history.append(h.norm())
+    torch.stack(history).square().mean().item()
+    return h.sin()
+again(block, again(block, x)).sum().backward()
+"""
+    assert is_right(source, way) and not run(program(source, way)).findings
+
+
 def test_a_list_that_grows_is_named_when_the_checkpoint_raises():
     source = GROWING.format(turns=2, given="features", joined="torch.cat(given).sin().sum(0)")
     outcome = run(program(source, "checkpoint"))

@@ -64,9 +64,9 @@ MENDED = {
             TERMS,
             "one = first.item()",
             "other = (second * 2).item()",
-            "loss = torch.tensor(one * other)",
+            "loss = torch.tensor(one + other)",
         ],
-        [TERMS, "loss = first * second * 2"],
+        [TERMS, "loss = first + second * 2"],
     ),
     "a number beside a tensor": (
         [TERMS, "loss = first + 0.1 * (second + 1).item()"],
@@ -131,6 +131,25 @@ LEFT = {
         "loss = (w.item() - v.item()) ** 2",
         REWRAP,
     ],
+    "those as tensors of their own": [
+        "v, w = judge(x[0])[0].item(), judge(x[1])[0].item()",
+        "loss = F.mse_loss(torch.tensor(v), torch.tensor(w))",
+    ],
+    "a number that weighs another": [TERMS, "loss = torch.tensor(first.item() * second.item())"],
+    "a list that may hold a plain number": [
+        ROWS,
+        "numbers = []",
+        "for one in losses:",
+        "    number = 0.0",
+        "    if one < 9: number = one.item()",
+        "    numbers.append(number)",
+        "loss = torch.tensor(numbers).sum()",
+    ],
+    "a sample with gradients off": [
+        "policy = Normal(maker(x), 1.0)",
+        "with torch.no_grad(): drawn = policy.sample()",
+        "loss = judge(drawn).sum()",
+    ],
     "a total over all steps": [TERMS, "total += first.item()", "loss = second + total"],
     "a number that a function takes": [TERMS, "loss = max(first.item(), 0.1)", REWRAP],
     "a list with other numbers": [TERMS, "loss = second + torch.tensor([first.item(), 1.0]).sum()"],
@@ -146,6 +165,17 @@ LEFT = {
 def test_a_cut_that_may_be_meant_or_is_not_alone_gets_advice(name):
     (finding,) = run(learning(*LEFT[name])).findings
     assert finding["fixes"] and not any(fix["edits"] for fix in finding["fixes"])
+
+
+def test_a_number_that_a_helper_also_logs_gets_advice():
+    lines = (
+        "def scored(loss):",
+        "    value = loss.item()",
+        "    log.append(value)",
+        "    return torch.tensor(value)",
+    )
+    (finding,) = run(learning("log = []", *lines, "loss = scored(judge(x).sum())")).findings
+    assert finding["cause"] == "cut_by_number" and not finding["fixes"][0]["edits"]
 
 
 def test_the_other_cut_on_the_line_is_named():

@@ -4,6 +4,7 @@ import ast
 import os
 
 from gradwatch.diagnose.causes.cut import Cut
+from gradwatch.diagnose.source import switches
 from gradwatch.diagnose.source.patch import Patch, as_kind, known, require
 from gradwatch.diagnose.source.syntax import end_of
 from gradwatch.trace.cuts import GapKind
@@ -32,6 +33,12 @@ class CutBySampling(Cut):
         tree, node = known(self.story.syntax.of(self.call))
         method = as_kind(as_kind(node, ast.Call).func, ast.Attribute)
         require(method.attr == "sample" and self._drawing_classes() <= _WITH_RSAMPLE)
+        # Another caller may draw for the environment, or from a discrete distribution.
+        training_in, backward = known(self.story.syntax.of(self.story.backward_call))
+        require(tree.function(node) is training_in.function(backward))
+        require(
+            not switches.turning_off(self.story.syntax, self.call, known(self.incident.cut).switch)
+        )
         self.require_graph_is_welcome(tree, tree.statement(node))
         line, column = end_of(method)
         start = line, column - len(method.attr)

@@ -9,7 +9,16 @@ from collections.abc import Collection
 from gradwatch.diagnose.source import edits
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.diagnose.source.patch import Patch, UnsureError, require
-from gradwatch.diagnose.source.syntax import Located, Tree, is_after, is_store, start_of
+from gradwatch.diagnose.source.syntax import (
+    Located,
+    Tree,
+    called_name,
+    is_after,
+    is_store,
+    names_in,
+    paired,
+    start_of,
+)
 
 _ARITHMETIC = ast.Add | ast.Sub | ast.Mult | ast.Div | ast.Pow | ast.USub
 
@@ -32,6 +41,8 @@ class Numbers:
                     self._follow(call, False)
                 case _:
                     raise UnsureError
+        # Numbers that go into tensors of their own may be a prediction and its target.
+        require(len(exits) == 1 or len({*self.ends}) == 1)
         for value in self._values:
             self._check(value)
 
@@ -84,18 +95,36 @@ class Numbers:
 
     def _rebuild(self, call: ast.Call, value: ast.expr, is_list: bool) -> None:
         require({given.arg for given in call.keywords} <= {"requires_grad", "device"})
+        given = (one for (name,) in self.variables for one in self._given_to(name))
+        require(not (is_list and any(isinstance(one, ast.Constant) for one in given)))
         self.ends.append(call)
         stack = self._tree.text(call.func).removesuffix("tensor") + "stack"
         edits.unwrap(self.patch, self._tree, call, value, stack if is_list else "")
 
     def _check(self, value: ast.AST) -> None:
         match user := self._tree.parents[value]:
-            case ast.BinOp(left, ast.Sub(), right):  # one side may be a target
-                require(not (left in self._values and right in self._values))
+            case ast.BinOp(left, op, right):
+                # Of two numbers that are no terms of a sum, one may be a target or a weight.
+                other = right if left is value else left
+                is_term = other in self._values and isinstance(op, ast.Add)
+                is_count = called_name(other) == "len"
+                require(is_term or is_count or not self._has_a_number(other))
             case ast.List(parts):
                 require(all(part in self._values for part in parts))
-            case ast.Attribute(attr="append"):
+            case ast.Attribute(ast.Name(name), "append"):
                 require(set(getattr(self._tree.parents[user], "args", ())) <= self._values.keys())
+                require(self._given_to(name))  # or else it outlives the function, as a log does
             case ast.Assign([ast.Name(name)]):  # a later `+=` could write to the tensor itself
                 updates = (one for one in ast.walk(self._home) if isinstance(one, ast.AugAssign))
                 require(all(self._tree.text(one.target) != name for one in updates))
+
+    def _has_a_number(self, value: ast.AST) -> bool:
+        """One that came out of a tensor, in it or in what its variables are given."""
+        sources = (value, *(one for name in names_in(value) for one in self._given_to(name)))
+        parts = (part for source in sources for part in ast.walk(source))
+        return any(part in self._values or called_name(part) in ("item", "float") for part in parts)
+
+    def _given_to(self, name: str) -> list[ast.expr]:
+        statements = (one for one in ast.walk(self._home) if isinstance(one, ast.Assign))
+        pairs = (pair for one in statements for pair in paired(one.targets[0], one.value))
+        return [value for target, value in pairs if getattr(target, "id", None) == name]

@@ -147,7 +147,11 @@ class Recomputation(Trail):
         if not isinstance(self.matcher, InOrder):
             return None
         if first:
-            return other_length(first, again)
+            # A history that the function adds to itself mostly serves a statistic.
+            is_history = any(
+                new and not old for old, new in zip(first.reads, again.reads, strict=False)
+            )
+            return None if is_history else other_length(first, again)
         reads = filter(None, again.reads)
         if not any(read.born >= run.started and not read.is_weight for read in reads):
             return None
