@@ -59,6 +59,4 @@ def _keep_a_copy(story: Story) -> Fix:
             case ast.Assign([target]) if flow.is_within(flow.path_of(target) or (), [(context,)]):
                 kept.append(use)
     patch = edits.call_method(Patch(), tree, [only(kept)], "clone")
-    return offer(
-        story, "copy_when_saved", patch, keeps_result=True, effect="keeps_copy", name=code(name)
-    )
+    return offer(story, "copy_when_saved", patch, effect="values_as_given", name=code(name))
