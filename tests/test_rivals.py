@@ -75,6 +75,7 @@ def test_each_network_learns_from_its_own_loss(name):
     [
         "fake.square().mean()",
         "score.abs().mean()",
+        "(score * fake.log_softmax(1)).mean()",
         "score.abs().mean() + judge[0].weight.square().sum()",
     ],
 )
@@ -83,6 +84,31 @@ def test_losses_that_cooperate_are_added(second):
     broken = loop(*lines, "first.backward()", "second.backward()", *STEPS)
     meant = loop(*lines, "(first + second).backward()", *STEPS)
     assert train(repaired(broken)).is_like(train(meant))
+
+
+def test_a_network_that_steps_first_and_judges_no_samples_is_not_cut_off():
+    lines = (
+        "judge(fake).square().mean().backward({})",
+        "for_judge.step()",
+        "judge(fake).sum().backward()",
+    )
+    broken, meant = (loop(*lines, STEPS[0], filled=one) for one in ("", "retain_graph=True"))
+    assert train(repaired(broken)).is_like(train(meant))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        ["total = judge(state).sum() + penalty", "total.backward()"],
+        ["total += judge(state).sum()", "total.backward()", "if row[0] > 9: total = 0"],
+        ["total += judge(state).sum()", "total.backward()", "clip(maker.parameters(), 1)"],
+    ],
+)
+def test_backward_stays_in_a_loop_that_does_more_than_add_up(body):
+    start = "state, total, penalty, clip = fake, 0, fake.square().sum(), nn.utils.clip_grad_norm_"
+    inner = (f"    {line}" for line in ("state = maker(state + row)", *body))
+    fixes = run(loop(start, "for row in real:", *inner, *STEPS)).alarms[0]["fixes"]
+    assert not any("after the loop" in fix["title"] for fix in fixes)
 
 
 def test_backward_on_a_running_total_goes_after_the_loop_over_the_sequence():

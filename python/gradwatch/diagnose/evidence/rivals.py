@@ -1,17 +1,18 @@
 """Two losses on one graph that are each meant for one optimizer, though a step would take both."""
 
 from gradwatch.diagnose.evidence import recounts, schedule
-from gradwatch.diagnose.evidence.schedule import Act, Weights
+from gradwatch.diagnose.evidence.schedule import Act, Event, Weights
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.training import Training, weights_under
 from gradwatch.trace import graphs
-from gradwatch.trace.model import Call, Node
+from gradwatch.trace.model import Node
 
 
-def is_judged_by(training: Training, stepped: Weights) -> bool:
-    """This loss goes through weights that the earlier one trained, and is not for them itself."""
+def is_judged_by(training: Training, earlier: Event, stepped: Weights) -> bool:
+    """The earlier loss has trained a discriminator, which this one only goes through."""
     wanted = training.wanted
-    return bool(wanted and wanted.isdisjoint(stepped) and stepped & training.reached)
+    goes_through = wanted and wanted.isdisjoint(stepped) and stepped & training.reached
+    return bool(goes_through) and _discriminates(training.graph_of(earlier), stepped)
 
 
 def owners(story: Story) -> tuple[Weights, Weights] | None:
@@ -21,6 +22,11 @@ def owners(story: Story) -> tuple[Weights, Weights] | None:
     if not two or schedule.of_kind(two.between, Act.STEP) or len(stepped) != 2:
         return None
     first, second = training.graph_of(two.first), story.graph
+    if (
+        recounts.with_a_term(story)
+        or not weights_under([*first, *second]) <= stepped[0] | stepped[1]
+    ):
+        return None
     for judge, other in (stepped, stepped[::-1]):
         if _are_opposed(first, second, judge, other):
             return judge, other
@@ -30,29 +36,29 @@ def owners(story: Story) -> tuple[Weights, Weights] | None:
 
 
 def _are_opposed(own: list[Node], others: list[Node], judge: Weights, other: Weights) -> bool:
-    """Only its own loss gives the judge plain data. The other one is scored or weighed by it."""
-    if not _is_on_data(own, judge) or weights_under(others).isdisjoint(other):
+    """`own` is the graph of the judge's loss. The other loss is scored or weighed by the judge."""
+    reached = weights_under(others)
+    if not (reached & judge and reached & other):
         return False
-    if weights_under(own).isdisjoint(other):
-        return any(_weighs_a_policy(node, judge) for node in others)
-    return not (weights_under(others).isdisjoint(judge) or _is_on_data(others, judge))
+    if weights_under(own) <= judge:
+        errors = {node for node in own if node.name.startswith(("SubBackward", "RsubBackward"))}
+        return any(_weighs_a_policy(node, errors, judge) for node in others)
+    return _discriminates(own, judge) and not _discriminates(others, judge)
 
 
-def _is_on_data(graph: list[Node], weights: Weights) -> bool:
-    """Some layer with these weights is given an input that has no graph."""
-    calls = ((node, node.call) for node in graph if node.is_result)
-    layers = (node for node, call in calls if call and call.scope and _has_constant(node, call))
-    own = (node for node in layers if weights.intersection(graphs.leaves_used_by(node)))
-    return any(weights_under([node]) <= weights for node in own)
+def _discriminates(graph: list[Node], weights: Weights) -> bool:
+    """These weights alone give samples one score each. A custom Function may reverse gradients."""
+    if any(node.call and node.call.op.endswith(".apply") for node in graph):
+        return False
+    layers = (node for node in graph if node.is_result and node.call and node.call.scope)
+    scores = (node for node in layers if node.shape and node.shape[1:2] == (1,))
+    last = (node for node in scores if weights.intersection(graphs.leaves_used_by(node)))
+    return any(weights_under([node]) <= weights for node in last)
 
 
-def _has_constant(node: Node, call: Call) -> bool:
-    """Labels do not count, since a conditional judge looks them up for both losses."""
-    return call.op != "embedding" and sum(map(bool, call.arguments)) > len(node.inputs)
-
-
-def _weighs_a_policy(node: Node, critic: Weights) -> bool:
-    """A log-probability times an advantage."""
+def _weighs_a_policy(node: Node, errors: set[Node], critic: Weights) -> bool:
+    """A log-probability times an advantage, which is made from one of the critic's errors."""
     factors = node.inputs if node.name.startswith("MulBackward") else []
     others = [one for one in factors if not graphs.is_log_probability(one)]
-    return len(factors) == 2 and len(others) == 1 and bool(weights_under(others) & critic)
+    is_advantage = weights_under(others) <= critic and errors.intersection(graphs.reachable(others))
+    return len(factors) == 2 and len(others) == 1 and bool(is_advantage)

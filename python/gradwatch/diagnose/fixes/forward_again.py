@@ -101,10 +101,8 @@ def _spare(
             later = training.events_after(activation, statement, backward)
             trained = schedule.weights_in(schedule.next_steps(later))
             require(backward.act is Act.BACKWARD and trained and trained.isdisjoint(behind))
-            require(
-                rivals.is_judged_by(training, known(trained))
-                or not training.uses_grads(later, behind)
-            )
+            is_rival = rivals.is_judged_by(training, backward, known(trained))
+            require(is_rival or not training.uses_grads(later, behind))
         for part in activation.feeding(statement):
             if part not in own:
                 require(part is statement or not losses.passes_in(part))

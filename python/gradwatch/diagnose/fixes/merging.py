@@ -7,12 +7,13 @@ from gradwatch.diagnose.evidence.activations import Activation
 from gradwatch.diagnose.evidence.schedule import Act
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.evidence.turns import Turn
+from gradwatch.diagnose.evidence.values import weights_of
 from gradwatch.diagnose.fixes import retention
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.fixes.moving import stretch_to_backward
 from gradwatch.diagnose.fixes.ranking import in_some_function
 from gradwatch.diagnose.source import flow
-from gradwatch.diagnose.source.patch import Patch, known, only, require
+from gradwatch.diagnose.source.patch import Patch, as_kind, known, only, require
 
 
 @in_some_function
@@ -54,6 +55,13 @@ def backward_after_loop(story: Story) -> Fix:
     require(statement in loop.body and getattr(statement, "value", None) is call)
     require([event.node for event in here.events_inside(loop)] == [call] and not loop.orelse)
     require(not any(one.may_leave for one in turn.statements))
+    require(
+        _only_adds(
+            only(turn.changing(known(flow.path_of(as_kind(call.func, ast.Attribute).value)))).node
+        )
+    )
+    below = (one for one in turn.statements if one.index > here.running.index)
+    require(not any(weights_of(value) for one in below for value in one.reach.values))
     totals = [old for old in training.carriers if old in recounts.terms(story) and old.shape == ()]
     # With no state beside it, to start the total afresh gives the same for less memory.
     require(totals and len(training.carriers) > len(totals))
@@ -63,3 +71,10 @@ def backward_after_loop(story: Story) -> Fix:
     lines = Patch().take_lines(tree, statement)
     patch = Patch().remove(tree, [statement]).insert_after(tree, loop, lines)
     return offer(story, "backward_after_loop", patch)
+
+
+def _only_adds(statement: ast.AST) -> bool:
+    match statement:
+        case ast.Assign([ast.Name(total)], ast.BinOp(ast.Name(first), ast.Add())):
+            return total == first
+    return isinstance(statement, ast.AugAssign) and isinstance(statement.op, ast.Add)
