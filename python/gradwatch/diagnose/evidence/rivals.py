@@ -58,7 +58,10 @@ def _discriminates(graph: list[Node], weights: Weights) -> bool:
 
 def _weighs_a_policy(node: Node, errors: set[Node], critic: Weights) -> bool:
     """A log-probability times an advantage, which is made from one of the critic's errors."""
-    factors = node.inputs if node.name.startswith("MulBackward") else []
-    others = [one for one in factors if not graphs.is_log_probability(one)]
-    is_advantage = weights_under(others) <= critic and errors.intersection(graphs.reachable(others))
-    return len(factors) == 2 and len(others) == 1 and bool(is_advantage)
+    if not (node.name.startswith("MulBackward") and len(node.inputs) == 2):
+        return False
+    advantage, policy = sorted(node.inputs, key=graphs.is_log_probability)
+    # A trunk that they share is meant to learn from both.
+    are_apart = weights_under([advantage]) <= critic and critic.isdisjoint(weights_under([policy]))
+    has_error = not errors.isdisjoint(graphs.reachable([advantage]))
+    return graphs.is_log_probability(policy) and are_apart and has_error
