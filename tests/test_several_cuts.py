@@ -150,6 +150,10 @@ LEFT = {
         "with torch.no_grad(): drawn = policy.sample()",
         "loss = judge(drawn).sum()",
     ],
+    "a policy and its baseline": [
+        "weighted = maker(x).log_softmax(1).detach() * (1 - judge(x).detach())",
+        "loss = weighted.sum() + torch.ones((), requires_grad=True)",
+    ],
     "a total over all steps": [TERMS, "total += first.item()", "loss = second + total"],
     "a number that a function takes": [TERMS, "loss = max(first.item(), 0.1)", REWRAP],
     "a list with other numbers": [TERMS, "loss = second + torch.tensor([first.item(), 1.0]).sum()"],
@@ -190,6 +194,20 @@ def test_the_other_cut_on_the_line_is_named():
 def test_layers_that_are_set_aside_by_eval_and_no_grad_get_no_note(modes, is_noted):
     outcome = run(learning(modes, "with torch.no_grad(): h = maker(x)", "loss = judge(h).sum()"))
     assert bool(outcome.findings) == is_noted
+
+
+def test_what_feeds_layers_that_are_set_aside_still_gets_its_note():
+    lines = "h, fixed = maker(x), nn.Linear(3, 3).eval()", "with torch.no_grad(): h = fixed(h)"
+    (finding,) = run(learning(*lines, "loss = judge(h).sum()")).findings
+    assert finding["cause"] == "cut_by_no_grad"
+
+
+def test_a_gradient_that_only_balances_the_terms_stays_a_constant():
+    lines = MENDED["each derivative of a residual"][0][:-1]
+    balance = "balance = 1 / torch.autograd.grad(u, judge.weight, retain_graph=True)[0].norm()"
+    broken = learning(*lines, balance, "loss = balance * (u_t - u_ss).square().sum()")
+    (edit,) = run(broken).findings[0]["fixes"][0]["edits"]
+    assert edit["new"].count("create_graph") == 3
 
 
 def test_a_codebook_that_is_replaced_by_its_moving_average_gets_no_note():

@@ -12,7 +12,10 @@ LOOP = """
         return image
     def hits(scores):
         scores[scores >= 0] = 1
-        return scores.mean().item()
+        return (scores == torch.ones(3, 4)).sum().item()
+    def prune(scores):
+        scores[scores < 0] = 0
+        return (scores == 0).sum().item()
     def silence(scores, quiet):
         scores.masked_fill_(quiet, 0)
         return quiet.sum()
@@ -72,6 +75,8 @@ def test_a_detached_target_that_was_taken_for_a_copy_becomes_one(write):
         "out = shift(out)",
         "count = silence(out, out < 0)",
         "target = damp(out)",
+        "count = prune(out)",
+        "values = out.detach(); values.round_(); values.mean()",
         "values = out.detach(); values.mul_(2); values.div_(values.abs().max())",
     ],
 )

@@ -61,6 +61,8 @@ def test_a_mask_through_data_goes_into_the_gradient(write, meant):
         "h.data.mul_(4).round_()",
         "on = h > 0.5; h.data[on] = 1; h.data[~on] = 0",
         "h.data.zero_()[:, 0] = 1",
+        "gap = h.round() - h; h.data += gap",
+        "h.data += (h.round() - h).data",
     ],
 )
 def test_rounding_through_data_stays_out_of_the_gradient(rounding):
@@ -73,8 +75,7 @@ def test_rounding_through_data_stays_out_of_the_gradient(rounding):
     [
         "h.data /= h.data.norm()",
         "h.data /= h.norm()",
-        "gap = h.round() - h; h.data += gap",
-        "h.data += self.cell(x)[0].data",
+        "h.data += h.neg().add(h.round())",
     ],
 )
 def test_a_write_whose_operand_would_change_or_miss_the_gradient_gets_no_edit(write):

@@ -65,7 +65,6 @@ from gradwatch.diagnose.causes.weight_replaced import WeightReplaced
 from gradwatch.diagnose.causes.weights_frozen import WeightsFrozen
 from gradwatch.diagnose.causes.weights_updated import WeightsUpdated
 from gradwatch.diagnose.causes.write_during_backward import WriteDuringBackward
-from gradwatch.diagnose.causes.written_in_forward import WrittenInForward
 from gradwatch.diagnose.causes.zero_slope import ZeroSlope
 from gradwatch.diagnose.evidence.story import Story
 
@@ -117,7 +116,6 @@ CAUSES: list[type[Cause]] = [
     BackwardRunsAgain,
     CheckpointRecomputed,
     StorageRefilled,
-    WrittenInForward,
     KeptOnCtx,
     HooksSkipCheck,
     SharedMemory,

@@ -71,12 +71,6 @@ class Cut(LostGradient):
     def site(self) -> Site | None:
         return self.story.sites.of(self.call)
 
-    @property
-    def is_by_constructor(self) -> bool:
-        """As `torch.FloatTensor(losses)`, which takes each item for a number."""
-        found = self.story.syntax.of(self.call)
-        return bool(found and syntax.called_name(found[1]).endswith("Tensor"))
-
     def cutter(self) -> str:
         """The subject of a sentence about the cut."""
         return code(self.story.namer.expression(self.call) or translated(self.call.op))
@@ -107,9 +101,10 @@ class Cut(LostGradient):
         story, incident, found = self.story, self.incident, []
         for gap in [one for one in self._later_cuts() if story.sites.of(one.call) != self.site][:1]:
             found.append(say("cut.also_later", **self._told(gap.call)))
-        for rival in [one for one in incident.rivals if one.leaves][:2]:
+        for rival in [one for one in (*incident.rivals, *incident.beside) if one.leaves][:2]:
             key = "cut.also_frozen" if rival.head.kind is GapKind.FROZEN else "cut.also_cut"
-            key = "cut.also_alike" if rival in self.undone_too() else key
+            if rival in self.undone_too() and self.for_cut(rival).applies():
+                key = "cut.also_alike"
             found.append(say(key, **self._told(first_before(rival, rival.leaves).call)))
         if incident.other_step:
             found.append(say("cut.other_step", step=self.step, **self._told(incident.other_step)))
@@ -171,9 +166,10 @@ class Cut(LostGradient):
         require(incident.stranded and incident.strands_all and crossing.is_last)
         require({*incident.rivals} <= {*self.undone_too()})
         require(not (incident.stepped or self._later_cuts()))
-        # As in `z + (q - z).detach()`, the one may be there to cancel the other.
-        others = (one for one in incident.beside if one is not crossing)
-        require(not any({*crossing.sources} & {*one.behind} for one in others))
+        # Of several on one line, one may be meant. Numbers are followed one by one.
+        require(
+            not incident.beside or crossing.is_at_a_leaf or crossing.head.kind is GapKind.NUMBER
+        )
         require(not (crossing.is_also_a_factor or incident.is_needed_elsewhere))
         require(not (story.kind is IncidentKind.NO_GRADIENT and self._are_for_another_loss()))
         require(not any(isinstance(one, FlatNode) for one in (*crossing.behind, *crossing.above)))

@@ -11,6 +11,7 @@ from gradwatch.trace.cuts import GapKind
 class CutByNewTensor(Cut):
     name = "cut_by_new_tensor"
     kinds = (GapKind.COPY, GapKind.NUMBER)
+    """It gets the numbers that `CutByNumber` leaves: those which a constructor takes."""
 
     def mend(self) -> Patch:
         tree, node = self.expression()

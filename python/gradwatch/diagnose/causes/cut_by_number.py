@@ -13,7 +13,9 @@ class CutByNumber(Cut):
     kinds = (GapKind.NUMBER,)
 
     def applies(self) -> bool:
-        return super().applies() and not self.is_by_constructor
+        """`torch.FloatTensor(losses)` takes each item for a number too, but gives a tensor."""
+        found = self.story.syntax.of(self.call) if super().applies() else None
+        return super().applies() and not (found and syntax.called_name(found[1]).endswith("Tensor"))
 
     def undone_too(self) -> list[Crossing]:
         """Each term of a sum is taken out by itself."""

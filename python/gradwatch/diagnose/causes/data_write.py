@@ -16,8 +16,8 @@ class DataWrite(Uncounted):
 
     def rewrites(self) -> Iterable[Rewrite]:
         if recorded_write.belongs_in_the_gradient(self.story):
-            edit = first_of(out_of_place.copy_supposed_copy, recorded_write.without_data)
-            return [edit, advice("recorded_write")]
+            edit = first_of(recorded_write.without_data, advice("recorded_write"))
+            return [out_of_place.copy_supposed_copy, edit]
         return super().rewrites()
 
     def remarks(self) -> list[str]:

@@ -4,7 +4,6 @@ import ast
 from collections.abc import Iterable
 
 from gradwatch.diagnose.causes.uncounted import Uncounted
-from gradwatch.diagnose.evidence import functions
 from gradwatch.diagnose.evidence.story import Story
 from gradwatch.diagnose.fixes import postponing, strategies
 from gradwatch.diagnose.fixes.fix import Fix, Rewrite, advice, offer
@@ -12,6 +11,7 @@ from gradwatch.diagnose.fixes.ranking import first_of
 from gradwatch.diagnose.source import edits, flow, syntax
 from gradwatch.diagnose.source.patch import Patch, UnsureError, as_kind, known, only, require
 from gradwatch.trace.model import KeptAs
+from gradwatch.trace.sources import cell_files
 from gradwatch.wording import code
 
 _DISPLAYS = (ast.Tuple, ast.List, ast.Dict)
@@ -38,7 +38,7 @@ class KeptOnCtx(Uncounted):
 
 def _save_for_backward(story: Story) -> Fix:
     """That alone would only bring up PyTorch's error, so the write is mended with it."""
-    tree, forward, backward = functions.methods(story)
+    tree, forward, backward = _methods(story)
     attribute = known(story.save).slot.removeprefix("ctx.")
     kept, needed = ((method.args.args[0].arg, f".{attribute}") for method in (forward, backward))
     stores = [n for n in ast.walk(forward) if flow.path_of(n) == kept]
@@ -59,7 +59,7 @@ def _save_for_backward(story: Story) -> Fix:
             story
         ).patch
     except UnsureError:
-        functions.require_values_alone(story, backward)
+        _require_values_alone(story, backward)
         patch, saved = Patch(), f"{saved}.clone()"
     patch.replace(tree, statement, f"{kept[0]}.save_for_backward({saved})")
     first = next(s for s in backward.body if any(n in reads for n in ast.walk(s)))
@@ -74,6 +74,14 @@ def _save_for_backward(story: Story) -> Fix:
     return offer(story, "save_for_backward", patch, keeps_result=True)
 
 
+def _require_values_alone(story: Story, backward: ast.FunctionDef) -> None:
+    """A copy made in `forward` has no graph for a second derivative, and a `.grad` of its own."""
+    require(not known(story.incident.backward).run.create_graph)
+    attributes = [node for node in ast.walk(backward) if isinstance(node, ast.Attribute)]
+    grads = {syntax.last_name(node.value) for node in attributes if node.attr == "grad"}
+    require(grads <= {"autograd", "nn"} and not any(map(syntax.is_store, attributes)))
+
+
 def _is_taken_apart(use: ast.AST) -> bool:
     """Then it may be a collection of tensors."""
     is_unpacked = isinstance(use, ast.Assign) and isinstance(use.targets[0], ast.Tuple)
@@ -82,9 +90,11 @@ def _is_taken_apart(use: ast.AST) -> bool:
 
 def _keep_a_copy(story: Story) -> Fix:
     """For an argument of `forward` that goes into a collection on `ctx`."""
-    tree, forward, backward = functions.methods(story)
-    functions.require_values_alone(story, backward)
-    context, name = forward.args.args[0].arg, functions.saved_parameter(story, forward)
+    (tree, forward, backward), save = _methods(story), known(story.save)
+    _require_values_alone(story, backward)
+    context, *parameters = (parameter.arg for parameter in forward.args.args)
+    passed = zip(parameters, known(save.call).arguments, strict=False)
+    name = only([parameter for parameter, address in passed if address == save.address])
     stores = (n for n in forward.body if isinstance(n, ast.Assign))
     values = [
         n.value for n in stores if flow.is_within(flow.holder_of(n.targets[0]) or (), [(context,)])
@@ -97,3 +107,16 @@ def _keep_a_copy(story: Story) -> Fix:
     return offer(
         story, "copy_when_saved", patch, keeps_result=True, effect="keeps_copy", name=code(name)
     )
+
+
+def _methods(story: Story) -> tuple[syntax.Tree, ast.FunctionDef, ast.FunctionDef]:
+    """The `forward` and `backward` of the Function, if its class stands where it is used."""
+    name = known(story.saving_call).op.removesuffix(".apply")
+    trees = [
+        known(story.syntax.of(story.saving_call))[0],
+        *map(story.syntax.tree_of, cell_files()[::-1]),
+    ]
+    classes = ((t, n) for t in trees for n in t.root.body if isinstance(n, ast.ClassDef))
+    tree, found = known(next(((t, n) for t, n in classes if n.name == name), None))
+    methods = {n.name: n for n in found.body if isinstance(n, ast.FunctionDef) and n.args.args}
+    return tree, known(methods.get("forward")), known(methods.get("backward"))

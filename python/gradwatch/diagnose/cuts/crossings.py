@@ -10,7 +10,7 @@ from gradwatch.diagnose.source import python_flow
 from gradwatch.diagnose.source.syntax import Syntax
 from gradwatch.trace.cuts import Gap, GapKind, attached, key_of
 from gradwatch.trace.graphs import is_log_probability, leading_to, leaves_used_by
-from gradwatch.trace.model import Call, Node, Scope
+from gradwatch.trace.model import Call, Module, Node, Scope
 
 _COMPARISONS = ("_loss", "cross_entropy", "_with_logits", "kl_div", "cosine_similarity")
 _DISTANCES = ("dist", "pairwise_distance")
@@ -60,6 +60,11 @@ def _layer_call(node: Node) -> Scope | None:
 
 def _is_computed_elsewhere(source: Node, user: Node) -> bool:
     return not source.leaf and _layer_call(source) is not _layer_call(user)
+
+
+def _is_weight_of(layers: set[Module], node: Node) -> bool:
+    owners = (node.leaf.owners or {}).values() if node.leaf else ()
+    return any(layers & {module, module.parent} for module, _ in owners)
 
 
 def _making_op(node: Node) -> str:
@@ -201,8 +206,12 @@ class Crossings:
 
     def is_set_aside(self, cut: Crossing) -> bool:
         """Its layers ran in evaluation mode with gradients off, beside others in training mode."""
-        modes = {scope.is_training for gap in cut.members if (scope := _layer_call(gap))}
-        if cut.head.kind is not GapKind.GRADIENTS_OFF or modes != {False}:
+        scopes = {scope for gap in cut.members if (scope := _layer_call(gap))}
+        if cut.head.kind is not GapKind.GRADIENTS_OFF or any(one.is_training for one in scopes):
+            return False
+        # An adapter or a prompt in front of them is meant to learn through them.
+        layers = {scope.module for scope in scopes}
+        if not all(_is_weight_of(layers, node) for node in cut.behind):
             return False
         learning = (_layer_call(node) for node in self._users if not isinstance(node, Gap))
         return any(scope and scope.is_training for scope in learning)

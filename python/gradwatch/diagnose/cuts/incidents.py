@@ -248,7 +248,9 @@ def _suspects(followed: FollowedPass, crossings: Crossings, starved: Starved) ->
         places[one] = places.setdefault(meeting, index)
     cuts = sorted(crossings.all, key=lambda one: (places[one], -one.width))
     suspects = [one for one in _by_blame(cuts) if not _initialises(one, followed)]
-    unmeant = [one for one in suspects if not (one.is_target or crossings.is_set_aside(one))]
+    others_learn = len(starved.weights) < starved.trainable
+    suspects = [one for one in suspects if not (others_learn and crossings.is_set_aside(one))]
+    unmeant = [one for one in suspects if not one.is_target]
     # Nobody steps an optimizer that holds nothing but a teacher.
     return unmeant or suspects * claims.is_own(followed, starved)
 

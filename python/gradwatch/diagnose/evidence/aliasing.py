@@ -178,10 +178,10 @@ def detaching_call(write: Write) -> Call | None:
     return next((call for call in reversed(chain) if call.op in _DETACHING), None)
 
 
-def reader_of_the_original(write: Write) -> Call | None:
-    """The first call on the tensor behind a detached alias, if the alias is read as well.
+def reader_of_the_original(story: Story, write: Write) -> Call | None:
+    """The first call on the tensor behind a detached alias that was written for its own sake.
 
-    Both have the same values, so whoever reads both has taken the alias for a copy.
+    Both have the same values, so whoever gives the loss both has taken the alias for a copy.
     """
     aliases = {alias.call: alias.tensor for alias in write.memory.aliases or ()}
     if (detaching := detaching_call(write)) is None or detaching not in aliases:
@@ -189,10 +189,17 @@ def reader_of_the_original(write: Write) -> Call | None:
     family = _family(write.memory, aliases[detaching], detaching)
     not_reads = {*aliases, *(one.call for one in write.memory.writes or ())}
     reads = [(call, identity) for call, identity in later_readers(write) if call not in not_reads]
-    last = (write.memory.writes or [write])[-1].call.time
-    if family.isdisjoint(identity for call, identity in reads if call.time > last):
+    of_alias = {call for call, identity in reads if identity in family}
+    if of_alias.isdisjoint(node.call for node in story.graph) and not _is_named(story, write):
         return None
     return next((call for call, identity in reads if identity not in family), None)
+
+
+def _is_named(story: Story, write: Write) -> bool:
+    """As in `preview = image.data.mul_(0.5)`."""
+    found = story.syntax.of(write.call)
+    statement = found[0].statement(found[1]) if found and isinstance(found[1], ast.Call) else None
+    return isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name)
 
 
 def later_readers(write: Write) -> list[tuple[Call, int]]:

@@ -9,7 +9,7 @@ from gradwatch.diagnose.evidence.piles import are_only_summed
 from gradwatch.diagnose.evidence.recounts import TwoPasses
 from gradwatch.diagnose.evidence.schedule import Act, Event
 from gradwatch.diagnose.evidence.story import Story
-from gradwatch.diagnose.evidence.values import is_model
+from gradwatch.diagnose.evidence.values import is_model, weights_of
 from gradwatch.diagnose.source import flow
 from gradwatch.diagnose.source.flow import Path
 from gradwatch.trace import graphs
@@ -78,12 +78,25 @@ def gradients_beside(story: Story, way: list[Statement]) -> list[Statement]:
     found = []
     for here in (one for one in story.activations if way and way[-1] in one.statements):
         for taking in here.feeding(way[-1]):
-            calls = [event.node for event in schedule.of_kind(taking.events, Act.GRAD)]
+            calls = schedule.of_kind(taking.events, Act.GRAD)
             is_cut = any(getattr(node, "attr", None) in CUTTING for node in taking.walk())
-            if calls and taking not in way and not is_cut:
+            is_for_weights = any(_is_for_weights(story, call) for call in calls)
+            if calls and taking not in way and not (is_cut or is_for_weights):
                 onward = _passing_on(here.statements[taking.index + 1 :], taking.access.changes)
                 found += [taking] if way[-1] in onward else []
     return found
+
+
+def _is_for_weights(story: Story, grad: Event) -> bool:
+    """Such a gradient mostly serves to balance losses, and is meant as a constant."""
+    inputs = (
+        value
+        for part in [*ast.iter_child_nodes(grad.node)][2:]
+        for value in grad.bindings.within(part)
+    )
+    return any(
+        story.training.is_in_an_optimizer(one) for value in inputs for one in weights_of(value)
+    )
 
 
 def is_a_term(story: Story, call: Call | None) -> bool:

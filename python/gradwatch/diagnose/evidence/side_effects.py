@@ -49,13 +49,15 @@ def is_unmeant(story: Story) -> bool:
 
 
 def _is_only_measured(story: Story, write: Write, effect: SideEffect) -> bool:
-    """As a metric does, it puts in constants, and then reads the tensor outside the graph."""
+    """As a metric does, it puts in constants, and compares them with labels outside the graph."""
     before = (call for call, _ in later_readers(write) if call.time < effect.reader.time)
     within = [call for call in before if effect.site in story.sites.user_stack(call)]
     writes = {one.call for one in write.memory.writes or ()}
     if not within or within[-1] in writes or (write.target and write.target.operands_need_grad):
         return False
-    return {node.call for node in story.graph}.isdisjoint({*within} - writes)
+    reads = {*within} - writes
+    compares = any(len({*filter(None, call.arguments)}) > 1 for call in reads)
+    return compares and reads.isdisjoint(node.call for node in story.graph)
 
 
 def is_returned(story: Story, write: Call | None) -> bool:

@@ -90,7 +90,7 @@ def copy_detached(story: Story) -> Fix:
 def copy_supposed_copy(story: Story) -> Fix:
     """The program goes on to read both tensors, as if each had values of its own."""
     write = _written(story).write
-    reader = story.sites.of(known(aliasing.reader_of_the_original(write)))
+    reader = story.sites.of(known(aliasing.reader_of_the_original(story, write)))
     require(not story.is_weight)
     patch, name = _cloned(story, known(aliasing.detaching_call(write)))
     line = story.line_words(reader)

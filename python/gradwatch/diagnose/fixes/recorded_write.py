@@ -7,7 +7,7 @@ from gradwatch.diagnose.fixes import copies
 from gradwatch.diagnose.fixes.fix import Fix, offer
 from gradwatch.diagnose.source.arguments import arguments_on
 from gradwatch.diagnose.source.patch import UnsureError, known, require
-from gradwatch.diagnose.source.syntax import Tree, is_after
+from gradwatch.diagnose.source.syntax import Tree, is_after, names_in
 from gradwatch.trace.model import Node, Write
 
 _SCALING = ("mul_", "div_", "dropout", "dropout_")
@@ -33,17 +33,15 @@ def _later_users(story: Story) -> set[Node]:
 
 
 def _adds_a_branch(story: Story, write: Write) -> bool:
-    """To add a constant changes no gradient."""
-    return bool(write.target and write.target.operands_need_grad) or _adds_data(story, write)
-
-
-def _adds_data(story: Story, write: Write) -> bool:
-    match story.syntax.of(write.call) if write.op in _ADDING else None:
-        case _, ast.AugAssign(value=ast.Attribute(attr="data")) | ast.Call(
-            args=[ast.Attribute(attr="data")]
-        ):
-            return True
-    return False
+    """To add a constant changes no gradient, and to add a difference is a way to round."""
+    found = story.syntax.of(write.call)
+    if not (found and write.target and write.target.operands_need_grad):
+        return False
+    tree, node = found
+    assignments = (one for one in ast.walk(tree.function(node)) if isinstance(one, ast.Assign))
+    values = [one.value for one in assignments if tree.stored_by(one) & names_in(node)]
+    operands = [getattr(node, "value", None), *getattr(node, "args", ()), *values]
+    return not any(isinstance(getattr(one, "op", None), ast.Sub) for one in operands)
 
 
 def _is_a_mask(story: Story, write: Write) -> bool:
@@ -64,7 +62,7 @@ def without_data(story: Story) -> Fix:
         tree, node = known(story.syntax.of(write.call))
         given = arguments_on(story.syntax, write.call, known(story.save).address)
         written = _start_of_chain(known(next(iter(given), None)))
-        require(not (write.call.gradients_off or _adds_data(story, write)))
+        require(not write.call.gradients_off)
         # A scale that is taken from the tensor itself would still be left out of the gradient.
         require(len(tree.mentions(tree.statement(node), tree.text(written))) == 1)
         if known(write.target).operands_need_grad:

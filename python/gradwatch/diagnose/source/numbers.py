@@ -96,7 +96,12 @@ class Numbers:
     def _rebuild(self, call: ast.Call, value: ast.expr, is_list: bool) -> None:
         require({given.arg for given in call.keywords} <= {"requires_grad", "device"})
         given = (one for (name,) in self.variables for one in self._given_to(name))
-        require(not (is_list and any(isinstance(one, ast.Constant) for one in given)))
+        # `stack` takes no plain number, which `float` may have been given.
+        may_be_plain = (
+            isinstance(one, ast.Constant) or called_name(one) == "float"
+            for one in (*given, *self._values)
+        )
+        require(not (is_list and any(may_be_plain)))
         self.ends.append(call)
         stack = self._tree.text(call.func).removesuffix("tensor") + "stack"
         edits.unwrap(self.patch, self._tree, call, value, stack if is_list else "")

@@ -31,8 +31,8 @@ PASSES_ON_TRIAL = 16
 _first_applied: dict[CodeType | None, int] = {}
 _last_ran: dict[CodeType | None, int] = {}
 _run_again: set[CodeType | None] = set()
-"""The Functions, by the code of their backward, that were seen to run a pass of their own, to
-read again what their forward read from outside, or to spoil what they keep."""
+"""The Functions, by the code of their backward, that were seen to run a pass of their own, or to
+read again what their forward read from outside."""
 
 
 def open_trail(
@@ -92,11 +92,11 @@ def following(function: Any, apply: Callable[..., Any]) -> tuple[FirstRun, Calla
     return first, run_forward
 
 
-def before_write(targets: list[Tensor]) -> None:
+def before_write(call: Call, targets: list[Tensor]) -> None:
     if (first := reentrant.get(threading.get_ident())) and not first.is_checkpoint:
         for address in first.arguments.intersection(tensors.tensor_addresses(targets)):
-            if address not in first.saved_early and (early := saved_early.stand_in(address)):
-                first.saved_early[address] = early
+            for identity in saved_early.identities_kept_at(address):
+                first.saved_early.setdefault(identity, call)
 
 
 def attach(first: FirstRun, result: Any) -> None:
@@ -110,9 +110,9 @@ def attach(first: FirstRun, result: Any) -> None:
     real.metadata[TRAIL], first.start, entry.rereads = first, entry.call, ref(first.saves)
     if not first.is_checkpoint:
         first.claim_the_dead()
-    while first.saved_early:
-        if saved_early.hand_over(first.saved_early.popitem()[1], real, tensors.among([result])):
-            _run_again.add(nodes.custom_backward_code(real))
+    for identity, write in first.saved_early.items():
+        if identity not in map(tensors.identity, tensors.among([result])):  # as `mark_dirty` has it
+            watches.note_blind_spot("saved_early", write)
     if watches.options.deep:
         first.returned = sketched([one for one in tensors.among([result]) if one.requires_grad])
     # Only a repeat ends the deferring, so these are left for the pass to release.

@@ -71,7 +71,7 @@ class CloseLook:
             for tensor in operands:
                 within.checkpoint.before_write(tensor)
         if checkpoints.reentrant:
-            checkpoints.before_write(ops.expected_targets(op, self._args, kwargs))
+            checkpoints.before_write(call, ops.expected_targets(op, self._args, kwargs))
         self._overwrites = Overwrites(op, call, self._args, kwargs, self._run)
         self._targets = targets = self._overwrites.targets
         if targets and self._run:

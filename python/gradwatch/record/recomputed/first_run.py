@@ -55,8 +55,8 @@ class FirstRun(Trail):
         """The first call to read each tensor."""
         self.written: set[Outside] = set()
         """Those that this call wrote to. It may have resized them, as an observer does."""
-        self.saved_early: dict[int, LiveSave] = {}
-        """For each argument that a Function wrote to after it had kept it, by its address."""
+        self.saved_early: dict[int, Call] = {}
+        """By identity, the first write to each argument that a Function had already kept."""
         self.returned: list[Sketched] = []
         """Under `--deep`: those of a Function's results that require grad."""
         self.packed_by: list[Call] = []
