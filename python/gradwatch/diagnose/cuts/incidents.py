@@ -252,7 +252,7 @@ def _suspects(followed: FollowedPass, crossings: Crossings, starved: Starved) ->
     suspects = [one for one in suspects if not (others_learn and crossings.is_set_aside(one))]
     unmeant = [one for one in suspects if not one.is_target]
     # Nobody steps an optimizer that holds nothing but a teacher.
-    return unmeant or suspects * claims.is_own(followed, starved)
+    return unmeant or (suspects if claims.is_own(followed, starved) else [])
 
 
 def _rivals(

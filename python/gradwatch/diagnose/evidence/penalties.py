@@ -89,14 +89,9 @@ def gradients_beside(story: Story, way: list[Statement]) -> list[Statement]:
 
 def _is_for_weights(story: Story, grad: Event) -> bool:
     """Such a gradient mostly serves to balance losses, and is meant as a constant."""
-    inputs = (
-        value
-        for part in [*ast.iter_child_nodes(grad.node)][2:]
-        for value in grad.bindings.within(part)
-    )
-    return any(
-        story.training.is_in_an_optimizer(one) for value in inputs for one in weights_of(value)
-    )
+    after_outputs = [*ast.iter_child_nodes(grad.node)][2:]
+    inputs = (value for part in after_outputs for value in grad.bindings.within(part))
+    return any(map(story.training.is_in_an_optimizer, frozenset().union(*map(weights_of, inputs))))
 
 
 def is_a_term(story: Story, call: Call | None) -> bool:

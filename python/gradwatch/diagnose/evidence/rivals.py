@@ -22,10 +22,8 @@ def owners(story: Story) -> tuple[Weights, Weights] | None:
     if not two or schedule.of_kind(two.between, Act.STEP) or len(stepped) != 2:
         return None
     first, second = training.graph_of(two.first), story.graph
-    if (
-        recounts.with_a_term(story)
-        or not weights_under([*first, *second]) <= stepped[0] | stepped[1]
-    ):
+    are_all_stepped = weights_under([*first, *second]) <= stepped[0] | stepped[1]
+    if recounts.with_a_term(story) or not are_all_stepped:
         return None
     for judge, other in (stepped, stepped[::-1]):
         if _are_opposed(first, second, judge, other):

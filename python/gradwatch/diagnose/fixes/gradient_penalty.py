@@ -49,10 +49,8 @@ def also_for_refused_call(story: Story, fix: Fix) -> Fix:
     """And for the others in its loss, or the error would go and leave terms that train nothing."""
     call = story.backward_call or story.incident.refused
     way = penalties.way_into_a_loss(story, call) if call and call.op == "grad" else []
-    beside = penalties.gradients_beside(story, way)
-    later = schedule.of_kind(
-        (event for one in (*way[1:], *beside) for event in one.events), Act.GRAD
-    )
+    others = *way[1:], *penalties.gradients_beside(story, way)
+    later = schedule.of_kind((event for one in others for event in one.events), Act.GRAD)
     places = [retention.engine_call(story, call)] if way else []
     places += ((one.tree, as_kind(one.node, ast.Call)) for one in later)
     patch = Patch()

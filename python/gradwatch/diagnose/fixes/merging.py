@@ -47,7 +47,7 @@ def one_backward_for_total(story: Story, activation: Activation) -> Fix:
 
 def backward_after_loop(story: Story) -> Fix:
     """A loop over a sequence adds to a total, and runs backward on that total in every turn."""
-    here, training = story.activations[0], story.training
+    here, training = known(next(iter(story.activations), None)), story.training
     tree, call = retention.engine_call(story, story.backward_call)
     turn, statement = Turn(story, here), here.running.node
     loop = known(turn.loop)
@@ -55,11 +55,8 @@ def backward_after_loop(story: Story) -> Fix:
     require(statement in loop.body and getattr(statement, "value", None) is call)
     require([event.node for event in here.events_inside(loop)] == [call] and not loop.orelse)
     require(not any(one.may_leave for one in turn.statements))
-    require(
-        _only_adds(
-            only(turn.changing(known(flow.path_of(as_kind(call.func, ast.Attribute).value)))).node
-        )
-    )
+    total = known(flow.path_of(as_kind(call.func, ast.Attribute).value))
+    require(_only_adds(only(turn.changing(total)).node))
     below = (one for one in turn.statements if one.index > here.running.index)
     require(not any(weights_of(value) for one in below for value in one.reach.values))
     totals = [old for old in training.carriers if old in recounts.terms(story) and old.shape == ()]
