@@ -44,8 +44,7 @@ class BackwardTwice(Cause):
         if self._has_penalty:
             return [gradient_penalty.with_a_graph, advice("penalty_by_hand")]
         if rivals.owners(story):
-            own = first_of(counting_once.each_for_its_own, advice("each_for_its_own"))
-            return [own, _add_the_losses]
+            return [counting_once.each_for_its_own, advice("each_for_its_own"), _add_the_losses]
         return [
             counting_once.first_for_inputs_only,
             counting_once.drop_first,

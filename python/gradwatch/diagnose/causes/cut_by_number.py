@@ -14,8 +14,10 @@ class CutByNumber(Cut):
 
     def applies(self) -> bool:
         """`torch.FloatTensor(losses)` takes each item for a number too, but gives a tensor."""
-        found = self.story.syntax.of(self.call) if super().applies() else None
-        return super().applies() and not (found and syntax.called_name(found[1]).endswith("Tensor"))
+        if not super().applies():
+            return False
+        found = self.story.syntax.of(self.call)
+        return not (found and syntax.called_name(found[1]).endswith("Tensor"))
 
     def undone_too(self) -> list[Crossing]:
         """Each term of a sum is taken out by itself."""

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from gradwatch.diagnose.causes.uncounted import Uncounted
 from gradwatch.diagnose.fixes import out_of_place, recorded_write
 from gradwatch.diagnose.fixes.fix import Rewrite, advice
-from gradwatch.diagnose.fixes.ranking import first_of
 from gradwatch.diagnose.source.patch import known
 from gradwatch.wording import say
 
@@ -16,8 +15,11 @@ class DataWrite(Uncounted):
 
     def rewrites(self) -> Iterable[Rewrite]:
         if recorded_write.belongs_in_the_gradient(self.story):
-            edit = first_of(recorded_write.without_data, advice("recorded_write"))
-            return [out_of_place.copy_supposed_copy, edit]
+            return [
+                out_of_place.copy_supposed_copy,
+                recorded_write.without_data,
+                advice("recorded_write"),
+            ]
         return super().rewrites()
 
     def remarks(self) -> list[str]:

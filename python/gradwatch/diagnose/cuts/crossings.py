@@ -126,8 +126,9 @@ class Crossing:
     def _writes_into(self, node: Node) -> bool:
         """As `out.data += branch` does."""
         write = self.head.call
-        is_write = self.head.kind is GapKind.DATA and write and write.op != ".data"
-        return bool(is_write and write and node.call and write.arguments[0] in node.call.results)
+        if self.head.kind is not GapKind.DATA or write is None or write.op == ".data":
+            return False
+        return node.call is not None and write.arguments[0] in node.call.results
 
     def _is_compared_by_hand(self, meeting: Node, later: list[Node]) -> bool:
         """A gate or an advantage enters such a product too, but is narrower than the prediction."""

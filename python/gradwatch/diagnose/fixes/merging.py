@@ -59,7 +59,9 @@ def backward_after_loop(story: Story) -> Fix:
     require(_only_adds(only(turn.changing(total)).node))
     below = (one for one in turn.statements if one.index > here.running.index)
     require(not any(weights_of(value) for one in below for value in one.reach.values))
-    totals = [old for old in training.carriers if old in recounts.terms(story) and old.shape == ()]
+    totals = [
+        old for old in recounts.terms(story).intersection(training.carriers) if old.shape == ()
+    ]
     # With no state beside it, to start the total afresh gives the same for less memory.
     require(totals and len(training.carriers) > len(totals))
     require(not any(step.is_next_turn for step in training.steps))

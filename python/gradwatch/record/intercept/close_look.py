@@ -70,10 +70,10 @@ class CloseLook:
         if within and within.checkpoint and op.kind not in (Kind.NORM, Kind.ENCLOSING):
             for tensor in operands:
                 within.checkpoint.before_write(tensor)
-        if checkpoints.reentrant:
-            checkpoints.before_write(call, ops.expected_targets(op, self._args, kwargs))
         self._overwrites = Overwrites(op, call, self._args, kwargs, self._run)
         self._targets = targets = self._overwrites.targets
+        if targets and checkpoints.reentrant:
+            checkpoints.before_write(call, targets)
         if targets and self._run:
             self._shared = shared_gradients.before_write(self._run, call, targets[0])
         is_enclosed = (within and within.hooks) or checkpoints.reentrant
